@@ -1,0 +1,122 @@
+//! Expands `#[idempotent(key = ...)]`. The signature stays as it is.
+
+use proc_macro2::TokenStream;
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
+use syn::visit::{self, Visit};
+use syn::{Block, Expr, Result, Stmt, Type};
+
+use crate::item::Function;
+use crate::options::Options;
+use crate::syntax::nameable;
+use crate::tokens::{self, generated_at, local, optional, private_at};
+use crate::valid;
+
+pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<TokenStream> {
+    let boxed = BoxedMethod::recognise(&item);
+    if boxed.is_none() {
+        valid::is_async(&item)?;
+    }
+    let transaction = valid::take_transaction(options, &mut item)?;
+    valid::function(options, &item, boxed.is_some())?;
+
+    let krate = options.krate();
+    let (output, body) = match &boxed {
+        Some(method) => (method.output.clone(), method.body.to_token_stream()),
+        None => (item.output(), item.block()),
+    };
+    let [call, loan, codec, errors] = ["call", "loan", "codec", "errors"].map(local);
+    let (ticket, lend) = tokens::ticket(options, transaction.as_ref(), &loan);
+    let work = tokens::work(&output, &lend, &body);
+    let (prepare, marker) = prepare(options, &item);
+    let output = nameable(&output);
+    let codec_value =
+        options.codec.as_ref().map_or_else(|| quote!(#krate::codec::MessagePack), ToTokens::to_token_stream);
+    let errors_value = match &options.store_err {
+        Some(is_final) => quote!(#krate::__private::error_filter::<#output, _>(#is_final)),
+        None => quote!(#krate::__private::ReleaseErrors),
+    };
+
+    // Unmet bounds are all about the return type, so that is where they are reported.
+    let span = item.output_span();
+    let private = private_at(options, span);
+    let [codec_here, errors_here] =
+        [&codec, &errors].map(|name| syn::Ident::new(&name.to_string(), name.span().located_at(span)));
+    let run = quote_spanned! {generated_at(span)=>
+        #private::call::<#ticket, #output, _, _, _, _>(#call, #codec_here, #errors_here, move |#loan| #work).await
+    };
+    item.body = quote! {
+        let #call = #prepare;
+        let (#codec, #errors) = (#codec_value, #errors_value);
+        #run
+    };
+    if boxed.is_some() {
+        let body = &item.body;
+        item.body = quote!(::std::boxed::Box::pin(async move { #body }));
+    }
+    Ok(quote!(#item #marker))
+}
+
+/// The expression that settles the call's identity, and an item that it needs beside the function.
+fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
+    let krate = options.krate();
+    let function = item.sig.ident.unraw();
+    let (name, marker) = match &options.name {
+        Some(name) => (name.to_token_stream(), TokenStream::new()),
+        None => {
+            // An attribute cannot see the `impl` around it. Inside one, this constant is associated,
+            // its bare name does not resolve, and the compiler's error spells out the fix.
+            let marker = format_ident!(
+                "__{function}_is_in_an_impl_block_so_its_attribute_needs_a_name",
+                span = generated_at(function.span())
+            );
+            let suffix = format!("::{function}");
+            let name = quote!({ let () = #marker; ::core::concat!(::core::module_path!(), #suffix) });
+            (name, quote!(#[doc(hidden)] #[allow(non_upper_case_globals, dead_code)] const #marker: () = ();))
+        }
+    };
+    let fingerprint = match &options.fingerprint {
+        Some(value) => tokens::fingerprint(options, [value]),
+        None => {
+            tokens::fingerprint(options, valid::argument_names(item).iter().filter(|name| !options.skip.contains(name)))
+        }
+    };
+    let (common, once) = (tokens::common_options(options), tokens::instance(options));
+    let key = options.key.as_ref().map(|key| tokens::text(options, key));
+    let scope = optional(options.scope.as_ref().map(|scope| tokens::text(options, scope)));
+    let prepare = quote! {{
+        static __ONCE_SITE: #krate::__private::Site =
+            #krate::__private::Site::new(#name, ::core::concat!(::core::file!(), ":", ::core::line!()), #common);
+        __ONCE_SITE.prepare(#once, #key, #scope, #fingerprint)
+    }};
+    (prepare, marker)
+}
+
+/// A method that `#[async_trait]` has already turned into `Box::pin(async move { .. })`.
+struct BoxedMethod {
+    output: Type,
+    body: Block,
+}
+
+impl BoxedMethod {
+    fn recognise(item: &Function) -> Option<Self> {
+        struct Output(Option<Type>);
+        impl Visit<'_> for Output {
+            fn visit_assoc_type(&mut self, binding: &syn::AssocType) {
+                if binding.ident == "Output" {
+                    self.0.get_or_insert_with(|| binding.ty.clone());
+                }
+                visit::visit_assoc_type(self, binding);
+            }
+        }
+        if item.sig.asyncness.is_some() {
+            return None;
+        }
+        let block = syn::parse2::<Block>(item.block()).ok()?;
+        let [Stmt::Expr(Expr::Call(call), None)] = &*block.stmts else { return None };
+        let Expr::Async(future) = call.args.first()? else { return None };
+        let mut output = Output(None);
+        output.visit_type(&item.output());
+        Some(Self { output: output.0?, body: future.block.clone() })
+    }
+}

@@ -1,0 +1,190 @@
+//! Expands `#[idempotent]` on an axum handler.
+//!
+//! The head arguments stay extractors, so authentication runs before every replay. The last is
+//! wrapped, to keep the request. The number of arguments stays too, which `debug_handler` relies on.
+
+use proc_macro2::TokenStream;
+use quote::{ToTokens, quote, quote_spanned};
+use syn::{Expr, Ident, Result, Type, parse_quote, parse_quote_spanned};
+
+use crate::attrs::Kind;
+use crate::item::Function;
+use crate::options::Options;
+use crate::syntax::{bindings, borrowing, mentions, nameable};
+use crate::tokens::{self, Renamed, generated_at, local, optional, private_at};
+use crate::valid;
+
+pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<TokenStream> {
+    let deferred = tokens::deferred(Kind::Idempotent, options, &item);
+    let transaction = valid::take_transaction(options, &mut item)?;
+    valid::handler(options, &item)?;
+    if let Some(deferred) = deferred {
+        return Ok(deferred);
+    }
+
+    let krate = options.krate();
+    let private = quote!(#krate::__private);
+    let output = item.output();
+    let arguments = Arguments::new(options, &item);
+    let [guarded, loan, handler] = ["request", "loan", "handler"].map(local);
+    let (ticket, lend) = tokens::ticket(options, transaction.as_ref(), &loan);
+
+    let bind = arguments.all().map(Renamed::bind);
+    // An argument that only an option reads is not unused.
+    let read = arguments.read_by([&options.scope, &options.fingerprint, &options.once]);
+    let work = tokens::work(&output, &quote!(#(#bind)* #(let _ = &#read;)* #lend), &item.block());
+
+    let (head_names, head_types): (Vec<_>, Vec<_>) =
+        arguments.heads.iter().map(|head| (&head.name, &head.argument.ty)).unzip();
+    let (last_name, last_type) = match &arguments.last {
+        Some(last) => (last.name.to_token_stream(), last.argument.ty.to_token_stream()),
+        None => (quote!(()), quote!(())),
+    };
+    let (own_scope, own_fingerprint) = (options.scope.is_some(), options.fingerprint.is_some());
+    let (settings, once, supply) = (settings(options), arguments.instance(options), arguments.supply(options));
+    let store_if = optional(options.store_if.as_ref());
+    let span = item.output_span();
+    let (private_here, inferred) = (private_at(options, span), nameable(&output));
+    let run = quote_spanned! {generated_at(span)=>
+        #private_here::handle::<#ticket, #inferred, _, _, _, _>(#handler, |(#(#head_names,)*), #last_name, #loan| #work).await
+    };
+    item.body = quote! {
+        let #handler = #private::Handler::<(#(#head_types,)*), #last_type> {
+            options: #settings,
+            once: #once,
+            store_if: #store_if,
+            own: #private::Own { scope: #own_scope, fingerprint: #own_fingerprint },
+            supply: #supply,
+            last_only_parses: {
+                #[allow(unused_imports)]
+                use #private::{MayCheck as _, OnlyParses as _};
+                (&#private::Probe::<#last_type>::NEW).only_parses()
+            },
+            heads: (#(#head_names,)*),
+            last: #guarded,
+        };
+        #run
+    };
+    bound_generics(&mut item, &private);
+    item.sig.inputs = arguments.signature(&private, &guarded);
+    item.sig.output = parse_quote_spanned!(generated_at(span)=> -> #private_here::Reply<#output>);
+    Ok(quote!(#private::handler! { #[allow(clippy::type_complexity)] #item }))
+}
+
+fn settings(options: &Options) -> TokenStream {
+    let krate = options.krate();
+    let (common, require_key) = (tokens::common_options(options), optional(options.require_key));
+    let header =
+        optional(options.header.as_ref().map(|name| quote!(#krate::__private::HeaderName::from_static(#name))));
+    let [max_body, max_response] =
+        [options.max_body, options.max_response].map(|size| optional(size.map(proc_macro2::Literal::u64_unsuffixed)));
+    quote! {{
+        static __ONCE_OPTIONS: #krate::__private::HandlerOptions = #krate::__private::HandlerOptions {
+            common: #common,
+            require_key: #require_key,
+            header: #header,
+            max_body: #max_body,
+            max_response: #max_response,
+        };
+        &__ONCE_OPTIONS
+    }}
+}
+
+/// axum checks a generic handler where it is routed, but its work may move to a task from in here.
+fn bound_generics(item: &mut Function, private: &TokenStream) {
+    let parameters: Vec<Ident> = item.sig.generics.type_params().map(|parameter| parameter.ident.clone()).collect();
+    let is_generic = |ty: &Type| parameters.iter().any(|parameter| mentions(ty, parameter));
+    let mut bounds: Vec<syn::WherePredicate> = Vec::new();
+    for parameter in &parameters {
+        let parameter = Ident::new(&parameter.to_string(), generated_at(parameter.span()));
+        bounds.push(parse_quote!(#parameter: ::core::marker::Send + ::core::marker::Sync + 'static));
+    }
+    for ty in item.typed_arguments().map(|argument| &argument.ty).filter(|ty| is_generic(ty)) {
+        bounds.push(parse_quote!(#ty: ::core::marker::Send + 'static));
+    }
+    let output = item.output();
+    if is_generic(&output) && !mentions(&output, &Ident::new("impl", item.sig.ident.span())) {
+        bounds.push(parse_quote!(#output: #private::HandlerOutput));
+    }
+    if !bounds.is_empty() {
+        item.attrs.push(parse_quote! {
+            #[allow(clippy::multiple_bound_locations, clippy::trait_duplication_in_bounds, clippy::type_repetition_in_bounds)]
+        });
+        item.sig.generics.make_where_clause().predicates.extend(bounds);
+    }
+}
+
+struct Arguments {
+    heads: Vec<Renamed>,
+    last: Option<Renamed>,
+    /// `once` reads the last argument, so it is extracted at once and counts as a head.
+    early: bool,
+}
+
+impl Arguments {
+    fn new(options: &Options, item: &Function) -> Self {
+        let mut heads = Renamed::all(item);
+        let early = heads.last().is_some_and(|last| is_read(last, [&options.once]));
+        let last = if early { None } else { heads.pop() };
+        Self { heads, last, early }
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Renamed> {
+        self.heads.iter().chain(&self.last)
+    }
+
+    fn read_by<const N: usize>(&self, options: [&Option<Expr>; N]) -> Vec<Ident> {
+        let names = self.all().flat_map(|argument| bindings(&argument.argument.pat));
+        names.filter(|name| options.iter().any(|option| mentions(option, name))).collect()
+    }
+
+    fn head_patterns(&self) -> impl Iterator<Item = syn::Pat> {
+        self.heads.iter().map(|head| borrowing(&head.argument.pat))
+    }
+
+    fn instance(&self, options: &Options) -> TokenStream {
+        let once = tokens::instance(options);
+        let read = self.heads.iter().filter(|head| is_read(head, [&options.once]));
+        let (patterns, names): (Vec<_>, Vec<_>) = read.map(|head| (borrowing(&head.argument.pat), &head.name)).unzip();
+        quote!({ #(#[allow(unused_variables)] let #patterns = &#names;)* #once })
+    }
+
+    fn supply(&self, options: &Options) -> TokenStream {
+        let krate = options.krate();
+        let scope = optional(options.scope.as_ref().map(|scope| tokens::text(options, scope)));
+        let fingerprint = optional(options.fingerprint.as_ref().map(|value| tokens::fingerprint(options, [value])));
+        let supplied = quote!(#krate::__private::Supplied { scope: #scope, fingerprint: #fingerprint });
+        let heads = self.head_patterns();
+        let allow = quote!(#[allow(unused_variables, clippy::ignored_unit_patterns)]);
+        match self.last.as_ref().filter(|last| is_read(last, [&options.scope, &options.fingerprint])) {
+            Some(last) => {
+                let last = borrowing(&last.argument.pat);
+                quote!(#krate::__private::Supply::FromAll(|#allow (#(#heads,)*), #allow #last| #supplied))
+            }
+            None => quote!(#krate::__private::Supply::FromHeads(|#allow (#(#heads,)*)| #supplied)),
+        }
+    }
+
+    fn signature(
+        &self,
+        private: &TokenStream,
+        guarded: &Ident,
+    ) -> syn::punctuated::Punctuated<syn::FnArg, syn::Token![,]> {
+        let mut heads: Vec<_> =
+            self.heads.iter().map(|head| (head.name.to_token_stream(), head.argument.ty.to_token_stream())).collect();
+        let last = match (&self.last, heads.pop_if(|_| self.early)) {
+            (_, Some((name, ty))) => quote!(#private::Early(#name, #guarded): #private::Early<#ty>),
+            (Some(Renamed { argument: syn::PatType { ty, .. }, .. }), None) => quote!(#guarded: #private::Guarded<#ty>),
+            (None, None) => quote!(#guarded: #private::Guarded<()>),
+        };
+        if let Some((name, ty)) = heads.first_mut() {
+            (*name, *ty) = (quote!((_, #name)), quote!((#private::Annotated, #ty)));
+        }
+        let heads = heads.iter().map(|(name, ty)| quote!(#name: #ty));
+        parse_quote!(#(#heads,)* #last)
+    }
+}
+
+fn is_read<const N: usize>(argument: &Renamed, options: [&Option<Expr>; N]) -> bool {
+    bindings(&argument.argument.pat).iter().any(|name| options.iter().any(|option| mentions(option, name)))
+}

@@ -1,0 +1,152 @@
+//! The pieces of output that handlers and functions share.
+
+use std::time::Duration;
+
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::{Ident, Type};
+
+use crate::attrs::{Kind, reads_signature};
+use crate::item::Function;
+use crate::options::Options;
+use crate::syntax::nameable;
+use crate::valid::Transaction;
+
+/// A variable that the user's code cannot see or shadow.
+pub(crate) fn local(name: &str) -> Ident {
+    Ident::new(name, Span::mixed_site())
+}
+
+/// Generated code that errors place at `span`, and that lints still know to be generated.
+pub(crate) fn generated_at(span: Span) -> Span {
+    Span::call_site().located_at(span)
+}
+
+/// The runtime's hidden module, for use in code placed at `span`.
+pub(crate) fn private_at(options: &Options, span: Span) -> TokenStream {
+    let krate = options.krate().into_iter().map(|mut token| {
+        token.set_span(token.span().located_at(span));
+        token
+    });
+    quote_spanned!(generated_at(span)=> #(#krate)*::__private)
+}
+
+pub(crate) fn optional(value: Option<impl ToTokens>) -> TokenStream {
+    match value {
+        Some(value) => quote!(::core::option::Option::Some(#value)),
+        None => quote!(::core::option::Option::None),
+    }
+}
+
+pub(crate) fn common_options(options: &Options) -> TokenStream {
+    let krate = options.krate();
+    let [ttl, lease, wait] = [options.ttl, options.lease, options.wait].map(|duration| {
+        optional(duration.map(|duration: Duration| {
+            let (seconds, nanos) = (duration.as_secs(), duration.subsec_nanos());
+            quote!(::core::time::Duration::new(#seconds, #nanos))
+        }))
+    });
+    let on_interrupt = optional(options.on_interrupt.as_ref().map(|variant| quote!(#krate::OnInterrupt::#variant)));
+    let isolation = optional(options.isolation.as_ref().map(|variant| quote!(#krate::Isolation::#variant)));
+    quote!(#krate::__private::Options { ttl: #ttl, lease: #lease, wait: #wait, on_interrupt: #on_interrupt, isolation: #isolation })
+}
+
+/// The value of `once`, which may be a `Once` or anything that derefs to one.
+pub(crate) fn instance(options: &Options) -> TokenStream {
+    let krate = options.krate();
+    optional(options.once.as_ref().map(|once| {
+        let once = borrowed(once);
+        quote!(<#krate::Once as ::core::clone::Clone>::clone(#once))
+    }))
+}
+
+/// The value of `key` or `scope`, as text.
+pub(crate) fn text(options: &Options, value: &syn::Expr) -> TokenStream {
+    let (krate, value) = (options.krate(), borrowed(value));
+    quote!(#krate::__private::text(#value))
+}
+
+pub(crate) fn fingerprint<T: ToTokens>(options: &Options, values: impl IntoIterator<Item = T>) -> TokenStream {
+    let (krate, values) = (options.krate(), values.into_iter().map(|value| borrowed(&value)));
+    quote!(<#krate::__private::Arguments as ::core::default::Default>::default()#(.and(#values))*.finish())
+}
+
+fn borrowed(value: &impl ToTokens) -> TokenStream {
+    quote_spanned!(generated_at(value.span())=> &(#value))
+}
+
+/// The type of the ticket that the work runs under, and the statement that lends it its connection.
+pub(crate) fn ticket(options: &Options, transaction: Option<&Transaction>, loan: &Ident) -> (TokenStream, TokenStream) {
+    let krate = options.krate();
+    let Some(Transaction { pattern, connection }) = transaction else {
+        return (quote!(#krate::__private::Lease), quote!(let () = #loan;));
+    };
+    let as_connection =
+        quote_spanned!(generated_at(connection.span())=> <#connection as #krate::TransactionConnection>);
+    let lend = quote! {
+        let mut #loan = #loan;
+        let #pattern = #as_connection::borrow(&mut #loan);
+    };
+    (quote!(#as_connection::Ticket), lend)
+}
+
+/// The user's body as an async block, which `prologue` opens.
+pub(crate) fn work(output: &Type, prologue: &TokenStream, body: &TokenStream) -> TokenStream {
+    let (output, value) = (nameable(output), local("value"));
+    quote! {
+        async move {
+            #prologue
+            // An early `return` of the declared type tells inference what `?` converts to.
+            if let ::core::option::Option::Some(#value) = ::core::option::Option::None::<#output> {
+                return #value;
+            }
+            // The `let` drops the body's temporaries before its arguments, as a function does.
+            #[allow(unused_braces, clippy::diverging_sub_expression)]
+            let #value: #output = #body;
+            #[allow(unreachable_code)]
+            #value
+        }
+    }
+}
+
+/// The handler with our attribute moved last, if another attribute must see it unchanged first.
+pub(crate) fn deferred(kind: Kind, options: &Options, item: &Function) -> Option<TokenStream> {
+    let has_arguments = !item.sig.inputs.is_empty();
+    let last = item.attrs.iter().rposition(|attr| reads_signature(attr, has_arguments))?;
+    let (before, after) = item.attrs.split_at(last + 1);
+    let (krate, name, written) = (options.krate(), kind.ident(), options.written.iter().map(|option| &option.tokens));
+    let (Function { vis, sig, .. }, block) = (item, item.block());
+    Some(quote!(#(#before)* #[#krate::#name(#(#written),*)] #(#after)* #vis #sig #block))
+}
+
+/// An argument of a handler, under a name of its own.
+pub(crate) struct Renamed {
+    pub(crate) name: Ident,
+    pub(crate) argument: syn::PatType,
+}
+
+impl Renamed {
+    pub(crate) fn all(item: &Function) -> Vec<Self> {
+        let rename = |(at, argument): (usize, &syn::PatType)| {
+            // Its own name, where it has one, reads better in docs and hints.
+            let name = match &*crate::syntax::bindings(&argument.pat) {
+                [name] if !name.to_string().starts_with('_') => format!("{}_{at}", syn::ext::IdentExt::unraw(name)),
+                _ => format!("argument_{at}"),
+            };
+            Self { name: local(&name), argument: argument.clone() }
+        };
+        item.typed_arguments().enumerate().map(rename).collect()
+    }
+
+    /// Moves the whole argument into the work and then matches it, so `_` lives until the body ends.
+    pub(crate) fn bind(&self) -> TokenStream {
+        let Self { name, argument: syn::PatType { attrs, pat, .. } } = self;
+        quote! {
+            #[allow(unused_mut)]
+            let mut #name = #name;
+            #(#attrs)*
+            let #pat = #name;
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The mistakes that can be seen without types. Each error points at its cause and names the fix.
+
+use quote::ToTokens;
+use syn::{Attribute, Error, FnArg, Ident, Pat, Result, Type};
+
+use crate::attrs::Kind;
+use crate::item::Function;
+use crate::options::{Mode, Options};
+use crate::syntax::{bindings, cannot_be_extractor, mentions, segment_named, ungrouped};
+
+fn fail<T>(at: impl ToTokens, problem: impl std::fmt::Display) -> Result<T> {
+    Err(Error::new_spanned(at, problem))
+}
+
+/// The attributes that remain beside the one being expanded.
+pub(crate) fn attributes(kind: Kind, others: &[Attribute]) -> Result<()> {
+    match others.iter().find_map(|attr| Some((attr, Kind::of(attr)?))) {
+        None => Ok(()),
+        Some((attr, other)) if other == kind => fail(attr, format!("`#[{}]` is given twice; keep one", kind.name())),
+        Some((attr, _)) => fail(attr, "an item cannot be both `#[idempotent]` and `#[no_idempotency]`; remove one"),
+    }
+}
+
+pub(crate) fn block(options: &Options) -> Result<()> {
+    match options.written.iter().find(|option| option.mode == Mode::Functions) {
+        Some(option) => fail(
+            &option.name,
+            format!("`{}` belongs to one function; move it to an attribute on that function", option.name),
+        ),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn is_async(item: &Function) -> Result<()> {
+    match item.sig.asyncness {
+        Some(_) => Ok(()),
+        None => fail(item.sig.fn_token, "`#[idempotent]` needs an `async fn`; add `async`"),
+    }
+}
+
+pub(crate) fn handler(options: &Options, item: &Function) -> Result<()> {
+    const ADD_KEY: &str = "for a plain function, name its key: `#[idempotent(key = order.id)]`";
+    if let Some(receiver) = item.sig.receiver() {
+        return fail(
+            receiver,
+            r#"a method is no axum handler; name its key and itself: `#[idempotent(key = order.id, name = "ship")]`"#,
+        );
+    }
+    is_async(item)?;
+    if let Some(option) = options.written.iter().find(|option| option.mode == Mode::Functions) {
+        return fail(&option.name, format!("`{}` is not an option of handlers; {ADD_KEY}", option.name));
+    }
+    for argument in item.typed_arguments() {
+        if cannot_be_extractor(&argument.ty) {
+            return fail(&argument.ty, format!("this is not an axum extractor; {ADD_KEY}"));
+        }
+        if let Some(upgrade) = segment_named(&argument.ty, "WebSocketUpgrade") {
+            return fail(
+                &upgrade.ident,
+                "a WebSocket cannot be replayed; mark this handler `#[no_idempotency]` instead",
+            );
+        }
+    }
+    match segment_named(&item.output(), "Sse") {
+        Some(sse) => {
+            fail(&sse.ident, "an event stream cannot be replayed; mark this handler `#[no_idempotency]` instead")
+        }
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool) -> Result<()> {
+    if let Some(option) = options.written.iter().find(|option| option.mode == Mode::Handlers) {
+        return fail(
+            &option.name,
+            format!("`{}` is for handlers, and `key` makes this a plain function; remove one of them", option.name),
+        );
+    }
+    if let (Some(skipped), Some(_)) = (options.skip.first(), &options.fingerprint) {
+        return fail(skipped, "`fingerprint` replaces all arguments, so there is nothing to skip; remove `skip`");
+    }
+    let names = argument_names(item);
+    if let Some(unknown) =
+        options.skip.iter().find(|name| !names.contains(name) && options.transaction.as_ref() != Some(name))
+    {
+        let names = names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+        return fail(unknown, format!("there is no argument `{unknown}` to skip; the arguments are: {names}"));
+    }
+    let names_self = mentions(&item.sig, &Ident::new("Self", item.sig.ident.span()));
+    if options.name.is_none() && (item.sig.receiver().is_some() || names_self || is_boxed_method) {
+        let name = &item.sig.ident;
+        return fail(
+            name,
+            format!(r#"a method needs a name to keep its keys apart from other types'; add `name = "Type::{name}"`"#),
+        );
+    }
+    Ok(())
+}
+
+/// `self`, if there is one, and every variable that the arguments bind.
+pub(crate) fn argument_names(item: &Function) -> Vec<Ident> {
+    let receiver = item.sig.receiver().map(|receiver| Ident::from(receiver.self_token));
+    receiver.into_iter().chain(item.typed_arguments().flat_map(|argument| bindings(&argument.pat))).collect()
+}
+
+/// The argument that `transaction` names.
+pub(crate) struct Transaction {
+    pub(crate) pattern: Pat,
+    pub(crate) connection: Type,
+}
+
+/// Takes the transaction's argument out of the signature, since callers do not pass it.
+pub(crate) fn take_transaction(options: &Options, item: &mut Function) -> Result<Option<Transaction>> {
+    let Some(name) = &options.transaction else {
+        return match options.span_of("isolation") {
+            Some(span) => {
+                Err(Error::new(span, "`isolation` is the level of a transaction; add `transaction = tx`, or remove it"))
+            }
+            None => Ok(None),
+        };
+    };
+    if let Some(span) =
+        options.span_of("on_interrupt").filter(|_| options.on_interrupt.as_ref().is_some_and(|it| it == "Hold"))
+    {
+        return Err(Error::new(
+            span,
+            r#"an interrupted transaction rolls back, so there is nothing to hold; remove `on_interrupt = "hold"`"#,
+        ));
+    }
+    let is_named = |pattern: &Pat| matches!(pattern, Pat::Ident(pattern) if pattern.ident == *name);
+    let Some(argument) = item.typed_arguments().find(|argument| is_named(&argument.pat)) else {
+        return fail(name, format!("there is no argument `{name}`; add one, such as `{name}: &mut PgConnection`"));
+    };
+    let transaction = match ungrouped(&argument.ty) {
+        Type::Reference(ty) if ty.mutability.is_some() => {
+            Transaction { pattern: (*argument.pat).clone(), connection: (*ty.elem).clone() }
+        }
+        ty => {
+            return fail(
+                ty,
+                "the transaction is lent as `&mut PgConnection`, `&mut SqliteConnection` or `&mut MySqlConnection`",
+            );
+        }
+    };
+    let inputs = std::mem::take(&mut item.sig.inputs).into_iter();
+    item.sig.inputs =
+        inputs.filter(|argument| !matches!(argument, FnArg::Typed(argument) if is_named(&argument.pat))).collect();
+    Ok(Some(transaction))
+}

@@ -1,0 +1,170 @@
+//! The ticket of work that runs under a lease.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use super::{Admission, Backend, Engine, Terms, Ticket, Verdict};
+use crate::observe::Incident;
+use crate::store::{Claim, ClaimOutcome, MemoryStore, Owner};
+use crate::{Error, Fingerprint, OnInterrupt, RecordId, record};
+
+/// The last write that a claim needs.
+#[derive(Debug)]
+pub(super) enum Ending {
+    Complete(Vec<u8>),
+    Release,
+    /// Let the lease lapse now, so that retries learn at once that the outcome is unknown.
+    Hold,
+}
+
+#[derive(Debug)]
+enum Progress {
+    Working,
+    /// The work is done, and its record is not made yet.
+    Done,
+    Ending(Ending),
+}
+
+#[derive(Debug)]
+struct Held {
+    engine: Arc<Engine>,
+    claim: Claim,
+    progress: Progress,
+}
+
+/// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
+#[derive(Debug)]
+pub struct Lease(Option<Held>);
+
+impl Lease {
+    pub(crate) const KEYLESS: Self = Self(None);
+
+    #[cfg(feature = "axum")]
+    pub(crate) fn holds_a_key(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Ends the attempt. If the store does not take the write now, it is retried in the background.
+    pub(crate) async fn end(mut self, verdict: Verdict) {
+        let Some(held) = &mut self.0 else { return };
+        // Noted first, so that dropping `self` finishes the job if this future is cancelled.
+        held.progress = Progress::Ending(match verdict {
+            Verdict::Succeeded(record) | Verdict::Declined(record) => Ending::Complete(record),
+            Verdict::Failed => Ending::Release,
+        });
+        if let (Backend::Remote(remote), Progress::Ending(ending)) = (&held.engine.backend, &mut held.progress) {
+            if Box::pin(remote.end(&held.claim, ending)).await.is_ok() {
+                held.engine.waiters.wake(&held.claim.id);
+                self.0 = None;
+            } else if matches!(ending, Ending::Complete(_)) {
+                held.engine.monitor.incident(Incident::CompletionFailed, held.claim.id);
+            }
+        }
+    }
+}
+
+impl Ticket for Lease {
+    type Loan = ();
+    const ATOMIC: bool = false;
+
+    async fn claim(
+        engine: &Arc<Engine>,
+        id: RecordId,
+        fingerprint: Fingerprint,
+        terms: &Terms,
+    ) -> Result<Admission<Self>, Error> {
+        let bid =
+            |owner, lease| Claim { id, fingerprint, owner, lease, ttl: terms.ttl, on_interrupt: terms.on_interrupt };
+        let (claim, outcome) = match &engine.backend {
+            Backend::Memory(memory) => {
+                // This owner cannot die without dropping its `Lease`, so its lease need not lapse.
+                let claim = bid(local_owner(), Duration::MAX);
+                (claim, engine.monitor.timed_inline("claim", || memory.0.claim(&claim))?)
+            }
+            Backend::Remote(remote) => {
+                let claim = bid(Owner::random(), terms.lease);
+                (claim, Box::pin(remote.claim(claim)).await?)
+            }
+        };
+        Admission::of(outcome, engine, id, || {
+            Self(Some(Held { engine: engine.clone(), claim, progress: Progress::Working }))
+        })
+    }
+
+    async fn keyless(_: &Arc<Engine>, _: &Terms) -> Result<Self, Error> {
+        Ok(Self::KEYLESS)
+    }
+
+    fn fail_open() -> Option<Self> {
+        Some(Self::KEYLESS)
+    }
+
+    async fn lend(&self) {}
+
+    fn work_done(&mut self) {
+        if let Some(held) = &mut self.0 {
+            held.progress = Progress::Done;
+        }
+    }
+
+    fn into_lease(self) -> Result<Lease, Self> {
+        Ok(self)
+    }
+
+    async fn settle(self, verdict: Verdict) -> Result<(), Error> {
+        self.end(verdict).await;
+        Ok(())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Some(Held { engine, claim, progress }) = self.0.take() else { return };
+        let ending = match progress {
+            Progress::Ending(ending) => ending,
+            Progress::Done => Ending::Complete(record::not_replayable()),
+            Progress::Working => {
+                engine.monitor.incident(Incident::Interrupted, claim.id);
+                match claim.on_interrupt {
+                    OnInterrupt::Retry => Ending::Release,
+                    OnInterrupt::Hold => Ending::Hold,
+                }
+            }
+        };
+        match &engine.backend {
+            Backend::Memory(memory) => end_in_memory(&engine, memory, claim, &ending),
+            Backend::Remote(remote) => {
+                let engine = engine.clone();
+                remote.end_in_background(claim, ending, move || engine.waiters.wake(&claim.id));
+            }
+        }
+    }
+}
+
+fn end_in_memory(engine: &Engine, MemoryStore(table): &MemoryStore, claim: Claim, ending: &Ending) {
+    match ending {
+        Ending::Complete(record) => {
+            let completed = engine.monitor.timed_inline("complete", || Ok(table.complete(&claim, record)));
+            if !matches!(completed, Ok(true)) {
+                // The key was forgotten while its work ran. If it is still free, the result counts.
+                engine.monitor.incident(Incident::LeaseLost, claim.id);
+                if matches!(table.claim(&claim.without_takeover()), Ok(ClaimOutcome::Acquired)) {
+                    table.complete(&claim, record);
+                }
+            }
+            engine.report_memory();
+        }
+        Ending::Release => table.release(&claim),
+        Ending::Hold => {
+            table.renew(&claim.lapsed());
+        }
+    }
+    engine.waiters.wake(&claim.id);
+}
+
+/// A token that is unique in this process, and cheaper than a random one.
+fn local_owner() -> Owner {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    Owner::from_bytes(u128::from(NEXT.fetch_add(1, Ordering::Relaxed)).to_be_bytes())
+}

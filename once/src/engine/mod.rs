@@ -1,0 +1,171 @@
+//! Claim, run, renew, and record or release: written once, for every front end and store.
+
+mod erased;
+mod lease;
+mod monitor;
+mod remote;
+mod renewal;
+mod terms;
+mod ticket;
+mod waiters;
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use self::erased::ErasedStore;
+pub use self::lease::Lease;
+pub(crate) use self::monitor::{Monitor, Tally};
+use self::remote::Remote;
+pub use self::terms::{Isolation, Options};
+pub(crate) use self::terms::{Terms, check_duration};
+pub(crate) use self::ticket::{Admission, Ticket, Verdict};
+use self::waiters::Waiters;
+use crate::observe::{Event, Outcome};
+use crate::store::{MemoryStore, StoreError};
+use crate::{ConfigError, Error, Fingerprint, RecordId};
+
+const FIRST_POLL: Duration = Duration::from_millis(10);
+const SLOWEST_POLL: Duration = Duration::from_millis(250);
+
+/// The builder's settings that concern the engine.
+pub(crate) struct Config {
+    pub(crate) store: Option<Arc<dyn ErasedStore>>,
+    pub(crate) terms: Terms,
+    pub(crate) monitor: Monitor,
+    pub(crate) fail_open: bool,
+    pub(crate) max_waiters: usize,
+    pub(crate) max_key_len: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            store: None,
+            terms: Terms::default(),
+            monitor: Monitor::default(),
+            fail_open: false,
+            max_waiters: 10_000,
+            max_key_len: 255,
+        }
+    }
+}
+
+enum Backend {
+    /// Called inline. Its owners live in this process, so they need no renewals or deadlines.
+    Memory(MemoryStore),
+    Remote(Arc<Remote>),
+}
+
+/// The state behind a `Once`.
+pub struct Engine {
+    pub(crate) store: Arc<dyn ErasedStore>,
+    pub(crate) terms: Terms,
+    pub(crate) monitor: Monitor,
+    pub(crate) max_key_len: usize,
+    /// Work and writes that `drain` waits for.
+    pub(crate) tasks: TaskTracker,
+    pub(crate) waiters: Waiters,
+    backend: Backend,
+    fail_open: bool,
+}
+
+impl Engine {
+    pub(crate) fn new(config: Config) -> Result<Self, ConfigError> {
+        config.terms.check()?;
+        check_duration("store_timeout", config.monitor.store_timeout)?;
+        if config.max_key_len == 0 {
+            return Err(ConfigError::new("max_key_len", "must be at least 1"));
+        }
+        let store = config.store.unwrap_or_else(|| Arc::new(MemoryStore::new()));
+        // A closed tracker still takes tasks; closing it lets `wait` return when it is empty.
+        let tasks = TaskTracker::new();
+        tasks.close();
+        let backend = match (&*store as &dyn Any).downcast_ref::<MemoryStore>() {
+            Some(memory) if memory.0.fits_a_key() => Backend::Memory(memory.clone()),
+            Some(_) => return Err(ConfigError::new("max_bytes", "is too small to hold one key")),
+            None => Backend::Remote(Remote::new(store.clone(), config.monitor.clone(), tasks.clone())?),
+        };
+        Ok(Self {
+            store,
+            terms: config.terms,
+            monitor: config.monitor,
+            max_key_len: config.max_key_len,
+            tasks,
+            waiters: Waiters::new(config.max_waiters),
+            backend,
+            fail_open: config.fail_open,
+        })
+    }
+
+    /// Decides whether the work runs, replays or is refused, waiting if the terms say so.
+    pub(crate) async fn admit<K: Ticket>(
+        self: &Arc<Self>,
+        id: RecordId,
+        fingerprint: Fingerprint,
+        terms: &Terms,
+    ) -> Result<Admission<K>, Error> {
+        match K::claim(self, id, fingerprint, terms).await {
+            Err(Error::InProgress) if !terms.wait.is_zero() => {
+                let busy = |error: &Error| matches!(error, Error::InProgress);
+                Box::pin(self.wait(id, fingerprint, terms, busy)).await
+            }
+            Err(Error::Store(error)) if self.fail_open => match K::fail_open() {
+                Some(ticket) => {
+                    tracing::warn!(%id, "the idempotency store is unavailable; running unguarded");
+                    Ok(Admission::Run(ticket, Outcome::FailedOpen))
+                }
+                None => Err(Error::Store(error)),
+            },
+            admission => admission,
+        }
+    }
+
+    /// Claims again and again, for `terms.wait`, while the refusal is one that `busy` accepts.
+    ///
+    /// `fail_open` does not apply: this caller is known to be a duplicate.
+    pub(crate) async fn wait<K: Ticket>(
+        self: &Arc<Self>,
+        id: RecordId,
+        fingerprint: Fingerprint,
+        terms: &Terms,
+        busy: impl Fn(&Error) -> bool,
+    ) -> Result<Admission<K>, Error> {
+        let deadline = Instant::now() + terms.wait;
+        let seat = self.waiters.seat(id);
+        let mut pause = FIRST_POLL;
+        loop {
+            // Listening starts before the claim, so an ending in between is not missed.
+            let ended = seat.as_ref().map(|seat| seat.ended());
+            match (K::claim(self, id, fingerprint, terms).await, ended) {
+                (Err(error), Some(ended)) if busy(&error) && Instant::now() < deadline => {
+                    let _ = tokio::time::timeout_at(deadline.min(Instant::now() + pause), ended).await;
+                    pause = SLOWEST_POLL.min(pause * 2);
+                }
+                (admission, _) => return admission,
+            }
+        }
+    }
+
+    pub(crate) async fn sweep(&self) -> Result<u64, StoreError> {
+        // No deadline: a sweep takes as long as there is to sweep.
+        let swept = self.monitor.timed("sweep", self.store.sweep()).await;
+        self.report_memory();
+        swept
+    }
+
+    fn report_memory(&self) {
+        if let Backend::Memory(memory) = &self.backend {
+            self.monitor.emit(|| Event::Memory { bytes: memory.used_bytes() });
+        }
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine").field("terms", &self.terms).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,111 @@
+//! Deadlines on store calls, and reports to the observer and the log.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::observe::{Event, Incident, Observer, Outcome};
+use crate::store::StoreError;
+use crate::{Error, RecordId};
+
+#[derive(Clone)]
+pub(crate) struct Monitor {
+    pub(crate) observer: Option<Arc<dyn Observer>>,
+    pub(crate) store_timeout: Duration,
+}
+
+impl Default for Monitor {
+    fn default() -> Self {
+        Self { observer: None, store_timeout: Duration::from_secs(2) }
+    }
+}
+
+impl Monitor {
+    pub(crate) fn emit(&self, event: impl FnOnce() -> Event) {
+        if let Some(observer) = &self.observer {
+            observer.observe(&event());
+        }
+    }
+
+    pub(crate) fn count(&self, outcome: Outcome) {
+        tracing::debug!(outcome = outcome.as_str(), "idempotency outcome");
+        self.emit(|| Event::Request { outcome });
+    }
+
+    pub(crate) fn incident(&self, kind: Incident, id: RecordId) {
+        tracing::warn!(kind = kind.as_str(), %id, "idempotency incident");
+        self.emit(|| Event::Incident { kind, id });
+    }
+
+    /// Makes a store call under `store_timeout`.
+    pub(crate) async fn call<T>(
+        &self,
+        operation: &'static str,
+        call: impl Future<Output = Result<T, StoreError>>,
+    ) -> Result<T, StoreError> {
+        let limited = async { tokio::time::timeout(self.store_timeout, call).await.map_err(StoreError::new)? };
+        self.timed(operation, limited).await
+    }
+
+    pub(crate) async fn timed<T>(
+        &self,
+        operation: &'static str,
+        call: impl Future<Output = Result<T, StoreError>>,
+    ) -> Result<T, StoreError> {
+        let started = self.start();
+        self.stop(operation, started, call.await)
+    }
+
+    pub(crate) fn timed_inline<T>(
+        &self,
+        operation: &'static str,
+        call: impl FnOnce() -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
+        let started = self.start();
+        self.stop(operation, started, call())
+    }
+
+    /// Reads the clock only if someone is watching.
+    fn start(&self) -> Option<Instant> {
+        self.observer.as_ref().map(|_| Instant::now())
+    }
+
+    fn stop<T>(
+        &self,
+        operation: &'static str,
+        started: Option<Instant>,
+        result: Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
+        if let Some(started) = started {
+            self.emit(|| Event::StoreCall { operation, elapsed: started.elapsed(), failed: result.is_err() });
+        }
+        if let Err(error) = &result {
+            tracing::warn!(operation, error = error as &dyn std::error::Error, "idempotency store call failed");
+        }
+        result
+    }
+}
+
+/// Counts running work when it ends, however it ends, as the last outcome it was given.
+pub(crate) struct Tally<'a> {
+    monitor: &'a Monitor,
+    pub(crate) outcome: Option<Outcome>,
+}
+
+impl<'a> Tally<'a> {
+    pub(crate) fn new(monitor: &'a Monitor, outcome: Option<Outcome>) -> Self {
+        Self { monitor, outcome }
+    }
+
+    pub(crate) fn refuse(&mut self, error: Error) -> Error {
+        self.outcome = Some(error.outcome());
+        error
+    }
+}
+
+impl Drop for Tally<'_> {
+    fn drop(&mut self) {
+        if let Some(outcome) = self.outcome {
+            self.monitor.count(outcome);
+        }
+    }
+}

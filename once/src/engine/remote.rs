@@ -1,0 +1,196 @@
+//! Calls to a store that can be slow, fail, or apply a call and lose the reply.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
+
+use super::lease::Ending;
+use super::renewal::Renewals;
+use super::{ErasedStore, Monitor};
+use crate::observe::Incident;
+use crate::store::{Claim, ClaimOutcome, StoreError};
+use crate::{ConfigError, OnInterrupt, record};
+
+const FIRST_RETRY: Duration = Duration::from_millis(10);
+const SLOWEST_RETRY: Duration = Duration::from_secs(1);
+/// During an outage every request leaves a doubtful claim. Past this many, their leases just lapse.
+const MAX_DOUBTFUL_CLAIMS: usize = 4096;
+
+pub(super) struct Remote {
+    pub(super) store: Arc<dyn ErasedStore>,
+    pub(super) monitor: Monitor,
+    pub(super) runtime: Handle,
+    pub(super) renewals: Renewals,
+    tasks: TaskTracker,
+    doubtful_claims: Arc<Semaphore>,
+}
+
+impl Remote {
+    pub(super) fn new(
+        store: Arc<dyn ErasedStore>,
+        monitor: Monitor,
+        tasks: TaskTracker,
+    ) -> Result<Arc<Self>, ConfigError> {
+        Ok(Arc::new(Self {
+            store,
+            monitor,
+            runtime: background_runtime()?,
+            renewals: Renewals::default(),
+            tasks,
+            doubtful_claims: Arc::new(Semaphore::new(MAX_DOUBTFUL_CLAIMS)),
+        }))
+    }
+
+    /// Claims the key. A claim that is won is renewed until [`end`](Self::end).
+    pub(super) async fn claim(self: &Arc<Self>, claim: Claim) -> Result<ClaimOutcome, StoreError> {
+        let sent = Instant::now();
+        let store = self.store.clone();
+        let call = Box::pin(async move { store.claim(&claim).await });
+        let mut doubt = Doubt { remote: self, claim: Some(claim), call: Some(call) };
+        let mut outcome = self.monitor.call("claim", doubt.answer()).await?;
+        if matches!(outcome, ClaimOutcome::Acquired | ClaimOutcome::TakenOver) {
+            // After a late answer the key may have a new owner, and the work has not begun yet.
+            if sent.elapsed() > claim.lease / 2 && !self.monitor.call("renew", self.store.renew(&claim)).await? {
+                outcome = ClaimOutcome::InProgress;
+            } else {
+                self.keep_renewing(claim, sent);
+            }
+        }
+        doubt.claim = None;
+        Ok(outcome)
+    }
+
+    /// Makes one try at a claim's last write.
+    pub(super) async fn end(&self, claim: &Claim, ending: &mut Ending) -> Result<(), StoreError> {
+        match ending {
+            Ending::Complete(record) => {
+                self.renewals.note_completing(claim);
+                match self.complete(claim, record).await {
+                    Err(error) if error.is_too_large() => {
+                        *record = record::not_replayable();
+                        self.complete(claim, record).await?;
+                    }
+                    result => result?,
+                }
+                self.renewals.stop(claim);
+            }
+            Ending::Release => {
+                self.renewals.stop(claim);
+                self.monitor.call("release", self.store.release(claim)).await?;
+            }
+            Ending::Hold => {
+                self.renewals.stop(claim);
+                self.monitor.call("renew", self.store.renew(&claim.lapsed())).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn end_in_background(
+        self: &Arc<Self>,
+        claim: Claim,
+        ending: Ending,
+        then: impl FnOnce() + Send + 'static,
+    ) {
+        let remote = self.clone();
+        let task = async move {
+            remote.end_with_retries(&claim, ending).await;
+            then();
+        };
+        self.tasks.spawn_on(task, &self.runtime);
+    }
+
+    /// Takes the key back if the store has lost it, as a restart can. Returns whether it is ours.
+    pub(super) async fn reclaim(&self, claim: &Claim) -> Result<bool, StoreError> {
+        let outcome = self.monitor.call("claim", self.store.claim(&claim.without_takeover())).await?;
+        Ok(outcome == ClaimOutcome::Acquired)
+    }
+
+    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<(), StoreError> {
+        let write = || self.monitor.call("complete", self.store.complete(claim, record));
+        if !write().await? {
+            if self.renewals.first_loss(claim) {
+                self.monitor.incident(Incident::LeaseLost, claim.id);
+            }
+            if self.reclaim(claim).await? {
+                write().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn end_with_retries(&self, claim: &Claim, mut ending: Ending) {
+        let patience = match (&ending, claim.on_interrupt) {
+            // Giving up would run the work again, or hold a key whose outcome is known.
+            (Ending::Complete(_), _) | (Ending::Release, OnInterrupt::Hold) => claim.retention(),
+            _ => claim.lease,
+        };
+        let started = Instant::now();
+        let mut pause = FIRST_RETRY;
+        while let Err(error) = self.end(claim, &mut ending).await {
+            if error.is_corrupt() || started.elapsed() > patience {
+                tracing::error!(id = %claim.id, "gave up ending an idempotency claim");
+                self.renewals.stop(claim);
+                return;
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(SLOWEST_RETRY);
+        }
+    }
+}
+
+/// A claim that may have landed. Unless it is cleared, dropping it releases the key.
+struct Doubt<'a> {
+    remote: &'a Arc<Remote>,
+    claim: Option<Claim>,
+    call: Option<BoxFuture<'static, Result<ClaimOutcome, StoreError>>>,
+}
+
+impl Doubt<'_> {
+    async fn answer(&mut self) -> Result<ClaimOutcome, StoreError> {
+        let Some(call) = &mut self.call else { return Ok(ClaimOutcome::InProgress) };
+        let answer = call.await;
+        self.call = None;
+        answer
+    }
+}
+
+impl Drop for Doubt<'_> {
+    fn drop(&mut self) {
+        let Some(claim) = self.claim else { return };
+        let Ok(permit) = self.remote.doubtful_claims.clone().try_acquire_owned() else { return };
+        // A call that is unwinding cannot be polled again.
+        let call = self.call.take().filter(|_| !std::thread::panicking());
+        let remote = self.remote.clone();
+        let task = async move {
+            // A release sent now could overtake the claim, so the claim is seen through first.
+            if let Some(call) = call {
+                let _ = tokio::time::timeout(claim.lease, call).await;
+            }
+            remote.end_with_retries(&claim, Ending::Release).await;
+            drop(permit);
+        };
+        self.remote.tasks.spawn_on(task, &self.remote.runtime);
+    }
+}
+
+/// One thread for the process, so that renewals go on while the application's threads are blocked.
+pub(crate) fn background_runtime() -> Result<Handle, ConfigError> {
+    static RUNTIME: OnceLock<std::io::Result<Handle>> = OnceLock::new();
+    let started = RUNTIME.get_or_init(|| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let handle = runtime.handle().clone();
+        std::thread::Builder::new()
+            .name("once-leases".into())
+            .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+        Ok(handle)
+    });
+    match started {
+        Ok(handle) => Ok(handle.clone()),
+        Err(error) => Err(ConfigError::new("store", format!("the thread that renews leases did not start: {error}"))),
+    }
+}

@@ -1,0 +1,132 @@
+//! Keeps the leases of running work alive. Short work pays for one table entry and no timer.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::fast::RandomState;
+use parking_lot::Mutex;
+
+use super::remote::Remote;
+use crate::observe::Incident;
+use crate::store::{Claim, Owner, StoreError};
+
+/// Renewals to a lease, so that one or two can fail.
+const RENEWALS: u32 = 3;
+/// A failed renewal is repeated after this part of the lease. Renewals due that soon go together.
+const STEP: u32 = 12;
+
+struct Renewal {
+    claim: Claim,
+    /// `None` while a renewal is under way.
+    due: Option<Instant>,
+    completing: bool,
+    loss_reported: bool,
+}
+
+#[derive(Default)]
+struct Schedule {
+    by_owner: HashMap<Owner, Renewal, RandomState>,
+    alarm: Option<Instant>,
+}
+
+#[derive(Default)]
+pub(super) struct Renewals(Mutex<Schedule>);
+
+impl Renewals {
+    pub(super) fn stop(&self, claim: &Claim) {
+        self.0.lock().by_owner.remove(&claim.owner);
+    }
+
+    /// Notes that running work has lost its claim. Returns whether that is news.
+    pub(super) fn first_loss(&self, claim: &Claim) -> bool {
+        let mut schedule = self.0.lock();
+        schedule
+            .by_owner
+            .get_mut(&claim.owner)
+            .is_some_and(|renewal| !std::mem::replace(&mut renewal.loss_reported, true))
+    }
+
+    pub(super) fn note_completing(&self, claim: &Claim) {
+        if let Some(renewal) = self.0.lock().by_owner.get_mut(&claim.owner) {
+            renewal.completing = true;
+        }
+    }
+
+    fn is_completing(&self, claim: &Claim) -> bool {
+        self.0.lock().by_owner.get(&claim.owner).is_some_and(|renewal| renewal.completing)
+    }
+
+    fn is_running(&self, claim: &Claim) -> bool {
+        self.0.lock().by_owner.contains_key(&claim.owner)
+    }
+}
+
+impl Remote {
+    pub(super) fn keep_renewing(self: &Arc<Self>, claim: Claim, leased_at: Instant) {
+        let due = leased_at + claim.lease / RENEWALS;
+        let mut schedule = self.renewals.0.lock();
+        schedule
+            .by_owner
+            .insert(claim.owner, Renewal { claim, due: Some(due), completing: false, loss_reported: false });
+        self.set_alarm(&mut schedule, due);
+    }
+
+    fn set_alarm(self: &Arc<Self>, schedule: &mut Schedule, at: Instant) {
+        if schedule.alarm.is_some_and(|alarm| alarm <= at) {
+            return;
+        }
+        schedule.alarm = Some(at);
+        let remote = Arc::downgrade(self);
+        self.runtime.spawn(async move {
+            tokio::time::sleep_until(at.into()).await;
+            if let Some(remote) = remote.upgrade() {
+                remote.ring(at);
+            }
+        });
+    }
+
+    fn ring(self: &Arc<Self>, alarm: Instant) {
+        let mut schedule = self.renewals.0.lock();
+        if schedule.alarm.take_if(|set| *set == alarm).is_none() {
+            return;
+        }
+        let now = Instant::now();
+        for renewal in schedule.by_owner.values_mut() {
+            if renewal.due.take_if(|due| *due <= now + renewal.claim.lease / STEP).is_some() {
+                self.runtime.spawn(self.clone().renew_and_reschedule(renewal.claim));
+            }
+        }
+        if let Some(next) = schedule.by_owner.values().filter_map(|renewal| renewal.due).min() {
+            self.set_alarm(&mut schedule, next);
+        }
+    }
+
+    async fn renew_and_reschedule(self: Arc<Self>, claim: Claim) {
+        let sent = Instant::now();
+        let due = match self.renew(&claim).await {
+            Ok(()) => sent + claim.lease / RENEWALS,
+            Err(_) => Instant::now() + claim.lease / STEP,
+        };
+        let mut schedule = self.renewals.0.lock();
+        if let Some(renewal) = schedule.by_owner.get_mut(&claim.owner) {
+            renewal.due = Some(due);
+            self.set_alarm(&mut schedule, due);
+        }
+    }
+
+    async fn renew(&self, claim: &Claim) -> Result<(), StoreError> {
+        if self.monitor.call("renew", self.store.renew(claim)).await? || !self.renewals.is_running(claim) {
+            return Ok(());
+        }
+        // A renewal also fails when it crosses the work's own completion, which is no loss.
+        if !self.renewals.is_completing(claim) && self.renewals.first_loss(claim) {
+            self.monitor.incident(Incident::LeaseLost, claim.id);
+        }
+        if self.reclaim(claim).await? && !self.renewals.is_running(claim) {
+            // The work ended meanwhile, so nobody else would free this claim.
+            self.monitor.call("release", self.store.release(claim)).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! The settings that one item can override.
+
+use std::time::Duration;
+
+use crate::{ConfigError, OnInterrupt};
+
+const SHORTEST: Duration = Duration::from_millis(1);
+const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+
+/// The isolation level of a `transaction`. SQLite is always serializable.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Isolation {
+    /// `READ COMMITTED`
+    ReadCommitted,
+    /// `REPEATABLE READ`
+    RepeatableRead,
+    /// `SERIALIZABLE`
+    Serializable,
+}
+
+/// An item's overrides, as its attribute writes them.
+#[derive(Debug, Clone, Copy, Default)]
+#[allow(missing_docs)]
+pub struct Options {
+    pub ttl: Option<Duration>,
+    pub lease: Option<Duration>,
+    pub wait: Option<Duration>,
+    pub on_interrupt: Option<OnInterrupt>,
+    pub isolation: Option<Isolation>,
+}
+
+impl Options {
+    /// Overrides nothing.
+    pub const NONE: Self = Self { ttl: None, lease: None, wait: None, on_interrupt: None, isolation: None };
+}
+
+/// The settings in force for one call.
+#[derive(Debug, Clone, Copy)]
+pub struct Terms {
+    pub(crate) ttl: Duration,
+    pub(crate) lease: Duration,
+    /// Zero is off.
+    pub(crate) wait: Duration,
+    pub(crate) on_interrupt: OnInterrupt,
+    pub(crate) isolation: Option<Isolation>,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self {
+            ttl: Duration::from_secs(24 * 3600),
+            lease: Duration::from_secs(30),
+            wait: Duration::ZERO,
+            on_interrupt: OnInterrupt::Retry,
+            isolation: None,
+        }
+    }
+}
+
+impl Terms {
+    pub(crate) fn with(&self, options: &Options) -> Self {
+        Self {
+            ttl: options.ttl.unwrap_or(self.ttl),
+            lease: options.lease.unwrap_or(self.lease),
+            wait: options.wait.unwrap_or(self.wait),
+            on_interrupt: options.on_interrupt.unwrap_or(self.on_interrupt),
+            isolation: options.isolation.or(self.isolation),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        check_duration("ttl", self.ttl)?;
+        check_duration("lease", self.lease)?;
+        if self.wait.is_zero() { Ok(()) } else { check_duration("wait", self.wait) }
+    }
+}
+
+pub(crate) fn check_duration(setting: &'static str, duration: Duration) -> Result<(), ConfigError> {
+    if (SHORTEST..=LONGEST).contains(&duration) {
+        Ok(())
+    } else {
+        Err(ConfigError::new(setting, format!("must be between 1 ms and 100 years, not {duration:?}")))
+    }
+}

@@ -1,0 +1,87 @@
+//! The right to run the work, whether a lease or a transaction backs it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Engine, Lease, Terms};
+use crate::observe::{Incident, Outcome};
+use crate::store::ClaimOutcome;
+use crate::{Error, Fingerprint, RecordId};
+
+/// What a claim that was not refused leads to.
+#[derive(Debug)]
+pub enum Admission<K> {
+    /// Run the work, and count it as this outcome.
+    Run(K, Outcome),
+    /// Answer from this record.
+    Replay(Bytes),
+}
+
+impl<K> Admission<K> {
+    /// Turns a store's answer into the engine's. `ticket` is called if the key was won.
+    pub(crate) fn of(
+        outcome: ClaimOutcome,
+        engine: &Engine,
+        id: RecordId,
+        ticket: impl FnOnce() -> K,
+    ) -> Result<Self, Error> {
+        match outcome {
+            ClaimOutcome::Acquired => Ok(Self::Run(ticket(), Outcome::Acquired)),
+            ClaimOutcome::TakenOver => {
+                engine.monitor.incident(Incident::Takeover, id);
+                Ok(Self::Run(ticket(), Outcome::Acquired))
+            }
+            ClaimOutcome::Completed(record) => Ok(Self::Replay(record)),
+            ClaimOutcome::InProgress => Err(Error::InProgress),
+            ClaimOutcome::Mismatch => Err(Error::Mismatch),
+            ClaimOutcome::Interrupted => Err(Error::OutcomeUnknown),
+        }
+    }
+}
+
+/// How the work ended.
+#[derive(Debug)]
+pub enum Verdict {
+    /// Keep its writes and this record.
+    Succeeded(Vec<u8>),
+    /// It gave a final "no": keep this record, and undo its writes where that is possible.
+    Declined(Vec<u8>),
+    /// Free the key, and undo its writes where that is possible.
+    Failed,
+}
+
+/// Held while the work runs. Dropping it unsettled is an interruption.
+pub trait Ticket: Sized + Send + Sync + 'static {
+    /// What the work borrows: nothing, or the transaction's connection.
+    type Loan: Send + 'static;
+
+    /// Whether the work's writes stand or fall with its verdict.
+    const ATOMIC: bool;
+
+    /// Makes one attempt at the key.
+    fn claim(
+        engine: &Arc<Engine>,
+        id: RecordId,
+        fingerprint: Fingerprint,
+        terms: &Terms,
+    ) -> impl Future<Output = Result<Admission<Self>, Error>> + Send;
+
+    /// A ticket for work without a key. It records nothing.
+    fn keyless(engine: &Arc<Engine>, terms: &Terms) -> impl Future<Output = Result<Self, Error>> + Send;
+
+    /// A ticket for work that goes ahead without its store, if it can.
+    fn fail_open() -> Option<Self>;
+
+    /// Lends the work what it needs. The loan must be dropped before [`settle`](Self::settle).
+    fn lend(&self) -> impl Future<Output = Self::Loan> + Send;
+
+    /// Notes that the work is done, so that losing its result cannot make it run again.
+    fn work_done(&mut self);
+
+    /// The lease, if this ticket can outlast the work while its result streams out.
+    fn into_lease(self) -> Result<Lease, Self>;
+
+    /// Ends the attempt. An error means that the work's result must not be delivered.
+    fn settle(self, verdict: Verdict) -> impl Future<Output = Result<(), Error>> + Send;
+}

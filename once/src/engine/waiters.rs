@@ -1,0 +1,95 @@
+//! Duplicates that wait in this process for a key's work to end.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
+
+use crate::RecordId;
+
+pub(crate) struct Waiters {
+    max: usize,
+    /// Lets work that nobody waits for end without taking the lock.
+    seated: AtomicUsize,
+    by_id: Mutex<HashMap<RecordId, (Arc<Notify>, usize)>>,
+}
+
+impl Waiters {
+    pub(super) fn new(max: usize) -> Self {
+        Self { max, seated: AtomicUsize::new(0), by_id: Mutex::default() }
+    }
+
+    /// A place among the waiters, unless all are taken.
+    pub(super) fn seat(&self, id: RecordId) -> Option<Seat<'_>> {
+        let mut by_id = self.by_id.lock();
+        if self.seated.load(SeqCst) >= self.max {
+            return None;
+        }
+        self.seated.fetch_add(1, SeqCst);
+        let (ended, seats) = by_id.entry(id).or_default();
+        *seats += 1;
+        Some(Seat { waiters: self, id, ended: ended.clone() })
+    }
+
+    pub(crate) fn wake(&self, id: &RecordId) {
+        if self.seated.load(SeqCst) > 0
+            && let Some((ended, _)) = self.by_id.lock().get(id)
+        {
+            ended.notify_waiters();
+        }
+    }
+}
+
+pub(super) struct Seat<'a> {
+    waiters: &'a Waiters,
+    id: RecordId,
+    ended: Arc<Notify>,
+}
+
+impl Seat<'_> {
+    /// Resolves at any wake after this call, even one before its first poll.
+    pub(super) fn ended(&self) -> Notified<'_> {
+        self.ended.notified()
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        let mut by_id = self.waiters.by_id.lock();
+        self.waiters.seated.fetch_sub(1, SeqCst);
+        if let Entry::Occupied(mut entry) = by_id.entry(self.id) {
+            entry.get_mut().1 -= 1;
+            if entry.get().1 == 0 {
+                entry.remove();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_wake_reaches_only_its_key_and_leaves_nothing_behind() {
+        let waiters = Waiters::new(2);
+        let [one, other] = [1, 2].map(|byte| RecordId::from_bytes([byte; 32]));
+        let seats = [one, other].map(|id| waiters.seat(id).unwrap());
+        assert!(waiters.seat(one).is_none());
+
+        let ended = seats.each_ref().map(Seat::ended);
+        waiters.wake(&one);
+        assert_eq!(ended.map(|ended| ended.now_or_never().is_some()), [true, false]);
+
+        drop(seats);
+        assert!(waiters.by_id.lock().is_empty());
+        assert!(waiters.seat(one).is_some());
+    }
+}

@@ -1,0 +1,106 @@
+//! Why a call did not run.
+
+use crate::observe::Outcome;
+use crate::store::StoreError;
+
+/// Any error, boxed: what a [`Codec`](crate::codec::Codec) or a store's driver reports.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why `once` answered in place of the work.
+///
+/// After every variant but [`Commit`](Self::Commit), this call did not run the work.
+/// With the `axum` feature it is also a response, so a handler can return it.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), once::Error> {
+/// let once = once::Once::builder().build()?;
+/// let bill = once.operation("bill");
+/// bill.execute("order-1", &100, || async { Ok::<_, once::Error>(()) }).await?;
+///
+/// let other_amount = bill.execute("order-1", &999, || async { Ok(()) }).await;
+/// assert!(matches!(other_amount, Err(once::Error::Mismatch)));
+/// # Ok(()) }
+/// ```
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Another call with this key is still running.
+    #[error("a call with this idempotency key is still running; retry later")]
+    InProgress,
+    /// The key was first used with other input.
+    #[error("this idempotency key was first used with other input")]
+    Mismatch,
+    /// An earlier call was interrupted, and `on_interrupt = "hold"` keeps its key.
+    #[error("an earlier call with this idempotency key was interrupted; its outcome is unknown")]
+    OutcomeUnknown,
+    /// The key cannot be used. The text names the cause.
+    #[error("the idempotency key {0}")]
+    InvalidKey(&'static str),
+    /// The scope is empty, so it would not tell callers apart.
+    #[error("the idempotency scope is empty")]
+    InvalidScope,
+    /// The store is down, slow or full.
+    #[error("the idempotency store is unavailable")]
+    Store(#[source] StoreError),
+    /// The work ran in a transaction whose commit failed or went unanswered.
+    /// A retry with the same key replays if it did commit, and runs if it did not.
+    #[error("the transaction's commit was not confirmed; retry with the same key")]
+    Commit(#[source] StoreError),
+    /// The work has run, but its result could not be encoded, or no longer decodes.
+    #[error("the call has run, but its result cannot be replayed")]
+    Codec(#[source] BoxError),
+    /// The key has a record, but it is damaged or in a later format.
+    #[error("the record stored for this idempotency key is unreadable")]
+    RecordUnreadable,
+    /// The input's `Serialize` implementation failed.
+    #[error("the input could not be fingerprinted")]
+    Fingerprint(#[source] BoxError),
+    /// `once` is set up wrongly.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+}
+
+impl Error {
+    /// Whether the same call may succeed if it is simply made again later.
+    pub fn is_retryable(&self) -> bool {
+        matches!(self, Self::InProgress | Self::Store(_) | Self::Commit(_))
+    }
+
+    pub(crate) fn outcome(&self) -> Outcome {
+        match self {
+            Self::InProgress => Outcome::InProgress,
+            Self::Mismatch => Outcome::Mismatch,
+            Self::OutcomeUnknown => Outcome::OutcomeUnknown,
+            Self::InvalidKey(_) => Outcome::InvalidKey,
+            Self::InvalidScope => Outcome::InvalidScope,
+            Self::Store(_) | Self::Commit(_) => Outcome::StoreUnavailable,
+            Self::Codec(_) | Self::RecordUnreadable => Outcome::RecordUnreadable,
+            Self::Fingerprint(_) | Self::Config(_) => Outcome::Misconfigured,
+        }
+    }
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        if error.is_corrupt() { Self::RecordUnreadable } else { Self::Store(error) }
+    }
+}
+
+/// A setting that cannot work, with its name and the fix.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("`{setting}`: {problem}")]
+pub struct ConfigError {
+    setting: &'static str,
+    problem: String,
+}
+
+impl ConfigError {
+    pub(crate) fn new(setting: &'static str, problem: impl Into<String>) -> Self {
+        Self { setting, problem: problem.into() }
+    }
+
+    /// The builder method or attribute option at fault.
+    pub fn setting(&self) -> &'static str {
+        self.setting
+    }
+}

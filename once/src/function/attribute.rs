@@ -1,0 +1,125 @@
+//! What `#[idempotent(key = ...)]` expands to.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+
+use super::call::{ErrorPolicy, KeepErrors, Prepared, run};
+use super::codec::Codec;
+use super::input::Text;
+use crate::engine::{Options, Ticket};
+use crate::{ConfigError, Error, Fingerprint, Once};
+
+/// One annotated function.
+#[derive(Debug)]
+pub struct Site {
+    name: &'static str,
+    location: &'static str,
+    options: Options,
+    registered: OnceLock<Result<(), ConfigError>>,
+}
+
+impl Site {
+    /// `location` is the function's file and line.
+    pub const fn new(name: &'static str, location: &'static str, options: Options) -> Self {
+        Self { name, location, options, registered: OnceLock::new() }
+    }
+
+    /// Settles which call this is.
+    pub fn prepare(
+        &self,
+        once: Option<Once>,
+        key: Text,
+        scope: Option<Text>,
+        fingerprint: Result<Fingerprint, Error>,
+    ) -> Result<Prepared, Error> {
+        let once = once.map_or_else(Once::current, Ok)?;
+        let name = self.registered.get_or_init(|| self.register()).clone().map(|()| self.name);
+        Prepared::new(once, name.map_err(Error::Config), &self.options, &key, scope.as_ref(), fingerprint)
+    }
+
+    /// Two functions with one name would answer with each other's results.
+    fn register(&self) -> Result<(), ConfigError> {
+        static LOCATIONS: Mutex<BTreeMap<&str, &str>> = Mutex::new(BTreeMap::new());
+        let mut locations = LOCATIONS.lock();
+        if let Some(other) = locations.get(self.name) {
+            let Self { name, location, .. } = self;
+            let problem = format!("the functions at {other} and {location} are both named {name:?}; give each its own");
+            return Err(ConfigError::new("name", problem));
+        }
+        locations.insert(self.name, self.location);
+        Ok(())
+    }
+}
+
+/// The return type of a guarded function.
+#[diagnostic::on_unimplemented(
+    message = "an idempotent function must return a `Result`, not `{Self}`",
+    label = "this cannot say that a call is in progress, or that its key was reused",
+    note = "return `Result<{Self}, E>`, where `E` is `once::Error` or is `From<once::Error>`"
+)]
+pub trait Fallible {
+    /// The `Ok` type.
+    type Value;
+    /// The `Err` type.
+    type Failure;
+    /// Shows the type as the `Result` that it is.
+    fn into_result(self) -> Result<Self::Value, Self::Failure>;
+    /// The way back.
+    fn from_result(result: Result<Self::Value, Self::Failure>) -> Self;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T, E> Fallible for Result<T, E> {
+    type Value = T;
+    type Failure = E;
+
+    fn into_result(self) -> Self {
+        self
+    }
+
+    fn from_result(result: Self) -> Self {
+        result
+    }
+}
+
+/// The error type of a guarded function.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot carry a `once::Error`",
+    label = "a refused call is reported through this error type",
+    note = "implement `From<once::Error>` for `{Self}`, for example with a `#[from] once::Error` variant"
+)]
+pub trait CarriesRefusal {
+    /// `From::from`.
+    fn from_refusal(error: Error) -> Self;
+}
+
+#[diagnostic::do_not_recommend]
+impl<E: From<Error>> CarriesRefusal for E {
+    fn from_refusal(error: Error) -> Self {
+        error.into()
+    }
+}
+
+/// Gives the closure of `store_err` the type of its argument.
+pub fn error_filter<R: Fallible, P: Fn(&R::Failure) -> bool>(predicate: P) -> KeepErrors<P> {
+    KeepErrors(predicate)
+}
+
+/// Runs or replays an annotated function.
+pub async fn call<K, R, C, P, W, F>(call: Result<Prepared, Error>, codec: C, errors: P, work: W) -> R
+where
+    K: Ticket,
+    R: Fallible<Failure: CarriesRefusal>,
+    C: Codec<R::Value>,
+    P: ErrorPolicy<R::Failure>,
+    W: FnOnce(K::Loan) -> F,
+    F: Future<Output = R>,
+{
+    let work = |loan| async { work(loan).await.into_result() };
+    R::from_result(match run::<K, _, _, _>(call, &codec, &errors, work).await {
+        Ok(execution) => execution.result,
+        Err(refusal) => Err(CarriesRefusal::from_refusal(refusal)),
+    })
+}

@@ -1,0 +1,146 @@
+//! One call of a guarded function, for the attribute and the executor alike.
+
+use bytes::Bytes;
+
+use super::codec::{Codec, MessagePack};
+use super::input::Text;
+use crate::engine::{Admission, Options, Tally, Terms, Ticket, Verdict};
+use crate::identity::check_key_length;
+use crate::instance::Context;
+use crate::observe::Outcome;
+use crate::record::{self, Kind};
+use crate::{BoxError, Error, Fingerprint, Namespace, Once, RecordId};
+
+/// A call's result, and whether it was a replay. Returned by [`Operation::attempt`](crate::Operation::attempt).
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Execution<T, E> {
+    /// What the work returned, now or the first time, or why it was refused.
+    pub result: Result<T, E>,
+    /// Whether `result` came from the store.
+    pub replayed: bool,
+}
+
+/// Which errors are final, and how they are stored.
+pub trait ErrorPolicy<E> {
+    /// The bytes to store, if this error is final.
+    fn encode(&self, error: &E) -> Option<Result<Vec<u8>, BoxError>>;
+    /// A stored error.
+    fn decode(&self, bytes: &[u8]) -> Result<E, BoxError>;
+}
+
+/// No error is final.
+#[derive(Debug, Clone, Copy)]
+pub struct ReleaseErrors;
+
+impl<E> ErrorPolicy<E> for ReleaseErrors {
+    fn encode(&self, _: &E) -> Option<Result<Vec<u8>, BoxError>> {
+        None
+    }
+
+    fn decode(&self, _: &[u8]) -> Result<E, BoxError> {
+        Err("the first call stored an error, and this one has no `store_err`".into())
+    }
+}
+
+/// The errors that a predicate accepts are final.
+#[derive(Debug, Clone, Copy)]
+pub struct KeepErrors<P>(pub P);
+
+impl<E, P: Fn(&E) -> bool> ErrorPolicy<E> for KeepErrors<P>
+where
+    MessagePack: Codec<E>,
+{
+    fn encode(&self, error: &E) -> Option<Result<Vec<u8>, BoxError>> {
+        self.0(error).then(|| MessagePack.encode(error))
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<E, BoxError> {
+        MessagePack.decode(bytes)
+    }
+}
+
+/// A call whose identity is settled, and which no longer borrows its arguments.
+#[derive(Debug)]
+pub struct Prepared {
+    once: Once,
+    id: RecordId,
+    fingerprint: Fingerprint,
+    terms: Terms,
+}
+
+impl Prepared {
+    pub(super) fn new(
+        once: Once,
+        name: Result<&str, Error>,
+        options: &Options,
+        key: &Text,
+        scope: Option<&Text>,
+        fingerprint: Result<Fingerprint, Error>,
+    ) -> Result<Self, Error> {
+        let engine = once.engine();
+        let terms = engine.terms.with(options);
+        let identify = || {
+            terms.check()?;
+            let key = key.as_key()?;
+            check_key_length(key.as_bytes(), engine.max_key_len)?;
+            let scope = scope.map(Text::as_scope).transpose()?;
+            Ok((RecordId::new(Namespace::Function(name?), scope, key), fingerprint?))
+        };
+        let (id, fingerprint) = identify().inspect_err(|error: &Error| engine.monitor.count(error.outcome()))?;
+        Ok(Self { once, id, fingerprint, terms })
+    }
+}
+
+/// Runs or replays a call. The outer error is `once`'s own.
+pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
+    call: Result<Prepared, Error>,
+    codec: &impl Codec<T>,
+    errors: &impl ErrorPolicy<E>,
+    work: impl FnOnce(K::Loan) -> F,
+) -> Result<Execution<T, E>, Error> {
+    let Prepared { once, id, fingerprint, terms } = call?;
+    let engine = once.engine();
+    let mut tally = Tally::new(&engine.monitor, None);
+    let mut ticket = match engine.admit::<K>(id, fingerprint, &terms).await.map_err(|error| tally.refuse(error))? {
+        Admission::Run(ticket, outcome) => {
+            tally.outcome = Some(outcome);
+            ticket
+        }
+        Admission::Replay(record) => {
+            let result = replay(record, codec, errors).map_err(|error| tally.refuse(error))?;
+            tally.outcome = Some(Outcome::Replayed);
+            return Ok(Execution { result, replayed: true });
+        }
+    };
+    let loan = ticket.lend().await;
+    let result = Context { once: once.clone(), id: Some(id) }.over(async { work(loan).await }).await;
+    ticket.work_done();
+    let verdict = match &result {
+        Ok(value) => Verdict::Succeeded(seal(id, Kind::Value, codec.encode(value))),
+        Err(error) => {
+            errors.encode(error).map_or(Verdict::Failed, |bytes| Verdict::Declined(seal(id, Kind::Error, bytes)))
+        }
+    };
+    ticket.settle(verdict).await.map_err(|error| tally.refuse(error))?;
+    Ok(Execution { result, replayed: false })
+}
+
+fn seal(id: RecordId, kind: Kind, encoded: Result<Vec<u8>, BoxError>) -> Vec<u8> {
+    let Ok(bytes) = encoded else {
+        // The codec's message may quote the value, so it stays out of the log.
+        tracing::error!(%id, "a result could not be encoded; retries will get an error");
+        return record::not_replayable();
+    };
+    record::seal(kind, bytes.len(), |payload| payload.extend_from_slice(&bytes))
+}
+
+fn replay<T, E>(record: Bytes, codec: &impl Codec<T>, errors: &impl ErrorPolicy<E>) -> Result<Result<T, E>, Error> {
+    match record::open(record)? {
+        (Kind::Value, bytes) => codec.decode(&bytes).map(Ok).map_err(Error::Codec),
+        (Kind::Error, bytes) => errors.decode(&bytes).map(Err).map_err(Error::Codec),
+        (Kind::NotReplayable, _) => Err(Error::Codec("the first call's result could not be stored".into())),
+        (Kind::Response | Kind::ResponseTooLarge, _) => Err(Error::RecordUnreadable),
+    }
+}

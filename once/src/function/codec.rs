@@ -1,0 +1,116 @@
+//! How a function's result becomes bytes, and comes back.
+//!
+//! ```
+//! use std::net::IpAddr;
+//! use once::codec;
+//!
+//! #[once::idempotent(key = host, codec = codec::from_fns(
+//!     |address: &IpAddr| Ok(address.to_string().into_bytes()),
+//!     |bytes| Ok(str::from_utf8(bytes)?.parse()?),
+//! ))]
+//! async fn allocate(host: &str) -> Result<IpAddr, once::Error> {
+//!     Ok(IpAddr::from([192, 0, 2, 7]))
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<(), once::Error> {
+//! assert_eq!(allocate("web").await?, allocate("web").await?);
+//! # Ok(()) }
+//! ```
+
+use std::fmt;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::BoxError;
+
+/// Encodes and decodes results of type `T`.
+#[diagnostic::on_unimplemented(
+    message = "`{T}` cannot be stored for a replay",
+    label = "a retry gets this back from the store",
+    note = "derive `Serialize` and `Deserialize` for it and let it own its data, or pass `codec = ...`"
+)]
+pub trait Codec<T> {
+    /// Turns a result into bytes.
+    ///
+    /// # Errors
+    /// The caller still gets its result; a retry gets [`Error::Codec`](crate::Error::Codec).
+    fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError>;
+
+    /// Turns stored bytes back into a result.
+    ///
+    /// # Errors
+    /// The caller gets [`Error::Codec`](crate::Error::Codec), and the work does not run.
+    fn decode(&self, bytes: &[u8]) -> Result<T, BoxError>;
+}
+
+/// The default: MessagePack with named fields.
+///
+/// It keeps `NaN`, tuple keys, `flatten` and `untagged`. As with JSON, `Some(None)` and `Some(())`
+/// come back as `None`.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct MessagePack;
+
+#[diagnostic::do_not_recommend]
+impl<T: Serialize + DeserializeOwned> Codec<T> for MessagePack {
+    fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
+        Ok(rmp_serde::to_vec_named(value)?)
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<T, BoxError> {
+        Ok(rmp_serde::from_slice(bytes)?)
+    }
+}
+
+/// JSON. It cannot hold `NaN`, or maps whose keys are tuples or structs.
+#[cfg(feature = "json")]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Json;
+
+#[cfg(feature = "json")]
+#[diagnostic::do_not_recommend]
+impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
+    fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
+        Ok(serde_json::to_vec(value)?)
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<T, BoxError> {
+        Ok(serde_json::from_slice(bytes)?)
+    }
+}
+
+/// A codec made of two closures.
+pub fn from_fns<T, E, D>(encode: E, decode: D) -> FromFns<E, D>
+where
+    E: Fn(&T) -> Result<Vec<u8>, BoxError>,
+    D: Fn(&[u8]) -> Result<T, BoxError>,
+{
+    FromFns { encode, decode }
+}
+
+/// The codec that [`from_fns`] makes.
+#[derive(Clone, Copy)]
+pub struct FromFns<E, D> {
+    encode: E,
+    decode: D,
+}
+
+impl<T, E, D> Codec<T> for FromFns<E, D>
+where
+    E: Fn(&T) -> Result<Vec<u8>, BoxError>,
+    D: Fn(&[u8]) -> Result<T, BoxError>,
+{
+    fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
+        (self.encode)(value)
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<T, BoxError> {
+        (self.decode)(bytes)
+    }
+}
+
+impl<E, D> fmt::Debug for FromFns<E, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FromFns").finish_non_exhaustive()
+    }
+}

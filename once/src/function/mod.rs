@@ -1,0 +1,10 @@
+//! The front end for plain async functions: the attribute's support, and the executor.
+
+pub(crate) mod attribute;
+pub(crate) mod call;
+pub mod codec;
+pub(crate) mod input;
+mod operation;
+
+pub use self::call::Execution;
+pub use self::operation::Operation;

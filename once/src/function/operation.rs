@@ -1,0 +1,210 @@
+//! The executor: everything the attribute does for a function, without a macro.
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use serde::Serialize;
+
+use super::call::{ErrorPolicy, Execution, KeepErrors, Prepared, ReleaseErrors, run};
+use super::codec::{Codec, MessagePack};
+use super::input::{Text, text};
+use crate::engine::{Lease, Options, Ticket};
+use crate::{ConfigError, Error, Fingerprint, Isolation, OnInterrupt, Once, TransactionConnection};
+
+/// A namespace of keys, with its options. Made by [`Once::operation`].
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), once::Error> {
+/// let once = once::Once::builder().build()?;
+/// let billing = once.operation("bill").ttl(std::time::Duration::from_secs(3600));
+///
+/// let first = billing.execute("message-1", &250, || async { Ok::<_, once::Error>(1) }).await?;
+/// let retry = billing.attempt("message-1", &250, || async { Ok::<_, once::Error>(2) }).await;
+/// assert!(retry.replayed);
+/// assert_eq!(retry.result?, first);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Operation<C = MessagePack, P = ReleaseErrors> {
+    target: Target,
+    codec: C,
+    errors: P,
+}
+
+#[derive(Debug, Clone)]
+struct Target {
+    once: Once,
+    name: Arc<str>,
+    scope: Option<Text>,
+    options: Options,
+}
+
+impl Once {
+    /// The executor for the keys under `name`. It shares them with a function of that `name`.
+    pub fn operation(&self, name: &str) -> Operation {
+        let target = Target { once: self.clone(), name: name.into(), scope: None, options: Options::NONE };
+        Operation { target, codec: MessagePack, errors: ReleaseErrors }
+    }
+}
+
+impl<C, P> Operation<C, P> {
+    /// Overrides [`OnceBuilder::ttl`](crate::OnceBuilder::ttl).
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.target.options.ttl = Some(ttl);
+        self
+    }
+
+    /// Overrides [`OnceBuilder::lease`](crate::OnceBuilder::lease).
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.target.options.lease = Some(lease);
+        self
+    }
+
+    /// Overrides [`OnceBuilder::wait`](crate::OnceBuilder::wait).
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.target.options.wait = Some(wait);
+        self
+    }
+
+    /// Overrides [`OnceBuilder::on_interrupt`](crate::OnceBuilder::on_interrupt).
+    pub fn on_interrupt(mut self, on_interrupt: OnInterrupt) -> Self {
+        self.target.options.on_interrupt = Some(on_interrupt);
+        self
+    }
+
+    /// The level of [`execute_in_transaction`](Self::execute_in_transaction); the database's own by default.
+    pub fn isolation(mut self, isolation: Isolation) -> Self {
+        self.target.options.isolation = Some(isolation);
+        self
+    }
+
+    /// Whose keys these are. Each scope has its own; an empty one is refused.
+    pub fn scope(mut self, scope: impl Display) -> Self {
+        self.target.scope = Some(text(&scope));
+        self
+    }
+
+    /// How `Ok` values are stored.
+    pub fn codec<D>(self, codec: D) -> Operation<D, P> {
+        Operation { target: self.target, codec, errors: self.errors }
+    }
+
+    /// Which errors are final, and so are stored (as MessagePack) and replayed. By default none is.
+    pub fn store_err<E, Q: Fn(&E) -> bool>(self, is_final: Q) -> Operation<C, KeepErrors<Q>> {
+        Operation { target: self.target, codec: self.codec, errors: KeepErrors(is_final) }
+    }
+
+    /// Runs `work` unless `key` has a result, which is then returned instead.
+    ///
+    /// `input` is what the key stands for: the same key with other input is a mismatch.
+    ///
+    /// # Errors
+    /// The work's own error, which frees the key, or an [`Error`] converted into it.
+    pub fn execute<T, E, F>(
+        &self,
+        key: &(impl Display + ?Sized),
+        input: &(impl Serialize + ?Sized),
+        work: impl FnOnce() -> F,
+    ) -> impl Future<Output = Result<T, E>>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: From<Error>,
+        C: Codec<T>,
+        P: ErrorPolicy<E>,
+    {
+        self.attempt(key, input, work).map(|execution| execution.result)
+    }
+
+    /// Like [`execute`](Self::execute), and tells a replay from a first run.
+    pub fn attempt<T, E, F>(
+        &self,
+        key: &(impl Display + ?Sized),
+        input: &(impl Serialize + ?Sized),
+        work: impl FnOnce() -> F,
+    ) -> impl Future<Output = Execution<T, E>>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: From<Error>,
+        C: Codec<T>,
+        P: ErrorPolicy<E>,
+    {
+        self.run::<Lease, _, _, _>(self.prepare(key, input), |()| work())
+    }
+
+    /// Like [`execute`](Self::execute), with the work's writes and its record in one transaction.
+    ///
+    /// The closure names the store's connection type: `async |tx: &mut PgConnection| { .. }`.
+    ///
+    /// # Errors
+    /// Also [`Error::Commit`], and [`Error::Config`] if the store is of another kind or the
+    /// operation is set to [`OnInterrupt::Hold`].
+    pub fn execute_in_transaction<X, T, E>(
+        &self,
+        key: &(impl Display + ?Sized),
+        input: &(impl Serialize + ?Sized),
+        work: impl AsyncFnOnce(&mut X) -> Result<T, E>,
+    ) -> impl Future<Output = Result<T, E>>
+    where
+        X: TransactionConnection,
+        E: From<Error>,
+        C: Codec<T>,
+        P: ErrorPolicy<E>,
+    {
+        self.attempt_in_transaction(key, input, work).map(|execution| execution.result)
+    }
+
+    /// Like [`execute_in_transaction`](Self::execute_in_transaction), and tells a replay from a first run.
+    pub fn attempt_in_transaction<X, T, E>(
+        &self,
+        key: &(impl Display + ?Sized),
+        input: &(impl Serialize + ?Sized),
+        work: impl AsyncFnOnce(&mut X) -> Result<T, E>,
+    ) -> impl Future<Output = Execution<T, E>>
+    where
+        X: TransactionConnection,
+        E: From<Error>,
+        C: Codec<T>,
+        P: ErrorPolicy<E>,
+    {
+        let call = match self.target.options.on_interrupt {
+            Some(OnInterrupt::Hold) => {
+                let problem = "an interrupted transaction rolls back, so there is nothing to hold";
+                Err(ConfigError::new("on_interrupt", problem).into())
+            }
+            _ => self.prepare(key, input),
+        };
+        self.run::<X::Ticket, _, _, _>(call, |mut loan| async move { work(X::borrow(&mut loan)).await })
+    }
+
+    fn prepare(&self, key: &(impl Display + ?Sized), input: &(impl Serialize + ?Sized)) -> Result<Prepared, Error> {
+        let Target { once, name, scope, options } = &self.target;
+        let name =
+            if name.is_empty() { Err(ConfigError::new("name", "must not be empty").into()) } else { Ok(&**name) };
+        Prepared::new(once.clone(), name, options, &text(key), scope.as_ref(), Fingerprint::of_value(input))
+    }
+
+    async fn run<K: Ticket, T, E, F>(
+        &self,
+        call: Result<Prepared, Error>,
+        work: impl FnOnce(K::Loan) -> F,
+    ) -> Execution<T, E>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: From<Error>,
+        C: Codec<T>,
+        P: ErrorPolicy<E>,
+    {
+        let execution = run::<K, _, _, _>(call, &self.codec, &self.errors, work).await;
+        execution.unwrap_or_else(|refusal| Execution { result: Err(refusal.into()), replayed: false })
+    }
+}
+
+impl<C, P> fmt::Debug for Operation<C, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Target { name, options, .. } = &self.target;
+        f.debug_struct("Operation").field("name", name).field("options", options).finish_non_exhaustive()
+    }
+}

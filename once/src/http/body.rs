@@ -1,0 +1,114 @@
+//! Reading a body into memory, up to a limit, without losing any of it.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use axum::body::Body;
+use axum::http::HeaderMap;
+use axum::http::header::CONTENT_LENGTH;
+use bytes::Bytes;
+use http_body::{Body as _, Frame, SizeHint};
+
+/// A body's length, if the body or its headers state one.
+pub(super) fn known_length(headers: &HeaderMap, body: &Body) -> Option<u64> {
+    body.size_hint().exact().or_else(|| headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok())
+}
+
+/// Why a body was not read to its end.
+pub(super) enum Cut {
+    /// This frame would pass the limit.
+    TooLarge(Bytes),
+    Broken(axum::Error),
+}
+
+/// The frames seen so far.
+#[derive(Default)]
+pub(super) struct Buffer {
+    /// Most bodies are one frame, which is kept as it is.
+    only: Bytes,
+    joined: Vec<u8>,
+    pub(super) trailers: Option<Box<HeaderMap>>,
+}
+
+impl Buffer {
+    pub(super) fn data(&self) -> &[u8] {
+        if self.joined.is_empty() { &self.only } else { &self.joined }
+    }
+
+    /// Adds a frame, unless the total would pass `limit`.
+    pub(super) fn push(&mut self, frame: Frame<Bytes>, limit: usize) -> Result<(), Cut> {
+        match frame.into_data() {
+            Ok(data) if data.len() > limit - self.data().len() => return Err(Cut::TooLarge(data)),
+            Ok(data) if self.data().is_empty() => self.only = data,
+            Ok(data) => {
+                self.joined.extend_from_slice(&std::mem::take(&mut self.only));
+                self.joined.extend_from_slice(&data);
+            }
+            Err(frame) => self.trailers = frame.into_trailers().ok().map(Box::new),
+        }
+        Ok(())
+    }
+
+    /// Reads `body` to its end.
+    pub(super) fn fill(&mut self, body: &mut Body, limit: usize) -> impl Future<Output = Result<(), Cut>> {
+        std::future::poll_fn(move |cx| {
+            while !body.is_end_stream() {
+                match ready!(Pin::new(&mut *body).poll_frame(cx)) {
+                    Some(frame) => self.push(frame.map_err(Cut::Broken)?, limit)?,
+                    None => break,
+                }
+            }
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    pub(super) fn into_body(mut self) -> Body {
+        let data = self.take_data();
+        with_trailers(data, self.trailers.map(|trailers| *trailers))
+    }
+
+    /// The body as it would have been: these frames, what cut them short, and the rest.
+    pub(super) fn resume(mut self, cut: Cut, rest: Body) -> Body {
+        let (next, rest) = match cut {
+            Cut::TooLarge(data) => (Ok(Frame::data(data)), Some(rest)),
+            Cut::Broken(error) => (Err(error), None),
+        };
+        Body::new(Frames { queued: vec![next, Ok(Frame::data(self.take_data()))], rest })
+    }
+
+    fn take_data(&mut self) -> Bytes {
+        if self.joined.is_empty() { std::mem::take(&mut self.only) } else { std::mem::take(&mut self.joined).into() }
+    }
+}
+
+pub(super) fn with_trailers(data: Bytes, trailers: Option<HeaderMap>) -> Body {
+    match trailers {
+        None => Body::from(data),
+        Some(trailers) => {
+            Body::new(Frames { queued: vec![Ok(Frame::trailers(trailers)), Ok(Frame::data(data))], rest: None })
+        }
+    }
+}
+
+struct Frames {
+    /// Last out first.
+    queued: Vec<Result<Frame<Bytes>, axum::Error>>,
+    rest: Option<Body>,
+}
+
+impl http_body::Body for Frames {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        match (self.queued.pop(), &mut self.rest) {
+            (None, Some(rest)) => Pin::new(rest).poll_frame(cx),
+            (frame, _) => Poll::Ready(frame),
+        }
+    }
+
+    // No exact length: HTTP/1.1 sends trailers only after a chunked body.
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::default()
+    }
+}

@@ -1,0 +1,135 @@
+//! The builder's HTTP settings.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use axum::http::request::Parts;
+use axum::http::{HeaderName, Method};
+use axum::response::{IntoResponse, Response};
+
+use super::{OnOversize, Rejection};
+use crate::{ConfigError, OnceBuilder};
+
+/// Settings for handlers and the layer.
+impl OnceBuilder {
+    /// Whose key it is, from the request's head. `None` means no scope; an empty one is refused.
+    ///
+    /// The layer replays before any extractor runs, so read only what authentication middleware
+    /// *outside* it has verified, such as an extension. Never trust a header that the client sets.
+    ///
+    /// ```
+    /// #[derive(Clone)]
+    /// struct UserId(u64);
+    ///
+    /// let once = once::Once::builder()
+    ///     .scope(|head| head.extensions.get::<UserId>().map(|user| user.0))
+    ///     .build()?;
+    /// # Ok::<_, once::ConfigError>(())
+    /// ```
+    pub fn scope<S: Display>(mut self, scope: impl Fn(&Parts) -> Option<S> + Send + Sync + 'static) -> Self {
+        self.http.scope = Some(Box::new(move |head| scope(head).map(|scope| scope.to_string())));
+        self
+    }
+
+    /// The headers that identify a caller who has no scope: `Authorization`, `Cookie` and
+    /// `X-Api-Key` by default. A retry that sends other values gets a 422.
+    ///
+    /// With an empty list and no scope, **anyone who knows a key can get its response**.
+    pub fn credential_headers(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let names = names.into_iter().map(|name| self.header_name("credential_headers", name));
+        self.http.credential_headers = names.flatten().collect();
+        self
+    }
+
+    /// The request header that holds the key; `Idempotency-Key` by default.
+    pub fn header(mut self, name: impl AsRef<str>) -> Self {
+        if let Some(name) = self.header_name("header", name) {
+            self.http.header = name;
+        }
+        self
+    }
+
+    /// The response header that is `true` on a replay; `Idempotency-Replayed` by default.
+    pub fn replayed_header(mut self, name: impl AsRef<str>) -> Self {
+        if let Some(name) = self.header_name("replayed_header", name) {
+            self.http.replayed_header = name;
+        }
+        self
+    }
+
+    /// The methods that are guarded: POST, PUT, PATCH and DELETE by default. Others pass through.
+    pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
+        self.http.methods = methods.into_iter().collect();
+        self
+    }
+
+    /// Answer 400 to a guarded request without a key. By default it runs unguarded.
+    pub fn require_key(mut self, require_key: bool) -> Self {
+        self.http.require_key = require_key;
+        self
+    }
+
+    /// The largest body of a request with a key, in bytes; 1 MiB by default. More is a 413.
+    pub fn max_body(mut self, bytes: usize) -> Self {
+        self.http.max_body = bytes;
+        self
+    }
+
+    /// The largest response body that is kept for a replay, in bytes; 1 MiB by default.
+    pub fn max_response(mut self, bytes: usize) -> Self {
+        self.http.max_response = bytes;
+        self
+    }
+
+    /// What happens to a response over [`max_response`](Self::max_response).
+    pub fn on_oversize(mut self, on_oversize: OnOversize) -> Self {
+        self.http.on_oversize = on_oversize;
+        self
+    }
+
+    /// Which responses are final, and so replayed; [`is_final`](super::is_final) by default.
+    /// Any other response frees the key.
+    pub fn store_if(mut self, is_final: impl Fn(&Response) -> bool + Send + Sync + 'static) -> Self {
+        self.http.store_if = Box::new(is_final);
+        self
+    }
+
+    /// Which response headers are stored and replayed; [`is_replayed_header`](super::is_replayed_header)
+    /// by default. Hop-by-hop headers never are.
+    pub fn replay_header_if(mut self, keep: impl Fn(&HeaderName) -> bool + Send + Sync + 'static) -> Self {
+        self.http.replay_header_if = Box::new(keep);
+        self
+    }
+
+    /// The `Retry-After` of a 409 or 503, rounded up to whole seconds; 1 second by default.
+    pub fn retry_after(mut self, retry_after: Duration) -> Self {
+        self.http.retry_after = retry_after;
+        self
+    }
+
+    /// How long a handler goes on after its client has left; 10 minutes by default.
+    /// It is then cancelled, as an interruption.
+    pub fn detached_limit(mut self, limit: Duration) -> Self {
+        self.http.detached_limit = limit;
+        self
+    }
+
+    /// Renders rejections in your API's own shape. `Retry-After` is added where it is due.
+    ///
+    /// ```
+    /// let once = once::Once::builder()
+    ///     .on_rejection(|rejection| (rejection.status(), format!("error: {}", rejection.code())))
+    ///     .build()?;
+    /// # Ok::<_, once::ConfigError>(())
+    /// ```
+    pub fn on_rejection<R: IntoResponse>(mut self, render: impl Fn(&Rejection) -> R + Send + Sync + 'static) -> Self {
+        self.http.on_rejection = Some(Box::new(move |rejection| render(rejection).into_response()));
+        self
+    }
+
+    fn header_name(&mut self, setting: &'static str, name: impl AsRef<str>) -> Option<HeaderName> {
+        let name = name.as_ref();
+        let fault = |_: &_| self.http.fault = Some(ConfigError::new(setting, format!("{name:?} is not a header name")));
+        name.parse().inspect_err(fault).ok()
+    }
+}

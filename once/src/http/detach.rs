@@ -1,0 +1,81 @@
+//! Work that goes on when its caller leaves.
+//!
+//! hyper drops a handler's future when the client disconnects. The work is polled in place, and
+//! moves to a task of its own only if it is dropped unfinished.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::runtime::Handle;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::{Instrument, Span};
+
+use super::handover::Handover;
+use crate::Once;
+
+/// Work that has had to wait, and so may be left behind.
+pub(super) struct Pending {
+    span: Span,
+    /// Taken while the client is still there: a server can stop just before it drops a handler.
+    drain_token: TaskTrackerToken,
+}
+
+impl Pending {
+    pub(super) fn new(once: &Once) -> Self {
+        Self { span: Span::current(), drain_token: once.engine().tasks.token() }
+    }
+
+    /// Runs `work` for at most `detached_limit`. Without a runtime it is dropped, as an interruption.
+    pub(super) fn detach(self, once: &Once, work: impl Future + Send + 'static) {
+        let Ok(runtime) = Handle::try_current() else { return };
+        let limit = once.http().detached_limit;
+        let task = async move {
+            if tokio::time::timeout(limit, work).await.is_err() {
+                tracing::warn!("cancelled a handler whose client left longer ago than `detached_limit`");
+            }
+            drop(self.drain_token);
+        };
+        runtime.spawn(task.instrument(self.span));
+    }
+}
+
+pub(super) struct Detachable<'a, F: Future + Send + 'static> {
+    work: Option<Pin<Box<F>>>,
+    pending: Option<Pending>,
+    once: &'a Once,
+    /// Work whose claim has been handed over is no longer ours to keep alive.
+    handover: Option<&'a Handover>,
+}
+
+impl<'a, F: Future + Send + 'static> Detachable<'a, F> {
+    pub(super) fn new(once: &'a Once, handover: Option<&'a Handover>, work: Pin<Box<F>>) -> Self {
+        Self { work: Some(work), pending: None, once, handover }
+    }
+}
+
+impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
+    type Output = F::Output;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        // Taken out, so that a panic drops the work instead of detaching it.
+        let Some(mut work) = self.work.take() else { return Poll::Pending };
+        let poll = work.as_mut().poll(cx);
+        if poll.is_pending() {
+            self.work = Some(work);
+            if self.handover.is_some_and(Handover::is_taken) {
+                self.pending = None;
+            } else if self.pending.is_none() {
+                self.pending = Some(Pending::new(self.once));
+            }
+        }
+        poll
+    }
+}
+
+impl<F: Future + Send + 'static> Drop for Detachable<'_, F> {
+    fn drop(&mut self) {
+        if let (Some(work), Some(pending)) = (self.work.take(), self.pending.take()) {
+            pending.detach(self.once, work);
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The extractors that stand in an annotated handler's signature.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::marker::PhantomData;
+
+use axum::body::Body;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+use axum::{Form, Json};
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+
+use super::handover::Handover;
+use crate::Once;
+use crate::instance::Context;
+use crate::observe::Outcome;
+
+/// Runs before a guarded handler's own extractors, and takes the request over from the layer.
+#[derive(Debug)]
+pub struct Annotated;
+
+impl<S: Sync> FromRequestParts<S> for Annotated {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Handover::accept(head).await;
+        Ok(Self)
+    }
+}
+
+/// Does the same for a handler that opts out.
+#[derive(Debug)]
+pub struct OptedOut(Option<Once>);
+
+impl<S: Sync> FromRequestParts<S> for OptedOut {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Handover::accept(head).await;
+        let once = head.extensions.get().cloned().or_else(Once::configured);
+        if let Some(once) = &once {
+            once.engine().monitor.count(Outcome::Bypassed);
+        }
+        Ok(Self(once))
+    }
+}
+
+impl OptedOut {
+    /// Runs the handler, whose calls to guarded functions still use its router's instance.
+    pub async fn run<F: Future>(self, handler: F) -> F::Output {
+        match self.0 {
+            Some(once) => Context { once, id: None }.over(handler).await,
+            None => handler.await,
+        }
+    }
+}
+
+type Extract<T> = Box<dyn FnOnce(Request) -> BoxFuture<'static, Result<T, Response>> + Send + Sync>;
+
+/// Stands in for a handler's last extractor: keeps the request, and runs `T` on it later.
+pub struct Guarded<T> {
+    pub(super) head: Parts,
+    pub(super) body: Body,
+    pub(super) extract: Extract<T>,
+}
+
+/// Keeps `Guarded` apart from axum's blanket impl, and passes on the marker that `T` needs.
+#[derive(Debug)]
+pub struct Via<M>(PhantomData<M>);
+
+impl<S, M, T> FromRequest<S, Via<M>> for Guarded<T>
+where
+    S: Clone + Send + Sync + 'static,
+    T: FromRequest<S, M>,
+{
+    type Rejection = Infallible;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Infallible> {
+        let (mut head, body) = request.into_parts();
+        Handover::accept(&mut head).await;
+        let state = state.clone();
+        let extract: Extract<T> = Box::new(move |request| {
+            Box::pin(async move { T::from_request(request, &state).await.map_err(IntoResponse::into_response) })
+        });
+        Ok(Self { head, body, extract })
+    }
+}
+
+impl<T> fmt::Debug for Guarded<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Guarded").finish_non_exhaustive()
+    }
+}
+
+/// A last extractor that `once = ...` reads. It runs first, since the instance says how to read the body.
+#[derive(Debug)]
+pub struct Early<T>(pub T, pub Guarded<()>);
+
+impl<S, T> FromRequest<S> for Early<T>
+where
+    S: Send + Sync,
+    T: FromRequestParts<S>,
+{
+    type Rejection = T::Rejection;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, T::Rejection> {
+        let (mut head, body) = request.into_parts();
+        Handover::accept(&mut head).await;
+        let value = T::from_request_parts(&mut head, state).await?;
+        Ok(Self(value, Guarded { head, body, extract: Box::new(|_| Box::pin(async { Ok(()) })) }))
+    }
+}
+
+/// Asks, by autoref specialisation, whether `T` only parses the body and so can be skipped on a replay.
+#[derive(Debug)]
+pub struct Probe<T>(PhantomData<T>);
+
+impl<T> Probe<T> {
+    /// The probe for `T`.
+    pub const NEW: Self = Self(PhantomData);
+}
+
+/// Answers for the extractors that check nothing about the caller.
+pub trait OnlyParses {
+    /// Yes.
+    fn only_parses(&self) -> bool {
+        true
+    }
+}
+
+impl<T> OnlyParses for Probe<Json<T>> {}
+impl<T> OnlyParses for Probe<Form<T>> {}
+impl OnlyParses for Probe<Bytes> {}
+impl OnlyParses for Probe<String> {}
+impl OnlyParses for Probe<()> {}
+
+/// Answers for every other extractor, which may check credentials or a signature.
+pub trait MayCheck {
+    /// No.
+    fn only_parses(&self) -> bool {
+        false
+    }
+}
+
+impl<T> MayCheck for &Probe<T> {}

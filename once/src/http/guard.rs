@@ -1,0 +1,142 @@
+//! The steps before the work, which the attribute and the layer share.
+
+use axum::body::Body;
+use axum::http::HeaderName;
+use axum::http::request::Parts;
+use axum::response::Response;
+
+use super::body::{Buffer, Cut, known_length};
+use super::{Rejection, fingerprint, key, stored};
+use crate::engine::{Admission, Options, Terms};
+use crate::function::input::Text;
+use crate::observe::Outcome;
+use crate::{Error, Fingerprint, Namespace, Once, RecordId};
+
+/// A handler's overrides, as its attribute writes them.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct HandlerOptions {
+    pub common: Options,
+    pub require_key: Option<bool>,
+    pub header: Option<HeaderName>,
+    pub max_body: Option<usize>,
+    pub max_response: Option<usize>,
+}
+
+/// The settings in force for one request.
+#[derive(Clone)]
+pub(super) struct Guard {
+    pub(super) once: Once,
+    pub(super) options: &'static HandlerOptions,
+    pub(super) store_if: Option<fn(&Response) -> bool>,
+}
+
+impl Guard {
+    /// The builder's settings, with no overrides.
+    pub(super) fn plain(once: Once) -> Self {
+        static NONE: HandlerOptions = HandlerOptions {
+            common: Options::NONE,
+            require_key: None,
+            header: None,
+            max_body: None,
+            max_response: None,
+        };
+        Self { once, options: &NONE, store_if: None }
+    }
+
+    pub(super) fn terms(&self) -> Terms {
+        self.once.engine().terms.with(&self.options.common)
+    }
+
+    /// The key to guard this request with, or `None` to let it pass.
+    pub(super) fn key(&self, head: &Parts) -> Result<Option<Vec<u8>>, Rejection> {
+        let settings = self.once.http();
+        if !settings.methods.contains(&head.method) {
+            return Ok(None);
+        }
+        let header = self.options.header.as_ref().unwrap_or(&settings.header);
+        match key::find(&head.headers, header, self.once.engine().max_key_len)? {
+            None if self.options.require_key.unwrap_or(settings.require_key) => Err(Rejection::missing_key(header)),
+            key => Ok(key.map(Into::into)),
+        }
+    }
+
+    pub(super) async fn read_body(&self, head: &Parts, mut body: Body) -> Result<Buffer, Rejection> {
+        let limit = self.options.max_body.unwrap_or(self.once.http().max_body);
+        if known_length(&head.headers, &body).is_some_and(|length| length > limit as u64) {
+            return Err(Rejection::request_too_large(limit));
+        }
+        let mut buffer = Buffer::default();
+        match buffer.fill(&mut body, limit).await {
+            Ok(()) => Ok(buffer),
+            Err(Cut::TooLarge(_)) => Err(Rejection::request_too_large(limit)),
+            Err(Cut::Broken(_)) => Err(Rejection::request_unreadable()),
+        }
+    }
+
+    /// What the request itself says of its identity. `own` names the parts that a handler supplies.
+    pub(super) fn draft(&self, key: Vec<u8>, head: &Parts, body: &Buffer, own: Own) -> Draft {
+        let settings = self.once.http();
+        let scope = settings.scope.as_ref().filter(|_| !own.scope).and_then(|scope| scope(head));
+        // A scope says who the caller is. Without one, only the same credentials get the result.
+        let credentials = if own.scope || scope.is_some() { &[][..] } else { &settings.credential_headers };
+        let fingerprint = fingerprint::of(head, credentials, (!own.fingerprint).then(|| body.data()));
+        Draft { key, scope: scope.map(Text::from), fingerprint }
+    }
+
+    /// The ticket to run with, or the response to give instead.
+    pub(super) fn ticket_or_response<K>(
+        &self,
+        admission: Result<Admission<K>, Error>,
+    ) -> Result<(K, Outcome), Response> {
+        let replay = match admission {
+            Ok(Admission::Run(ticket, outcome)) => return Ok((ticket, outcome)),
+            Ok(Admission::Replay(record)) => stored::replay(record, self.once.http()),
+            Err(error) => Err(error.into()),
+        };
+        Err(match replay {
+            Ok(response) => {
+                self.once.engine().monitor.count(Outcome::Replayed);
+                response
+            }
+            Err(rejection) => self.reject(rejection),
+        })
+    }
+
+    pub(super) fn reject(&self, rejection: impl Into<Rejection>) -> Response {
+        let rejection = rejection.into();
+        self.once.engine().monitor.count(rejection.outcome());
+        rejection.render(Some(self.once.http()))
+    }
+}
+
+/// Which parts of its identity a handler's options supply.
+#[derive(Debug, Clone, Copy, Default)]
+#[allow(missing_docs)]
+pub struct Own {
+    pub scope: bool,
+    pub fingerprint: bool,
+}
+
+/// The values of a handler's `scope` and `fingerprint`.
+#[derive(Debug, Default)]
+#[allow(missing_docs)]
+pub struct Supplied {
+    pub scope: Option<Text>,
+    pub fingerprint: Option<Result<Fingerprint, Error>>,
+}
+
+/// A request's identity, before its handler's extractors have had their say.
+pub(super) struct Draft {
+    key: Vec<u8>,
+    scope: Option<Text>,
+    fingerprint: Fingerprint,
+}
+
+impl Draft {
+    pub(super) fn finish(self, namespace: Namespace<'_>, supplied: Supplied) -> Result<(RecordId, Fingerprint), Error> {
+        let scope = supplied.scope.or(self.scope);
+        let id = RecordId::of_bytes(namespace, scope.as_ref().map(Text::as_scope).transpose()?, &self.key);
+        Ok((id, supplied.fingerprint.transpose()?.map_or(self.fingerprint, |value| self.fingerprint.joined(value))))
+    }
+}

@@ -1,0 +1,93 @@
+//! The step after the work: record the response, or free the key.
+
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::Response;
+
+use super::body::{Buffer, Cut, known_length};
+use super::guard::Guard;
+use super::tee::Tee;
+use super::{OnOversize, Rejection, stored};
+use crate::engine::{Tally, Ticket, Verdict};
+use crate::observe::Outcome;
+use crate::record;
+
+impl Guard {
+    /// Settles `ticket` with the handler's response, and returns what the client gets.
+    pub(super) async fn record<K: Ticket>(
+        &self,
+        mut ticket: K,
+        mut response: Response,
+        tally: &mut Tally<'_>,
+    ) -> Response {
+        let settings = self.once.http();
+        let status = response.status();
+        let limit = self.options.max_response.unwrap_or(settings.max_response);
+        let verdict = if succeeded(status) { Verdict::Succeeded } else { Verdict::Declined };
+        // To roll back a transaction and still report its success would be a lie.
+        let is_final = (K::ATOMIC && succeeded(status))
+            || self.store_if.map_or_else(|| (settings.store_if)(&response), |is_final| is_final(&response));
+        if is_final {
+            ticket.work_done();
+        }
+
+        let verdict = match known_length(response.headers(), response.body()) {
+            _ if tally.outcome != Some(Outcome::Acquired) && succeeded(status) => Verdict::Succeeded(Vec::new()),
+            _ if tally.outcome != Some(Outcome::Acquired) || !is_final => Verdict::Failed,
+            _ if is_live(&response) => verdict(record::not_replayable()),
+            Some(length) if length <= limit as u64 => {
+                let mut buffer = Buffer::default();
+                let read = buffer.fill(response.body_mut(), limit).await;
+                let record = match &read {
+                    Ok(()) => stored::encode(status, response.headers(), &buffer, settings),
+                    Err(Cut::TooLarge(_)) => stored::too_large(status),
+                    Err(Cut::Broken(_)) => record::not_replayable(),
+                };
+                response = response.map(|rest| match read {
+                    Ok(()) => buffer.into_body(),
+                    Err(cut) => buffer.resume(cut, rest),
+                });
+                verdict(record)
+            }
+            Some(_) if settings.on_oversize == OnOversize::Reject => {
+                response = self.replace(Rejection::response_refused(), tally);
+                Verdict::Failed
+            }
+            Some(_) => verdict(stored::too_large(status)),
+            None => match ticket.into_lease() {
+                Ok(lease) => {
+                    let headers = response.headers().clone();
+                    return response
+                        .map(|body| Body::new(Tee::new(self.once.clone(), lease, status, headers, body, limit)));
+                }
+                // A transaction cannot stay open at the pace of a client.
+                Err(transaction) => {
+                    ticket = transaction;
+                    verdict(record::not_replayable())
+                }
+            },
+        };
+        match ticket.settle(verdict).await {
+            Ok(()) => response,
+            Err(error) => self.replace(error.into(), tally),
+        }
+    }
+
+    fn replace(&self, rejection: Rejection, tally: &mut Tally<'_>) -> Response {
+        tally.outcome = Some(rejection.outcome());
+        rejection.render(Some(self.once.http()))
+    }
+}
+
+fn succeeded(status: StatusCode) -> bool {
+    status.as_u16() < 400
+}
+
+/// An upgrade or an event stream belongs to its connection, and may never end.
+fn is_live(response: &Response) -> bool {
+    const EVENT_STREAM: &[u8] = b"text/event-stream";
+    let media_type = response.headers().get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..EVENT_STREAM.len()));
+    response.status() == StatusCode::SWITCHING_PROTOCOLS
+        || media_type.is_some_and(|media_type| media_type.eq_ignore_ascii_case(EVENT_STREAM))
+}

@@ -1,0 +1,210 @@
+//! The responses that `once` gives in place of a handler's.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::time::Duration;
+
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
+use axum::http::{HeaderName, StatusCode};
+use axum::response::{IntoResponse, Response};
+
+use super::settings::Settings;
+use crate::observe::Outcome;
+use crate::{Error, Once};
+
+pub(crate) const PROBLEM_JSON: &str = "application/problem+json";
+
+/// One kind of rejection.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Problem {
+    pub(crate) status: StatusCode,
+    pub(crate) code: &'static str,
+    pub(crate) title: &'static str,
+    outcome: Outcome,
+}
+
+macro_rules! problems {
+    ($($name:ident: $outcome:ident, $status:ident, $code:literal, $title:literal;)*) => {
+        $(const $name: &Problem =
+            &Problem { status: StatusCode::$status, code: $code, title: $title, outcome: Outcome::$outcome };)*
+        #[cfg(any(feature = "utoipa", feature = "aide"))]
+        pub(crate) const PROBLEMS: &[&Problem] = &[$($name),*];
+    };
+}
+
+problems! {
+    MISSING_KEY: MissingKey, BAD_REQUEST, "idempotency_key_missing", "Idempotency key missing";
+    INVALID_KEY: InvalidKey, BAD_REQUEST, "invalid_idempotency_key", "Invalid idempotency key";
+    INVALID_SCOPE: InvalidScope, BAD_REQUEST, "invalid_idempotency_scope", "Caller not identified";
+    REQUEST_UNREADABLE: RequestUnreadable, BAD_REQUEST, "idempotency_request_unreadable", "Request body unreadable";
+    IN_PROGRESS: InProgress, CONFLICT, "idempotency_in_progress", "Request in progress";
+    REQUEST_TOO_LARGE: RequestTooLarge, PAYLOAD_TOO_LARGE, "idempotency_request_too_large", "Request too large";
+    MISMATCH: Mismatch, UNPROCESSABLE_ENTITY, "idempotency_key_conflict", "Idempotency key already used";
+    RESPONSE_TOO_LARGE: ResponseTooLarge, INTERNAL_SERVER_ERROR, "idempotency_response_too_large", "Response too large";
+    NOT_REPLAYABLE: NotReplayable, INTERNAL_SERVER_ERROR, "idempotency_response_not_replayable", "Response not replayable";
+    OUTCOME_UNKNOWN: OutcomeUnknown, INTERNAL_SERVER_ERROR, "idempotency_outcome_unknown", "Outcome unknown";
+    RECORD_UNREADABLE: RecordUnreadable, INTERNAL_SERVER_ERROR, "idempotency_record_unreadable", "Record unreadable";
+    MISCONFIGURED: Misconfigured, INTERNAL_SERVER_ERROR, "idempotency_misconfigured", "Idempotency misconfigured";
+    STORE_UNAVAILABLE: StoreUnavailable, SERVICE_UNAVAILABLE, "idempotency_store_unavailable", "Idempotency store unavailable";
+}
+
+const CHECK_FIRST: &str = "Check its effect before you send it with a new key.";
+
+/// Why a request got an answer from `once` and not from its handler.
+///
+/// As a response it is an RFC 9457 problem, unless
+/// [`on_rejection`](crate::OnceBuilder::on_rejection) renders it. Its text never holds the key or
+/// a store's error.
+///
+/// ```
+/// let rejection = once::http::Rejection::from(once::Error::InProgress);
+/// assert_eq!(rejection.status(), 409);
+/// assert_eq!(rejection.code(), "idempotency_in_progress");
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Rejection {
+    problem: &'static Problem,
+    detail: Cow<'static, str>,
+}
+
+impl Rejection {
+    /// The HTTP status.
+    pub fn status(&self) -> StatusCode {
+        self.problem.status
+    }
+
+    /// A stable name for programs, such as `idempotency_key_conflict`.
+    pub fn code(&self) -> &'static str {
+        self.problem.code
+    }
+
+    /// A short name for people.
+    pub fn title(&self) -> &'static str {
+        self.problem.title
+    }
+
+    /// What happened, and what the client should do.
+    pub fn detail(&self) -> &str {
+        &self.detail
+    }
+
+    fn new(problem: &'static Problem, detail: impl Into<Cow<'static, str>>) -> Self {
+        Self { problem, detail: detail.into() }
+    }
+
+    pub(super) fn missing_key(header: &HeaderName) -> Self {
+        Self::new(
+            MISSING_KEY,
+            format!("Send a unique value, such as a UUID, in the `{header}` header, and repeat it on retries."),
+        )
+    }
+
+    pub(super) fn request_too_large(limit: usize) -> Self {
+        Self::new(REQUEST_TOO_LARGE, format!("The request did not run. Send a body of at most {limit} bytes."))
+    }
+
+    pub(super) fn request_unreadable() -> Self {
+        Self::new(REQUEST_UNREADABLE, "The body broke off, and the request did not run. Send it again.")
+    }
+
+    pub(super) fn response_too_large(status: StatusCode) -> Self {
+        let status = status.as_u16();
+        let detail =
+            format!("The request has run, with status {status}, but its response is too large to keep. {CHECK_FIRST}");
+        Self::new(RESPONSE_TOO_LARGE, detail)
+    }
+
+    pub(super) fn response_refused() -> Self {
+        Self::new(
+            RESPONSE_TOO_LARGE,
+            "The response is too large to keep, and was discarded. A retry runs the request again.",
+        )
+    }
+
+    pub(super) fn not_replayable() -> Self {
+        Self::new(NOT_REPLAYABLE, format!("The request has run, but its response cannot be sent again. {CHECK_FIRST}"))
+    }
+
+    pub(super) fn outcome(&self) -> Outcome {
+        self.problem.outcome
+    }
+
+    pub(super) fn render(&self, settings: Option<&Settings>) -> Response {
+        let mut response = match settings.and_then(|settings| settings.on_rejection.as_ref()) {
+            Some(render) => render(self),
+            None => self.problem_json(),
+        };
+        if [IN_PROGRESS, STORE_UNAVAILABLE].contains(&self.problem) {
+            let delay = settings.map_or(Duration::from_secs(1), |settings| settings.retry_after);
+            let seconds = delay.as_secs() + u64::from(delay.subsec_nanos() > 0);
+            response.headers_mut().entry(RETRY_AFTER).or_insert(seconds.into());
+        }
+        response
+    }
+
+    fn problem_json(&self) -> Response {
+        let body = serde_json::json!({
+            "type": format!("urn:once:{}", self.code()),
+            "title": self.title(),
+            "status": self.status().as_u16(),
+            "detail": self.detail(),
+            "code": self.code(),
+        });
+        (self.status(), [(CONTENT_TYPE, PROBLEM_JSON)], body.to_string()).into_response()
+    }
+}
+
+impl From<Error> for Rejection {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::InProgress => {
+                Self::new(IN_PROGRESS, "A request with this key is still running. Retry with the same key.")
+            }
+            Error::Mismatch => Self::new(
+                MISMATCH,
+                "This key was first used with another method, path, query, body or credentials. Repeat that request \
+                 exactly, or use a new key for a new one. A server whose callers refresh their credentials should set `scope`.",
+            ),
+            Error::OutcomeUnknown => {
+                Self::new(OUTCOME_UNKNOWN, format!("The first request with this key was interrupted. {CHECK_FIRST}"))
+            }
+            Error::InvalidKey(cause) => {
+                Self::new(INVALID_KEY, format!("The idempotency key {cause}. Send one key, such as a UUID."))
+            }
+            Error::InvalidScope => Self::new(INVALID_SCOPE, "The key belongs to no caller. Authenticate, and retry."),
+            Error::Store(_) => Self::new(STORE_UNAVAILABLE, "The request did not run. Retry with the same key."),
+            Error::Commit(_) => Self::new(STORE_UNAVAILABLE, "The commit was not confirmed. Retry with the same key."),
+            Error::Codec(_) | Error::RecordUnreadable => Self::new(
+                RECORD_UNREADABLE,
+                format!("A request with this key is on record, but the record cannot be read. {CHECK_FIRST}"),
+            ),
+            Error::Fingerprint(_) | Error::Config(_) => {
+                // The client is told nothing of it, so this is the operator's only clue.
+                tracing::error!(%error, "idempotency is misconfigured");
+                Self::new(MISCONFIGURED, "The request did not run. The server's log names the cause.")
+            }
+        }
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.title(), self.detail())
+    }
+}
+
+impl std::error::Error for Rejection {}
+
+/// The RFC 9457 problem. `on_rejection` is not applied, so that it can fall back on this.
+impl IntoResponse for Rejection {
+    fn into_response(self) -> Response {
+        self.render(None)
+    }
+}
+
+/// The error's [`Rejection`], rendered as the task's or the installed [`Once`] would.
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        Rejection::from(self).render(Once::configured().as_ref().map(Once::http))
+    }
+}

@@ -1,0 +1,100 @@
+//! The HTTP settings of a `Once`, and their defaults.
+
+use std::time::Duration;
+
+use axum::http::header::{self, HeaderName};
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode};
+use axum::response::Response;
+
+use super::Rejection;
+use crate::ConfigError;
+use crate::engine::check_duration;
+
+/// What happens to a response of known length that is over `max_response`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnOversize {
+    /// The client gets it whole. A retry gets a 500 that names its status, and does not run.
+    #[default]
+    Deliver,
+    /// The client gets a 500 and the key is freed, so **a retry runs again**.
+    Reject,
+}
+
+type Hook<F> = Option<Box<F>>;
+
+pub(crate) struct Settings {
+    pub(crate) header: HeaderName,
+    pub(crate) replayed_header: HeaderName,
+    pub(crate) methods: Vec<Method>,
+    pub(crate) credential_headers: Vec<HeaderName>,
+    pub(crate) require_key: bool,
+    pub(crate) max_body: usize,
+    pub(crate) max_response: usize,
+    pub(crate) on_oversize: OnOversize,
+    pub(crate) retry_after: Duration,
+    pub(crate) detached_limit: Duration,
+    pub(crate) scope: Hook<dyn Fn(&Parts) -> Option<String> + Send + Sync>,
+    pub(crate) store_if: Box<dyn Fn(&Response) -> bool + Send + Sync>,
+    pub(crate) replay_header_if: Box<dyn Fn(&HeaderName) -> bool + Send + Sync>,
+    pub(crate) on_rejection: Hook<dyn Fn(&Rejection) -> Response + Send + Sync>,
+    /// A setter's complaint, kept for `build`.
+    pub(crate) fault: Option<ConfigError>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            header: HeaderName::from_static("idempotency-key"),
+            replayed_header: HeaderName::from_static("idempotency-replayed"),
+            methods: vec![Method::POST, Method::PUT, Method::PATCH, Method::DELETE],
+            credential_headers: vec![header::AUTHORIZATION, header::COOKIE, HeaderName::from_static("x-api-key")],
+            require_key: false,
+            max_body: 1 << 20,
+            max_response: 1 << 20,
+            on_oversize: OnOversize::Deliver,
+            retry_after: Duration::from_secs(1),
+            detached_limit: Duration::from_secs(600),
+            scope: None,
+            store_if: Box::new(is_final),
+            replay_header_if: Box::new(is_replayed_header),
+            on_rejection: None,
+            fault: None,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn checked(mut self) -> Result<Self, ConfigError> {
+        if let Some(fault) = self.fault {
+            return Err(fault);
+        }
+        check_duration("retry_after", self.retry_after)?;
+        check_duration("detached_limit", self.detached_limit)?;
+        let amounts =
+            [("methods", self.methods.len()), ("max_body", self.max_body), ("max_response", self.max_response)];
+        if let Some((setting, _)) = amounts.into_iter().find(|(_, amount)| *amount == 0) {
+            return Err(ConfigError::new(setting, "must not be zero or empty"));
+        }
+        // Their order goes into fingerprints, so it must not depend on how they were listed.
+        self.credential_headers.sort_by(|one, other| one.as_str().cmp(other.as_str()));
+        self.credential_headers.dedup();
+        Ok(self)
+    }
+}
+
+/// The default of `store_if`: every response is final but 5xx, 401, 408, 429, and any other 4xx
+/// that has `Retry-After`.
+pub fn is_final(response: &Response) -> bool {
+    match response.status() {
+        StatusCode::UNAUTHORIZED | StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => false,
+        status if status.is_client_error() => !response.headers().contains_key(header::RETRY_AFTER),
+        status => !status.is_server_error(),
+    }
+}
+
+/// The default of `replay_header_if`: every header but `Set-Cookie` and `Date`.
+pub fn is_replayed_header(name: &HeaderName) -> bool {
+    name != header::SET_COOKIE && name != header::DATE
+}

@@ -1,0 +1,61 @@
+//! SHA-256 over fields that cannot run into each other.
+
+use sha2::{Digest, Sha256};
+
+#[derive(Debug, Default)]
+pub(crate) struct Framed(Sha256);
+
+impl Framed {
+    /// Adds one byte that says what follows.
+    pub(crate) fn tag(&mut self, tag: u8) -> &mut Self {
+        self.fixed([tag])
+    }
+
+    /// Adds bytes whose length is known from their place.
+    pub(crate) fn fixed<const N: usize>(&mut self, bytes: [u8; N]) -> &mut Self {
+        self.0.update(bytes);
+        self
+    }
+
+    /// Adds bytes behind their length.
+    pub(crate) fn field(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        let bytes = bytes.as_ref();
+        self.0.update((bytes.len() as u64).to_be_bytes());
+        self.0.update(bytes);
+        self
+    }
+
+    pub(crate) fn finish(&mut self) -> [u8; 32] {
+        self.0.finalize_reset().into()
+    }
+}
+
+/// Gives a newtype over a SHA-256 digest its byte accessors and hex formatting.
+macro_rules! digest_type {
+    ($name:ident) => {
+        impl $name {
+            /// Wraps bytes that came from [`as_bytes`](Self::as_bytes).
+            pub const fn from_bytes(bytes: [u8; 32]) -> Self {
+                Self(bytes)
+            }
+
+            /// The digest.
+            pub const fn as_bytes(&self) -> &[u8; 32] {
+                &self.0
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(&hex::encode(self.0))
+            }
+        }
+
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                write!(f, concat!(stringify!($name), "({})"), self)
+            }
+        }
+    };
+}
+pub(super) use digest_type;

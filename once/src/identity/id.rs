@@ -1,0 +1,77 @@
+//! Record ids.
+
+use std::str::FromStr;
+
+use super::digest::{Framed, digest_type};
+use crate::Error;
+
+/// A set of keys that is kept apart from every other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Namespace<'a> {
+    /// Shared by all handlers that carry `#[idempotent]`.
+    Handlers,
+    /// Shared by all routes that only `IdempotencyLayer` guards.
+    Layer,
+    /// One function or [`Operation`](crate::Operation): its `name`, or else `module::path::function`.
+    Function(&'a str),
+}
+
+/// Names one record: SHA-256 of namespace, scope and key. Prints and parses as 64 hex digits.
+///
+/// ```
+/// use once::{Namespace, RecordId};
+///
+/// let id = RecordId::new(Namespace::Handlers, Some("user-7"), "8e03978e");
+/// assert_eq!(id.to_string().parse(), Ok(id));
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RecordId([u8; 32]);
+digest_type!(RecordId);
+
+impl RecordId {
+    /// The id of `key`, given without the quotes that a client may have sent.
+    pub fn new(namespace: Namespace<'_>, scope: Option<&str>, key: &str) -> Self {
+        Self::of_bytes(namespace, scope, key.as_bytes())
+    }
+
+    pub(crate) fn of_bytes(namespace: Namespace<'_>, scope: Option<&str>, key: &[u8]) -> Self {
+        let mut hash = Framed::default();
+        match namespace {
+            Namespace::Handlers => hash.tag(b'H'),
+            Namespace::Layer => hash.tag(b'L'),
+            Namespace::Function(name) => hash.tag(b'F').field(name),
+        };
+        Self(hash.field(scope.unwrap_or_default()).field(key).finish())
+    }
+
+    /// What [`derived_key`](crate::derived_key) returns while this record's work runs.
+    ///
+    /// After an interruption, use it to ask the other service whether the call arrived.
+    pub fn derived_key(&self, label: &str) -> String {
+        let digest = Framed::default().tag(b'D').fixed(self.0).field(label).finish();
+        uuid::Builder::from_random_bytes(std::array::from_fn(|at| digest[at])).into_uuid().to_string()
+    }
+}
+
+/// The text was not 64 hex digits.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("a record id is 64 hex digits")]
+#[non_exhaustive]
+pub struct ParseRecordIdError;
+
+impl FromStr for RecordId {
+    type Err = ParseRecordIdError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        hex::FromHex::from_hex(text).map(Self).map_err(|_| ParseRecordIdError)
+    }
+}
+
+pub(crate) fn check_key_length(key: &[u8], max_len: usize) -> Result<(), Error> {
+    match key.len() {
+        0 => Err(Error::InvalidKey("is empty")),
+        len if len > max_len => Err(Error::InvalidKey("is too long")),
+        _ => Ok(()),
+    }
+}

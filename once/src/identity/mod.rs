@@ -1,0 +1,14 @@
+//! Which record a call belongs to, and whether two calls are the same call.
+//!
+//! Everything hashed here is part of the stored format: see `docs/format.md`.
+
+mod digest;
+mod fingerprint;
+mod id;
+mod value;
+
+pub(crate) use digest::Framed;
+pub use fingerprint::Fingerprint;
+pub(crate) use id::check_key_length;
+pub use id::{Namespace, ParseRecordIdError, RecordId};
+pub(crate) use value::Inputs;

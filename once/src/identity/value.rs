@@ -1,0 +1,269 @@
+//! A serde serializer that feeds SHA-256, so that equal values hash alike.
+
+use std::fmt::Display;
+
+use serde::ser::{self, Serialize};
+
+use super::{Fingerprint, Framed};
+use crate::Error;
+
+/// The fingerprint of several values in a row: a function's arguments.
+#[derive(Debug, Default)]
+pub struct Inputs {
+    hash: Hasher,
+    failure: Option<Unserializable>,
+}
+
+impl Inputs {
+    pub(crate) fn and<T: Serialize + ?Sized>(&mut self, value: &T) -> &mut Self {
+        if let Err(failure) = value.serialize(&mut self.hash) {
+            self.failure = Some(failure);
+        }
+        self
+    }
+
+    pub(crate) fn finish(&mut self) -> Result<Fingerprint, Error> {
+        match self.failure.take() {
+            None => Ok(Fingerprint::from_bytes(self.hash.0.finish())),
+            Some(failure) => Err(Error::Fingerprint(failure.into())),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unserializable(String);
+
+impl ser::Error for Unserializable {
+    fn custom<T: Display>(message: T) -> Self {
+        Self(message.to_string())
+    }
+}
+
+type Done = Result<(), Unserializable>;
+
+const END: u8 = b'.';
+
+#[derive(Debug, Default)]
+struct Hasher(Framed);
+
+impl Hasher {
+    fn tag(&mut self, tag: u8) -> Done {
+        self.0.tag(tag);
+        Ok(())
+    }
+
+    fn text(&mut self, tag: u8, text: impl AsRef<[u8]>) -> Done {
+        self.0.tag(tag).field(text);
+        Ok(())
+    }
+
+    fn open(&mut self, tag: u8) -> Result<&mut Self, Unserializable> {
+        self.0.tag(tag);
+        Ok(self)
+    }
+
+    /// Integers hash by value, so widening a field keeps old fingerprints valid.
+    fn integer(&mut self, sign: u8, magnitude: u128) -> Done {
+        match u8::try_from(magnitude) {
+            // Byte vectors arrive one integer at a time.
+            Ok(byte) => self.0.fixed([sign, 1, byte]),
+            Err(_) => self.0.fixed([sign, 16]).fixed(magnitude.to_be_bytes()),
+        };
+        Ok(())
+    }
+}
+
+macro_rules! widen {
+    ($($method:ident($narrow:ty) => $wide:ident,)*) => {$(
+        fn $method(self, value: $narrow) -> Done {
+            self.$wide(value.into())
+        }
+    )*};
+}
+
+impl<'a> ser::Serializer for &'a mut Hasher {
+    type Ok = ();
+    type Error = Unserializable;
+    type SerializeSeq = Self;
+    type SerializeTuple = Self;
+    type SerializeTupleStruct = Self;
+    type SerializeTupleVariant = Self;
+    type SerializeMap = Map<'a>;
+    type SerializeStruct = Self;
+    type SerializeStructVariant = Self;
+
+    widen! {
+        serialize_i8(i8) => serialize_i128,
+        serialize_i16(i16) => serialize_i128,
+        serialize_i32(i32) => serialize_i128,
+        serialize_i64(i64) => serialize_i128,
+        serialize_u8(u8) => serialize_u128,
+        serialize_u16(u16) => serialize_u128,
+        serialize_u32(u32) => serialize_u128,
+        serialize_u64(u64) => serialize_u128,
+        serialize_f32(f32) => serialize_f64,
+    }
+
+    fn serialize_bool(self, value: bool) -> Done {
+        self.tag(if value { b'T' } else { b'F' })
+    }
+
+    fn serialize_i128(self, value: i128) -> Done {
+        self.integer(if value < 0 { b'-' } else { b'+' }, value.unsigned_abs())
+    }
+
+    fn serialize_u128(self, value: u128) -> Done {
+        self.integer(b'+', value)
+    }
+
+    fn serialize_f64(self, value: f64) -> Done {
+        // Adding zero turns -0.0 into 0.0, which it equals. NaN has many bit patterns.
+        let bits = if value.is_nan() { u64::MAX } else { (value + 0.0).to_bits() };
+        self.0.tag(b'f').fixed(bits.to_be_bytes());
+        Ok(())
+    }
+
+    fn serialize_char(self, value: char) -> Done {
+        self.serialize_str(value.encode_utf8(&mut [0; 4]))
+    }
+
+    fn serialize_str(self, value: &str) -> Done {
+        self.text(b's', value)
+    }
+
+    fn serialize_bytes(self, value: &[u8]) -> Done {
+        self.text(b'b', value)
+    }
+
+    fn serialize_none(self) -> Done {
+        self.tag(b'N')
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
+        value.serialize(self.open(b'S')?)
+    }
+
+    fn serialize_unit(self) -> Done {
+        self.tag(b'u')
+    }
+
+    fn serialize_unit_struct(self, _: &'static str) -> Done {
+        self.serialize_unit()
+    }
+
+    fn serialize_unit_variant(self, name: &'static str, index: u32, variant: &'static str) -> Done {
+        self.serialize_newtype_variant(name, index, variant, &())
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Done {
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        _: &'static str,
+        _: u32,
+        variant: &'static str,
+        value: &T,
+    ) -> Done {
+        self.text(b'v', variant)?;
+        value.serialize(self)
+    }
+
+    fn serialize_seq(self, _: Option<usize>) -> Result<Self, Unserializable> {
+        self.open(b'[')
+    }
+
+    fn serialize_tuple(self, _: usize) -> Result<Self, Unserializable> {
+        self.open(b'[')
+    }
+
+    fn serialize_tuple_struct(self, _: &'static str, _: usize) -> Result<Self, Unserializable> {
+        self.open(b'[')
+    }
+
+    fn serialize_tuple_variant(
+        self,
+        _: &'static str,
+        _: u32,
+        variant: &'static str,
+        _: usize,
+    ) -> Result<Self, Unserializable> {
+        self.text(b'v', variant)?;
+        self.open(b'[')
+    }
+
+    fn serialize_map(self, _: Option<usize>) -> Result<Map<'a>, Unserializable> {
+        Ok(Map { parent: self, entry: Hasher::default(), entries: Vec::new() })
+    }
+
+    fn serialize_struct(self, _: &'static str, _: usize) -> Result<Self, Unserializable> {
+        self.open(b'{')
+    }
+
+    fn serialize_struct_variant(
+        self,
+        _: &'static str,
+        _: u32,
+        variant: &'static str,
+        _: usize,
+    ) -> Result<Self, Unserializable> {
+        self.text(b'v', variant)?;
+        self.open(b'{')
+    }
+}
+
+macro_rules! compound {
+    ($($kind:ident::$method:ident($($name:ident)?),)*) => {$(
+        impl ser::$kind for &mut Hasher {
+            type Ok = ();
+            type Error = Unserializable;
+
+            fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Done {
+                $(self.text(b's', $name)?;)?
+                value.serialize(&mut **self)
+            }
+
+            fn end(self) -> Done {
+                self.tag(END)
+            }
+        }
+    )*};
+}
+
+compound! {
+    SerializeSeq::serialize_element(),
+    SerializeTuple::serialize_element(),
+    SerializeTupleStruct::serialize_field(),
+    SerializeTupleVariant::serialize_field(),
+    SerializeStruct::serialize_field(name),
+    SerializeStructVariant::serialize_field(name),
+}
+
+/// Hashes each entry alone and sorts the digests, so that iteration order does not count.
+struct Map<'a> {
+    parent: &'a mut Hasher,
+    entry: Hasher,
+    entries: Vec<[u8; 32]>,
+}
+
+impl ser::SerializeMap for Map<'_> {
+    type Ok = ();
+    type Error = Unserializable;
+
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Done {
+        key.serialize(&mut self.entry)
+    }
+
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+        value.serialize(&mut self.entry)?;
+        self.entries.push(self.entry.0.finish());
+        Ok(())
+    }
+
+    fn end(mut self) -> Done {
+        self.entries.sort_unstable();
+        self.parent.text(b'm', self.entries.as_flattened())
+    }
+}

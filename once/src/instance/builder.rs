@@ -1,0 +1,115 @@
+//! The settings of a [`Once`] that hold for handlers and functions alike.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Once, Shared, current};
+use crate::engine::{Config, Engine};
+use crate::observe::Observer;
+use crate::store::Store;
+use crate::{ConfigError, OnInterrupt};
+
+/// Builds a [`Once`]. Its settings are the defaults, which an attribute can override for its item.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let error = once::Once::builder().lease(Duration::ZERO).build().unwrap_err();
+/// assert_eq!(error.setting(), "lease");
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct OnceBuilder {
+    config: Config,
+    #[cfg(feature = "axum")]
+    pub(crate) http: crate::http::settings::Settings,
+}
+
+impl OnceBuilder {
+    /// Where records are kept; a new [`MemoryStore`](crate::store::MemoryStore) by default.
+    pub fn store(mut self, store: impl Store) -> Self {
+        self.config.store = Some(Arc::new(store));
+        self
+    }
+
+    /// How long a result replays, counted from completion; 24 hours by default.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.config.terms.ttl = ttl;
+        self
+    }
+
+    /// How long a dead owner blocks its key; 30 seconds by default. Live work renews its lease.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.config.terms.lease = lease;
+        self
+    }
+
+    /// How long a duplicate waits for the first result before it gets "in progress".
+    /// Zero, the default, is off.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.config.terms.wait = wait;
+        self
+    }
+
+    /// How many duplicates may [`wait`](Self::wait) at a time; 10,000 by default.
+    /// More get "in progress" at once.
+    pub fn max_waiters(mut self, max_waiters: usize) -> Self {
+        self.config.max_waiters = max_waiters;
+        self
+    }
+
+    /// What becomes of a key whose work crashed, panicked or was cancelled; a retry runs by default.
+    pub fn on_interrupt(mut self, on_interrupt: OnInterrupt) -> Self {
+        self.config.terms.on_interrupt = on_interrupt;
+        self
+    }
+
+    /// The longest key accepted, in bytes; 255 by default.
+    pub fn max_key_len(mut self, max_key_len: usize) -> Self {
+        self.config.max_key_len = max_key_len;
+        self
+    }
+
+    /// The deadline of each store call; 2 seconds by default.
+    pub fn store_timeout(mut self, timeout: Duration) -> Self {
+        self.config.monitor.store_timeout = timeout;
+        self
+    }
+
+    /// Run work unguarded while the store is down, slow or full, instead of refusing it.
+    ///
+    /// **Retries then run again.** Work in a `transaction` is always refused.
+    pub fn fail_open(mut self, fail_open: bool) -> Self {
+        self.config.fail_open = fail_open;
+        self
+    }
+
+    /// Receives outcomes, store latency and incidents. A later call replaces an earlier one.
+    pub fn observer(mut self, observer: impl Observer) -> Self {
+        self.config.monitor.observer = Some(Arc::new(observer));
+        self
+    }
+
+    /// Checks the settings and makes the [`Once`].
+    ///
+    /// # Errors
+    /// If a setting cannot work. The error names it.
+    pub fn build(self) -> Result<Once, ConfigError> {
+        let once = Once(Arc::new(Shared {
+            #[cfg(feature = "axum")]
+            http: self.http.checked()?,
+            engine: Arc::new(Engine::new(self.config)?),
+        }));
+        if once.engine().store.is_shared() {
+            current::forbid_default();
+        }
+        Ok(once)
+    }
+}
+
+impl fmt::Debug for OnceBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OnceBuilder").field("terms", &self.config.terms).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,131 @@
+//! The [`Once`] of the task and of the process.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use tokio::task::futures::TaskLocalFuture;
+
+use super::Once;
+use crate::{ConfigError, RecordId};
+
+tokio::task_local! {
+    static TASK: Context;
+}
+
+enum ProcessWide {
+    Installed(Once),
+    Default(Result<Once, ConfigError>),
+}
+
+static PROCESS: OnceLock<ProcessWide> = OnceLock::new();
+static DEFAULT_FORBIDDEN: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn forbid_default() {
+    DEFAULT_FORBIDDEN.store(true, Ordering::Relaxed);
+}
+
+/// What running work can find out about itself.
+pub(crate) struct Context {
+    pub(crate) once: Once,
+    /// The record of the innermost guarded work, if it has a key.
+    pub(crate) id: Option<RecordId>,
+}
+
+impl Context {
+    pub(crate) fn over<F: Future>(self, work: F) -> TaskLocalFuture<Self, F> {
+        TASK.scope(self, work)
+    }
+}
+
+impl Once {
+    /// Makes this the instance for the whole process. Call it at start-up.
+    ///
+    /// # Errors
+    /// If another is installed, or the default has already served a call: either way, records
+    /// would be split between two stores.
+    pub fn install(&self) -> Result<(), ConfigError> {
+        let problem = match PROCESS.get_or_init(|| ProcessWide::Installed(self.clone())) {
+            ProcessWide::Installed(once) if Arc::ptr_eq(&once.0, &self.0) => return Ok(()),
+            ProcessWide::Installed(_) => "another `Once` is already installed",
+            ProcessWide::Default(_) => "the default `Once` has already served a call; install before the first one",
+        };
+        Err(ConfigError::new("install", problem))
+    }
+
+    /// Runs `future` with this as the task's instance. Tasks that it spawns do not inherit it.
+    ///
+    /// ```
+    /// #[once::idempotent(key = id)]
+    /// async fn number(id: u32) -> Result<String, once::Error> {
+    ///     Ok(uuid::Uuid::new_v4().to_string())
+    /// }
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), once::Error> {
+    /// let (one, other) = (once::Once::builder().build()?, once::Once::builder().build()?);
+    /// assert_ne!(one.scope(number(1)).await?, other.scope(number(1)).await?);
+    /// # Ok(()) }
+    /// ```
+    pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+        let once = self.clone();
+        async move {
+            let id = TASK.try_with(|context| context.id).ok().flatten();
+            Context { once, id }.over(future).await
+        }
+    }
+
+    /// The instance that serves calls made here: the task's, the installed one, or the default.
+    ///
+    /// # Errors
+    /// If that would be the default, in a process that has built a `Once` over a shared store.
+    pub fn current() -> Result<Self, ConfigError> {
+        if let Some(once) = Self::of_task() {
+            return Ok(once);
+        }
+        let forbidden = DEFAULT_FORBIDDEN.load(Ordering::Relaxed);
+        let default = || ProcessWide::Default(Self::builder().build());
+        match if forbidden { PROCESS.get() } else { Some(PROCESS.get_or_init(default)) } {
+            Some(ProcessWide::Installed(once)) => Ok(once.clone()),
+            Some(ProcessWide::Default(once)) if !forbidden => once.clone(),
+            _ => Err(ConfigError::new(
+                "install",
+                "this process has a `Once` over a shared store, but this call would use the default memory \
+                 store; call `install()` at start-up, or pass the instance with `Extension`, `scope` or `once = ...`",
+            )),
+        }
+    }
+
+    pub(crate) fn of_task() -> Option<Self> {
+        TASK.try_with(|context| context.once.clone()).ok()
+    }
+
+    /// The task's or the process's instance, without bringing the default into being.
+    #[cfg(feature = "axum")]
+    pub(crate) fn configured() -> Option<Self> {
+        Self::of_task().or_else(|| match PROCESS.get()? {
+            ProcessWide::Installed(once) => Some(once.clone()),
+            ProcessWide::Default(_) => None,
+        })
+    }
+}
+
+/// An idempotency key to hand to another service, for the step that `label` names.
+///
+/// It is the same on every attempt under one scope and key, and differs across scopes, keys and
+/// labels. It is shaped as a UUID, which most APIs accept. `None` outside guarded work, and in
+/// a request that sent no key.
+///
+/// ```
+/// #[once::idempotent(key = order)]
+/// async fn pay(order: u64) -> Result<Option<String>, once::Error> {
+///     let key_for_the_bank = once::derived_key("capture");
+///     Ok(key_for_the_bank)
+/// }
+///
+/// # #[tokio::main] async fn main() -> Result<(), once::Error> {
+/// assert_ne!(pay(1).await?, pay(2).await?);
+/// assert_eq!(once::derived_key("capture"), None);
+/// # Ok(()) }
+/// ```
+pub fn derived_key(label: &str) -> Option<String> {
+    TASK.try_with(|context| context.id).ok().flatten().map(|id| id.derived_key(label))
+}

@@ -1,0 +1,116 @@
+//! [`Once`]: a store with its settings, and how a call finds one.
+
+mod builder;
+mod current;
+mod sweeper;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::builder::OnceBuilder;
+pub(crate) use self::current::Context;
+pub use self::current::derived_key;
+pub use self::sweeper::Sweeper;
+use crate::engine::Engine;
+use crate::store::Entry;
+use crate::{Error, RecordId};
+
+/// A store and the settings that go with it. Clones are cheap, and share both.
+///
+/// A call is served by the first of these that exists:
+///
+/// 1. the attribute's `once = expr`;
+/// 2. the router's `Extension(once)` or `IdempotencyLayer`;
+/// 3. the task's, from [`scope`](Self::scope) or from the guarded work that makes the call;
+/// 4. the process's, from [`install`](Self::install);
+/// 5. a default over [`MemoryStore`](crate::store::MemoryStore).
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let once = once::Once::builder().ttl(Duration::from_secs(6 * 3600)).build()?;
+/// once.install()?;
+/// # Ok::<_, once::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct Once(Arc<Shared>);
+
+struct Shared {
+    engine: Arc<Engine>,
+    #[cfg(feature = "axum")]
+    http: crate::http::settings::Settings,
+}
+
+impl Once {
+    /// Starts from the defaults: a memory store, a TTL of 24 hours and a lease of 30 seconds.
+    pub fn builder() -> OnceBuilder {
+        OnceBuilder::default()
+    }
+
+    /// Reads a key's entry, if it has one.
+    ///
+    /// ```
+    /// use once::{Namespace, Once, RecordId, store::State};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), once::Error> {
+    /// let once = Once::builder().build()?;
+    /// once.operation("bill").execute("order-1", &(), || async { Ok::<_, once::Error>(()) }).await?;
+    ///
+    /// let id = RecordId::new(Namespace::Function("bill"), None, "order-1");
+    /// let state = once.inspect(id).await?.map(|entry| entry.state);
+    /// assert!(matches!(state, Some(State::Completed(_))));
+    /// assert!(once.forget(id).await?);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// If the store fails, or the entry is unreadable.
+    pub async fn inspect(&self, id: RecordId) -> Result<Option<Entry>, Error> {
+        let engine = self.engine();
+        Ok(engine.monitor.call("lookup", engine.store.lookup(&id)).await?)
+    }
+
+    /// Deletes a key's entry, so that **its next use runs the work again**. Returns whether it had one.
+    ///
+    /// Work that is still running is not stopped, and stores its result if the key is still free.
+    ///
+    /// # Errors
+    /// If the store fails.
+    pub async fn forget(&self, id: RecordId) -> Result<bool, Error> {
+        let engine = self.engine();
+        let existed = engine.monitor.call("remove", engine.store.remove(&id)).await?;
+        engine.waiters.wake(&id);
+        Ok(existed)
+    }
+
+    /// Deletes expired records, and counts them. [`sweep_every`](Self::sweep_every) repeats it.
+    ///
+    /// # Errors
+    /// If the store fails.
+    pub async fn sweep(&self) -> Result<u64, Error> {
+        Ok(self.engine().sweep().await?)
+    }
+
+    /// Waits for handlers whose clients have left, and for writes that the store has not taken yet.
+    ///
+    /// Call it at shutdown, after the server has stopped. It waits for as long as the store is
+    /// down, so give it a timeout.
+    pub async fn drain(&self) {
+        self.engine().tasks.wait().await;
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.0.engine
+    }
+
+    #[cfg(feature = "axum")]
+    pub(crate) fn http(&self) -> &crate::http::settings::Settings {
+        &self.0.http
+    }
+}
+
+impl fmt::Debug for Once {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Once").field("terms", &self.engine().terms).finish_non_exhaustive()
+    }
+}

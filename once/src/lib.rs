@@ -1,0 +1,106 @@
+//! Safe retries. Put [`#[idempotent]`](idempotent) on an axum handler or a plain async function:
+//! it runs once per key, and a retry gets the first result.
+//!
+//! ```
+//! use once::idempotent;
+//!
+//! #[idempotent(key = order_id, ttl = "24h")]
+//! async fn ship(order_id: u64) -> Result<String, once::Error> {
+//!     Ok(uuid::Uuid::new_v4().to_string())
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<(), once::Error> {
+//! let tracking_number = ship(7).await?;
+//! assert_eq!(ship(7).await?, tracking_number);
+//! # Ok(()) }
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Guard a handler, a function or a block of them | [`#[idempotent]`](idempotent) |
+//! | Guard a whole router | `IdempotencyLayer`, with [`#[no_idempotency]`](no_idempotency) for exceptions |
+//! | Guard a closure | [`Once::operation`] |
+//! | Choose a store and defaults | [`Once::builder`], [`store`] |
+//! | Pass a key on to another service | [`derived_key`] |
+//! | Count outcomes | [`observe`] |
+//!
+//! The package is `once-idempotency`. The registry's crate named `once` is unrelated.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `axum` (default) | Handlers, the layer and the `http` module |
+//! | `redis`, `postgres`, `sqlite`, `mysql` | A shared store each; the SQL ones also add `transaction` |
+//! | `json` | A JSON codec for function results |
+//! | `opentelemetry` | Metrics |
+//! | `utoipa`, `aide` | OpenAPI documents |
+//! | `testing` | The contract suite for your own store |
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+mod engine;
+mod error;
+mod function;
+#[cfg(feature = "axum")]
+pub mod http;
+mod identity;
+mod instance;
+pub mod observe;
+#[cfg(any(feature = "utoipa", feature = "aide"))]
+pub mod openapi;
+mod record;
+pub mod store;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod transaction;
+
+#[doc(hidden)]
+#[path = "private.rs"]
+pub mod __private;
+
+/// Runs an axum handler or an async function once per key, and gives retries the first result.
+///
+#[doc = include_str!("idempotent.md")]
+pub use once_macros::idempotent;
+/// Opts a handler, or a block of them, out of an `#[idempotent]` block or `IdempotencyLayer`.
+///
+/// Every request runs, and nothing is stored. Use it for event streams and WebSockets.
+///
+/// ```
+/// # #[cfg(feature = "axum")]
+/// #[once::idempotent(ttl = "1h")]
+/// mod orders {
+///     pub async fn create(body: String) -> String {
+///         body
+///     }
+///
+///     #[once::no_idempotency]
+///     pub async fn preview(body: String) -> String {
+///         body
+///     }
+/// }
+/// ```
+///
+/// It takes no options, other than `crate = path` for a renamed dependency.
+pub use once_macros::no_idempotency;
+
+pub use self::engine::Isolation;
+pub use self::error::{BoxError, ConfigError, Error};
+pub use self::function::{Execution, Operation, codec};
+#[cfg(feature = "axum")]
+#[doc(inline)]
+pub use self::http::layer::IdempotencyLayer;
+pub use self::identity::{Fingerprint, Namespace, ParseRecordIdError, RecordId};
+pub use self::instance::{Once, OnceBuilder, Sweeper, derived_key};
+pub use self::store::claim::OnInterrupt;
+pub use self::transaction::TransactionConnection;
+
+/// Property tests draw the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,71 @@
+//! Events as OpenTelemetry metrics.
+
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::{Counter, Gauge, Histogram, Meter};
+
+use super::{Event, Observer};
+
+/// An [`Observer`] that records metrics on your [`Meter`].
+///
+/// | Metric | Kind | Attributes |
+/// |---|---|---|
+/// | `once.requests` | counter | `outcome` |
+/// | `once.incidents` | counter | `kind` |
+/// | `once.store.duration` | histogram, seconds | `operation`, `failed` |
+/// | `once.memory.usage` | gauge, bytes | |
+///
+/// ```
+/// let meter = opentelemetry::global::meter("payments");
+/// let once = once::Once::builder().observer(once::observe::OpenTelemetry::new(&meter)).build()?;
+/// # Ok::<_, once::ConfigError>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct OpenTelemetry {
+    requests: Counter<u64>,
+    incidents: Counter<u64>,
+    store_duration: Histogram<f64>,
+    memory: Gauge<u64>,
+}
+
+impl OpenTelemetry {
+    /// Creates the instruments.
+    pub fn new(meter: &Meter) -> Self {
+        Self {
+            requests: meter
+                .u64_counter("once.requests")
+                .with_description("Requests and function calls, by outcome")
+                .build(),
+            incidents: meter
+                .u64_counter("once.incidents")
+                .with_description("Interruptions, lost leases, takeovers and failed completions")
+                .build(),
+            store_duration: meter
+                .f64_histogram("once.store.duration")
+                .with_description("Time taken by calls to the store")
+                .with_unit("s")
+                .with_boundaries(vec![
+                    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
+                ])
+                .build(),
+            memory: meter
+                .u64_gauge("once.memory.usage")
+                .with_description("Bytes counted against the memory store's budget")
+                .with_unit("By")
+                .build(),
+        }
+    }
+}
+
+impl Observer for OpenTelemetry {
+    fn observe(&self, event: &Event) {
+        match *event {
+            Event::Request { outcome } => self.requests.add(1, &[KeyValue::new("outcome", outcome.as_str())]),
+            Event::Incident { kind, .. } => self.incidents.add(1, &[KeyValue::new("kind", kind.as_str())]),
+            Event::StoreCall { operation, elapsed, failed } => self.store_duration.record(
+                elapsed.as_secs_f64(),
+                &[KeyValue::new("operation", operation), KeyValue::new("failed", failed)],
+            ),
+            Event::Memory { bytes } => self.memory.record(bytes, &[]),
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! What the attributes' output calls. Not public API: it may change in any release.
+
+pub use crate::engine::{Lease, Options};
+pub use crate::function::attribute::{Site, call, error_filter};
+pub use crate::function::call::{KeepErrors, Prepared, ReleaseErrors};
+pub use crate::function::input::{Arguments, Text, text};
+#[cfg(feature = "axum")]
+pub use crate::http::attribute::*;
+
+/// Passes a handler through, or says which feature it needs.
+#[cfg(feature = "axum")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __once_handler {
+    ($($item:tt)*) => { $($item)* };
+}
+
+/// Passes a handler through, or says which feature it needs.
+#[cfg(not(feature = "axum"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __once_handler {
+    ($($item:tt)*) => {
+        ::core::compile_error!(
+            "without `key = ...` this is an axum handler, which needs the `axum` feature of once-idempotency"
+        );
+    };
+}
+pub use __once_handler as handler;

@@ -1,0 +1,157 @@
+//! What the engine asks of a store, and what it gets back.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::{Fingerprint, RecordId};
+
+/// What becomes of a key whose work crashed, panicked or was cancelled.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnInterrupt {
+    /// A retry runs the work again.
+    #[default]
+    Retry,
+    /// A retry gets "outcome unknown", until the TTL passes or [`Once::forget`](crate::Once::forget).
+    Hold,
+}
+
+/// The token of one attempt. Only its holder can renew, complete or release a claim.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Owner([u8; 16]);
+
+impl Owner {
+    /// A token that no other attempt has, in any process.
+    pub fn random() -> Self {
+        Self(uuid::Uuid::new_v4().into_bytes())
+    }
+
+    /// Wraps bytes that came from [`as_bytes`](Self::as_bytes).
+    pub const fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+
+    /// The token.
+    pub const fn as_bytes(&self) -> &[u8; 16] {
+        &self.0
+    }
+}
+
+/// One attempt's bid for a key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Claim {
+    /// The record.
+    pub id: RecordId,
+    /// The input that the key stands for.
+    pub fingerprint: Fingerprint,
+    /// The attempt.
+    pub owner: Owner,
+    /// How long the owner counts as alive without a renewal.
+    pub lease: Duration,
+    /// How long a completed entry is kept.
+    pub ttl: Duration,
+    /// Whether this attempt may take the key over from a dead owner.
+    pub on_interrupt: OnInterrupt,
+}
+
+impl Claim {
+    /// A claim with a new owner, under [`OnInterrupt::Retry`].
+    pub fn new(id: RecordId, fingerprint: Fingerprint, lease: Duration, ttl: Duration) -> Self {
+        Self { id, fingerprint, owner: Owner::random(), lease, ttl, on_interrupt: OnInterrupt::Retry }
+    }
+
+    /// How long a running entry is kept: past its lease, so a dead owner differs from an unseen key.
+    pub fn retention(&self) -> Duration {
+        self.lease.saturating_add(self.ttl)
+    }
+
+    /// This claim, with a lease that has already run out.
+    pub(crate) fn lapsed(self) -> Self {
+        Self { lease: Duration::ZERO, ..self }
+    }
+
+    /// This claim, for a key that is free and no other.
+    pub(crate) fn without_takeover(self) -> Self {
+        Self { on_interrupt: OnInterrupt::Hold, ..self }
+    }
+
+    /// The answer to this claim when the store already has `entry`.
+    pub fn judge(&self, entry: Entry) -> ClaimOutcome {
+        match entry.state {
+            _ if entry.fingerprint != self.fingerprint => ClaimOutcome::Mismatch,
+            State::Completed(record) => ClaimOutcome::Completed(record),
+            State::Running(owner) | State::Interrupted(owner) if owner == self.owner => ClaimOutcome::Acquired,
+            State::Running(_) => ClaimOutcome::InProgress,
+            State::Interrupted(_) => match self.on_interrupt {
+                OnInterrupt::Retry => ClaimOutcome::TakenOver,
+                OnInterrupt::Hold => ClaimOutcome::Interrupted,
+            },
+        }
+    }
+}
+
+/// A store's answer to a [`Claim`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ClaimOutcome {
+    /// The key was free, or already this owner's.
+    Acquired,
+    /// The key is now this owner's, because the last owner's lease had lapsed.
+    TakenOver,
+    /// Another owner holds a live lease.
+    InProgress,
+    /// The entry has another fingerprint.
+    Mismatch,
+    /// The work is done, and this is its record.
+    Completed(Bytes),
+    /// The last owner's lease has lapsed, and the claim does not take over.
+    Interrupted,
+}
+
+/// What a store holds for one id.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The input that the key was first used with.
+    pub fingerprint: Fingerprint,
+    /// How far its work has come.
+    pub state: State,
+}
+
+impl Entry {
+    /// An entry as a store has read it.
+    pub fn new(fingerprint: Fingerprint, state: State) -> Self {
+        Self { fingerprint, state }
+    }
+}
+
+/// How far an [`Entry`]'s work has come.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// Its owner's lease is live.
+    Running(Owner),
+    /// Its owner's lease has lapsed.
+    Interrupted(Owner),
+    /// It is done, with this record.
+    Completed(Bytes),
+}
+
+impl State {
+    pub(crate) fn unfinished(owner: Owner, leased: bool) -> Self {
+        if leased { Self::Running(owner) } else { Self::Interrupted(owner) }
+    }
+}
+
+// Operators log this, so it leaves the stored result out.
+impl std::fmt::Debug for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Running(_) => f.write_str("Running"),
+            Self::Interrupted(_) => f.write_str("Interrupted"),
+            Self::Completed(record) => write!(f, "Completed({} bytes)", record.len()),
+        }
+    }
+}

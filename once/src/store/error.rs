@@ -1,0 +1,60 @@
+//! A store's failures.
+
+use std::fmt;
+
+use crate::BoxError;
+
+/// A store call failed. The driver's error is its [`source`](std::error::Error::source).
+#[derive(Debug)]
+pub struct StoreError {
+    kind: Kind,
+    cause: BoxError,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Unavailable,
+    Corrupt,
+    TooLarge,
+}
+
+impl StoreError {
+    /// The store is down, slow or full. The call may or may not have been applied.
+    pub fn new(cause: impl Into<BoxError>) -> Self {
+        Self { kind: Kind::Unavailable, cause: cause.into() }
+    }
+
+    /// The key has an entry that cannot be read. The work does not run, even under `fail_open`.
+    pub fn corrupt(cause: impl Into<BoxError>) -> Self {
+        Self { kind: Kind::Corrupt, cause: cause.into() }
+    }
+
+    /// The store can never hold this record. The engine stores "not replayable" in its place.
+    pub fn too_large(cause: impl Into<BoxError>) -> Self {
+        Self { kind: Kind::TooLarge, cause: cause.into() }
+    }
+
+    pub(crate) fn is_corrupt(&self) -> bool {
+        self.kind == Kind::Corrupt
+    }
+
+    pub(crate) fn is_too_large(&self) -> bool {
+        self.kind == Kind::TooLarge
+    }
+}
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.kind {
+            Kind::Unavailable => "the store call failed",
+            Kind::Corrupt => "the store holds an unreadable entry",
+            Kind::TooLarge => "the record is too large for the store",
+        })
+    }
+}
+
+impl std::error::Error for StoreError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.cause)
+    }
+}

@@ -1,0 +1,138 @@
+//! The in-process store.
+
+mod budget;
+mod clock;
+mod table;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use self::clock::SystemClock;
+pub use self::clock::{Clock, ManualClock};
+pub(crate) use self::table::Table;
+use super::{Claim, ClaimOutcome, Entry, Store, StoreError};
+use crate::RecordId;
+
+/// Keeps records in this process, on [moka](https://docs.rs/moka). Clones share one store.
+///
+/// A live key is never dropped to make room: when the byte budget is spent, old keys still
+/// replay and new ones are refused before they run. All records are lost when the process ends.
+///
+/// ```
+/// use once::{Once, store::MemoryStore};
+///
+/// let store = MemoryStore::builder().max_bytes(512 << 20).build();
+/// let once = Once::builder().store(store.clone()).build()?;
+/// assert_eq!(store.used_bytes(), 0);
+/// # Ok::<_, once::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct MemoryStore(pub(crate) Arc<Table>);
+
+impl MemoryStore {
+    /// A store with a budget of 1 GiB.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Starts a store with other settings.
+    pub fn builder() -> MemoryStoreBuilder {
+        MemoryStoreBuilder { max_bytes: 1 << 30, evict_when_full: false, clock: Box::new(SystemClock(Instant::now())) }
+    }
+
+    /// The bytes counted against the budget, with expired records that are not yet swept.
+    pub fn used_bytes(&self) -> u64 {
+        self.0.used_bytes()
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore").field("used_bytes", &self.used_bytes()).finish_non_exhaustive()
+    }
+}
+
+impl Store for MemoryStore {
+    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+        self.0.claim(claim)
+    }
+
+    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
+        Ok(self.0.renew(claim))
+    }
+
+    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
+        Ok(self.0.complete(claim, record))
+    }
+
+    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.0.release(claim);
+        Ok(())
+    }
+
+    async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
+        Ok(self.0.lookup(id))
+    }
+
+    async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
+        Ok(self.0.remove(id))
+    }
+
+    async fn sweep(&self) -> Result<u64, StoreError> {
+        Ok(self.0.sweep().await)
+    }
+
+    fn is_shared(&self) -> bool {
+        false
+    }
+}
+
+/// The settings of a [`MemoryStore`].
+#[must_use]
+pub struct MemoryStoreBuilder {
+    max_bytes: u64,
+    evict_when_full: bool,
+    clock: Box<dyn Clock>,
+}
+
+impl MemoryStoreBuilder {
+    /// The byte budget; 1 GiB by default. A warning is logged at 80%.
+    ///
+    /// Work that is already running always gets its result stored, even past the budget.
+    pub fn max_bytes(mut self, max_bytes: u64) -> Self {
+        self.max_bytes = max_bytes;
+        self
+    }
+
+    /// When full, drop the results nearest to expiry instead of refusing new keys.
+    ///
+    /// **A retry of a dropped key runs again.** Running and held keys are never dropped.
+    pub fn evict_when_full(mut self, evict: bool) -> Self {
+        self.evict_when_full = evict;
+        self
+    }
+
+    /// Replaces the system's clock, for example with a [`ManualClock`].
+    pub fn clock(mut self, clock: impl Clock) -> Self {
+        self.clock = Box::new(clock);
+        self
+    }
+
+    /// Makes the store.
+    pub fn build(self) -> MemoryStore {
+        MemoryStore(Arc::new(Table::new(self.max_bytes, self.evict_when_full, self.clock)))
+    }
+}
+
+impl fmt::Debug for MemoryStoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStoreBuilder").field("max_bytes", &self.max_bytes).finish_non_exhaustive()
+    }
+}

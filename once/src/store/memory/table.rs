@@ -1,0 +1,275 @@
+//! Running claims in a sharded table, finished records in moka.
+//!
+//! moka is given neither a capacity nor an expiry. At capacity it drops new or live keys, and its
+//! clock cannot be replaced. Each shard queues its own deadlines instead, which also keeps the
+//! byte count exact. An id changes only under its shard's lock.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::fast::RandomState;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Clock;
+use super::budget::{Budget, ENTRY_OVERHEAD};
+use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, StoreError};
+use crate::{Fingerprint, RecordId};
+
+const SHARDS: usize = 64;
+/// More than one, so that expiry outpaces the writes that pay for it.
+const EXPIRED_PER_WRITE: usize = 4;
+const EXPIRED_PER_SWEEP_STEP: usize = 256;
+
+/// Nanoseconds on the store's clock.
+type Moment = u64;
+
+fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+struct Running {
+    fingerprint: Fingerprint,
+    owner: Owner,
+    lease_until: Moment,
+    expires_at: Moment,
+}
+
+#[derive(Clone)]
+struct Finished {
+    fingerprint: Fingerprint,
+    owner: Owner,
+    expires_at: Moment,
+    record: Arc<[u8]>,
+}
+
+#[derive(Default)]
+struct Shard {
+    running: HashMap<RecordId, Running, RandomState>,
+    /// May name entries that have since gone or changed.
+    deadlines: BinaryHeap<Reverse<(Moment, RecordId)>>,
+}
+
+impl Shard {
+    fn next_deadline(&self) -> Option<Moment> {
+        self.deadlines.peek().map(|Reverse((deadline, _))| *deadline)
+    }
+}
+
+pub(crate) struct Table {
+    shards: Box<[Mutex<Shard>]>,
+    finished: Cache<RecordId, Finished, RandomState>,
+    budget: Budget,
+    evict_when_full: bool,
+    clock: Box<dyn Clock>,
+}
+
+impl Table {
+    pub(super) fn new(max_bytes: u64, evict_when_full: bool, clock: Box<dyn Clock>) -> Self {
+        Self {
+            shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
+            finished: Cache::builder().eviction_policy(EvictionPolicy::lru()).build_with_hasher(RandomState::default()),
+            budget: Budget::new(max_bytes),
+            evict_when_full,
+            clock,
+        }
+    }
+
+    pub(crate) fn used_bytes(&self) -> u64 {
+        self.budget.used()
+    }
+
+    pub(crate) fn fits_a_key(&self) -> bool {
+        self.budget.max() >= ENTRY_OVERHEAD
+    }
+
+    pub(crate) fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+        loop {
+            let mut shard = self.shard(&claim.id);
+            let outcome = match self.live_entry(&mut shard, &claim.id).map(|entry| claim.judge(entry)) {
+                Some(ClaimOutcome::TakenOver) => ClaimOutcome::TakenOver,
+                Some(outcome) => return Ok(outcome),
+                None if self.budget.has_room() => {
+                    self.budget.charge(ENTRY_OVERHEAD);
+                    ClaimOutcome::Acquired
+                }
+                None => {
+                    drop(shard);
+                    self.make_room()?;
+                    continue;
+                }
+            };
+            shard.running.insert(claim.id, self.running(claim));
+            return Ok(outcome);
+        }
+    }
+
+    pub(crate) fn renew(&self, claim: &Claim) -> bool {
+        let mut shard = self.shard(&claim.id);
+        let now = self.now();
+        let owned = shard.running.get_mut(&claim.id);
+        let Some(running) = owned.filter(|running| running.owner == claim.owner && running.expires_at > now) else {
+            return false;
+        };
+        *running = Running { fingerprint: running.fingerprint, ..self.running(claim) };
+        if claim.lease.is_zero() {
+            // No owner will come back to delete a held key.
+            let deadline = (running.expires_at, claim.id);
+            shard.deadlines.push(Reverse(deadline));
+        }
+        true
+    }
+
+    pub(crate) fn complete(&self, claim: &Claim, record: &[u8]) -> bool {
+        // A copy, because the caller's bytes may be a slice of a far larger buffer.
+        let record = Arc::<[u8]>::from(record);
+        let now = self.now();
+        let mut shard = self.shard(&claim.id);
+        let fingerprint = match shard.running.get(&claim.id) {
+            Some(running) if running.owner == claim.owner && running.expires_at > now => running.fingerprint,
+            Some(_) => return false,
+            None => {
+                let finished = self.finished.get(&claim.id);
+                return finished.is_some_and(|finished| finished.owner == claim.owner && finished.expires_at > now);
+            }
+        };
+        let expires_at = now.saturating_add(nanos(claim.ttl));
+        self.budget.charge(record.len() as u64);
+        self.finished.insert(claim.id, Finished { fingerprint, owner: claim.owner, expires_at, record });
+        shard.running.remove(&claim.id);
+        self.expire(&mut shard, now, EXPIRED_PER_WRITE);
+        shard.deadlines.push(Reverse((expires_at, claim.id)));
+        true
+    }
+
+    pub(crate) fn release(&self, claim: &Claim) {
+        let mut shard = self.shard(&claim.id);
+        if shard.running.get(&claim.id).is_some_and(|running| running.owner == claim.owner) {
+            self.delete(&mut shard, &claim.id);
+        }
+    }
+
+    pub(super) fn lookup(&self, id: &RecordId) -> Option<Entry> {
+        self.live_entry(&mut self.shard(id), id)
+    }
+
+    pub(super) fn remove(&self, id: &RecordId) -> bool {
+        let mut shard = self.shard(id);
+        let existed = self.live_entry(&mut shard, id).is_some();
+        self.delete(&mut shard, id);
+        existed
+    }
+
+    pub(super) async fn sweep(&self) -> u64 {
+        let now = self.now();
+        let mut swept = 0;
+        for shard in &self.shards {
+            while shard.lock().next_deadline().is_some_and(|deadline| deadline <= now) {
+                swept += self.expire(&mut shard.lock(), now, EXPIRED_PER_SWEEP_STEP);
+                tokio::task::yield_now().await;
+            }
+            let mut shard = shard.lock();
+            let abandoned = shard.running.extract_if(|_, running| running.expires_at <= now).count() as u64;
+            self.budget.refund(abandoned * ENTRY_OVERHEAD);
+            swept += abandoned;
+            let (running, deadlines) = (shard.running.len(), shard.deadlines.len());
+            shard.running.shrink_to(running * 2);
+            shard.deadlines.shrink_to(deadlines * 2);
+        }
+        // moka frees what it has removed only when it is called.
+        self.finished.run_pending_tasks();
+        swept
+    }
+
+    fn now(&self) -> Moment {
+        nanos(self.clock.now())
+    }
+
+    fn shard(&self, id: &RecordId) -> MutexGuard<'_, Shard> {
+        self.shards[usize::from(id.as_bytes()[0]) % SHARDS].lock()
+    }
+
+    fn running(&self, claim: &Claim) -> Running {
+        // An endless lease needs no reading of the clock.
+        let now = if claim.lease == Duration::MAX { 0 } else { self.now() };
+        Running {
+            fingerprint: claim.fingerprint,
+            owner: claim.owner,
+            lease_until: now.saturating_add(nanos(claim.lease)),
+            expires_at: now.saturating_add(nanos(claim.retention())),
+        }
+    }
+
+    /// Reads an entry, and deletes it instead if it has expired.
+    fn live_entry(&self, shard: &mut Shard, id: &RecordId) -> Option<Entry> {
+        if let Some(running) = shard.running.get(id) {
+            let now = self.now();
+            if running.expires_at > now {
+                let state = State::unfinished(running.owner, running.lease_until > now);
+                return Some(Entry::new(running.fingerprint, state));
+            }
+        } else {
+            let finished = self.finished.get(id)?;
+            if finished.expires_at > self.now() {
+                return Some(Entry::new(finished.fingerprint, State::Completed(Bytes::from_owner(finished.record))));
+            }
+        }
+        self.delete(shard, id);
+        None
+    }
+
+    fn delete(&self, shard: &mut Shard, id: &RecordId) {
+        if shard.running.remove(id).is_some() {
+            self.budget.refund(ENTRY_OVERHEAD);
+        } else if let Some(finished) = self.finished.remove(id) {
+            self.budget.refund(ENTRY_OVERHEAD + finished.record.len() as u64);
+        }
+    }
+
+    /// Works through at most `limit` deadlines that have passed, and counts the entries deleted.
+    fn expire(&self, shard: &mut Shard, now: Moment, limit: usize) -> u64 {
+        let mut deleted = 0;
+        for _ in 0..limit {
+            if shard.next_deadline().is_none_or(|deadline| deadline > now) {
+                break;
+            }
+            deleted += u64::from(self.drop_next(shard, now));
+        }
+        deleted
+    }
+
+    /// Takes the shard's next deadline, and deletes its entry unless that has changed since.
+    fn drop_next(&self, shard: &mut Shard, now: Moment) -> bool {
+        let Some(Reverse((deadline, id))) = shard.deadlines.pop() else { return false };
+        let due = match shard.running.get(&id) {
+            Some(running) => running.expires_at <= now,
+            None => self.finished.get(&id).is_some_and(|finished| finished.expires_at == deadline),
+        };
+        if due {
+            self.delete(shard, &id);
+        }
+        due
+    }
+
+    /// Drops expired entries, and live results if eviction is on, until a key fits.
+    fn make_room(&self) -> Result<(), StoreError> {
+        let now = self.now();
+        while !self.budget.has_room() {
+            let heads = self.shards.iter().filter_map(|shard| Some((shard.lock().next_deadline()?, shard)));
+            match heads.min_by_key(|(deadline, _)| *deadline) {
+                Some((deadline, shard)) if deadline <= now => {
+                    self.expire(&mut shard.lock(), now, EXPIRED_PER_WRITE);
+                }
+                Some((_, shard)) if self.evict_when_full => {
+                    self.drop_next(&mut shard.lock(), now);
+                }
+                _ => return Err(StoreError::new("the memory store is full; raise `max_bytes` or shorten `ttl`")),
+            }
+        }
+        Ok(())
+    }
+}

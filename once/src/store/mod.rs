@@ -1,0 +1,81 @@
+//! Where records live, and the trait for keeping them elsewhere.
+//!
+//! [`MemoryStore`] is the default, and serves one process. The features `redis`, `postgres`,
+//! `sqlite` and `mysql` each add a store that many processes can share.
+
+pub(crate) mod claim;
+mod error;
+mod memory;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg(feature = "__sql")]
+pub(crate) mod sql;
+
+pub use bytes::Bytes;
+
+pub use self::claim::{Claim, ClaimOutcome, Entry, Owner, State};
+pub use self::error::StoreError;
+pub use self::memory::{Clock, ManualClock, MemoryStore, MemoryStoreBuilder};
+#[cfg(feature = "redis")]
+pub use self::redis::RedisStore;
+#[cfg(feature = "mysql")]
+pub use self::sql::MySqlStore;
+#[cfg(feature = "postgres")]
+pub use self::sql::PostgresStore;
+#[cfg(feature = "__sql")]
+pub use self::sql::SqlStore;
+#[cfg(feature = "sqlite")]
+pub use self::sql::SqliteStore;
+use crate::RecordId;
+
+/// Keeps one [`Entry`] for each [`RecordId`].
+///
+/// Each method is one atomic step, and may be sent twice with the same [`Claim`]. An entry past
+/// its retention counts as absent, whether or not it has been swept. Time is the store's own.
+/// The engine applies deadlines and retries, and may call from a runtime of its own.
+///
+/// Implement the methods as `async fn`, and check the result with the contract suite of the
+/// `testing` feature. `docs/writing-a-store.md` has a whole example.
+pub trait Store: Send + Sync + 'static {
+    /// Takes the key if it is free, and otherwise says why not.
+    ///
+    /// With no entry, writes a running one that is leased for [`Claim::lease`] and kept for
+    /// [`Claim::retention`]. With one, answers [`Claim::judge`]; if that is
+    /// [`ClaimOutcome::TakenOver`], it first replaces the entry as if there were none.
+    fn claim(&self, claim: &Claim) -> impl Future<Output = Result<ClaimOutcome, StoreError>> + Send;
+
+    /// Restarts the lease and retention of a running entry of this owner, even if the lease has
+    /// lapsed. Returns whether there was one. A lease of zero lapses at once.
+    fn renew(&self, claim: &Claim) -> impl Future<Output = Result<bool, StoreError>> + Send;
+
+    /// Stores `record` for [`Claim::ttl`] in this owner's entry, keeping its fingerprint.
+    /// Returns whether the entry is this owner's, also when it was already complete.
+    fn complete(&self, claim: &Claim, record: &[u8]) -> impl Future<Output = Result<bool, StoreError>> + Send;
+
+    /// Deletes the entry if it is this owner's and is not complete.
+    fn release(&self, claim: &Claim) -> impl Future<Output = Result<(), StoreError>> + Send;
+
+    /// Reads an entry without changing it.
+    fn lookup(&self, id: &RecordId) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send;
+
+    /// Deletes an entry in any state. Returns whether there was one.
+    fn remove(&self, id: &RecordId) -> impl Future<Output = Result<bool, StoreError>> + Send;
+
+    /// Deletes expired entries and counts them. A store that expires by itself keeps the default.
+    fn sweep(&self) -> impl Future<Output = Result<u64, StoreError>> + Send {
+        async { Ok(0) }
+    }
+
+    /// Whether other processes see these records. Once a process has such a store, falling back
+    /// to the default memory store is an error.
+    fn is_shared(&self) -> bool {
+        true
+    }
+}
+
+/// Whole milliseconds, the unit of the shared stores.
+#[cfg(any(feature = "redis", feature = "__sql"))]
+fn millis(duration: std::time::Duration) -> i64 {
+    // The cap leaves room to add the time of day, and is exact in a Lua number.
+    duration.as_millis().min(1 << 46) as i64
+}

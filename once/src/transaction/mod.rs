@@ -1,0 +1,21 @@
+//! Exactly once: the work's writes and its record in one database transaction.
+
+#[cfg(feature = "__sql")]
+mod ticket;
+
+use crate::engine::Ticket;
+
+/// A connection that `transaction` can lend: sqlx's `PgConnection`, `SqliteConnection` or
+/// `MySqlConnection`, each with its feature. It cannot be implemented elsewhere.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a connection that `transaction` can lend",
+    label = "expected `&mut PgConnection`, `&mut SqliteConnection` or `&mut MySqlConnection`",
+    note = "each needs its feature of once-idempotency: `postgres`, `sqlite` or `mysql`"
+)]
+pub trait TransactionConnection {
+    #[doc(hidden)]
+    type Ticket: Ticket;
+
+    #[doc(hidden)]
+    fn borrow(loan: &mut <Self::Ticket as Ticket>::Loan) -> &mut Self;
+}
