@@ -39,10 +39,9 @@ pub(crate) fn arguments(attr: &Attribute) -> TokenStream {
 }
 
 /// Whether this attribute reads a handler's signature, and so must expand before we rewrite it.
-pub(crate) fn reads_signature(attr: &Attribute, has_arguments: bool) -> bool {
-    // `debug_handler` calls the handler with as many arguments as it saw, and we add one to none.
+pub(crate) fn reads_signature(attr: &Attribute) -> bool {
     is_named(attr, "instrument")
-        || (is_named(attr, "debug_handler") && has_arguments)
+        || is_named(attr, "debug_handler")
         || (is_named(attr, "path") && matches!(attr.meta, Meta::List(_)))
 }
 

@@ -43,16 +43,16 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let [codec_here, errors_here] =
         [&codec, &errors].map(|name| syn::Ident::new(&name.to_string(), name.span().located_at(span)));
     let run = quote_spanned! {generated_at(span)=>
-        #private::call::<#ticket, #output, _, _, _, _>(#call, #codec_here, #errors_here, move |#loan| #work).await
+        #private::call::<#ticket, _, _, _, _, _>(#call, #codec_here, #errors_here, move |#loan| #work).await
     };
-    item.body = quote! {
+    item.set_body(quote! {
         let #call = #prepare;
         let (#codec, #errors) = (#codec_value, #errors_value);
         #run
-    };
+    });
     if boxed.is_some() {
-        let body = &item.body;
-        item.body = quote!(::std::boxed::Box::pin(async move { #body }));
+        let body = item.block();
+        item.set_body(quote!(::std::boxed::Box::pin(async move #body)));
     }
     Ok(quote!(#item #marker))
 }
@@ -117,6 +117,15 @@ impl BoxedMethod {
         let Expr::Async(future) = call.args.first()? else { return None };
         let mut output = Output(None);
         output.visit_type(&item.output());
-        Some(Self { output: output.0?, body: future.block.clone() })
+        let mut body = future.block.clone();
+        // It binds each argument anew, and one that only an option reads is not unused.
+        for statement in &mut body.stmts {
+            if let Stmt::Local(local) = statement
+                && local.init.as_ref().is_some_and(|init| matches!(*init.expr, Expr::Path(_)))
+            {
+                local.attrs.push(syn::parse_quote!(#[allow(unused_variables)]));
+            }
+        }
+        Some(Self { output: output.0?, body })
     }
 }

@@ -10,7 +10,7 @@ use syn::{Expr, Ident, Result, Type, parse_quote, parse_quote_spanned};
 use crate::attrs::Kind;
 use crate::item::Function;
 use crate::options::Options;
-use crate::syntax::{bindings, borrowing, mentions, nameable};
+use crate::syntax::{bindings, borrowing, mentions};
 use crate::tokens::{self, Renamed, generated_at, local, optional, private_at};
 use crate::valid;
 
@@ -44,11 +44,11 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let (settings, once, supply) = (settings(options), arguments.instance(options), arguments.supply(options));
     let store_if = optional(options.store_if.as_ref());
     let span = item.output_span();
-    let (private_here, inferred) = (private_at(options, span), nameable(&output));
+    let private_here = private_at(options, span);
     let run = quote_spanned! {generated_at(span)=>
-        #private_here::handle::<#ticket, #inferred, _, _, _, _>(#handler, |(#(#head_names,)*), #last_name, #loan| #work).await
+        #private_here::handle::<#ticket, _, _, _, _, _>(#handler, |(#(#head_names,)*), #last_name, #loan| #work).await
     };
-    item.body = quote! {
+    item.set_body(quote! {
         let #handler = #private::Handler::<(#(#head_types,)*), #last_type> {
             options: #settings,
             once: #once,
@@ -64,7 +64,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
             last: #guarded,
         };
         #run
-    };
+    });
     bound_generics(&mut item, &private);
     item.sig.inputs = arguments.signature(&private, &guarded);
     item.sig.output = parse_quote_spanned!(generated_at(span)=> -> #private_here::Reply<#output>);

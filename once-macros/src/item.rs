@@ -1,11 +1,11 @@
 //! The item that an attribute stands on.
 
-use proc_macro2::{Span, TokenStream};
+use proc_macro2::{Delimiter, Group, Span, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
 use syn::parse::{Parse, ParseStream};
 use syn::spanned::Spanned;
 use syn::visit_mut::VisitMut;
-use syn::{Attribute, Error, FnArg, Result, ReturnType, Signature, Type, Visibility, braced, parse_quote, token};
+use syn::{Attribute, Error, FnArg, Result, ReturnType, Signature, Type, Visibility, braced, parse_quote};
 
 use crate::attrs::Kind;
 
@@ -48,16 +48,19 @@ pub(crate) struct Function {
     pub(crate) attrs: Vec<Attribute>,
     pub(crate) vis: Visibility,
     pub(crate) sig: Signature,
-    pub(crate) braces: token::Brace,
-    pub(crate) body: TokenStream,
+    body: Group,
 }
 
 impl Function {
     /// The body with its own braces, which errors in it point to.
     pub(crate) fn block(&self) -> TokenStream {
-        let mut block = TokenStream::new();
-        self.braces.surround(&mut block, |inside| self.body.to_tokens(inside));
-        block
+        self.body.to_token_stream()
+    }
+
+    pub(crate) fn set_body(&mut self, statements: TokenStream) {
+        let span = self.body.span();
+        self.body = Group::new(Delimiter::Brace, statements);
+        self.body.set_span(span);
     }
 
     pub(crate) fn output(&self) -> Type {
@@ -86,13 +89,18 @@ impl Parse for Function {
     fn parse(input: ParseStream) -> Result<Self> {
         let mut attrs = input.call(Attribute::parse_outer)?;
         let (vis, sig) = (input.parse()?, input.parse()?);
+        // The group is kept as it came, so that a syntax error in it is reported once.
+        let TokenTree::Group(body) = input.fork().parse()? else { return Err(input.error("expected a body")) };
         let inside;
-        let braces = braced!(inside in input);
-        for mut inner in inside.call(Attribute::parse_inner)? {
-            inner.style = syn::AttrStyle::Outer;
-            attrs.push(inner);
+        braced!(inside in input);
+        let inner = inside.call(Attribute::parse_inner)?;
+        let (has_inner, statements) = (!inner.is_empty(), inside.parse()?);
+        attrs.extend(inner.into_iter().map(|attr| Attribute { style: syn::AttrStyle::Outer, ..attr }));
+        let mut function = Self { attrs, vis, sig, body };
+        if has_inner || function.body.delimiter() != Delimiter::Brace {
+            function.set_body(statements);
         }
-        Ok(Self { attrs, vis, sig, braces, body: inside.parse()? })
+        Ok(function)
     }
 }
 

@@ -34,6 +34,6 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> TokenStream 
     };
     let rest = inputs.map(|(name, ty)| quote!(#name: #ty));
     item.sig.inputs = parse_quote!(#first #(, #rest)*);
-    item.body = quote!(#opted_out.run(#work).await);
+    item.set_body(quote!(#opted_out.run(#work).await));
     quote!(#krate::__private::handler! { #[allow(clippy::type_complexity)] #item })
 }

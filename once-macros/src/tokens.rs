@@ -7,7 +7,7 @@ use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Ident, Type};
 
-use crate::attrs::{Kind, reads_signature};
+use crate::attrs::{Kind, is_named, reads_signature};
 use crate::item::Function;
 use crate::options::Options;
 use crate::syntax::nameable;
@@ -84,9 +84,10 @@ pub(crate) fn ticket(options: &Options, transaction: Option<&Transaction>, loan:
     };
     let as_connection =
         quote_spanned!(generated_at(connection.span())=> <#connection as #krate::TransactionConnection>);
+    let borrow = quote_spanned!(generated_at(connection.span())=> #as_connection::borrow);
     let lend = quote! {
         let mut #loan = #loan;
-        let #pattern = #as_connection::borrow(&mut #loan);
+        let #pattern = #borrow(&mut #loan);
     };
     (quote!(#as_connection::Ticket), lend)
 }
@@ -112,12 +113,15 @@ pub(crate) fn work(output: &Type, prologue: &TokenStream, body: &TokenStream) ->
 
 /// The handler with our attribute moved last, if another attribute must see it unchanged first.
 pub(crate) fn deferred(kind: Kind, options: &Options, item: &Function) -> Option<TokenStream> {
-    let has_arguments = !item.sig.inputs.is_empty();
-    let last = item.attrs.iter().rposition(|attr| reads_signature(attr, has_arguments))?;
-    let (before, after) = item.attrs.split_at(last + 1);
+    // `debug_handler` calls the handler with as many arguments as it saw, so it goes after a change in their number.
+    let changes_arity = item.sig.inputs.is_empty() || options.transaction.is_some();
+    let (late, others): (Vec<_>, Vec<_>) =
+        item.attrs.iter().partition(|attr| changes_arity && is_named(attr, "debug_handler"));
+    let last = others.iter().rposition(|attr| reads_signature(attr))?;
+    let (before, after) = others.split_at(last + 1);
     let (krate, name, written) = (options.krate(), kind.ident(), options.written.iter().map(|option| &option.tokens));
     let (Function { vis, sig, .. }, block) = (item, item.block());
-    Some(quote!(#(#before)* #[#krate::#name(#(#written),*)] #(#after)* #vis #sig #block))
+    Some(quote!(#(#before)* #[#krate::#name(#(#written),*)] #(#after)* #(#late)* #vis #sig #block))
 }
 
 /// An argument of a handler, under a name of its own.
@@ -146,6 +150,7 @@ impl Renamed {
             #[allow(unused_mut)]
             let mut #name = #name;
             #(#attrs)*
+            #[allow(clippy::no_effect_underscore_binding)]
             let #pat = #name;
         }
     }

@@ -88,7 +88,7 @@ impl Ticket for Lease {
             }
         };
         Admission::of(outcome, engine, id, || {
-            Self(Some(Held { engine: engine.clone(), claim, progress: Progress::Working }))
+            Some(Self(Some(Held { engine: engine.clone(), claim, progress: Progress::Working })))
         })
     }
 

@@ -24,13 +24,14 @@ impl<K> Admission<K> {
         outcome: ClaimOutcome,
         engine: &Engine,
         id: RecordId,
-        ticket: impl FnOnce() -> K,
+        ticket: impl FnOnce() -> Option<K>,
     ) -> Result<Self, Error> {
+        let run = || ticket().map(|ticket| Self::Run(ticket, Outcome::Acquired)).ok_or(Error::InProgress);
         match outcome {
-            ClaimOutcome::Acquired => Ok(Self::Run(ticket(), Outcome::Acquired)),
+            ClaimOutcome::Acquired => run(),
             ClaimOutcome::TakenOver => {
                 engine.monitor.incident(Incident::Takeover, id);
-                Ok(Self::Run(ticket(), Outcome::Acquired))
+                run()
             }
             ClaimOutcome::Completed(record) => Ok(Self::Replay(record)),
             ClaimOutcome::InProgress => Err(Error::InProgress),

@@ -73,6 +73,7 @@ pub struct Handler<H, T> {
 }
 
 /// The last argument, or what is needed to extract it once the key is won.
+#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
 enum Last<T> {
     Extracted(T),
     Deferred(Guarded<T>),

@@ -11,7 +11,8 @@ use axum::http::Method;
 use axum::http::request::Parts;
 use parking_lot::Mutex;
 
-use crate::engine::{Lease, Verdict};
+use crate::engine::{Lease, Monitor, Verdict};
+use crate::observe::Outcome;
 
 /// The layer's claim on a request, as an extension.
 #[derive(Debug, Clone)]
@@ -50,11 +51,18 @@ impl Handover {
 
 /// The layer's own end of a [`Handover`]. The claim ends with it, even if a copy of the request's
 /// extensions lives on somewhere.
-pub(super) struct Offer(pub(super) Handover);
+pub(super) struct Offer<'a> {
+    pub(super) handover: &'a Handover,
+    pub(super) monitor: &'a Monitor,
+    pub(super) outcome: Outcome,
+}
 
-impl Drop for Offer {
+impl Drop for Offer<'_> {
     fn drop(&mut self) {
-        drop(self.0.take());
+        // Only interrupted work leaves its claim here.
+        if self.handover.take().is_some() {
+            self.monitor.count(self.outcome);
+        }
     }
 }
 

@@ -198,12 +198,13 @@ where
 
     let handover = Handover::new(lease, config.annotated.clone());
     head.extensions.insert(handover.clone());
-    let offer = Offer(handover.clone());
+    let offered = handover.clone();
     let context = Context { once: guard.once.clone(), id: Some(id) };
     let work = async move {
+        let offer = Offer { handover: &offered, monitor: &guard.once.engine().monitor, outcome };
         let result = inner.call(Request::from_parts(head, body.into_body())).await.map(IntoResponse::into_response);
-        let Some(lease) = offer.0.take() else { return result };
-        let mut tally = Tally::new(&guard.once.engine().monitor, Some(outcome));
+        let Some(lease) = offer.handover.take() else { return result };
+        let mut tally = Tally::new(offer.monitor, Some(outcome));
         match result {
             Ok(response) => Ok(guard.record(lease, response, &mut tally).await),
             Err(error) => {

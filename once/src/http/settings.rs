@@ -22,7 +22,7 @@ pub enum OnOversize {
     Reject,
 }
 
-type Hook<F> = Option<Box<F>>;
+type Hook<Input, Output> = Box<dyn Fn(&Input) -> Output + Send + Sync>;
 
 pub(crate) struct Settings {
     pub(crate) header: HeaderName,
@@ -35,10 +35,10 @@ pub(crate) struct Settings {
     pub(crate) on_oversize: OnOversize,
     pub(crate) retry_after: Duration,
     pub(crate) detached_limit: Duration,
-    pub(crate) scope: Hook<dyn Fn(&Parts) -> Option<String> + Send + Sync>,
-    pub(crate) store_if: Box<dyn Fn(&Response) -> bool + Send + Sync>,
-    pub(crate) replay_header_if: Box<dyn Fn(&HeaderName) -> bool + Send + Sync>,
-    pub(crate) on_rejection: Hook<dyn Fn(&Rejection) -> Response + Send + Sync>,
+    pub(crate) scope: Option<Hook<Parts, Option<String>>>,
+    pub(crate) store_if: Hook<Response, bool>,
+    pub(crate) replay_header_if: Hook<HeaderName, bool>,
+    pub(crate) on_rejection: Option<Hook<Rejection, Response>>,
     /// A setter's complaint, kept for `build`.
     pub(crate) fault: Option<ConfigError>,
 }

@@ -47,7 +47,7 @@ pub enum Event {
     /// A store call returned or timed out.
     #[non_exhaustive]
     StoreCall {
-        /// The [`Store`](crate::store::Store) method, or `"commit"`.
+        /// The [`Store`](crate::store::Store) method, or a transaction's `"begin"` or `"commit"`.
         operation: &'static str,
         /// How long it took.
         elapsed: Duration,

@@ -1,6 +1,8 @@
 //! Exactly once: the work's writes and its record in one database transaction.
 
 #[cfg(feature = "__sql")]
+mod open;
+#[cfg(feature = "__sql")]
 mod ticket;
 
 use crate::engine::Ticket;

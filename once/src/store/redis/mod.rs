@@ -1,0 +1,149 @@
+//! The Redis store.
+
+mod scripts;
+mod value;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig};
+use redis::io::tcp::TcpSettings;
+use redis::{Client, IntoConnectionInfo, RedisError};
+
+use super::{Claim, ClaimOutcome, Entry, Store, StoreError, millis};
+use crate::{OnInterrupt, RecordId};
+
+/// The default of `proto-max-bulk-len`. Past it, the server drops the connection.
+const MAX_VALUE: usize = 512 << 20;
+
+/// Keeps records in Redis 7 or later, or Valkey; on one server or a Cluster.
+///
+/// Run the server with `maxmemory-policy noeviction`. Any other policy, a restart without
+/// persistence, or a failover can lose records, and **a lost key runs again**.
+///
+/// ```no_run
+/// use once::{Once, store::RedisStore};
+///
+/// # async fn start() -> Result<(), once::BoxError> {
+/// let store = RedisStore::connect("redis://127.0.0.1/2").await?.prefix("shop:once:");
+/// Once::builder().store(store).build()?.install()?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct RedisStore<C = ConnectionManager> {
+    connection: C,
+    renewals: C,
+    prefix: Arc<str>,
+}
+
+impl RedisStore {
+    /// Connects to one server, and reconnects whenever it must. The URL's path is the database.
+    ///
+    /// # Errors
+    /// If the URL is malformed, or the server cannot be reached now.
+    pub async fn connect(url: &str) -> Result<Self, StoreError> {
+        let tcp = TcpSettings::default().set_nodelay(true);
+        // Without this, a peer that vanishes holds the connection for a quarter of an hour.
+        #[cfg(target_os = "linux")]
+        let tcp = tcp.set_user_timeout(Duration::from_secs(15));
+        let client =
+            Client::open(url.into_connection_info().map_err(failure)?.set_tcp_settings(tcp)).map_err(failure)?;
+        // `store_timeout` is the one deadline, and a long back-off would outlast the outage.
+        let config = ConnectionManagerConfig::new()
+            .set_response_timeout(None)
+            .set_connection_timeout(Some(Duration::from_secs(5)))
+            .set_max_delay(Duration::from_millis(250));
+        let connection = ConnectionManager::new_with_config(client.clone(), config.clone()).await.map_err(failure)?;
+        // Opened by the first renewal, so it is driven by the thread that renews.
+        let renewals = ConnectionManager::new_lazy_with_config(client, config).map_err(failure)?;
+        Ok(Self { renewals, ..Self::new(connection) })
+    }
+}
+
+impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
+    /// Uses a connection that you already have, such as a `ClusterConnection`.
+    ///
+    /// It should reconnect by itself, and must not read from replicas. Renewals share it, so they
+    /// stop while the runtime that opened it is blocked.
+    pub fn new(connection: C) -> Self {
+        Self { renewals: connection.clone(), connection, prefix: "once:".into() }
+    }
+
+    /// What every key starts with; `once:` by default. The record's id follows, in hex.
+    #[must_use]
+    pub fn prefix(mut self, prefix: &str) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    fn key(&self, id: &RecordId) -> Vec<u8> {
+        [self.prefix.as_bytes(), hex::encode(id.as_bytes()).as_bytes()].concat()
+    }
+}
+
+impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> {
+    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+        let (key, running, retention) = (self.key(&claim.id), value::running(claim), millis(claim.retention()));
+        let mut set = redis::Cmd::with_capacity(7, 256);
+        set.arg("SET").arg(&key).arg(&running).arg("NX").arg("GET").arg("PX").arg(retention);
+        let found = match set.query_async(&mut self.connection.clone()).await {
+            Ok(Some(found)) => found,
+            Ok(None) => return Ok(ClaimOutcome::Acquired),
+            // A full server refuses every `SET`, but the keys that it has must still replay.
+            Err(error) if error.code() == Some("OOM") => {
+                let outcome = self.lookup(&claim.id).await?.map(|entry| claim.judge(entry));
+                return outcome.filter(|outcome| *outcome != ClaimOutcome::TakenOver).ok_or_else(|| failure(error));
+            }
+            Err(error) => return Err(failure(error)),
+        };
+        match claim.judge(value::decode(found, i64::MAX)?) {
+            ClaimOutcome::InProgress => {}
+            outcome => return Ok(outcome),
+        }
+        // Only now does it matter whether the owner's lease is live.
+        let arguments = (running, retention, claim.on_interrupt == OnInterrupt::Retry);
+        let found = scripts::CLAIM.run(self.connection.clone(), &key, arguments).await.map_err(failure)?;
+        Ok(entry(found)?.map_or(ClaimOutcome::Acquired, |entry| claim.judge(entry)))
+    }
+
+    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
+        let arguments = (value::running_head(claim), millis(claim.retention()));
+        scripts::RENEW.run(self.renewals.clone(), &self.key(&claim.id), arguments).await.map_err(failure)
+    }
+
+    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
+        if record.len() > MAX_VALUE - value::HEAD {
+            return Err(StoreError::too_large("Redis holds at most 512 MiB in a value"));
+        }
+        let arguments = (value::running_head(claim), value::completed(claim, record), millis(claim.ttl));
+        scripts::COMPLETE.run(self.connection.clone(), &self.key(&claim.id), arguments).await.map_err(failure)
+    }
+
+    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
+        let head = value::running_head(claim);
+        scripts::RELEASE.run(self.connection.clone(), &self.key(&claim.id), head).await.map_err(failure)
+    }
+
+    async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
+        entry(scripts::LOOKUP.run(self.connection.clone(), &self.key(id), None::<&str>).await.map_err(failure)?)
+    }
+
+    async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
+        redis::Cmd::del(self.key(id)).query_async(&mut self.connection.clone()).await.map_err(failure)
+    }
+}
+
+impl<C> fmt::Debug for RedisStore<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedisStore").field("prefix", &self.prefix).finish_non_exhaustive()
+    }
+}
+
+fn entry((found, millis_left): (Option<Vec<u8>>, i64)) -> Result<Option<Entry>, StoreError> {
+    found.map(|found| value::decode(found, millis_left)).transpose()
+}
+
+fn failure(error: RedisError) -> StoreError {
+    if error.code() == Some("WRONGTYPE") { StoreError::corrupt(error) } else { StoreError::new(error) }
+}

@@ -1,0 +1,69 @@
+//! The steps that need a read and a write in one, as Lua. Each touches one key, so Cluster works.
+
+use std::sync::LazyLock;
+
+use redis::aio::ConnectionLike;
+use redis::{ErrorKind, FromRedisValue, RedisResult, ServerErrorKind, ToRedisArgs};
+
+pub(super) struct Script {
+    source: &'static str,
+    hash: LazyLock<String>,
+}
+
+macro_rules! script {
+    ($source:literal) => {
+        Script { source: $source, hash: LazyLock::new(|| redis::Script::new($source).get_hash().to_owned()) }
+    };
+}
+
+/// Arguments: the running value, its retention, whether to take over. Returns what it found.
+pub(super) static CLAIM: Script = script!(
+    "local value, left = redis.call('GET', KEYS[1]), redis.call('PTTL', KEYS[1])
+    local takes_over = value and ARGV[3] == '1' and value:sub(1, 34) == ARGV[1]:sub(1, 34)
+        and left <= (tonumber(value:sub(51)) or -2)
+    if not value or takes_over then redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]) end
+    return {value, left}"
+);
+
+/// Arguments: the running head, the retention.
+pub(super) static RENEW: Script = script!(
+    "if redis.call('GETRANGE', KEYS[1], 0, 49) ~= ARGV[1] then return 0 end
+    return redis.call('PEXPIRE', KEYS[1], ARGV[2])"
+);
+
+/// Arguments: the running head, the completed value, the TTL.
+pub(super) static COMPLETE: Script = script!(
+    "local head = redis.call('GETRANGE', KEYS[1], '0', '49')
+    if head ~= ARGV[1] then return head == ARGV[2]:sub(1, 50) and 1 or 0 end
+    redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
+    return 1"
+);
+
+/// Argument: the running head.
+pub(super) static RELEASE: Script =
+    script!("if redis.call('GETRANGE', KEYS[1], 0, 49) == ARGV[1] then redis.call('DEL', KEYS[1]) end");
+
+pub(super) static LOOKUP: Script = script!("return {redis.call('GET', KEYS[1]), redis.call('PTTL', KEYS[1])}");
+
+impl Script {
+    /// Runs by hash, and by source if the server has forgotten it. `redis::Script` would load it
+    /// on every node of a Cluster, and so fail while any one of them is down.
+    pub(super) async fn run<T: FromRedisValue>(
+        &self,
+        mut connection: impl ConnectionLike,
+        key: &[u8],
+        arguments: impl ToRedisArgs,
+    ) -> RedisResult<T> {
+        let command = |name, script: &str| {
+            let mut command = redis::Cmd::with_capacity(8, 512);
+            command.arg(name).arg(script).arg("1").arg(key).arg(&arguments);
+            command
+        };
+        match command("EVALSHA", &self.hash).query_async(&mut connection).await {
+            Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
+                command("EVAL", self.source).query_async(&mut connection).await
+            }
+            result => result,
+        }
+    }
+}

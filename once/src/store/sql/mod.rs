@@ -1,0 +1,154 @@
+//! The SQL stores: one table and one set of steps, in three dialects.
+
+pub(crate) mod dialect;
+mod leases;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgres")]
+mod postgres;
+pub(crate) mod session;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+mod statements;
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use sqlx::{Database, Pool};
+
+use self::dialect::Dialect;
+use self::session::{Session, failure};
+use self::statements::Statements;
+use super::StoreError;
+use crate::{ConfigError, RecordId};
+
+/// Leaves room for the index's suffix within PostgreSQL's 63 bytes.
+const MAX_TABLE_NAME: usize = 48;
+
+/// Keeps records in PostgreSQL.
+///
+/// ```no_run
+/// use once::{Once, store::PostgresStore};
+///
+/// # async fn start() -> Result<(), once::BoxError> {
+/// let store = PostgresStore::new(sqlx::PgPool::connect("postgres://localhost/shop").await?);
+/// store.migrate().await?;
+/// Once::builder().store(store).build()?.install()?;
+/// # Ok(()) }
+/// ```
+#[cfg(feature = "postgres")]
+pub type PostgresStore = SqlStore<sqlx::Postgres>;
+
+/// Keeps records in SQLite.
+///
+/// ```
+/// use once::{Once, store::SqliteStore};
+///
+/// # #[tokio::main] async fn main() -> Result<(), once::BoxError> {
+/// let store = SqliteStore::new(sqlx::SqlitePool::connect("sqlite::memory:").await?);
+/// store.migrate().await?;
+/// Once::builder().store(store).build()?.install()?;
+/// # Ok(()) }
+/// ```
+#[cfg(feature = "sqlite")]
+pub type SqliteStore = SqlStore<sqlx::Sqlite>;
+
+/// Keeps records in MySQL or MariaDB.
+#[cfg(feature = "mysql")]
+pub type MySqlStore = SqlStore<sqlx::MySql>;
+
+/// Keeps records in one table, through your sqlx pool. Use it by one of its aliases:
+/// `PostgresStore`, `SqliteStore` or `MySqlStore`.
+///
+/// Call [`migrate`](Self::migrate) at start-up, and [`Once::sweep_every`](crate::Once::sweep_every)
+/// to delete expired rows. Renewals use up to two connections beside the pool, so that they do not
+/// wait behind handlers; they are opened only when work outlasts a third of its lease.
+pub struct SqlStore<DB: Database> {
+    pool: Pool<DB>,
+    statements: Arc<Statements>,
+    pub(crate) local: Arc<Local<DB>>,
+}
+
+/// What a store's clones share within their process.
+pub(crate) struct Local<DB: Database> {
+    renewals: OnceLock<Pool<DB>>,
+    /// Keys in an open transaction, whose duplicates need no connection to be refused.
+    pub(crate) running: Mutex<HashSet<RecordId>>,
+    /// Gives transactions their turns in order where the database has one writer.
+    pub(crate) writer: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl<DB: Dialect> SqlStore<DB> {
+    /// A store in the table `once_records`.
+    pub fn new(pool: Pool<DB>) -> Self {
+        Self::with(pool, Statements::new::<DB>("once_records", true))
+    }
+
+    fn with(pool: Pool<DB>, statements: Statements) -> Self {
+        let local = Local { renewals: OnceLock::new(), running: Mutex::default(), writer: Arc::default() };
+        Self { pool, statements: Arc::new(statements), local: Arc::new(local) }
+    }
+
+    /// Uses another table.
+    ///
+    /// # Errors
+    /// Unless the name is 1 to 48 lower-case letters, digits and underscores, and starts with a letter.
+    pub fn table(self, name: &str) -> Result<Self, ConfigError> {
+        let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+        if !(is_plain && name.len() <= MAX_TABLE_NAME && name.starts_with(char::is_lowercase)) {
+            let problem = format!("{name:?} must be 1 to {MAX_TABLE_NAME} of a-z, 0-9 and _, and start with a letter");
+            return Err(ConfigError::new("table", problem));
+        }
+        Ok(Self::with(self.pool, Statements::new::<DB>(name, self.statements.prepared)))
+    }
+
+    /// The statements that create the table and its index, for your own migrations.
+    pub fn schema(&self) -> String {
+        DB::schema(&self.statements.table)
+    }
+
+    /// Creates the table if it is missing. Many instances can call this at once, and none needs
+    /// the right to create tables once it exists.
+    ///
+    /// # Errors
+    /// If the database refuses, or has a table of this name with other columns.
+    pub async fn migrate(&self) -> Result<(), StoreError> {
+        let probe = RecordId::from_bytes([0; 32]);
+        let mut session = self.session().await?;
+        if session.lookup(&probe).await.is_err() {
+            DB::create(&mut session.connection, self.schema()).await.map_err(failure)?;
+            session.lookup(&probe).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn session(&self) -> Result<Session<DB>, StoreError> {
+        Session::open(&self.pool, &self.statements).await
+    }
+}
+
+#[cfg(feature = "postgres")]
+impl PostgresStore {
+    /// Whether the store prepares its statements, as it does by default.
+    ///
+    /// Turn it off behind a transaction-mode pooler that does not track them, such as PgBouncer
+    /// before 1.21 or without `max_prepared_statements`.
+    #[must_use]
+    pub fn prepared_statements(self, prepared: bool) -> Self {
+        Self::with(self.pool, Statements::new::<sqlx::Postgres>(&self.statements.table, prepared))
+    }
+}
+
+impl<DB: Database> Clone for SqlStore<DB> {
+    fn clone(&self) -> Self {
+        Self { pool: self.pool.clone(), statements: self.statements.clone(), local: self.local.clone() }
+    }
+}
+
+impl<DB: Database> fmt::Debug for SqlStore<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SqlStore").field("database", &DB::NAME).field("table", &self.statements.table).finish()
+    }
+}

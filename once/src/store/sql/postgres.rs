@@ -1,0 +1,91 @@
+//! PostgreSQL's dialect.
+
+use sqlx::postgres::PgTransactionManager;
+use sqlx::{PgConnection, Postgres, Row};
+use sqlx_core::transaction::TransactionManager;
+
+use super::dialect::{Begun, Dialect, Driver, SAVEPOINT, driver, level, trusted};
+use super::session::bytes;
+use super::statements::Statements;
+use crate::identity::Framed;
+use crate::{Isolation, RecordId};
+
+/// The advisory lock that migrations take turns at: "once" in ASCII.
+const MIGRATION_LOCK: i64 = 0x6f6e_6365;
+
+driver!(Postgres);
+
+impl Dialect for Postgres {
+    const NOW: &'static str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
+
+    fn placeholder(position: usize) -> String {
+        format!("${position}")
+    }
+
+    fn bytes_literal(hex: &str) -> String {
+        format!(r"E'\\x{hex}'::bytea")
+    }
+
+    fn schema(table: &str) -> String {
+        format!(
+            r#"CREATE TABLE IF NOT EXISTS "{table}" (
+    id BYTEA PRIMARY KEY,
+    fingerprint BYTEA NOT NULL,
+    owner BYTEA NOT NULL,
+    lease_until BIGINT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    record BYTEA
+);
+CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
+"#
+        )
+    }
+
+    async fn create(connection: &mut PgConnection, schema: String) -> sqlx::Result<()> {
+        // `IF NOT EXISTS` alone fails when two sessions race. One message is one transaction.
+        Self::execute(connection, trusted(format!("SELECT pg_advisory_xact_lock({MIGRATION_LOCK}); {schema}")), &[])
+            .await
+            .map(drop)
+    }
+
+    fn lookup_or_insert(table: &str, lookup: &str, row: &str, columns: &str) -> Option<String> {
+        // A replay only reads: the upsert would lock its row even when it changes nothing.
+        // No table name starts with an underscore, so these cannot hide it.
+        Some(format!(
+            "WITH _found AS ({lookup}), _won AS (INSERT INTO {table} AS _old {row} WHERE NOT EXISTS (SELECT FROM _found) \
+             ON CONFLICT (id) DO UPDATE SET fingerprint = excluded.fingerprint, owner = excluded.owner, \
+             lease_until = excluded.lease_until, expires_at = excluded.expires_at, record = NULL \
+             WHERE _old.expires_at <= {now} RETURNING {columns}) \
+             SELECT * FROM _found UNION ALL SELECT * FROM _won",
+            now = Self::NOW
+        ))
+    }
+
+    fn sweep(table: &str, batch: &str) -> String {
+        format!(
+            "DELETE FROM {table} WHERE id = ANY (ARRAY (SELECT id FROM {table} WHERE {batch} FOR UPDATE SKIP LOCKED))"
+        )
+    }
+
+    async fn begin(
+        connection: &mut PgConnection,
+        statements: &Statements,
+        id: Option<&RecordId>,
+        isolation: Option<Isolation>,
+    ) -> sqlx::Result<Begun> {
+        let begin = format!("BEGIN {}", isolation.map_or("", level));
+        let Some(id) = id else {
+            PgTransactionManager::begin(connection, Some(trusted(format!("{begin}; {SAVEPOINT}")))).await?;
+            return Ok(Begun::KEYLESS);
+        };
+        PgTransactionManager::begin(connection, Some(trusted(begin))).await?;
+        // The lookup is a later statement, so that it sees what the lock's last holder committed.
+        let digest = Framed::default().field(&statements.table).fixed(*id.as_bytes()).finish();
+        let lock = i64::from_be_bytes(std::array::from_fn(|at| digest[at]));
+        let lookup = statements.lookup.inlined::<Self>(&[bytes(id.as_bytes())]);
+        let sql = format!("SELECT pg_try_advisory_xact_lock('{lock}'::bigint); {lookup}; {SAVEPOINT}");
+        let rows = Self::fetch(connection, trusted(sql), &[]).await?;
+        let locked = rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)?;
+        Ok(Begun { locked, row: rows.get(1).map(Self::decode).transpose()? })
+    }
+}
