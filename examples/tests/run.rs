@@ -1,0 +1,107 @@
+//! Runs every example, and checks that it does what its hint says.
+
+use std::net::SocketAddr;
+use std::process::Command;
+
+use once_rig::{Kind, Process, Server, post};
+use serde_json::json;
+
+fn start(program: &str, argument: Option<&str>, directory: &std::path::Path) -> (Process, SocketAddr) {
+    Process::serve(Command::new(program).args(argument).env("PORT", "0").current_dir(directory))
+}
+
+macro_rules! example {
+    ($name:literal) => {
+        start(env!(concat!("CARGO_BIN_EXE_", $name)), None, ".".as_ref())
+    };
+}
+
+#[tokio::test]
+async fn payments() {
+    let (_server, address) = example!("payments");
+    let pay = |key, amount| post("/charges").key(key).json(json!({ "amount": amount })).to(address);
+    pay("one", 100).await.assert_ran(r#"{"id":1,"amount":100}"#);
+    pay("one", 100).await.assert_replay(r#"{"id":1,"amount":100}"#);
+    pay("one", 999).await.assert_problem(422, "idempotency_key_conflict");
+    pay("two", 100).await.assert_ran(r#"{"id":2,"amount":100}"#);
+}
+
+#[test]
+fn worker() {
+    let output = String::from_utf8(Command::new(env!("CARGO_BIN_EXE_worker")).output().unwrap().stdout).unwrap();
+    let acknowledged: Vec<_> = output.lines().filter(|line| line.contains("acknowledged")).collect();
+    assert_eq!((output.matches("collects").count(), &acknowledged[..2]), (2, &acknowledged[2..]));
+}
+
+#[tokio::test]
+async fn streaming() {
+    let (_server, address) = example!("streaming");
+    let call = |path| post(path).key(path).to(address);
+    let export = call("/exports").await;
+    call("/exports").await.assert_replay(export.text());
+    let (one, other) = tokio::join!(call("/events"), call("/events"));
+    assert!(one.text().starts_with("data: 1,") && other.text().starts_with("data: 1,") && one.body != other.body);
+}
+
+#[tokio::test]
+async fn webhooks() {
+    let (_server, address) = example!("webhooks");
+    let push = || post("/push").header("X-GitHub-Delivery", "d").to(address);
+    let first = push().await;
+    push().await.assert_replay(first.text());
+
+    let bill =
+        |attempt| post("/billing").json(json!({ "id": "evt_1", "invoice": "in_7", "attempt": attempt })).to(address);
+    let first = bill(1).await;
+    assert!(first.text().starts_with("sent receipt") && bill(2).await.body == first.body);
+}
+
+#[tokio::test]
+async fn envelope() {
+    let (_server, address) = example!("envelope");
+    assert_eq!(post("/reports/3").to(address).await.json()["error"]["code"], "IDEMPOTENCY_KEY_MISSING");
+    post("/reports/3").key("a").to(address).await;
+    assert_eq!(post("/reports/3").key("a").to(address).await.headers["x-idempotent-replayed"], "true");
+    assert_eq!(
+        post("/reports/999").key("b").to(address).await.json()["error"]["code"],
+        "IDEMPOTENCY_RESPONSE_TOO_LARGE"
+    );
+}
+
+async fn cluster(kind: Kind) {
+    let store = Server::start(kind).await;
+    let [one, other] = [(); 2].map(|()| start(env!("CARGO_BIN_EXE_cluster"), Some(&store.url()), ".".as_ref()));
+    let first = post("/orders").key("k").to(one.1).await;
+    post("/orders").key("k").to(other.1).await.assert_replay(first.text());
+}
+
+async fn ledger(url: Option<&str>) {
+    let (directory, mut receipts) = (tempfile::tempdir().unwrap(), Vec::new());
+    for _restart in 0..2 {
+        let (_server, address) = start(env!("CARGO_BIN_EXE_ledger"), url, directory.path());
+        let send = |key, to| {
+            post("/transfers").key(key).json(json!({ "from": "checking", "to": to, "amount": 100 })).to(address)
+        };
+        receipts.push(send("one", "savings").await.json());
+        assert_eq!(send("two", "nowhere").await.status, 404);
+        assert_eq!(
+            post("/accounts").method("GET").to(address).await.json(),
+            json!({ "checking": 900, "savings": 100 })
+        );
+    }
+    assert_eq!(receipts[0], receipts[1]);
+}
+
+#[tokio::test]
+async fn cluster_and_ledger_on_sqlite() {
+    cluster(Kind::Sqlite).await;
+    ledger(None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn cluster_and_ledger_on_servers() {
+    cluster(Kind::Redis).await;
+    cluster(Kind::Postgres).await;
+    ledger(Some(&Server::start(Kind::Postgres).await.url())).await;
+}

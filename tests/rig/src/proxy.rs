@@ -1,0 +1,96 @@
+//! A TCP proxy that fails on request.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, JoinSet};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Link {
+    Up,
+    Stalled,
+    Cut,
+}
+
+/// What a request contains if its reply is to be lost.
+type Trap = Arc<Mutex<Option<Vec<u8>>>>;
+
+#[derive(Debug)]
+pub struct Proxy {
+    pub address: SocketAddr,
+    link: watch::Sender<Link>,
+    trap: Trap,
+    task: JoinHandle<()>,
+}
+
+impl Proxy {
+    pub async fn to(upstream: SocketAddr) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, (link, watched), trap) =
+            (listener.local_addr().unwrap(), watch::channel(Link::Up), Trap::default());
+        let shared = trap.clone();
+        let task = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                connections.spawn(relay(client, upstream, watched.clone(), shared.clone()));
+            }
+        });
+        Self { address, link, trap, task }
+    }
+
+    /// Holds all bytes back, and delivers them after `heal`.
+    pub fn stall(&self) {
+        self.link.send_replace(Link::Stalled);
+    }
+
+    /// Closes every connection, and each new one, until `heal`.
+    pub fn cut(&self) {
+        self.link.send_replace(Link::Cut);
+    }
+
+    pub fn heal(&self) {
+        self.link.send_replace(Link::Up);
+    }
+
+    /// Delivers the next request that contains `marker`, and hangs up in place of its reply.
+    pub fn lose_reply_to(&self, marker: &[u8]) {
+        *self.trap.lock().unwrap() = Some(marker.to_vec());
+    }
+
+    /// Whether `lose_reply_to` is still waiting for its request.
+    pub fn is_armed(&self) -> bool {
+        self.trap.lock().unwrap().is_some()
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn relay(mut client: TcpStream, upstream: SocketAddr, mut link: watch::Receiver<Link>, trap: Trap) -> Option<()> {
+    let mut server = TcpStream::connect(upstream).await.ok()?;
+    client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
+    let (mut request, mut reply, mut doomed) = (vec![0; 1 << 16], vec![0; 1 << 16], false);
+    loop {
+        if *link.wait_for(|link| *link != Link::Stalled).await.ok()? == Link::Cut {
+            return None;
+        }
+        tokio::select! {
+            biased;
+            _ = link.changed() => {}
+            read = client.read(&mut request) => {
+                let bytes = &request[..read.ok().filter(|read| *read > 0)?];
+                doomed |= trap.lock().unwrap().take_if(|marker| bytes.windows(marker.len()).any(|part| part == *marker)).is_some();
+                server.write_all(bytes).await.ok()?;
+            }
+            read = server.read(&mut reply) => {
+                client.write_all(&reply[..read.ok().filter(|read| *read > 0 && !doomed)?]).await.ok()?;
+            }
+        }
+    }
+}

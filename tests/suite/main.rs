@@ -1,0 +1,20 @@
+//! The black-box tests. They share one binary, to link once, so none uses the process's own `Once`.
+
+mod clients;
+mod functions;
+mod http;
+mod memory_store;
+mod model;
+mod openapi;
+mod pair;
+mod stores;
+mod telemetry;
+mod transactions;
+
+use std::time::Duration;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+const fn millis(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}

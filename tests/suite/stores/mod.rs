@@ -1,0 +1,5 @@
+mod contract;
+mod faults;
+mod golden;
+mod redis;
+mod sql;

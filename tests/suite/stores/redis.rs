@@ -1,0 +1,48 @@
+//! What is particular to Redis.
+
+use once::store::RedisStore;
+use once::{Error, Once};
+use once_tests::{Kind, Server, Work, on_stores};
+
+on_stores! {
+    prefixes_and_databases_keep_keys_apart: redis;
+    a_claim_and_a_replay_are_one_command_each: redis;
+    a_full_server_refuses_new_keys_before_they_run: redis;
+}
+
+async fn call(store: RedisStore, key: &str, work: &Work) -> Result<usize, Error> {
+    Once::builder().store(store).build()?.operation("op").execute(key, &(), async || Ok(work.run().await)).await
+}
+
+async fn prefixes_and_databases_keep_keys_apart(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    for (database, prefix, run) in [("", "a b:", 1), ("", "c:", 2), ("/3", "c:", 3), ("/0", "a b:", 1)] {
+        let store = RedisStore::connect(&(server.url() + database)).await.unwrap().prefix(prefix);
+        assert_eq!(call(store, "k", &work).await.unwrap(), run);
+    }
+    let own = redis::Client::open(server.url()).unwrap().get_multiplexed_async_connection().await.unwrap();
+    let once = Once::builder().store(RedisStore::new(own).prefix("c:")).build().unwrap();
+    assert_eq!(once.operation("op").execute("k", &(), async || Ok::<_, Error>(0)).await.unwrap(), 2);
+}
+
+async fn a_claim_and_a_replay_are_one_command_each(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let store = RedisStore::connect(&server.url()).await.unwrap();
+    call(store.clone(), "loads the script", &work).await.unwrap();
+    server.tell_redis("CONFIG RESETSTAT").await;
+    for _ in 0..2 {
+        call(store.clone(), "k", &work).await.unwrap();
+    }
+    // The third `SET` is within the one script, which completes.
+    let stats = server.tell_redis("INFO commandstats").await.concat();
+    assert!(stats.contains("cmdstat_set:calls=3,") && stats.contains("cmdstat_evalsha:calls=1,"), "{stats}");
+}
+
+async fn a_full_server_refuses_new_keys_before_they_run(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let store = RedisStore::connect(&server.url()).await.unwrap();
+    call(store.clone(), "old", &work).await.unwrap();
+    server.tell_redis("CONFIG SET maxmemory 1").await;
+    assert!(matches!(call(store.clone(), "new", &work).await, Err(Error::Store(_))));
+    assert_eq!((call(store, "old", &work).await.unwrap(), work.runs()), (1, 1));
+}

@@ -1,0 +1,146 @@
+//! Metrics and logs.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::response::IntoResponse;
+use axum::{Router, routing};
+use once::observe::OpenTelemetry;
+use once::store::{Claim, MemoryStore, Store};
+use once::{Fingerprint, IdempotencyLayer, OnInterrupt, Once, OnceBuilder};
+use once_tests::{Fault, Faulty, Front, Work, post};
+use opentelemetry::metrics::MeterProvider;
+use opentelemetry_sdk::metrics::data::{AggregatedMetrics, MetricData};
+use opentelemetry_sdk::metrics::{InMemoryMetricExporter, SdkMeterProvider};
+use tracing::instrument::WithSubscriber;
+
+use crate::HOUR;
+
+/// Causes every outcome.
+async fn exercise(builder: impl Fn() -> OnceBuilder) {
+    let (store, work) = (Faulty::default(), Work::held());
+    let slow = work.clone();
+    let handler = async move |request: Request| match request.uri().path() {
+        "/slow" => slow.answer().await.into_response(),
+        "/large" => "too large to keep".into_response(),
+        "/events" => [("content-type", "text/event-stream")].into_response(),
+        "/panic" => std::panic::resume_unwind(Box::new(())),
+        _ => ().into_response(),
+    };
+    let guard = |builder: OnceBuilder| {
+        let once = builder.build().unwrap();
+        (Router::new().fallback(routing::any(handler.clone())).layer(IdempotencyLayer::new(once.clone())), once)
+    };
+    let strict =
+        builder().store(store.clone()).require_key(true).max_body(8).max_response(8).on_interrupt(OnInterrupt::Hold);
+    let (app, once) = guard(strict.scope(|head| head.headers.contains_key("x-nobody").then_some("")));
+
+    let first = post("/slow").key("slow").spawn(&app);
+    work.started(1).await;
+    post("/slow").key("slow").to(&app).await;
+    work.open();
+    first.await.unwrap();
+    for path in ["/slow", "/large", "/large", "/events", "/events", "/panic", "/panic"] {
+        let _ = post(path).key(&path[1..]).spawn(&app).await;
+        once.drain().await;
+    }
+    let fingerprint = Fingerprint::of_request(&"POST".parse().unwrap(), &"/".parse().unwrap(), None, b"");
+    let corrupt = Claim::new(Front::Layer.id("corrupt"), fingerprint, HOUR, HOUR);
+    store.claim(&corrupt).await.and(store.complete(&corrupt, b"?").await).unwrap();
+    let broken = Body::from_stream(futures_util::stream::iter([Err::<&str, _>("reset")]));
+    let calls = [
+        post("/").method("GET"),
+        post("/"),
+        post("/").key(""),
+        post("/").key("slow"),
+        post("/").key("corrupt"),
+        post("/").key("k").header("x-nobody", "1"),
+        post("/").key("k").body("over the limit"),
+        post("/").key("k").body(broken),
+    ];
+    for call in calls {
+        call.to(&app).await;
+    }
+    store.fail("claim", Fault::Refuse);
+    post("/").key("k").to(&app).await;
+    post("/").key("k").to(&guard(builder().store(store).fail_open(true)).0).await;
+    post("/").key("k").to(&guard(builder().store(MemoryStore::new())).0).await;
+    once.operation("").execute("k", &(), async || Ok::<_, once::Error>(())).await.unwrap_err();
+}
+
+#[tokio::test]
+async fn the_opentelemetry_exporter_gets_every_outcomes_count() {
+    let exporter = InMemoryMetricExporter::default();
+    let provider = SdkMeterProvider::builder().with_periodic_exporter(exporter.clone()).build();
+    exercise(|| Once::builder().observer(OpenTelemetry::new(&provider.meter("test")))).await;
+    provider.force_flush().unwrap();
+
+    let mut found = BTreeMap::new();
+    let exported = exporter.get_finished_metrics().unwrap();
+    for metric in exported.last().unwrap().scope_metrics().flat_map(|scope| scope.metrics()) {
+        match metric.data() {
+            AggregatedMetrics::U64(MetricData::Sum(sum)) => found.extend(sum.data_points().map(|point| {
+                let attribute = point.attributes().next().unwrap();
+                (format!("{} {}={}", metric.name(), attribute.key, attribute.value), point.value())
+            })),
+            AggregatedMetrics::U64(MetricData::Gauge(gauge)) => {
+                found.extend(gauge.data_points().map(|point| (metric.name().to_owned(), point.value().min(1))));
+            }
+            AggregatedMetrics::F64(MetricData::Histogram(histogram)) => {
+                found.extend(histogram.data_points().map(|point| (metric.name().to_owned(), point.count().min(1))));
+            }
+            other => panic!("{other:?}"),
+        }
+    }
+    let once_each = "replayed bypassed failed_open in_progress mismatch missing_key invalid_key invalid_scope \
+                     request_too_large request_unreadable response_too_large not_replayable outcome_unknown \
+                     store_unavailable record_unreadable misconfigured";
+    let outcomes = once_each.split(' ').map(|outcome| (outcome, 1)).chain([("acquired", 5)]);
+    let mut expected: BTreeMap<_, _> =
+        outcomes.map(|(outcome, count)| (format!("once.requests outcome={outcome}"), count)).collect();
+    expected.extend(
+        ["once.incidents kind=interrupted", "once.memory.usage", "once.store.duration"]
+            .map(|name| (name.to_owned(), 1)),
+    );
+    assert_eq!(found, expected);
+}
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl std::io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn the_log_names_an_interrupted_record_and_holds_no_secret() {
+    let log = Log::default();
+    let writer = log.clone();
+    let subscriber =
+        tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_writer(move || writer.clone()).finish();
+    // With a single subscriber, tracing would cache "disabled" from other tests' threads.
+    let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::default());
+    let app = Front::Attribute.scripted(Once::builder(), async |run, _| {
+        if run == 1 { std::panic::resume_unwind(Box::new(())) } else { "secret" }
+    });
+    let calls = async {
+        for _ in 0..3 {
+            let call = post("/").key("secret").header("authorization", "secret").body("secret").to(&app);
+            let _ = futures_util::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(call)).await;
+        }
+    };
+    calls.with_subscriber(subscriber).await;
+    let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+    assert!(
+        log.contains(&Front::Attribute.id("secret").to_string()) && log.contains("replayed") && !log.contains("secret"),
+        "{log}"
+    );
+}

@@ -1,0 +1,5 @@
+//! `transaction`: the work's writes and its record stand or fall together.
+
+mod bank;
+mod crashes;
+mod rules;

@@ -1,0 +1,35 @@
+//! An observer that tests can read and wait on.
+
+use once::observe::{Event, Observer};
+use tokio::sync::watch;
+
+use crate::PATIENCE;
+
+/// The names of outcomes, incidents and store operations, in order.
+#[derive(Debug, Clone, Default)]
+pub struct Events(watch::Sender<Vec<&'static str>>);
+
+impl Observer for Events {
+    fn observe(&self, event: &Event) {
+        let name = match event {
+            Event::Request { outcome, .. } => outcome.as_str(),
+            Event::Incident { kind, .. } => kind.as_str(),
+            Event::StoreCall { operation, .. } => operation,
+            _ => return,
+        };
+        self.0.send_modify(|names| names.push(name));
+    }
+}
+
+impl Events {
+    pub fn count(&self, name: &str) -> usize {
+        self.0.borrow().iter().filter(|seen| **seen == name).count()
+    }
+
+    pub async fn seen(&self, name: &str, times: usize) {
+        let mut names = self.0.subscribe();
+        let seen = names.wait_for(|names| names.iter().filter(|seen| **seen == name).count() >= times);
+        let in_time = tokio::time::timeout(PATIENCE, seen).await.is_ok();
+        assert!(in_time, "never saw {name} {times} times: {:?}", *self.0.borrow());
+    }
+}

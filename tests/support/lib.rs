@@ -1,0 +1,71 @@
+//! What the tests share.
+
+mod events;
+mod faulty;
+mod front;
+mod manual;
+mod stores;
+mod work;
+
+pub use once_rig::*;
+
+pub use self::events::Events;
+pub use self::faulty::{Fault, Faulty};
+pub use self::front::{App, Front, serve};
+pub use self::stores::{Opened, Sql};
+pub use self::work::Work;
+
+/// Property tests draw the same cases on every run.
+pub fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}
+
+/// Makes each `async fn case(front: Front)` two tests: one of the attribute, and one of the layer.
+#[macro_export]
+macro_rules! on_both_fronts {
+    ($($case:ident),* $(,)?) => {$(
+        mod $case {
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn attribute() {
+                super::$case($crate::Front::Attribute).await;
+            }
+
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn layer() {
+                super::$case($crate::Front::Layer).await;
+            }
+        }
+    )*};
+}
+
+/// Makes `async fn case(kind: Kind)` a test on each store that is named.
+#[macro_export]
+macro_rules! on_stores {
+    ($($case:ident: $($store:ident),+;)*) => {$(
+        mod $case {
+            $($crate::on_stores!(@$store $case);)+
+        }
+    )*};
+    (@redis $case:ident) => { $crate::on_stores!(@server redis Redis $case); };
+    (@cluster $case:ident) => { $crate::on_stores!(@server cluster Cluster $case); };
+    (@postgres $case:ident) => { $crate::on_stores!(@server postgres Postgres $case); };
+    (@pgbouncer $case:ident) => { $crate::on_stores!(@server pgbouncer PgBouncer $case); };
+    (@mysql $case:ident) => { $crate::on_stores!(@server mysql MySql $case); };
+    (@sqlite $case:ident) => {
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        async fn sqlite() {
+            super::$case($crate::Kind::Sqlite).await;
+        }
+    };
+    (@server $name:ident $kind:ident $case:ident) => {
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        #[ignore = "needs a server: run scripts/test-all"]
+        async fn $name() {
+            super::$case($crate::Kind::$kind).await;
+        }
+    };
+}

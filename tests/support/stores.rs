@@ -1,0 +1,104 @@
+//! Each shared store, opened from a `Server`'s URL.
+
+use std::time::Duration;
+
+use once::store::{MySqlStore, PostgresStore, RedisStore, SqliteStore};
+use once::{Once, OnceBuilder};
+use redis::cluster::ClusterClient;
+use redis::cluster_async::ClusterConnection;
+use sqlx::pool::PoolOptions;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
+use sqlx::{AnyPool, AssertSqlSafe, MySqlPool, PgPool, Row, SqlitePool};
+
+#[derive(Clone)]
+pub enum Opened {
+    Redis(RedisStore),
+    Cluster(RedisStore<ClusterConnection>),
+    Postgres(PostgresStore, PgPool),
+    MySql(MySqlStore, MySqlPool),
+    Sqlite(SqliteStore, SqlitePool),
+}
+
+/// Evaluates an expression with the store as its own type.
+#[macro_export]
+macro_rules! with_store {
+    ($opened:expr, |$store:ident| $body:expr) => {
+        match $opened.clone() {
+            $crate::Opened::Redis($store) => $body,
+            $crate::Opened::Cluster($store) => $body,
+            $crate::Opened::Postgres($store, _) => $body,
+            $crate::Opened::MySql($store, _) => $body,
+            $crate::Opened::Sqlite($store, _) => $body,
+        }
+    };
+}
+
+/// The same for a SQL store, with its pool.
+#[macro_export]
+macro_rules! with_sql {
+    ($opened:expr, |$store:pat_param, $pool:pat_param| $body:expr) => {
+        match $opened.clone() {
+            $crate::Opened::Postgres($store, $pool) => $body,
+            $crate::Opened::MySql($store, $pool) => $body,
+            $crate::Opened::Sqlite($store, $pool) => $body,
+            _ => panic!("not a SQL store"),
+        }
+    };
+}
+
+impl Opened {
+    /// Opens and migrates. A SQL store gets a pool of `connections`.
+    pub async fn new(url: &str, connections: u32) -> Self {
+        let opened = Self::unmigrated(url, connections).await;
+        if !url.contains("redis://") {
+            with_sql!(opened, |store, _| store.migrate().await.unwrap());
+        }
+        opened
+    }
+
+    pub async fn unmigrated(url: &str, connections: u32) -> Self {
+        match url.split_once("://").unwrap().0 {
+            "redis" => Self::Redis(RedisStore::connect(url).await.unwrap()),
+            "cluster+redis" => {
+                let client = ClusterClient::new([url.trim_start_matches("cluster+")]).unwrap();
+                Self::Cluster(RedisStore::new(client.get_async_connection().await.unwrap()))
+            }
+            "postgres" => {
+                let pool = PoolOptions::new().max_connections(connections).connect(url).await.unwrap();
+                Self::Postgres(PostgresStore::new(pool.clone()).prepared_statements(!url.ends_with("/pooled")), pool)
+            }
+            "mysql" => {
+                let pool = PoolOptions::new().max_connections(connections).connect(url).await.unwrap();
+                Self::MySql(MySqlStore::new(pool.clone()), pool)
+            }
+            _ => {
+                let options = url.parse::<SqliteConnectOptions>().unwrap().journal_mode(SqliteJournalMode::Wal);
+                let pool = PoolOptions::new().max_connections(connections).connect_with(options).await.unwrap();
+                Self::Sqlite(SqliteStore::new(pool.clone()), pool)
+            }
+        }
+    }
+
+    /// With a deadline that a busy test machine does not miss.
+    pub fn builder(&self) -> OnceBuilder {
+        with_store!(self, |store| Once::builder().store(store)).store_timeout(Duration::from_secs(20))
+    }
+}
+
+/// The test's own way into a database, beside the store's.
+pub struct Sql(pub AnyPool);
+
+impl Sql {
+    pub async fn connect(url: &str) -> Self {
+        sqlx::any::install_default_drivers();
+        Self(AnyPool::connect(url).await.unwrap())
+    }
+
+    pub async fn run(&self, sql: &str) {
+        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&self.0).await.unwrap();
+    }
+
+    pub async fn number(&self, sql: &str) -> i64 {
+        sqlx::raw_sql(AssertSqlSafe(sql)).fetch_one(&self.0).await.unwrap().get(0)
+    }
+}

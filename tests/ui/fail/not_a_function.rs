@@ -1,0 +1,6 @@
+use once::idempotent;
+
+#[idempotent]
+struct Charge;
+
+fn main() {}

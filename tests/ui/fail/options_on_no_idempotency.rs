@@ -1,0 +1,4 @@
+#[once::no_idempotency(ttl = "1h")]
+async fn events() {}
+
+fn main() {}

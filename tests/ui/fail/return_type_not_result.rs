@@ -1,0 +1,8 @@
+use once::idempotent;
+
+#[idempotent(key = id)]
+async fn ship(id: u8) -> u8 {
+    id
+}
+
+fn main() {}

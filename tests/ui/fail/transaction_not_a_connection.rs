@@ -1,0 +1,6 @@
+use once::idempotent;
+
+#[idempotent(transaction = _tx)]
+async fn transfer(_tx: &mut sqlx::PgPool) {}
+
+fn main() {}
