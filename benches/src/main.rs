@@ -1,0 +1,84 @@
+//! The benchmarks. Each checks how often its handler ran, and prints a Markdown table.
+
+mod arms;
+mod footprint;
+mod in_process;
+mod over_http;
+mod workload;
+
+use clap::{Parser, Subcommand};
+
+use self::arms::Arm;
+
+#[derive(Parser)]
+struct Arguments {
+    #[command(subcommand)]
+    benchmark: Option<Benchmark>,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// First calls, replays and keyless requests, in process
+    Requests,
+    /// A request's cost at a million keys against 100,000
+    Scale,
+    /// Resident bytes for each stored key
+    Memory,
+    /// Time and memory for bodies of 1 to 10 MiB
+    Bodies,
+    /// The memory store, under wrk
+    Http,
+    /// The Redis store, under wrk
+    Redis,
+    /// The PostgreSQL store, under wrk
+    Postgres,
+    /// Five minutes of steady load with a short TTL
+    Soak,
+    #[command(hide = true)]
+    Serve { arm: Arm, url: Option<String> },
+    #[command(hide = true)]
+    Fill { arm: Arm },
+    #[command(hide = true)]
+    Upload { mib: usize },
+}
+
+fn main() {
+    use Benchmark::*;
+    let all = || vec![Soak, Requests, Scale, Memory, Bodies, Http, Redis, Postgres];
+    for benchmark in Arguments::parse().benchmark.map_or_else(all, |one| vec![one]) {
+        match benchmark {
+            Requests => in_process::requests(),
+            Scale => in_process::scale(),
+            Memory => footprint::per_key(),
+            Bodies => footprint::bodies(),
+            Soak => one_thread().block_on(footprint::soak()),
+            Http => one_thread().block_on(over_http::memory()),
+            Redis => one_thread().block_on(over_http::redis()),
+            Postgres => one_thread().block_on(over_http::postgres()),
+            Serve { arm, url } => one_thread().block_on(over_http::serve(arm, url)),
+            Fill { arm } => one_thread().block_on(footprint::fill(arm)),
+            Upload { mib } => one_thread().block_on(footprint::upload(mib)),
+        }
+    }
+}
+
+fn one_thread() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// This program again, for what needs a process to itself.
+fn subprocess<'a>(arguments: impl IntoIterator<Item = &'a str>) -> std::process::Command {
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.args(arguments);
+    command
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn table(title: &str, columns: &[&str]) {
+    println!("\n{title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+}
