@@ -34,7 +34,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         options.codec.as_ref().map_or_else(|| quote!(#krate::codec::MessagePack), ToTokens::to_token_stream);
     let errors_value = match &options.store_err {
         Some(is_final) => quote!(#krate::__private::error_filter::<#output, _>(#is_final)),
-        None => quote!(#krate::__private::ReleaseErrors),
+        None => quote!(#krate::codec::ReleaseErrors),
     };
 
     // Unmet bounds are all about the return type, so that is where they are reported.

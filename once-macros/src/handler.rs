@@ -46,7 +46,9 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let span = item.output_span();
     let private_here = private_at(options, span);
     let run = quote_spanned! {generated_at(span)=>
-        #private_here::handle::<#ticket, _, _, _, _, _>(#handler, |(#(#head_names,)*), #last_name, #loan| #work).await
+        #private_here::handle::<#ticket, _, _, _, _, _>(#handler, |(#(#head_names,)*), #last_name, #loan| #work)
+            .await
+            .unwrap_or_else(::core::convert::From::from)
     };
     item.set_body(quote! {
         let #handler = #private::Handler::<(#(#head_types,)*), #last_type> {

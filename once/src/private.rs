@@ -2,10 +2,9 @@
 
 pub use crate::engine::{Lease, Options};
 pub use crate::function::attribute::{Site, call, error_filter};
-pub use crate::function::call::{KeepErrors, Prepared, ReleaseErrors};
-pub use crate::function::input::{Arguments, Text, text};
 #[cfg(feature = "axum")]
 pub use crate::http::attribute::*;
+pub use crate::identity::input::{Arguments, Text, text};
 
 /// Passes a handler through, or says which feature it needs.
 #[cfg(feature = "axum")]

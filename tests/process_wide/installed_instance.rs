@@ -17,6 +17,6 @@ async fn the_installed_instance_serves_calls_that_have_no_nearer_one() {
     shared.install().unwrap();
     assert_eq!(other.install().unwrap_err().setting(), "install");
     assert_eq!(ship(&work).await.unwrap(), 1);
-    assert_eq!(shared.scope(ship(&work)).await.unwrap(), 1);
-    assert_eq!(other.scope(ship(&work)).await.unwrap(), 2);
+    assert_eq!(shared.task_scope(ship(&work)).await.unwrap(), 1);
+    assert_eq!(other.task_scope(ship(&work)).await.unwrap(), 2);
 }

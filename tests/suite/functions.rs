@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::HOUR;
 
 async fn apart<T>(test: impl Future<Output = T>) -> T {
-    Once::builder().build().unwrap().scope(test).await
+    Once::builder().build().unwrap().task_scope(test).await
 }
 
 #[idempotent(key = id, skip(work))]
@@ -83,6 +83,15 @@ async fn self_is_part_of_the_input_and_a_scope_separates_keys() {
         assert!(matches!(Tenant("").scoped(1, "").await, Err(Error::InvalidScope)));
     })
     .await;
+}
+
+#[test]
+fn marker_types_are_told_apart() {
+    #[derive(Serialize)]
+    struct Card;
+    #[derive(Serialize)]
+    struct Invoice;
+    assert_ne!(Fingerprint::of_value(&Card).unwrap(), Fingerprint::of_value(&Invoice).unwrap());
 }
 
 #[tokio::test]

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::{Admission, Backend, Engine, Terms, Ticket, Verdict};
+use super::{Admission, Backend, Bid, Engine, Terms, Ticket, Verdict};
 use crate::observe::Incident;
 use crate::store::{Claim, ClaimOutcome, MemoryStore, Owner};
-use crate::{Error, Fingerprint, OnInterrupt, RecordId, record};
+use crate::{Error, OnInterrupt, record};
 
 /// The last write that a claim needs.
 #[derive(Debug)]
@@ -34,8 +34,9 @@ struct Held {
 }
 
 /// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
+// Boxed, because it moves from future to future.
 #[derive(Debug)]
-pub struct Lease(Option<Held>);
+pub struct Lease(Option<Box<Held>>);
 
 impl Lease {
     pub(crate) const KEYLESS: Self = Self(None);
@@ -54,7 +55,7 @@ impl Lease {
             Verdict::Failed => Ending::Release,
         });
         if let (Backend::Remote(remote), Progress::Ending(ending)) = (&held.engine.backend, &mut held.progress) {
-            if Box::pin(remote.end(&held.claim, ending)).await.is_ok() {
+            if Box::pin(remote.end(&held.claim, ending, held.engine.monitor.store_timeout)).await.is_ok() {
                 held.engine.waiters.wake(&held.claim.id);
                 self.0 = None;
             } else if matches!(ending, Ending::Complete(_)) {
@@ -68,28 +69,26 @@ impl Ticket for Lease {
     type Loan = ();
     const ATOMIC: bool = false;
 
-    async fn claim(
-        engine: &Arc<Engine>,
-        id: RecordId,
-        fingerprint: Fingerprint,
-        terms: &Terms,
-    ) -> Result<Admission<Self>, Error> {
-        let bid =
-            |owner, lease| Claim { id, fingerprint, owner, lease, ttl: terms.ttl, on_interrupt: terms.on_interrupt };
-        let (claim, outcome) = match &engine.backend {
+    async fn claim(engine: &Arc<Engine>, bid: &Bid) -> Result<Admission<Self>, Error> {
+        let admission = |claim, outcome| {
+            let held = || Box::new(Held { engine: engine.clone(), claim, progress: Progress::Working });
+            Admission::of(outcome, engine, bid.id, || Some(Self(Some(held()))))
+        };
+        match &engine.backend {
             Backend::Memory(memory) => {
                 // This owner cannot die without dropping its `Lease`, so its lease need not lapse.
-                let claim = bid(local_owner(), Duration::MAX);
-                (claim, engine.monitor.timed_inline("claim", || memory.0.claim(&claim))?)
+                let claim = Claim { lease: Duration::MAX, ..bid.claim(local_owner()) };
+                admission(claim, engine.monitor.timed_inline("claim", || memory.0.claim(&claim))?)
             }
+            // Boxed, so that a call to the memory store does not carry this state around.
             Backend::Remote(remote) => {
-                let claim = bid(Owner::random(), terms.lease);
-                (claim, Box::pin(remote.claim(claim)).await?)
+                Box::pin(async move {
+                    let claim = bid.claim(Owner::random());
+                    admission(claim, remote.claim(claim).await?)
+                })
+                .await
             }
-        };
-        Admission::of(outcome, engine, id, || {
-            Some(Self(Some(Held { engine: engine.clone(), claim, progress: Progress::Working })))
-        })
+        }
     }
 
     async fn keyless(_: &Arc<Engine>, _: &Terms) -> Result<Self, Error> {
@@ -120,7 +119,8 @@ impl Ticket for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(Held { engine, claim, progress }) = self.0.take() else { return };
+        let Some(held) = self.0.take() else { return };
+        let Held { engine, claim, progress } = *held;
         let ending = match progress {
             Progress::Ending(ending) => ending,
             Progress::Done => Ending::Complete(record::not_replayable()),

@@ -24,11 +24,11 @@ use self::remote::Remote;
 pub(crate) use self::remote::background_runtime;
 pub use self::terms::{Isolation, Options};
 pub(crate) use self::terms::{Terms, check_duration};
-pub(crate) use self::ticket::{Admission, Ticket, Verdict};
+pub(crate) use self::ticket::{Admission, Bid, Ticket, Verdict};
 use self::waiters::Waiters;
 use crate::observe::{Event, Outcome};
 use crate::store::{MemoryStore, StoreError};
-use crate::{ConfigError, Error, Fingerprint, RecordId};
+use crate::{ConfigError, Error};
 
 const FIRST_POLL: Duration = Duration::from_millis(10);
 const SLOWEST_POLL: Duration = Duration::from_millis(250);
@@ -104,20 +104,15 @@ impl Engine {
     }
 
     /// Decides whether the work runs, replays or is refused, waiting if the terms say so.
-    pub(crate) async fn admit<K: Ticket>(
-        self: &Arc<Self>,
-        id: RecordId,
-        fingerprint: Fingerprint,
-        terms: &Terms,
-    ) -> Result<Admission<K>, Error> {
-        match K::claim(self, id, fingerprint, terms).await {
-            Err(Error::InProgress) if !terms.wait.is_zero() => {
+    pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, bid: &Bid) -> Result<Admission<K>, Error> {
+        match K::claim(self, bid).await {
+            Err(Error::InProgress) if !bid.terms.wait.is_zero() => {
                 let busy = |error: &Error| matches!(error, Error::InProgress);
-                Box::pin(self.wait(id, fingerprint, terms, busy)).await
+                Box::pin(self.wait(bid, busy)).await
             }
             Err(Error::Store(error)) if self.fail_open => match K::fail_open() {
                 Some(ticket) => {
-                    tracing::warn!(%id, "the idempotency store is unavailable; running unguarded");
+                    tracing::warn!(id = %bid.id, "the idempotency store is unavailable; running unguarded");
                     Ok(Admission::Run(ticket, Outcome::FailedOpen))
                 }
                 None => Err(Error::Store(error)),
@@ -131,18 +126,16 @@ impl Engine {
     /// `fail_open` does not apply: this caller is known to be a duplicate.
     pub(crate) async fn wait<K: Ticket>(
         self: &Arc<Self>,
-        id: RecordId,
-        fingerprint: Fingerprint,
-        terms: &Terms,
+        bid: &Bid,
         busy: impl Fn(&Error) -> bool,
     ) -> Result<Admission<K>, Error> {
-        let deadline = Instant::now() + terms.wait;
-        let seat = self.waiters.seat(id);
+        let deadline = Instant::now() + bid.terms.wait;
+        let seat = self.waiters.seat(bid.id);
         let mut pause = FIRST_POLL;
         loop {
             // Listening starts before the claim, so an ending in between is not missed.
             let ended = seat.as_ref().map(|seat| seat.ended());
-            match (K::claim(self, id, fingerprint, terms).await, ended) {
+            match (K::claim(self, bid).await, ended) {
                 (Err(error), Some(ended)) if busy(&error) && Instant::now() < deadline => {
                     let _ = tokio::time::timeout_at(deadline.min(Instant::now() + pause), ended).await;
                     pause = SLOWEST_POLL.min(pause * 2);

@@ -42,8 +42,7 @@ impl Monitor {
         operation: &'static str,
         call: impl Future<Output = Result<T, StoreError>>,
     ) -> Result<T, StoreError> {
-        let limited = async { tokio::time::timeout(self.store_timeout, call).await.map_err(StoreError::new)? };
-        self.timed(operation, limited).await
+        self.timed(operation, within(self.store_timeout, call)).await
     }
 
     pub(crate) async fn timed<T>(
@@ -83,6 +82,13 @@ impl Monitor {
         }
         result
     }
+}
+
+pub(super) async fn within<T>(
+    deadline: Duration,
+    call: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
+    tokio::time::timeout(deadline, call).await.map_err(StoreError::new)?
 }
 
 /// Counts running work when it ends, however it ends, as the last outcome it was given.

@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use super::lease::Ending;
+use super::monitor::within;
 use super::renewal::Renewals;
 use super::{ErasedStore, Monitor};
 use crate::observe::Incident;
@@ -19,6 +20,10 @@ const FIRST_RETRY: Duration = Duration::from_millis(10);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 /// During an outage every request leaves a doubtful claim. Past this many, their leases just lapse.
 const MAX_DOUBTFUL_CLAIMS: usize = 4096;
+/// A record over this size may be past a limit that the store does not name, such as a proxy's.
+const LARGE_RECORD: usize = 64 << 10;
+/// Failed writes of a large record in a row, after a lease of trying and with the store answering.
+const HOPELESS: u32 = 3;
 
 pub(super) struct Remote {
     pub(super) store: Arc<dyn ErasedStore>,
@@ -65,14 +70,14 @@ impl Remote {
     }
 
     /// Makes one try at a claim's last write.
-    pub(super) async fn end(&self, claim: &Claim, ending: &mut Ending) -> Result<(), StoreError> {
+    pub(super) async fn end(&self, claim: &Claim, ending: &mut Ending, deadline: Duration) -> Result<(), StoreError> {
         match ending {
             Ending::Complete(record) => {
                 self.renewals.note_completing(claim);
-                match self.complete(claim, record).await {
+                match self.complete(claim, record, deadline).await {
                     Err(error) if error.is_too_large() => {
                         *record = record::not_replayable();
-                        self.complete(claim, record).await?;
+                        self.complete(claim, record, deadline).await?;
                     }
                     result => result?,
                 }
@@ -110,8 +115,8 @@ impl Remote {
         Ok(outcome == ClaimOutcome::Acquired)
     }
 
-    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<(), StoreError> {
-        let write = || self.monitor.call("complete", self.store.complete(claim, record));
+    async fn complete(&self, claim: &Claim, record: &[u8], deadline: Duration) -> Result<(), StoreError> {
+        let write = || self.monitor.timed("complete", within(deadline, self.store.complete(claim, record)));
         if !write().await? {
             if self.renewals.first_loss(claim) {
                 self.monitor.incident(Incident::LeaseLost, claim.id);
@@ -130,13 +135,26 @@ impl Remote {
             _ => claim.lease,
         };
         let started = Instant::now();
-        let mut pause = FIRST_RETRY;
-        while let Err(error) = self.end(claim, &mut ending).await {
+        let (mut pause, mut deadline, mut refusals) = (FIRST_RETRY, self.monitor.store_timeout, 0);
+        while let Err(error) = self.end(claim, &mut ending, deadline).await {
             if error.is_corrupt() || started.elapsed() > patience {
                 tracing::error!(id = %claim.id, "gave up ending an idempotency claim");
                 self.renewals.stop(claim);
                 return;
             }
+            if let Ending::Complete(record) = &mut ending
+                && record.len() > LARGE_RECORD
+                && started.elapsed() > claim.lease
+            {
+                let answers = self.monitor.call("lookup", self.store.lookup(&claim.id)).await.is_ok();
+                refusals = if answers { refusals + 1 } else { 0 };
+                if refusals == HOPELESS {
+                    tracing::error!(id = %claim.id, "the store does not take a large record; retries will get an error");
+                    *record = record::not_replayable();
+                }
+            }
+            // No client waits for this write, and starting again would lose its place in a busy pool's queue.
+            deadline = (deadline * 2).min(claim.lease).max(deadline);
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(SLOWEST_RETRY);
         }

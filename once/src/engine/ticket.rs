@@ -6,8 +6,23 @@ use bytes::Bytes;
 
 use super::{Engine, Lease, Terms};
 use crate::observe::{Incident, Outcome};
-use crate::store::ClaimOutcome;
+use crate::store::{Claim, ClaimOutcome, Owner};
 use crate::{Error, Fingerprint, RecordId};
+
+/// What a call asks the engine for.
+#[derive(Debug, Clone, Copy)]
+pub struct Bid {
+    pub(crate) id: RecordId,
+    pub(crate) fingerprint: Fingerprint,
+    pub(crate) terms: Terms,
+}
+
+impl Bid {
+    pub(crate) fn claim(&self, owner: Owner) -> Claim {
+        let Terms { lease, ttl, on_interrupt, .. } = self.terms;
+        Claim { id: self.id, fingerprint: self.fingerprint, owner, lease, ttl, on_interrupt }
+    }
+}
 
 /// What a claim that was not refused leads to.
 #[derive(Debug)]
@@ -61,12 +76,7 @@ pub trait Ticket: Sized + Send + Sync + 'static {
     const ATOMIC: bool;
 
     /// Makes one attempt at the key.
-    fn claim(
-        engine: &Arc<Engine>,
-        id: RecordId,
-        fingerprint: Fingerprint,
-        terms: &Terms,
-    ) -> impl Future<Output = Result<Admission<Self>, Error>> + Send;
+    fn claim(engine: &Arc<Engine>, bid: &Bid) -> impl Future<Output = Result<Admission<Self>, Error>> + Send;
 
     /// A ticket for work without a key. It records nothing.
     fn keyless(engine: &Arc<Engine>, terms: &Terms) -> impl Future<Output = Result<Self, Error>> + Send;

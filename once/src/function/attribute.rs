@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-use super::call::{ErrorPolicy, KeepErrors, Prepared, run};
-use super::codec::Codec;
-use super::input::Text;
+use super::call::{Prepared, run};
+use super::codec::{Codec, ErrorPolicy, KeepErrors};
 use crate::engine::{Options, Ticket};
+use crate::identity::input::Text;
 use crate::{ConfigError, Error, Fingerprint, Once};
 
 /// One annotated function.

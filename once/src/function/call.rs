@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 
-use super::codec::{Codec, MessagePack};
-use super::input::Text;
-use crate::engine::{Admission, Options, Tally, Terms, Ticket, Verdict};
+use super::codec::{Codec, ErrorPolicy};
+use crate::engine::{Admission, Bid, Options, Tally, Ticket, Verdict};
 use crate::identity::check_key_length;
+use crate::identity::input::Text;
 use crate::instance::Context;
 use crate::observe::Outcome;
 use crate::record::{self, Kind};
@@ -22,52 +22,11 @@ pub struct Execution<T, E> {
     pub replayed: bool,
 }
 
-/// Which errors are final, and how they are stored.
-pub trait ErrorPolicy<E> {
-    /// The bytes to store, if this error is final.
-    fn encode(&self, error: &E) -> Option<Result<Vec<u8>, BoxError>>;
-    /// A stored error.
-    fn decode(&self, bytes: &[u8]) -> Result<E, BoxError>;
-}
-
-/// No error is final.
-#[derive(Debug, Clone, Copy)]
-pub struct ReleaseErrors;
-
-impl<E> ErrorPolicy<E> for ReleaseErrors {
-    fn encode(&self, _: &E) -> Option<Result<Vec<u8>, BoxError>> {
-        None
-    }
-
-    fn decode(&self, _: &[u8]) -> Result<E, BoxError> {
-        Err("the first call stored an error, and this one has no `store_err`".into())
-    }
-}
-
-/// The errors that a predicate accepts are final.
-#[derive(Debug, Clone, Copy)]
-pub struct KeepErrors<P>(pub P);
-
-impl<E, P: Fn(&E) -> bool> ErrorPolicy<E> for KeepErrors<P>
-where
-    MessagePack: Codec<E>,
-{
-    fn encode(&self, error: &E) -> Option<Result<Vec<u8>, BoxError>> {
-        self.0(error).then(|| MessagePack.encode(error))
-    }
-
-    fn decode(&self, bytes: &[u8]) -> Result<E, BoxError> {
-        MessagePack.decode(bytes)
-    }
-}
-
 /// A call whose identity is settled, and which no longer borrows its arguments.
 #[derive(Debug)]
 pub struct Prepared {
     once: Once,
-    id: RecordId,
-    fingerprint: Fingerprint,
-    terms: Terms,
+    bid: Bid,
 }
 
 impl Prepared {
@@ -89,7 +48,7 @@ impl Prepared {
             Ok((RecordId::new(Namespace::Function(name?), scope, key), fingerprint?))
         };
         let (id, fingerprint) = identify().inspect_err(|error: &Error| engine.monitor.count(error.outcome()))?;
-        Ok(Self { once, id, fingerprint, terms })
+        Ok(Self { once, bid: Bid { id, fingerprint, terms } })
     }
 }
 
@@ -100,10 +59,10 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
     errors: &impl ErrorPolicy<E>,
     work: impl FnOnce(K::Loan) -> F,
 ) -> Result<Execution<T, E>, Error> {
-    let Prepared { once, id, fingerprint, terms } = call?;
-    let engine = once.engine();
+    let Prepared { once, bid } = call?;
+    let (engine, id) = (once.engine(), bid.id);
     let mut tally = Tally::new(&engine.monitor, None);
-    let mut ticket = match engine.admit::<K>(id, fingerprint, &terms).await.map_err(|error| tally.refuse(error))? {
+    let mut ticket = match engine.admit::<K>(&bid).await.map_err(|error| tally.refuse(error))? {
         Admission::Run(ticket, outcome) => {
             tally.outcome = Some(outcome);
             ticket

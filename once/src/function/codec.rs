@@ -22,6 +22,7 @@ use std::fmt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use super::errors::{ErrorPolicy, KeepErrors, ReleaseErrors};
 use crate::BoxError;
 
 /// Encodes and decodes results of type `T`.

@@ -3,7 +3,7 @@
 pub(crate) mod attribute;
 pub(crate) mod call;
 pub mod codec;
-pub(crate) mod input;
+mod errors;
 mod operation;
 
 pub use self::call::Execution;

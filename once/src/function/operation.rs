@@ -7,10 +7,10 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use serde::Serialize;
 
-use super::call::{ErrorPolicy, Execution, KeepErrors, Prepared, ReleaseErrors, run};
-use super::codec::{Codec, MessagePack};
-use super::input::{Text, text};
+use super::call::{Execution, Prepared, run};
+use super::codec::{Codec, ErrorPolicy, KeepErrors, MessagePack, ReleaseErrors};
 use crate::engine::{Lease, Options, Ticket};
+use crate::identity::input::{Text, text};
 use crate::{ConfigError, Error, Fingerprint, Isolation, OnInterrupt, Once, TransactionConnection};
 
 /// A namespace of keys, with its options. Made by [`Once::operation`].

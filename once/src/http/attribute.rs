@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::pin::pin;
 
-use axum::extract::Request;
 pub use axum::http::HeaderName;
 use axum::response::{IntoResponse, Response};
 
@@ -18,6 +18,12 @@ use crate::{Error, Namespace, Once};
 
 /// A guarded handler's response. A replay is no `R`, but OpenAPI tools can still read `R` here.
 pub struct Reply<R>(Response, PhantomData<fn() -> R>);
+
+impl<R> From<Response> for Reply<R> {
+    fn from(response: Response) -> Self {
+        Self(response, PhantomData)
+    }
+}
 
 impl<R> IntoResponse for Reply<R> {
     fn into_response(self) -> Response {
@@ -73,20 +79,13 @@ pub struct Handler<H, T> {
 }
 
 /// The last argument, or what is needed to extract it once the key is won.
-#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
 enum Last<T> {
     Extracted(T),
     Deferred(Guarded<T>),
 }
 
-impl<T> Guarded<T> {
-    fn run(self) -> impl Future<Output = Result<T, Response>> {
-        (self.extract)(Request::from_parts(self.head, self.body))
-    }
-}
-
-/// Runs, replays or refuses an annotated handler.
-pub fn handle<K, R, H, T, W, F>(handler: Handler<H, T>, work: W) -> impl Future<Output = Reply<R>>
+/// Runs an annotated handler. `Err` is the answer that takes its place: a replay or a refusal.
+pub fn handle<K, R, H, T, W, F>(handler: Handler<H, T>, work: W) -> impl Future<Output = Result<Reply<R>, Response>>
 where
     K: Ticket,
     R: HandlerOutput,
@@ -95,74 +94,64 @@ where
     W: FnOnce(H, T, K::Loan) -> F + Send + 'static,
     F: Future<Output = R> + Send + 'static,
 {
-    let work = |heads, last, loan| futures_util::FutureExt::map(work(heads, last, loan), R::respond);
-    futures_util::FutureExt::map(respond::<K, _, _, _, _>(handler, work), |(Ok(response) | Err(response))| {
-        Reply(response, PhantomData)
-    })
-}
-
-async fn respond<K, H, T, W, F>(handler: Handler<H, T>, work: W) -> Result<Response, Response>
-where
-    K: Ticket,
-    H: Send + 'static,
-    T: Send + 'static,
-    W: FnOnce(H, T, K::Loan) -> F + Send + 'static,
-    F: Future<Output = Response> + Send,
-{
     let Handler { options, once, store_if, own, supply, last_only_parses, heads, mut last } = handler;
-    let once = match once.or_else(|| last.head.extensions.get().cloned()) {
-        Some(once) => once,
-        None => Once::current().map_err(|error| Error::from(error).into_response())?,
-    };
-    let guard = Guard { once: once.clone(), options, store_if };
-    let engine = once.engine();
-
-    let Some(key) = guard.key(&last.head).map_err(|rejection| guard.reject(rejection))? else {
-        let last = last.run().await?;
-        let ticket = K::keyless(engine, &guard.terms()).await.map_err(|error| guard.reject(error))?;
-        let mut tally = Tally::new(&engine.monitor, Some(Outcome::Bypassed));
-        let loan = ticket.lend().await;
-        let response = Context { once: once.clone(), id: None }.over(work(heads, last, loan)).await;
-        return Ok(if K::ATOMIC { guard.record(ticket, response, &mut tally).await } else { response });
-    };
-
-    let body = guard.read_body(&last.head, last.body).await.map_err(|rejection| guard.reject(rejection))?;
-    let draft = guard.draft(key, &last.head, &body, own);
-    last.body = body.into_body();
-    let (supplied, last) = match supply {
-        Supply::FromHeads(supply) if last_only_parses => (supply(&heads), Last::Deferred(last)),
-        // Any other extractor may check who is calling, so it runs before a replay is served.
-        Supply::FromHeads(supply) => {
-            let last = last.run().await?;
-            (supply(&heads), Last::Extracted(last))
-        }
-        Supply::FromAll(supply) => {
-            let last = last.run().await?;
-            (supply(&heads, &last), Last::Extracted(last))
-        }
-    };
-    let (id, fingerprint) = draft.finish(Namespace::Handlers, supplied).map_err(|error| guard.reject(error))?;
-    let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(id, fingerprint, &guard.terms()).await)?;
-
-    let work = async move {
-        let mut tally = Tally::new(&guard.once.engine().monitor, Some(outcome));
-        let last = match last {
-            Last::Extracted(last) => Ok(last),
-            Last::Deferred(last) => last.run().await,
+    async move {
+        let once = match once.or_else(|| last.request.head.extensions.get().cloned()) {
+            Some(once) => once,
+            None => Once::current().map_err(|error| Error::from(error).into_response())?,
         };
-        let response = match last {
-            Ok(last) => {
-                let loan = ticket.lend().await;
-                work(heads, last, loan).await
+        let guard = Guard { once: &once, options, store_if };
+        let engine = once.engine();
+
+        let Some(key) = guard.key(&last.request.head).map_err(|rejection| guard.reject(rejection))? else {
+            let last = last.run().await?;
+            let ticket = K::keyless(engine, &guard.terms()).await.map_err(|error| guard.reject(error))?;
+            let mut tally = Tally::new(&engine.monitor, Some(Outcome::Bypassed));
+            let loan = ticket.lend().await;
+            let response = Context { once: once.clone(), id: None }.over(pin!(work(heads, last, loan))).await.respond();
+            let response =
+                if K::ATOMIC { Box::pin(guard.record(ticket, response, &mut tally)).await } else { response };
+            return Ok(response.into());
+        };
+
+        let draft = guard.draft(key, &mut last.request, own).await.map_err(|rejection| guard.reject(rejection))?;
+        let (supplied, last) = match supply {
+            Supply::FromHeads(supply) if last_only_parses => (supply(&heads), Last::Deferred(last)),
+            // Any other extractor may check who is calling, so it runs before a replay is served.
+            Supply::FromHeads(supply) => {
+                let last = last.run().await?;
+                (supply(&heads), Last::Extracted(last))
             }
-            Err(rejection) => {
-                tally.outcome = None;
-                let _ = ticket.settle(Verdict::Failed).await;
-                return rejection;
+            Supply::FromAll(supply) => {
+                let last = last.run().await?;
+                (supply(&heads, &last), Last::Extracted(last))
             }
         };
-        guard.record(ticket, response, &mut tally).await
-    };
-    let work = Box::pin(Context { once: once.clone(), id: Some(id) }.over(work));
-    Ok(Detachable::new(&once, None, work).await)
+        let bid = draft.finish(Namespace::Handlers, supplied, guard.terms()).map_err(|error| guard.reject(error))?;
+        let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(&bid).await)?;
+
+        let owned = once.clone();
+        let work = async move {
+            let mut tally = Tally::new(&owned.engine().monitor, Some(outcome));
+            let last = match last {
+                Last::Extracted(last) => Ok(last),
+                Last::Deferred(last) => last.run().await,
+            };
+            let response = match last {
+                Ok(last) => {
+                    let loan = ticket.lend().await;
+                    work(heads, last, loan).await.respond()
+                }
+                Err(rejection) => {
+                    tally.outcome = None;
+                    let _ = Box::pin(ticket.settle(Verdict::Failed)).await;
+                    return rejection;
+                }
+            };
+            Guard { once: &owned, options, store_if }.record(ticket, response, &mut tally).await
+        };
+        Ok(Detachable::new(&once, None, Box::pin(Context { once: once.clone(), id: Some(bid.id) }.over(work)))
+            .await
+            .into())
+    }
 }

@@ -62,7 +62,7 @@ impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
         let poll = work.as_mut().poll(cx);
         if poll.is_pending() {
             self.work = Some(work);
-            if self.handover.is_some_and(Handover::is_taken) {
+            if self.handover.is_some_and(Handover::is_accepted) {
                 self.pending = None;
             } else if self.pending.is_none() {
                 self.pending = Some(Pending::new(self.once));

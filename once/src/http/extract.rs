@@ -4,7 +4,6 @@ use std::convert::Infallible;
 use std::fmt;
 use std::marker::PhantomData;
 
-use axum::body::Body;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
@@ -12,6 +11,7 @@ use axum::{Form, Json};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
+use super::guard::Kept;
 use super::handover::Handover;
 use crate::Once;
 use crate::instance::Context;
@@ -57,13 +57,19 @@ impl OptedOut {
     }
 }
 
-type Extract<T> = Box<dyn FnOnce(Request) -> BoxFuture<'static, Result<T, Response>> + Send + Sync>;
+type Extraction<T> = BoxFuture<'static, Result<T, Response>>;
+type Extract<T> = Box<dyn FnOnce(Box<Kept>) -> Extraction<T> + Send + Sync>;
 
 /// Stands in for a handler's last extractor: keeps the request, and runs `T` on it later.
 pub struct Guarded<T> {
-    pub(super) head: Parts,
-    pub(super) body: Body,
-    pub(super) extract: Extract<T>,
+    pub(super) request: Box<Kept>,
+    extract: Extract<T>,
+}
+
+impl<T> Guarded<T> {
+    pub(super) fn run(self) -> Extraction<T> {
+        (self.extract)(self.request)
+    }
 }
 
 /// Keeps `Guarded` apart from axum's blanket impl, and passes on the marker that `T` needs.
@@ -77,14 +83,17 @@ where
 {
     type Rejection = Infallible;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Infallible> {
-        let (mut head, body) = request.into_parts();
-        Handover::accept(&mut head).await;
-        let state = state.clone();
-        let extract: Extract<T> = Box::new(move |request| {
-            Box::pin(async move { T::from_request(request, &state).await.map_err(IntoResponse::into_response) })
-        });
-        Ok(Self { head, body, extract })
+    fn from_request(request: Request, state: &S) -> impl Future<Output = Result<Self, Infallible>> {
+        let (mut request, state) = (Kept::new(request), state.clone());
+        async move {
+            Handover::accept(&mut request.head).await;
+            let extract: Extract<T> = Box::new(move |request| {
+                Box::pin(async move {
+                    T::from_request(request.into_request(), &state).await.map_err(IntoResponse::into_response)
+                })
+            });
+            Ok(Self { request, extract })
+        }
     }
 }
 
@@ -106,10 +115,10 @@ where
     type Rejection = T::Rejection;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, T::Rejection> {
-        let (mut head, body) = request.into_parts();
-        Handover::accept(&mut head).await;
-        let value = T::from_request_parts(&mut head, state).await?;
-        Ok(Self(value, Guarded { head, body, extract: Box::new(|_| Box::pin(async { Ok(()) })) }))
+        let mut request = Kept::new(request);
+        Handover::accept(&mut request.head).await;
+        let value = T::from_request_parts(&mut request.head, state).await?;
+        Ok(Self(value, Guarded { request, extract: Box::new(|_| Box::pin(async { Ok(()) })) }))
     }
 }
 

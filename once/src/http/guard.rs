@@ -1,14 +1,15 @@
 //! The steps before the work, which the attribute and the layer share.
 
 use axum::body::Body;
+use axum::extract::Request;
 use axum::http::HeaderName;
 use axum::http::request::Parts;
 use axum::response::Response;
 
 use super::body::{Buffer, Cut, known_length};
 use super::{Rejection, fingerprint, key, stored};
-use crate::engine::{Admission, Options, Terms};
-use crate::function::input::Text;
+use crate::engine::{Admission, Bid, Options, Terms};
+use crate::identity::input::Text;
 use crate::observe::Outcome;
 use crate::{Error, Fingerprint, Namespace, Once, RecordId};
 
@@ -23,17 +24,33 @@ pub struct HandlerOptions {
     pub max_response: Option<usize>,
 }
 
+/// A request, which is kept in a box because it would otherwise be copied at every step.
+pub(super) struct Kept {
+    pub(super) head: Parts,
+    pub(super) body: Body,
+}
+
+impl Kept {
+    pub(super) fn new(request: Request) -> Box<Self> {
+        let (head, body) = request.into_parts();
+        Box::new(Self { head, body })
+    }
+
+    pub(super) fn into_request(self) -> Request {
+        Request::from_parts(self.head, self.body)
+    }
+}
+
 /// The settings in force for one request.
-#[derive(Clone)]
-pub(super) struct Guard {
-    pub(super) once: Once,
+pub(super) struct Guard<'a> {
+    pub(super) once: &'a Once,
     pub(super) options: &'static HandlerOptions,
     pub(super) store_if: Option<fn(&Response) -> bool>,
 }
 
-impl Guard {
+impl<'a> Guard<'a> {
     /// The builder's settings, with no overrides.
-    pub(super) fn plain(once: Once) -> Self {
+    pub(super) fn plain(once: &'a Once) -> Self {
         static NONE: HandlerOptions = HandlerOptions {
             common: Options::NONE,
             require_key: None,
@@ -61,27 +78,31 @@ impl Guard {
         }
     }
 
-    pub(super) async fn read_body(&self, head: &Parts, mut body: Body) -> Result<Buffer, Rejection> {
-        let limit = self.options.max_body.unwrap_or(self.once.http().max_body);
-        if known_length(&head.headers, &body).is_some_and(|length| length > limit as u64) {
+    /// Reads what the request itself says of its identity, and leaves its body to be read again.
+    /// `own` names the parts that a handler supplies.
+    pub(super) async fn draft(
+        &self,
+        key: Vec<u8>,
+        Kept { head, body }: &mut Kept,
+        own: Own,
+    ) -> Result<Draft, Rejection> {
+        let settings = self.once.http();
+        let limit = self.options.max_body.unwrap_or(settings.max_body);
+        if known_length(&head.headers, body).is_some_and(|length| length > limit as u64) {
             return Err(Rejection::request_too_large(limit));
         }
         let mut buffer = Buffer::default();
-        match buffer.fill(&mut body, limit).await {
-            Ok(()) => Ok(buffer),
-            Err(Cut::TooLarge(_)) => Err(Rejection::request_too_large(limit)),
-            Err(Cut::Broken(_)) => Err(Rejection::request_unreadable()),
-        }
-    }
+        buffer.fill(body, limit).await.map_err(|cut| match cut {
+            Cut::TooLarge(_) => Rejection::request_too_large(limit),
+            Cut::Broken(_) => Rejection::request_unreadable(),
+        })?;
 
-    /// What the request itself says of its identity. `own` names the parts that a handler supplies.
-    pub(super) fn draft(&self, key: Vec<u8>, head: &Parts, body: &Buffer, own: Own) -> Draft {
-        let settings = self.once.http();
         let scope = settings.scope.as_ref().filter(|_| !own.scope).and_then(|scope| scope(head));
         // A scope says who the caller is. Without one, only the same credentials get the result.
         let credentials = if own.scope || scope.is_some() { &[][..] } else { &settings.credential_headers };
-        let fingerprint = fingerprint::of(head, credentials, (!own.fingerprint).then(|| body.data()));
-        Draft { key, scope: scope.map(Text::from), fingerprint }
+        let fingerprint = fingerprint::of(head, credentials, (!own.fingerprint).then(|| buffer.data()));
+        *body = buffer.into_body();
+        Ok(Draft { key, scope: scope.map(Text::from), fingerprint })
     }
 
     /// The ticket to run with, or the response to give instead.
@@ -134,9 +155,11 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub(super) fn finish(self, namespace: Namespace<'_>, supplied: Supplied) -> Result<(RecordId, Fingerprint), Error> {
+    pub(super) fn finish(self, namespace: Namespace<'_>, supplied: Supplied, terms: Terms) -> Result<Bid, Error> {
         let scope = supplied.scope.or(self.scope);
         let id = RecordId::of_bytes(namespace, scope.as_ref().map(Text::as_scope).transpose()?, &self.key);
-        Ok((id, supplied.fingerprint.transpose()?.map_or(self.fingerprint, |value| self.fingerprint.joined(value))))
+        let fingerprint =
+            supplied.fingerprint.transpose()?.map_or(self.fingerprint, |value| self.fingerprint.joined(value));
+        Ok(Bid { id, fingerprint, terms })
     }
 }

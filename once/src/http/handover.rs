@@ -5,6 +5,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::extract::MatchedPath;
 use axum::http::Method;
@@ -21,17 +22,19 @@ pub(super) struct Handover(Arc<Slot>);
 #[derive(Debug)]
 struct Slot {
     lease: Mutex<Option<Lease>>,
+    accepted: AtomicBool,
     routes: Arc<AnnotatedRoutes>,
 }
 
 impl Handover {
     pub(super) fn new(lease: Lease, routes: Arc<AnnotatedRoutes>) -> Self {
-        Self(Arc::new(Slot { lease: Mutex::new(Some(lease)), routes }))
+        Self(Arc::new(Slot { lease: Mutex::new(Some(lease)), accepted: AtomicBool::new(false), routes }))
     }
 
     /// Frees the layer's claim on this request, if there is one.
     pub(super) async fn accept(head: &mut Parts) {
         let Some(handover) = head.extensions.remove::<Self>() else { return };
+        handover.0.accepted.store(true, Ordering::Relaxed);
         if let Some(lease) = handover.take() {
             if lease.holds_a_key() {
                 handover.0.routes.add(head);
@@ -44,8 +47,8 @@ impl Handover {
         self.0.lease.lock().take()
     }
 
-    pub(super) fn is_taken(&self) -> bool {
-        self.0.lease.lock().is_none()
+    pub(super) fn is_accepted(&self) -> bool {
+        self.0.accepted.load(Ordering::Relaxed)
     }
 }
 

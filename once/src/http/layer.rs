@@ -14,12 +14,12 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::detach::Detachable;
-use super::guard::{Guard, Own, Supplied};
+use super::guard::{Guard, Kept, Own, Supplied};
 use super::handover::{AnnotatedRoutes, Handover, Offer, route};
-use crate::engine::{Admission, Lease, Tally, Terms, Verdict};
+use crate::engine::{Admission, Bid, Lease, Tally, Terms, Verdict};
 use crate::instance::Context;
 use crate::observe::Outcome;
-use crate::{BoxError, Error, Fingerprint, Namespace, Once, RecordId};
+use crate::{BoxError, Error, Namespace, Once};
 
 /// Time for a route's first request to reach its handler, and so show whether it is annotated.
 const HANDOVER_GRACE: Duration = Duration::from_millis(20);
@@ -84,20 +84,15 @@ impl Config {
     }
 
     /// Waits out a claim that an annotated handler is about to free: it is no reason to refuse.
-    async fn outwait_handover(
-        &self,
-        head: &Parts,
-        id: RecordId,
-        fingerprint: Fingerprint,
-    ) -> Option<Result<Admission<Lease>, Error>> {
+    async fn outwait_handover(&self, head: &Parts, bid: &Bid) -> Option<Result<Admission<Lease>, Error>> {
         let route = route(head)?;
         if !self.annotated.contains(&route) {
             tokio::time::sleep(HANDOVER_GRACE).await;
         }
         let engine = self.once.engine();
-        let terms = Terms { wait: engine.monitor.store_timeout, ..engine.terms };
+        let bid = Bid { terms: Terms { wait: engine.monitor.store_timeout, ..bid.terms }, ..*bid };
         let busy = |error: &Error| matches!(error, Error::InProgress | Error::Mismatch);
-        if self.annotated.contains(&route) { Some(engine.wait(id, fingerprint, &terms, busy).await) } else { None }
+        if self.annotated.contains(&route) { Some(engine.wait(&bid, busy).await) } else { None }
     }
 }
 
@@ -131,63 +126,75 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.map(Body::new).into_parts();
-        head.extensions.insert(self.config.once.clone());
-        let guard = Guard::plain(self.config.once.clone());
-        match if self.config.is_excepted(&head) { Ok(None) } else { guard.key(&head) } {
+        let (config, guard) = (&self.config, Guard::plain(&self.config.once));
+        head.extensions.insert(config.once.clone());
+        match if config.is_excepted(&head) { Ok(None) } else { guard.key(&head) } {
             Ok(Some(key)) => {
                 // The service that was polled ready is the one to call.
                 let clone = self.inner.clone();
                 let ready = std::mem::replace(&mut self.inner, clone);
-                Box::pin(guarded(ready, self.config.clone(), guard, key, head, body))
+                Box::pin(guarded(ready, config.clone(), key, Box::new(Kept { head, body })))
             }
             Ok(None) => {
                 // With no claim to hand over, a handover only keeps the request from counting twice.
+                let is_counted =
+                    config.once.engine().monitor.observer.is_some() && head.extensions.get::<Handover>().is_none();
                 let counted =
-                    guard.once.engine().monitor.observer.is_some() && head.extensions.get::<Handover>().is_none();
-                let handover = counted.then(|| Handover::new(Lease::KEYLESS, self.config.annotated.clone()));
-                if let Some(handover) = &handover {
+                    is_counted.then(|| (Handover::new(Lease::KEYLESS, config.annotated.clone()), config.once.clone()));
+                if let Some((handover, _)) = &counted {
                     head.extensions.insert(handover.clone());
                 }
-                let call = self.inner.call(Request::from_parts(head, body));
-                Box::pin(async move {
-                    let result = guard.once.scope(call).await;
-                    if handover.is_some_and(|handover| !handover.is_taken()) {
-                        guard.once.engine().monitor.count(Outcome::Bypassed);
-                    }
-                    result.map(IntoResponse::into_response)
-                })
+                let call =
+                    Context::within_task(config.once.clone()).over(self.inner.call(Request::from_parts(head, body)));
+                Box::pin(Unguarded { call, counted })
             }
             Err(rejection) => Box::pin(std::future::ready(Ok(guard.reject(rejection)))),
         }
     }
 }
 
+pin_project_lite::pin_project! {
+    /// Not an async block, which would hold and copy the large call twice.
+    struct Unguarded<F> {
+        #[pin]
+        call: F,
+        counted: Option<(Handover, Once)>,
+    }
+}
+
+impl<F: Future<Output = Result<R, E>>, R: IntoResponse, E> Future for Unguarded<F> {
+    type Output = Result<Response, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let result = task::ready!(this.call.poll(cx));
+        if let Some((_, once)) = this.counted.take_if(|(handover, _)| !handover.is_accepted()) {
+            once.engine().monitor.count(Outcome::Bypassed);
+        }
+        Poll::Ready(result.map(IntoResponse::into_response))
+    }
+}
+
 async fn guarded<S>(
     mut inner: S,
     config: Arc<Config>,
-    guard: Guard,
     key: Vec<u8>,
-    mut head: Parts,
-    body: Body,
+    mut request: Box<Kept>,
 ) -> Result<Response, S::Error>
 where
     S: Service<Request, Response: IntoResponse, Error: Send, Future: Send> + Send + 'static,
 {
+    let (guard, engine) = (Guard::plain(&config.once), config.once.engine());
     // Under another layer, the one nearest the handler decides.
-    Handover::accept(&mut head).await;
-    let body = match guard.read_body(&head, body).await {
-        Ok(body) => body,
+    Handover::accept(&mut request.head).await;
+    let draft = guard.draft(key, &mut request, Own::default()).await;
+    let bid = match draft.and_then(|draft| Ok(draft.finish(Namespace::Layer, Supplied::default(), engine.terms)?)) {
+        Ok(bid) => bid,
         Err(rejection) => return Ok(guard.reject(rejection)),
     };
-    let (id, fingerprint) =
-        match guard.draft(key, &head, &body, Own::default()).finish(Namespace::Layer, Supplied::default()) {
-            Ok(identity) => identity,
-            Err(error) => return Ok(guard.reject(error)),
-        };
-    let engine = config.once.engine();
-    let admission = match engine.admit::<Lease>(id, fingerprint, &engine.terms).await {
+    let admission = match engine.admit::<Lease>(&bid).await {
         Err(refusal @ (Error::InProgress | Error::Mismatch)) => {
-            Box::pin(config.outwait_handover(&head, id, fingerprint)).await.unwrap_or(Err(refusal))
+            Box::pin(config.outwait_handover(&request.head, &bid)).await.unwrap_or(Err(refusal))
         }
         admission => admission,
     };
@@ -197,21 +204,25 @@ where
     };
 
     let handover = Handover::new(lease, config.annotated.clone());
-    head.extensions.insert(handover.clone());
-    let offered = handover.clone();
-    let context = Context { once: guard.once.clone(), id: Some(id) };
+    request.head.extensions.insert(handover.clone());
+    let (offered, once) = (handover.clone(), config.once.clone());
     let work = async move {
-        let offer = Offer { handover: &offered, monitor: &guard.once.engine().monitor, outcome };
-        let result = inner.call(Request::from_parts(head, body.into_body())).await.map(IntoResponse::into_response);
+        let offer = Offer { handover: &offered, monitor: &once.engine().monitor, outcome };
+        let result = inner.call(request.into_request()).await.map(IntoResponse::into_response);
         let Some(lease) = offer.handover.take() else { return result };
         let mut tally = Tally::new(offer.monitor, Some(outcome));
         match result {
-            Ok(response) => Ok(guard.record(lease, response, &mut tally).await),
+            Ok(response) => Ok(Guard::plain(&once).record(lease, response, &mut tally).await),
             Err(error) => {
                 lease.end(Verdict::Failed).await;
                 Err(error)
             }
         }
     };
-    Detachable::new(&config.once, Some(&handover), Box::pin(context.over(work))).await
+    Detachable::new(
+        &config.once,
+        Some(&handover),
+        Box::pin(Context { once: config.once.clone(), id: Some(bid.id) }.over(work)),
+    )
+    .await
 }

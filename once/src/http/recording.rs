@@ -13,7 +13,7 @@ use crate::engine::{Tally, Ticket, Verdict};
 use crate::observe::Outcome;
 use crate::record;
 
-impl Guard {
+impl Guard<'_> {
     /// Settles `ticket` with the handler's response, and returns what the client gets.
     pub(super) async fn record<K: Ticket>(
         &self,

@@ -173,7 +173,10 @@ impl From<Error> for Rejection {
             }
             Error::InvalidScope => Self::new(INVALID_SCOPE, "The key belongs to no caller. Authenticate, and retry."),
             Error::Store(_) => Self::new(STORE_UNAVAILABLE, "The request did not run. Retry with the same key."),
-            Error::Commit(_) => Self::new(STORE_UNAVAILABLE, "The commit was not confirmed. Retry with the same key."),
+            Error::Commit(_) => Self::new(
+                STORE_UNAVAILABLE,
+                "The commit was not confirmed. A retry is safe if this request had a key, and repeats it.",
+            ),
             Error::Codec(_) | Error::RecordUnreadable => Self::new(
                 RECORD_UNREADABLE,
                 format!("A request with this key is on record, but the record cannot be read. {CHECK_FIRST}"),

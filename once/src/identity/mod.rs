@@ -5,10 +5,10 @@
 mod digest;
 mod fingerprint;
 mod id;
+pub(crate) mod input;
 mod value;
 
 pub(crate) use digest::Framed;
 pub use fingerprint::Fingerprint;
 pub(crate) use id::check_key_length;
 pub use id::{Namespace, ParseRecordIdError, RecordId};
-pub(crate) use value::Inputs;

@@ -148,8 +148,9 @@ impl<'a> ser::Serializer for &'a mut Hasher {
         self.tag(b'u')
     }
 
-    fn serialize_unit_struct(self, _: &'static str) -> Done {
-        self.serialize_unit()
+    fn serialize_unit_struct(self, name: &'static str) -> Done {
+        // Its name is all that it has, and may be all that tells two gateways apart.
+        self.text(b'U', name)
     }
 
     fn serialize_unit_variant(self, name: &'static str, index: u32, variant: &'static str) -> Done {

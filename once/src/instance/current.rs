@@ -32,6 +32,11 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    /// Another instance, for the work that is already running in this task.
+    pub(crate) fn within_task(once: Once) -> Self {
+        Self { once, id: TASK.try_with(|context| context.id).ok().flatten() }
+    }
+
     pub(crate) fn over<F: Future>(self, work: F) -> TaskLocalFuture<Self, F> {
         TASK.scope(self, work)
     }
@@ -62,15 +67,12 @@ impl Once {
     ///
     /// # #[tokio::main] async fn main() -> Result<(), once::Error> {
     /// let (one, other) = (once::Once::builder().build()?, once::Once::builder().build()?);
-    /// assert_ne!(one.scope(number(1)).await?, other.scope(number(1)).await?);
+    /// assert_ne!(one.task_scope(number(1)).await?, other.task_scope(number(1)).await?);
     /// # Ok(()) }
     /// ```
-    pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
+    pub fn task_scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
         let once = self.clone();
-        async move {
-            let id = TASK.try_with(|context| context.id).ok().flatten();
-            Context { once, id }.over(future).await
-        }
+        async move { Context::within_task(once).over(future).await }
     }
 
     /// The instance that serves calls made here: the task's, the installed one, or the default.
@@ -89,7 +91,7 @@ impl Once {
             _ => Err(ConfigError::new(
                 "install",
                 "this process has a `Once` over a shared store, but this call would use the default memory \
-                 store; call `install()` at start-up, or pass the instance with `Extension`, `scope` or `once = ...`",
+                 store; call `install()` at start-up, or pass the instance with `Extension`, `task_scope` or `once = ...`",
             )),
         }
     }

@@ -21,7 +21,7 @@ use crate::{Error, RecordId};
 ///
 /// 1. the attribute's `once = expr`;
 /// 2. the router's `Extension(once)` or `IdempotencyLayer`;
-/// 3. the task's, from [`scope`](Self::scope) or from the guarded work that makes the call;
+/// 3. the task's, from [`task_scope`](Self::task_scope) or from the guarded work that makes the call;
 /// 4. the process's, from [`install`](Self::install);
 /// 5. a default over [`MemoryStore`](crate::store::MemoryStore).
 ///

@@ -34,11 +34,13 @@ impl StoreError {
         Self { kind: Kind::TooLarge, cause: cause.into() }
     }
 
-    pub(crate) fn is_corrupt(&self) -> bool {
+    /// Whether this came from [`corrupt`](Self::corrupt).
+    pub fn is_corrupt(&self) -> bool {
         self.kind == Kind::Corrupt
     }
 
-    pub(crate) fn is_too_large(&self) -> bool {
+    /// Whether this came from [`too_large`](Self::too_large).
+    pub fn is_too_large(&self) -> bool {
         self.kind == Kind::TooLarge
     }
 }

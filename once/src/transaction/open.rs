@@ -7,11 +7,11 @@ use sqlx_core::transaction::TransactionManager;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use crate::engine::{Engine, background_runtime};
+use crate::engine::{Engine, Terms, background_runtime};
 use crate::store::sql::dialect::{Begun, Dialect, SAVEPOINT, trusted};
 use crate::store::sql::session::{Session, failure};
 use crate::store::{Claim, Owner, SqlStore, StoreError};
-use crate::{Isolation, RecordId, record};
+use crate::{RecordId, record};
 
 type Manager<DB> = <DB as Database>::TransactionManager;
 
@@ -47,7 +47,7 @@ impl<DB: Dialect> Open<DB> {
         engine: &Arc<Engine>,
         store: &SqlStore<DB>,
         id: Option<RecordId>,
-        isolation: Option<Isolation>,
+        terms: &Terms,
     ) -> Result<(Self, Begun), StoreError> {
         let turn = if DB::EMBEDDED { Some(store.local.writer.clone().lock_owned().await) } else { None };
         let open = Self {
@@ -57,7 +57,7 @@ impl<DB: Dialect> Open<DB> {
             id,
             hold: Some(Hold { store: store.clone(), engine: engine.clone(), running: None, _turn: turn }),
         };
-        let begun = open.session.lock().await.begin(id.as_ref(), isolation).await?;
+        let begun = open.session.lock().await.begin(id.as_ref(), terms.isolation, terms.lease).await?;
         Ok((open, begun))
     }
 

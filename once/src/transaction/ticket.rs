@@ -8,12 +8,12 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::TransactionConnection;
 use super::open::Open;
-use crate::engine::{Admission, Engine, Lease, Terms, Ticket, Verdict};
+use crate::engine::{Admission, Bid, Engine, Lease, Terms, Ticket, Verdict};
 use crate::observe::Incident;
 use crate::store::sql::dialect::{Dialect, Row};
 use crate::store::sql::session::Session;
 use crate::store::{Claim, ClaimOutcome, Owner, SqlStore, State, StoreError};
-use crate::{ConfigError, Error, Fingerprint, RecordId};
+use crate::{ConfigError, Error, RecordId};
 
 pub struct Transaction<DB: Dialect> {
     open: Open<DB>,
@@ -66,7 +66,7 @@ impl<DB: Dialect> Transaction<DB> {
         {
             return Ok((outcome, None));
         }
-        let (mut open, begun) = Open::begin(engine, store, Some(claim.id), terms.isolation).await?;
+        let (mut open, begun) = Open::begin(engine, store, Some(claim.id), terms).await?;
         let entry = begun.row.map(Row::into_entry).transpose()?;
         let dead_owner = if let Some(State::Interrupted(owner)) = entry.as_ref().map(|entry| &entry.state) {
             Some(*owner)
@@ -87,20 +87,14 @@ impl<DB: Dialect> Ticket for Transaction<DB> {
     type Loan = OwnedMutexGuard<Session<DB>>;
     const ATOMIC: bool = true;
 
-    async fn claim(
-        engine: &Arc<Engine>,
-        id: RecordId,
-        fingerprint: Fingerprint,
-        terms: &Terms,
-    ) -> Result<Admission<Self>, Error> {
-        let claim = Claim { on_interrupt: terms.on_interrupt, ..Claim::new(id, fingerprint, terms.lease, terms.ttl) };
-        let open = Box::pin(Self::open(engine, store_of(engine)?, claim, terms));
+    async fn claim(engine: &Arc<Engine>, bid: &Bid) -> Result<Admission<Self>, Error> {
+        let open = Box::pin(Self::open(engine, store_of(engine)?, bid.claim(Owner::random()), &bid.terms));
         let (outcome, ticket) = engine.monitor.call("claim", open).await?;
-        Admission::of(outcome, engine, id, || ticket)
+        Admission::of(outcome, engine, bid.id, || ticket)
     }
 
     async fn keyless(engine: &Arc<Engine>, terms: &Terms) -> Result<Self, Error> {
-        let begin = Box::pin(Open::begin(engine, store_of(engine)?, None, terms.isolation));
+        let begin = Box::pin(Open::begin(engine, store_of(engine)?, None, terms));
         let (open, _) = engine.monitor.call("begin", begin).await?;
         Ok(Self::new(engine, open, None))
     }

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use once::{Once, OnceBuilder};
-use once_tests::{App, Front, on_both_fronts, post, serve};
+use once_tests::{App, Front, Work, on_both_fronts, post, serve};
 use tokio::sync::mpsc;
 
 const NOT_REPLAYABLE: &str = "idempotency_response_not_replayable";
@@ -23,6 +23,7 @@ on_both_fronts! {
     an_oversize_stream_is_delivered_at_the_clients_pace,
     event_streams_and_upgrades_pass_through_and_are_not_run_again,
     trailers_are_replayed,
+    a_slow_body_of_known_length_is_recorded_after_its_client_left,
 }
 
 type Chunks = mpsc::UnboundedSender<Result<&'static str, &'static str>>;
@@ -121,4 +122,22 @@ async fn trailers_are_replayed(front: Front) {
         assert_eq!(body.to_bytes(), "data");
     }
     assert_eq!(app.work.runs(), 1);
+}
+
+async fn a_slow_body_of_known_length_is_recorded_after_its_client_left(front: Front) {
+    let source = Work::held();
+    let slow = source.clone();
+    let app = front.scripted(Once::builder(), move |_, _| {
+        let slow = slow.clone();
+        async {
+            (
+                [("content-length", "5")],
+                Body::from_stream(stream::once(async move { Ok::<_, Infallible>(slow.answer().await) })),
+            )
+        }
+    });
+    assert!(post("/").key("k").to(&app).now_or_never().is_none());
+    source.open();
+    app.once.drain().await;
+    post("/").key("k").to(&app).await.assert_replay("run 1");
 }

@@ -114,7 +114,7 @@ async fn calls(once: &Once) -> Vec<(RecordId, String)> {
     }
     for (key, amount) in [("value", 5), ("error", 0)] {
         let id = RecordId::new(Namespace::Function("suite::stores::golden::pay"), None, key);
-        answers.push((id, format!("{:?}", once.scope(pay(key, amount)).await)));
+        answers.push((id, format!("{:?}", once.task_scope(pay(key, amount)).await)));
     }
     answers
 }

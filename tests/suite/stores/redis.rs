@@ -2,9 +2,14 @@
 
 use once::store::RedisStore;
 use once::{Error, Once};
-use once_tests::{Kind, Server, Work, on_stores};
+use once_tests::{Kind, Server, Work, eventually, on_stores};
+
+use crate::millis;
 
 on_stores! {
+    renewals_go_on_when_the_server_takes_no_new_connection: redis;
+    a_record_that_the_server_never_takes_becomes_not_replayable: redis;
+    a_refused_handshake_does_not_outlast_its_cause: redis;
     prefixes_and_databases_keep_keys_apart: redis;
     a_claim_and_a_replay_are_one_command_each: redis;
     a_full_server_refuses_new_keys_before_they_run: redis;
@@ -45,4 +50,45 @@ async fn a_full_server_refuses_new_keys_before_they_run(kind: Kind) {
     server.tell_redis("CONFIG SET maxmemory 1").await;
     assert!(matches!(call(store.clone(), "new", &work).await, Err(Error::Store(_))));
     assert_eq!((call(store, "old", &work).await.unwrap(), work.runs()), (1, 1));
+}
+
+async fn renewals_go_on_when_the_server_takes_no_new_connection(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::held());
+    let store = RedisStore::connect(&(server.url() + "/2")).await.unwrap();
+    let once = Once::builder().store(store).lease(millis(900)).build().unwrap();
+    // Connections that are already open stay signed in.
+    server.tell_redis("CONFIG SET requirepass rotated").await;
+    let operation = once.operation("op");
+    let call = || operation.execute("k", &(), async || Ok::<_, Error>(work.run().await));
+    let retry = async {
+        tokio::time::sleep(millis(2000)).await;
+        operation.execute("k", &(), async || Ok::<_, Error>(0)).await
+    };
+    tokio::select! {
+        _ = call() => panic!("the work is held"),
+        retried = retry => assert!(matches!(retried, Err(Error::InProgress))),
+    }
+}
+
+async fn a_record_that_the_server_never_takes_becomes_not_replayable(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    server.tell_redis("CONFIG SET proto-max-bulk-len 1mb").await;
+    let once =
+        Once::builder().store(RedisStore::connect(&server.url()).await.unwrap()).lease(millis(900)).build().unwrap();
+    let (operation, large) = (once.operation("op"), async || Ok::<_, Error>(work.answer().await.repeat(1 << 18)));
+    operation.execute("k", &(), large).await.unwrap();
+    tokio::time::timeout(once_tests::PATIENCE, once.drain()).await.unwrap();
+    assert!(matches!(operation.execute("k", &(), large).await, Err(Error::Codec(_))));
+    assert_eq!(work.runs(), 1);
+}
+
+async fn a_refused_handshake_does_not_outlast_its_cause(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let store = RedisStore::connect(&(server.url() + "/2")).await.unwrap();
+    server.tell_redis("CONFIG SET requirepass wrong\r\nCLIENT KILL TYPE normal").await;
+    for _ in 0..3 {
+        assert!(matches!(call(store.clone(), "k", &work).await, Err(Error::Store(_))));
+    }
+    server.tell_redis("AUTH wrong\r\nCONFIG SET requirepass \"\"").await;
+    assert_eq!(eventually("the store has reconnected", async || call(store.clone(), "k", &work).await.ok()).await, 1);
 }

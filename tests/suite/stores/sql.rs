@@ -6,6 +6,7 @@ use once::{Error, Once};
 use once_tests::{Kind, Opened, Server, Sql, Work, on_stores, with_sql};
 
 on_stores! {
+    a_server_without_autocommit_is_refused: mysql;
     many_instances_can_migrate_at_once: postgres, pgbouncer, mysql, sqlite;
     the_schema_text_makes_a_working_table_of_any_valid_name: postgres, mysql, sqlite;
     a_million_expired_rows_are_swept_in_batches_while_claims_go_on: postgres, mysql;
@@ -97,4 +98,13 @@ async fn an_in_memory_sqlite_database_keeps_the_contract() {
     let store = SqliteStore::new(sqlx::SqlitePool::connect("sqlite::memory:").await.unwrap());
     store.migrate().await.unwrap();
     once::testing::check_store(store).await.unwrap();
+}
+
+async fn a_server_without_autocommit_is_refused(kind: Kind) {
+    let server = Server::start(kind).await;
+    Opened::new(&server.url(), 1).await;
+    Sql::connect(&server.url()).await.run("SET GLOBAL autocommit = 0").await;
+    let operation = Opened::unmigrated(&server.url(), 1).await.builder().build().unwrap().operation("op");
+    let refusal = operation.execute("k", &(), async || Ok::<_, Error>(())).await.unwrap_err();
+    assert!(format!("{refusal:?}").contains("autocommit"));
 }

@@ -28,6 +28,8 @@ on_stores! {
     a_client_that_leaves_does_not_undo_the_work: postgres, mysql, sqlite;
     a_stream_commits_and_is_not_replayable: postgres, mysql, sqlite;
     the_primary_key_is_the_last_guard: postgres, mysql;
+    serializable_keys_do_not_fail_each_other: postgres, pgbouncer;
+    the_server_is_told_to_notice_a_vanished_host_within_a_lease: postgres;
     isolation_sets_the_level: postgres, mysql;
     functions_and_the_executor_follow_the_same_rules: sqlite;
 }
@@ -212,6 +214,37 @@ async fn the_primary_key_is_the_last_guard(kind: Kind) {
     assert_eq!(bank.rows().await, (0, 1));
 }
 
+async fn serializable_keys_do_not_fail_each_other(kind: Kind) {
+    let bank = Bank::with(kind, 3, |builder| builder).await;
+    let (branch, call) = (bank.branch(|builder| builder).await, |key| post("/serializable").key(key));
+    // The second round replaces an expired row.
+    for (round, keys) in [["a", "b", "c"], ["a", "d", "e"]].into_iter().enumerate() {
+        bank.work.hold();
+        let all = keys.map(|key| call(key).spawn(&bank.app));
+        bank.work.started(round * 3 + 3).await;
+        call("a").to(&branch).await.assert_problem(409, "idempotency_in_progress");
+        bank.work.open();
+        for (key, answer) in keys.into_iter().zip(join_all(all).await) {
+            call(key).to(&branch).await.assert_replay(answer.unwrap().text());
+        }
+        bank.sql.run("UPDATE once_records SET expires_at = 0").await;
+    }
+    assert_eq!(bank.rows().await, (6, 5));
+}
+
+async fn the_server_is_told_to_notice_a_vanished_host_within_a_lease(kind: Kind) {
+    let bank = Bank::open(kind).await;
+    let seconds = async |tx: &mut PgConnection| {
+        let sql = "SELECT current_setting('tcp_keepalives_idle')::int \
+                   + current_setting('tcp_keepalives_interval')::int * current_setting('tcp_keepalives_count')::int";
+        anyhow::Ok(sqlx::query_scalar::<_, i32>(sql).fetch_one(tx).await?)
+    };
+    assert_eq!(
+        bank.once.operation("op").lease(millis(40_000)).execute_in_transaction("k", &(), seconds).await.unwrap(),
+        40
+    );
+}
+
 async fn isolation_sets_the_level(kind: Kind) {
     let bank = Bank::open(kind).await;
     for (isolation, seen) in [(Isolation::ReadCommitted, 1), (Isolation::RepeatableRead, 0)] {
@@ -262,7 +295,7 @@ async fn functions_and_the_executor_follow_the_same_rules(kind: Kind) {
         assert!(operation.attempt_in_transaction("k", &(), insert).await.replayed);
     };
     // Spawned, to show that the futures are `Send`.
-    tokio::spawn(bank.once.scope(calls)).await.unwrap();
+    tokio::spawn(bank.once.task_scope(calls)).await.unwrap();
     assert_eq!((bank.work.runs(), bank.rows().await), (5, (2, 3)));
 }
 

@@ -1,5 +1,6 @@
 //! The Redis store.
 
+mod link;
 mod scripts;
 mod value;
 
@@ -9,13 +10,17 @@ use std::time::Duration;
 
 use redis::aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig};
 use redis::io::tcp::TcpSettings;
-use redis::{Client, IntoConnectionInfo, RedisError};
+use redis::{Client, IntoConnectionInfo};
 
+use self::link::Link;
 use super::{Claim, ClaimOutcome, Entry, Store, StoreError, millis};
 use crate::{OnInterrupt, RecordId};
 
 /// The default of `proto-max-bulk-len`. Past it, the server drops the connection.
 const MAX_VALUE: usize = 512 << 20;
+const PREFIX: &str = "once:";
+/// How long a renewal waits for its own connection before it tries the main one.
+const RENEWAL_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Keeps records in Redis 7 or later, or Valkey; on one server or a Cluster.
 ///
@@ -32,8 +37,9 @@ const MAX_VALUE: usize = 512 << 20;
 /// ```
 #[derive(Clone)]
 pub struct RedisStore<C = ConnectionManager> {
-    connection: C,
-    renewals: C,
+    link: Arc<Link<C>>,
+    /// Opened by the first renewal, so it is driven by the thread that renews.
+    renewals: Option<Arc<Link<C>>>,
     prefix: Arc<str>,
 }
 
@@ -47,17 +53,19 @@ impl RedisStore {
         // Without this, a peer that vanishes holds the connection for a quarter of an hour.
         #[cfg(target_os = "linux")]
         let tcp = tcp.set_user_timeout(Duration::from_secs(15));
-        let client =
-            Client::open(url.into_connection_info().map_err(failure)?.set_tcp_settings(tcp)).map_err(failure)?;
+        let client = Client::open(url.into_connection_info().map_err(StoreError::new)?.set_tcp_settings(tcp))
+            .map_err(StoreError::new)?;
         // `store_timeout` is the one deadline, and a long back-off would outlast the outage.
         let config = ConnectionManagerConfig::new()
             .set_response_timeout(None)
             .set_connection_timeout(Some(Duration::from_secs(5)))
             .set_max_delay(Duration::from_millis(250));
-        let connection = ConnectionManager::new_with_config(client.clone(), config.clone()).await.map_err(failure)?;
-        // Opened by the first renewal, so it is driven by the thread that renews.
-        let renewals = ConnectionManager::new_lazy_with_config(client, config).map_err(failure)?;
-        Ok(Self { renewals, ..Self::new(connection) })
+        let connection =
+            ConnectionManager::new_with_config(client.clone(), config.clone()).await.map_err(StoreError::new)?;
+        let dial = move || ConnectionManager::new_lazy_with_config(client.clone(), config.clone());
+        let renewals = Link::new(dial().map_err(StoreError::new)?, Some(Box::new(dial.clone())));
+        let link = Link::new(connection, Some(Box::new(dial)));
+        Ok(Self { link: Arc::new(link), renewals: Some(Arc::new(renewals)), prefix: PREFIX.into() })
     }
 }
 
@@ -67,7 +75,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// It should reconnect by itself, and must not read from replicas. Renewals share it, so they
     /// stop while the runtime that opened it is blocked.
     pub fn new(connection: C) -> Self {
-        Self { renewals: connection.clone(), connection, prefix: "once:".into() }
+        Self { link: Arc::new(Link::new(connection, None)), renewals: None, prefix: PREFIX.into() }
     }
 
     /// What every key starts with; `once:` by default. The record's id follows, in hex.
@@ -87,15 +95,17 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
         let (key, running, retention) = (self.key(&claim.id), value::running(claim), millis(claim.retention()));
         let mut set = redis::Cmd::with_capacity(7, 256);
         set.arg("SET").arg(&key).arg(&running).arg("NX").arg("GET").arg("PX").arg(retention);
-        let found = match set.query_async(&mut self.connection.clone()).await {
+        let found = match set.query_async(&mut self.link.connection()).await {
             Ok(Some(found)) => found,
             Ok(None) => return Ok(ClaimOutcome::Acquired),
             // A full server refuses every `SET`, but the keys that it has must still replay.
             Err(error) if error.code() == Some("OOM") => {
                 let outcome = self.lookup(&claim.id).await?.map(|entry| claim.judge(entry));
-                return outcome.filter(|outcome| *outcome != ClaimOutcome::TakenOver).ok_or_else(|| failure(error));
+                return outcome
+                    .filter(|outcome| *outcome != ClaimOutcome::TakenOver)
+                    .ok_or_else(|| self.link.failed(error));
             }
-            Err(error) => return Err(failure(error)),
+            Err(error) => return Err(self.link.failed(error)),
         };
         match claim.judge(value::decode(found, i64::MAX)?) {
             ClaimOutcome::InProgress => {}
@@ -103,13 +113,21 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
         }
         // Only now does it matter whether the owner's lease is live.
         let arguments = (running, retention, claim.on_interrupt == OnInterrupt::Retry);
-        let found = scripts::CLAIM.run(self.connection.clone(), &key, arguments).await.map_err(failure)?;
+        let found = scripts::CLAIM.run(&self.link, &key, arguments).await?;
         Ok(entry(found)?.map_or(ClaimOutcome::Acquired, |entry| claim.judge(entry)))
     }
 
     async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
         let arguments = (value::running_head(claim), millis(claim.retention()));
-        scripts::RENEW.run(self.renewals.clone(), &self.key(&claim.id), arguments).await.map_err(failure)
+        let key = self.key(&claim.id);
+        if let Some(link) = &self.renewals
+            && let Ok(Ok(renewed)) =
+                tokio::time::timeout(RENEWAL_PATIENCE, scripts::RENEW.run(link, &key, &arguments)).await
+        {
+            return Ok(renewed);
+        }
+        // The server may take no new connection, while it still serves the old one.
+        scripts::RENEW.run(&self.link, &key, arguments).await
     }
 
     async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
@@ -117,20 +135,23 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
             return Err(StoreError::too_large("Redis holds at most 512 MiB in a value"));
         }
         let arguments = (value::running_head(claim), value::completed(claim, record), millis(claim.ttl));
-        scripts::COMPLETE.run(self.connection.clone(), &self.key(&claim.id), arguments).await.map_err(failure)
+        scripts::COMPLETE.run(&self.link, &self.key(&claim.id), arguments).await
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
         let head = value::running_head(claim);
-        scripts::RELEASE.run(self.connection.clone(), &self.key(&claim.id), head).await.map_err(failure)
+        scripts::RELEASE.run(&self.link, &self.key(&claim.id), head).await
     }
 
     async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        entry(scripts::LOOKUP.run(self.connection.clone(), &self.key(id), None::<&str>).await.map_err(failure)?)
+        entry(scripts::LOOKUP.run(&self.link, &self.key(id), None::<&str>).await?)
     }
 
     async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
-        redis::Cmd::del(self.key(id)).query_async(&mut self.connection.clone()).await.map_err(failure)
+        redis::Cmd::del(self.key(id))
+            .query_async(&mut self.link.connection())
+            .await
+            .map_err(|error| self.link.failed(error))
     }
 }
 
@@ -142,8 +163,4 @@ impl<C> fmt::Debug for RedisStore<C> {
 
 fn entry((found, millis_left): (Option<Vec<u8>>, i64)) -> Result<Option<Entry>, StoreError> {
     found.map(|found| value::decode(found, millis_left)).transpose()
-}
-
-fn failure(error: RedisError) -> StoreError {
-    if error.code() == Some("WRONGTYPE") { StoreError::corrupt(error) } else { StoreError::new(error) }
 }

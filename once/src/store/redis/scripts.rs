@@ -3,7 +3,10 @@
 use std::sync::LazyLock;
 
 use redis::aio::ConnectionLike;
-use redis::{ErrorKind, FromRedisValue, RedisResult, ServerErrorKind, ToRedisArgs};
+use redis::{ErrorKind, FromRedisValue, ServerErrorKind, ToRedisArgs};
+
+use super::link::Link;
+use crate::store::StoreError;
 
 pub(super) struct Script {
     source: &'static str,
@@ -50,20 +53,22 @@ impl Script {
     /// on every node of a Cluster, and so fail while any one of them is down.
     pub(super) async fn run<T: FromRedisValue>(
         &self,
-        mut connection: impl ConnectionLike,
+        link: &Link<impl ConnectionLike + Clone>,
         key: &[u8],
         arguments: impl ToRedisArgs,
-    ) -> RedisResult<T> {
+    ) -> Result<T, StoreError> {
         let command = |name, script: &str| {
             let mut command = redis::Cmd::with_capacity(8, 512);
             command.arg(name).arg(script).arg("1").arg(key).arg(&arguments);
             command
         };
-        match command("EVALSHA", &self.hash).query_async(&mut connection).await {
+        let mut connection = link.connection();
+        let result = match command("EVALSHA", &self.hash).query_async(&mut connection).await {
             Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
                 command("EVAL", self.source).query_async(&mut connection).await
             }
             result => result,
-        }
+        };
+        result.map_err(|error| link.failed(error))
     }
 }

@@ -1,5 +1,7 @@
 //! What differs between the databases.
 
+use std::time::Duration;
+
 use sqlx::{Database, SqlStr};
 
 use super::statements::{Param, Statements};
@@ -136,6 +138,11 @@ pub trait Dialect: Driver {
     /// Applies the schema, while other instances may be doing the same.
     fn create(connection: &mut Self::Connection, schema: String) -> impl Future<Output = sqlx::Result<()>> + Send;
 
+    /// Refuses a server whose settings would lose records. Runs on a store's first connection.
+    fn check(_connection: &mut Self::Connection) -> impl Future<Output = Result<(), StoreError>> + Send {
+        async { Ok(()) }
+    }
+
     /// A claim in one statement, where the database has one. It returns no row if it lost a race.
     fn lookup_or_insert(_table: &str, _lookup: &str, _row: &str, _columns: &str) -> Option<String> {
         None
@@ -155,6 +162,7 @@ pub trait Dialect: Driver {
         statements: &Statements,
         id: Option<&RecordId>,
         isolation: Option<Isolation>,
+        lease: Duration,
     ) -> impl Future<Output = sqlx::Result<Begun>> + Send;
 
     /// Runs after the work, before its transaction commits.

@@ -1,12 +1,15 @@
 //! The dialect of MySQL and MariaDB.
 
+use std::time::Duration;
+
 use sqlx::mysql::MySqlTransactionManager;
 use sqlx::{MySql, MySqlConnection, Row};
 use sqlx_core::transaction::TransactionManager;
 
 use super::dialect::{Begun, Dialect, Driver, MAX_RECORD, SAVEPOINT, driver, level, trusted};
-use super::session::bytes;
+use super::session::{bytes, failure};
 use super::statements::Statements;
+use crate::store::StoreError;
 use crate::{Isolation, RecordId};
 
 /// A record this small is sent without asking for `max_allowed_packet` first.
@@ -42,6 +45,15 @@ impl Dialect for MySql {
         Self::execute(connection, trusted(schema), &[]).await.map(drop)
     }
 
+    async fn check(connection: &mut MySqlConnection) -> Result<(), StoreError> {
+        match sqlx::query_scalar("SELECT CAST(@@autocommit AS SIGNED)").fetch_one(connection).await.map_err(failure)? {
+            0_i64 => {
+                Err(StoreError::new("`autocommit` is off, so no record would be committed; turn it on for this pool"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn sweep(table: &str, batch: &str) -> String {
         format!("DELETE FROM {table} WHERE {batch}")
     }
@@ -60,6 +72,7 @@ impl Dialect for MySql {
         statements: &Statements,
         id: Option<&RecordId>,
         isolation: Option<Isolation>,
+        _: Duration,
     ) -> sqlx::Result<Begun> {
         let mut begun = Begun::KEYLESS;
         // The lookup comes before the transaction, in which it would fix the snapshot or lock a gap.

@@ -1,6 +1,8 @@
 //! PostgreSQL's dialect.
 
-use sqlx::postgres::PgTransactionManager;
+use std::time::Duration;
+
+use sqlx::postgres::{PgRow, PgTransactionManager};
 use sqlx::{PgConnection, Postgres, Row};
 use sqlx_core::transaction::TransactionManager;
 
@@ -72,20 +74,60 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         statements: &Statements,
         id: Option<&RecordId>,
         isolation: Option<Isolation>,
+        lease: Duration,
     ) -> sqlx::Result<Begun> {
-        let begin = format!("BEGIN {}", isolation.map_or("", level));
+        let begin = format!("BEGIN {}; {}", isolation.map_or("", level), keepalives(lease));
         let Some(id) = id else {
             PgTransactionManager::begin(connection, Some(trusted(format!("{begin}; {SAVEPOINT}")))).await?;
             return Ok(Begun::KEYLESS);
         };
-        PgTransactionManager::begin(connection, Some(trusted(begin))).await?;
-        // The lookup is a later statement, so that it sees what the lock's last holder committed.
         let digest = Framed::default().field(&statements.table).fixed(*id.as_bytes()).finish();
-        let lock = i64::from_be_bytes(std::array::from_fn(|at| digest[at]));
+        let lock = format!(
+            "pg_try_advisory_xact_lock('{}'::bigint)",
+            i64::from_be_bytes(std::array::from_fn(|at| digest[at]))
+        );
         let lookup = statements.lookup.inlined::<Self>(&[bytes(id.as_bytes())]);
-        let sql = format!("SELECT pg_try_advisory_xact_lock('{lock}'::bigint); {lookup}; {SAVEPOINT}");
-        let rows = Self::fetch(connection, trusted(sql), &[]).await?;
-        let locked = rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)?;
-        Ok(Begun { locked, row: rows.get(1).map(Self::decode).transpose()? })
+        if matches!(isolation, None | Some(Isolation::ReadCommitted)) {
+            PgTransactionManager::begin(connection, Some(trusted(begin))).await?;
+            // The lookup is a later statement, so that it sees what the lock's last holder committed.
+            let rows = Self::fetch(connection, trusted(format!("SELECT {lock}; {lookup}; {SAVEPOINT}")), &[]).await?;
+            return Ok(Begun { locked: is_locked(&rows)?, row: rows.get(1).map(Self::decode).transpose()? });
+        }
+
+        // At higher levels a lookup in the transaction would use a snapshot from before the lock,
+        // and its predicate lock would make unrelated keys fail each other. So the lookup comes
+        // first, and a trial insert, which sees past the snapshot, confirms that the key is free.
+        let row = Self::fetch(connection, trusted(lookup), &[]).await?.first().map(Self::decode).transpose()?;
+        if row.as_ref().is_some_and(|row| row.record.is_some()) {
+            return Ok(Begun { locked: false, row });
+        }
+        PgTransactionManager::begin(connection, Some(trusted(begin))).await?;
+        let (table, now, id) = (&statements.table, Self::NOW, Self::bytes_literal(&id.to_string()));
+        let trial = format!(
+            "SELECT {lock}; {SAVEPOINT}; \
+             INSERT INTO \"{table}\" AS _old (id, fingerprint, owner, lease_until, expires_at) \
+             SELECT {id}, '', '', 0, 0 WHERE {lock} ON CONFLICT (id) DO UPDATE SET lease_until = 0 \
+             WHERE _old.expires_at <= {now} OR (_old.record IS NULL AND _old.lease_until <= {now}) RETURNING true; \
+             ROLLBACK TO {SAVEPOINT}"
+        );
+        match Self::fetch(connection, trusted(trial), &[]).await {
+            Ok(rows) => Ok(Begun { locked: is_locked(&rows)? && rows.len() == 2, row }),
+            Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some("40001") => {
+                Ok(Begun { locked: false, row })
+            }
+            Err(error) => Err(error),
+        }
     }
+}
+
+fn is_locked(rows: &[PgRow]) -> sqlx::Result<bool> {
+    rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)
+}
+
+/// Has the server notice a vanished host in about a lease. By default it holds the lock for hours.
+fn keepalives(lease: Duration) -> String {
+    let seconds = (lease.as_secs() / 4).clamp(1, 3600);
+    format!(
+        "SET LOCAL tcp_keepalives_idle = {seconds}; SET LOCAL tcp_keepalives_interval = {seconds}; SET LOCAL tcp_keepalives_count = 3"
+    )
 }

@@ -1,6 +1,7 @@
 //! One pooled connection, and the steps that leases and transactions share.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sqlx::Pool;
 use sqlx::pool::PoolConnection;
@@ -95,6 +96,13 @@ impl<DB: Dialect> Session<DB> {
             || self.execute(&statements.replace, &[&row[..], &dead_owner].concat()).await.map_err(failure)? > 0)
     }
 
+    pub(super) async fn check(&mut self) -> Result<(), StoreError> {
+        self.in_statement = true;
+        DB::check(&mut self.connection).await?;
+        self.in_statement = false;
+        Ok(())
+    }
+
     pub(crate) async fn fits(&mut self, record: &[u8]) -> Result<bool, StoreError> {
         self.in_statement = true;
         let fits = DB::fits(&mut self.connection, record.len()).await.map_err(failure)?;
@@ -106,9 +114,10 @@ impl<DB: Dialect> Session<DB> {
         &mut self,
         id: Option<&RecordId>,
         isolation: Option<Isolation>,
+        lease: Duration,
     ) -> Result<Begun, StoreError> {
         self.in_transaction = true;
-        DB::begin(&mut self.connection, &self.statements, id, isolation).await.map_err(failure)
+        DB::begin(&mut self.connection, &self.statements, id, isolation, lease).await.map_err(failure)
     }
 
     /// Makes the connection fit for the pool again, after its transaction has ended.

@@ -1,5 +1,7 @@
 //! SQLite's dialect.
 
+use std::time::Duration;
+
 use sqlx::sqlite::SqliteTransactionManager;
 use sqlx::{Connection, Sqlite, SqliteConnection};
 use sqlx_core::transaction::TransactionManager;
@@ -48,6 +50,7 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         statements: &Statements,
         id: Option<&RecordId>,
         _: Option<Isolation>,
+        _: Duration,
     ) -> sqlx::Result<Begun> {
         SqliteTransactionManager::begin(connection, Some(trusted(format!("{BEGIN}; {SAVEPOINT}")))).await?;
         // Some errors end the whole transaction, and the work's later writes must not stand alone.

@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 
 use serde::Serialize;
 
-use crate::identity::Inputs;
+use super::value::Inputs;
 use crate::{Error, Fingerprint};
 
 /// A key or a scope as text, or nothing if its `Display` failed.
