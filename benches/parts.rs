@@ -22,7 +22,8 @@ fn fingerprint(criterion: &mut Criterion) {
         bencher.iter(|| Fingerprint::of_request(&Method::POST, &uri, None, black_box(&body)));
     });
     let map: std::collections::HashMap<_, _> = (0..10).map(|at| (format!("key-{at}"), at)).collect();
-    criterion.bench_function("fingerprint/map of 10", |bencher| bencher.iter(|| Fingerprint::of_value(black_box(&map))));
+    criterion
+        .bench_function("fingerprint/map of 10", |bencher| bencher.iter(|| Fingerprint::of_value(black_box(&map))));
 }
 
 fn store(criterion: &mut Criterion) {
@@ -57,7 +58,8 @@ fn function(criterion: &mut Criterion) {
         Ok(id)
     }
     let (mut id, mut runs) = (0, 0);
-    criterion.bench_function("function/first call", |bencher| bencher.iter(|| id = now(brief(id + 1, &mut runs)).unwrap()));
+    criterion
+        .bench_function("function/first call", |bencher| bencher.iter(|| id = now(brief(id + 1, &mut runs)).unwrap()));
     assert_eq!(runs, id);
     criterion.bench_function("function/replay", |bencher| bencher.iter(|| now(lasting(0, &mut runs)).unwrap()));
     assert!(runs <= id + 1);

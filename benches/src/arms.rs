@@ -108,9 +108,9 @@ impl Arm {
             }
             (Self::Layer, None) => return layered(Once::builder().build().unwrap()),
             (Self::Layer, Some(url)) => return layered(on_redis(url).await),
-            (Self::Idempotent, None) => {
-                bare.layer(peer::middleware::IdempotencyLayer::new(peer::memory::MemoryStore::builder().try_build().unwrap()))
-            }
+            (Self::Idempotent, None) => bare.layer(peer::middleware::IdempotencyLayer::new(
+                peer::memory::MemoryStore::builder().try_build().unwrap(),
+            )),
             (Self::Idempotent, Some(url)) => {
                 let store = peer::valkey::ValkeyStore::with_url(url).prefix("peer").try_build().await.unwrap();
                 bare.layer(peer::middleware::IdempotencyLayer::new(store))
@@ -124,7 +124,10 @@ impl Arm {
         let pool = sqlx::pool::PoolOptions::new().max_connections(16).connect(url).await.unwrap();
         let store = PostgresStore::new(pool.clone());
         store.migrate().await.unwrap();
-        sqlx::raw_sql("CREATE TABLE IF NOT EXISTS charges (id BIGSERIAL PRIMARY KEY, amount BIGINT)").execute(&pool).await.unwrap();
+        sqlx::raw_sql("CREATE TABLE IF NOT EXISTS charges (id BIGSERIAL PRIMARY KEY, amount BIGINT)")
+            .execute(&pool)
+            .await
+            .unwrap();
         Once::builder().store(store).build().unwrap().install().unwrap();
         let handler = match self {
             Self::Lease => post(under_lease),

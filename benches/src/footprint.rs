@@ -58,11 +58,13 @@ pub async fn upload(mib: usize) {
     async fn echo(body: Bytes) -> (StatusCode, Bytes) {
         (StatusCode::CREATED, body)
     }
-    let mut app = App::new(axum::Router::new().route("/", axum::routing::post(echo)).layer(DefaultBodyLimit::disable()));
+    let mut app =
+        App::new(axum::Router::new().route("/", axum::routing::post(echo)).layer(DefaultBodyLimit::disable()));
     let (once, body, mut times) = (Once::current().unwrap(), Bytes::from(vec![1; mib << 20]), Vec::new());
     let before = status_bytes("VmHWM:");
     for _ in 0..31 {
-        let request = Request::post("/").header("idempotency-key", Uuid::new_v4().to_string()).body(Body::from(body.clone()));
+        let request =
+            Request::post("/").header("idempotency-key", Uuid::new_v4().to_string()).body(Body::from(body.clone()));
         let started = Instant::now();
         app.send(request.unwrap()).await;
         times.push(started.elapsed().as_secs_f64() * 1e3);
@@ -76,14 +78,23 @@ pub async fn upload(mib: usize) {
 pub async fn soak() {
     let (before, store) = (resident(), MemoryStore::new());
     let mut app = layered(Once::builder().store(store.clone()).ttl(Duration::from_secs(5)).build().unwrap());
-    table("40,000 new keys a second, a TTL of 5 s, no sweeper", &["Seconds", "Resident, MiB", "Counted, MiB", "Counted / resident"]);
+    table(
+        "40,000 new keys a second, a TTL of 5 s, no sweeper",
+        &["Seconds", "Resident, MiB", "Counted, MiB", "Counted / resident"],
+    );
     let (mut ticks, started) = (tokio::time::interval(Duration::from_millis(10)), Instant::now());
     for tick in 1..=30_000 {
         ticks.tick().await;
         send_new(&mut app, 400).await;
         if tick % 3000 == 0 {
             let (real, counted) = (resident() - before, store.used_bytes() as f64);
-            println!("| {:.0} | {:.1} | {:.1} | {:.2} |", started.elapsed().as_secs_f64(), real / MIB, counted / MIB, counted / real);
+            println!(
+                "| {:.0} | {:.1} | {:.1} | {:.2} |",
+                started.elapsed().as_secs_f64(),
+                real / MIB,
+                counted / MIB,
+                counted / real
+            );
         }
     }
 }

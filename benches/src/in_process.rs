@@ -64,12 +64,20 @@ pub fn requests() {
                 keyless[arm] = time(&runtime, tasks, &apps[arm], &vec![None; keys.len()], keys.len());
             }
         }
-        let columns = ["Arm", "First call, µs", "× bare", "Added, × peer's", "Replay, µs", "× peer's", "No key, × bare"];
+        let columns =
+            ["Arm", "First call, µs", "× bare", "Added, × peer's", "Replay, µs", "× peer's", "No key, × bare"];
         table(&format!("In process, {title}: medians of {ROUNDS} rounds"), &columns);
         for (arm, name) in ARMS.iter().enumerate() {
             let each = rounds.iter().map(|[first, replay, keyless]| {
                 let added = (first[arm] - first[0]) / (first[PEER] - first[0]);
-                [first[arm], first[arm] / first[0], added, replay[arm], replay[arm] / replay[PEER], keyless[arm] / keyless[0]]
+                [
+                    first[arm],
+                    first[arm] / first[0],
+                    added,
+                    replay[arm],
+                    replay[arm] / replay[PEER],
+                    keyless[arm] / keyless[0],
+                ]
             });
             let cells = (0..6).map(|column| format!("{:.2}", median(each.clone().map(|row| row[column]))));
             println!("| {name} | {} |", cells.collect::<Vec<_>>().join(" | "));

@@ -12,7 +12,8 @@ use crate::{median, subprocess, table};
 const ROUNDS: usize = 7;
 
 pub async fn serve(arm: Arm, url: Option<String>) {
-    let router = arm.build(url.as_deref()).await.router.route("/runs", axum::routing::post(async || take_runs().to_string()));
+    let router =
+        arm.build(url.as_deref()).await.router.route("/runs", axum::routing::post(async || take_runs().to_string()));
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     println!("listening on http://{}", listener.local_addr().unwrap());
     axum::serve(listener, router.into_make_service()).await.unwrap();
@@ -23,8 +24,10 @@ async fn load(address: SocketAddr, connections: usize) -> (f64, f64) {
     let (script, prefix) = (concat!(env!("CARGO_MANIFEST_DIR"), "/first_calls.lua"), uuid::Uuid::new_v4().to_string());
     let mut wrk = Command::new("wrk");
     wrk.args(["-t1", "-d3s", &format!("-c{connections}"), "-s", script, &format!("http://{address}")]);
-    let output = String::from_utf8(wrk.args(["--", &prefix[..24], &BODY, AUTHORIZATION]).output().unwrap().stdout).unwrap();
-    let numbers: Vec<f64> = output.lines().last().unwrap().split_whitespace().map(|number| number.parse().unwrap()).collect();
+    let output =
+        String::from_utf8(wrk.args(["--", &prefix[..24], &BODY, AUTHORIZATION]).output().unwrap().stdout).unwrap();
+    let numbers: Vec<f64> =
+        output.lines().last().unwrap().split_whitespace().map(|number| number.parse().unwrap()).collect();
     let [requests, micros, p99, failed] = numbers[..] else { panic!("{output}") };
 
     // wrk leaves up to one request unanswered on each connection.
@@ -39,7 +42,8 @@ async fn compare(title: &str, arms: &[Arm], store: Option<Kind>, connections: us
     for (round, results) in rounds.iter_mut().enumerate() {
         for arm in (0..arms.len()).map(|turn| (turn + round) % arms.len()) {
             let server = if let Some(kind) = store { Some(Server::start(kind).await) } else { None };
-            let (_process, address) = Process::serve(subprocess(["serve", &arms[arm].to_string()]).args(server.as_ref().map(Server::url)));
+            let (_process, address) =
+                Process::serve(subprocess(["serve", &arms[arm].to_string()]).args(server.as_ref().map(Server::url)));
             results[arm] = load(address, connections).await;
         }
     }
@@ -47,7 +51,8 @@ async fn compare(title: &str, arms: &[Arm], store: Option<Kind>, connections: us
     table(&title, &["Arm", "First calls a second", &format!("× {}", arms[0]), "p99, ms"]);
     for (arm, name) in arms.iter().enumerate() {
         let of = |measure: &dyn Fn(&[(f64, f64)]) -> f64| median(rounds.iter().map(|round| measure(round)));
-        let (rate, ratio, p99) = (of(&|round| round[arm].0), of(&|round| round[arm].0 / round[0].0), of(&|round| round[arm].1));
+        let (rate, ratio, p99) =
+            (of(&|round| round[arm].0), of(&|round| round[arm].0 / round[0].0), of(&|round| round[arm].1));
         println!("| {name} | {rate:.0} | {ratio:.2} | {p99:.2} |");
     }
 }
@@ -61,5 +66,6 @@ pub async fn redis() {
 }
 
 pub async fn postgres() {
-    compare("HTTP, on PostgreSQL", &[Arm::BareTransaction, Arm::Lease, Arm::Transaction], Some(Kind::Postgres), 16).await;
+    compare("HTTP, on PostgreSQL", &[Arm::BareTransaction, Arm::Lease, Arm::Transaction], Some(Kind::Postgres), 16)
+        .await;
 }

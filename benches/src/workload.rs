@@ -13,8 +13,12 @@ use serde_json::json;
 pub const AUTHORIZATION: &str = "Bearer sk_test_0123456789abcdef0123456789abcdef";
 
 pub static BODY: LazyLock<String> = LazyLock::new(|| {
-    let items: Vec<_> = (0..12).map(|at| json!({ "sku": format!("SKU-{at:06}"), "name": "Cast-iron kettle", "quantity": 2, "price": 1999 })).collect();
-    let order = |note: &str| json!({ "customer": "cus_0123456789", "currency": "eur", "note": note, "items": items }).to_string();
+    let items: Vec<_> = (0..12)
+        .map(|at| json!({ "sku": format!("SKU-{at:06}"), "name": "Cast-iron kettle", "quantity": 2, "price": 1999 }))
+        .collect();
+    let order = |note: &str| {
+        json!({ "customer": "cus_0123456789", "currency": "eur", "note": note, "items": items }).to_string()
+    };
     order(&"x".repeat(1024 - order("").len()))
 });
 
@@ -57,7 +61,10 @@ pub fn charge(Order { customer, currency, note, items }: Order) -> Created {
     let amount = items.iter().map(|item| item.quantity * item.price).sum();
     let first_item = items.into_iter().next().map(|item| (item.sku, item.name));
     let url = "/receipts/0123456789abcdef0123456789";
-    (StatusCode::CREATED, Json(Receipt { customer, currency, amount, first_item, note_length: note.len(), status: "succeeded", url }))
+    (
+        StatusCode::CREATED,
+        Json(Receipt { customer, currency, amount, first_item, note_length: note.len(), status: "succeeded", url }),
+    )
 }
 
 /// How often the handler has run on this thread since the last call.
@@ -66,7 +73,8 @@ pub fn take_runs() -> usize {
 }
 
 pub fn request(key: Option<uuid::Uuid>, cookie: Option<&str>) -> Request {
-    let mut request = Request::post("/charges").header("content-type", "application/json").header("authorization", AUTHORIZATION);
+    let mut request =
+        Request::post("/charges").header("content-type", "application/json").header("authorization", AUTHORIZATION);
     if let Some(key) = key {
         request = request.header("idempotency-key", key.to_string());
     }

@@ -3,6 +3,7 @@
 mod clients;
 mod functions;
 mod http;
+mod manual;
 mod memory_store;
 mod model;
 mod openapi;

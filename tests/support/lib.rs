@@ -12,6 +12,7 @@ pub use once_rig::*;
 pub use self::events::Events;
 pub use self::faulty::{Fault, Faulty};
 pub use self::front::{App, Front, serve};
+pub use self::manual::PAGES;
 pub use self::stores::{Opened, Sql};
 pub use self::work::Work;
 

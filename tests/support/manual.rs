@@ -1,1 +1,33 @@
-//! The manual, as doctests.
+//! The README and the manual, as doctests.
+
+macro_rules! pages {
+    ($($module:ident: $path:literal,)*) => {
+        /// Each page's path from the repository's root.
+        pub const PAGES: &[&str] = &[$($path),*];
+        $(
+            #[cfg(doctest)]
+            #[doc = include_str!(concat!("../../", $path))]
+            mod $module {}
+        )*
+    };
+}
+
+pages! {
+    readme: "README.md",
+    contributing: "CONTRIBUTING.md",
+    architecture: "docs/architecture.md",
+    clients: "docs/clients.md",
+    format: "docs/format.md",
+    functions: "docs/functions.md",
+    guarantees: "docs/guarantees.md",
+    handlers: "docs/handlers.md",
+    openapi: "docs/openapi.md",
+    operations: "docs/operations.md",
+    performance: "docs/performance.md",
+    scope: "docs/scope.md",
+    settings: "docs/settings.md",
+    stores: "docs/stores.md",
+    testing: "docs/testing.md",
+    transactions: "docs/transactions.md",
+    writing_a_store: "docs/writing-a-store.md",
+}

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 /// What an entry costs beside its record: moka's nodes, the id and the expiry queue.
 /// The `soak` benchmark compares the count with resident memory.
-pub(super) const ENTRY_OVERHEAD: u64 = 450;
+pub(super) const ENTRY_OVERHEAD: u64 = 500;
 
 pub(super) struct Budget {
     max: u64,
