@@ -27,7 +27,7 @@ macro_rules! problems {
     ($($name:ident: $outcome:ident, $status:ident, $code:literal, $title:literal;)*) => {
         $(const $name: &Problem =
             &Problem { status: StatusCode::$status, code: $code, title: $title, outcome: Outcome::$outcome };)*
-        #[cfg(any(feature = "utoipa", feature = "aide"))]
+        #[cfg(feature = "utoipa")]
         pub(crate) const PROBLEMS: &[&Problem] = &[$($name),*];
     };
 }
