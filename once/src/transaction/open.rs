@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sqlx::Database;
+use sqlx::{Connection, Database};
 use sqlx_core::transaction::TransactionManager;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -111,6 +111,10 @@ async fn commit<DB: Dialect>(
     mut record: Vec<u8>,
     keep_writes: bool,
 ) -> Result<(), StoreError> {
+    if DB::EMBEDDED {
+        // A dropped nested transaction counts until the connection's thread has got to its rollback.
+        session.connection.ping().await.map_err(failure)?;
+    }
     if Manager::<DB>::get_transaction_depth(&session.connection) != 1 {
         return Err(StoreError::new("the work left a nested transaction open, or ended its own"));
     }

@@ -5,9 +5,13 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router, routing};
+use futures_util::FutureExt;
 use once::{Once, OnceBuilder, idempotent};
 use once_tests::{Answer, Call, Events, Kind, Opened, Server, Sql, Work, post};
 use sqlx::{AssertSqlSafe, Connection, Executor, MySqlConnection, PgConnection, SqliteConnection};
+
+const SLOW: &str =
+    "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200000) SELECT COUNT(*) FROM n";
 
 macro_rules! handler {
     ($name:ident, $connection:ty $(, $option:ident = $value:literal)*) => {
@@ -28,6 +32,7 @@ macro_rules! handler {
                     match ending {
                         "commit nested" => nested.commit().await.unwrap(),
                         "leak nested" => std::mem::forget(nested),
+                        "drop busy nested" => drop(nested.execute(SLOW).now_or_never()),
                         _ => drop(nested),
                     }
                 }

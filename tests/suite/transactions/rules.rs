@@ -84,6 +84,13 @@ async fn a_nested_transaction_is_a_savepoint(kind: Kind) {
     }
 }
 
+#[tokio::test]
+async fn sqlite_finishes_a_queued_rollback_before_the_commit() {
+    let bank = Bank::open(Kind::Sqlite).await;
+    bank.send(pay().header("x-then", "drop busy nested")).await.assert_ran("run 1");
+    assert_eq!(bank.rows().await, (1, 1));
+}
+
 async fn a_transaction_that_ended_midway_is_never_a_success(kind: Kind) {
     let bank = Bank::open(kind).await;
     // As a deadlock does on MySQL, and a full disk on SQLite. PostgreSQL never does so by itself.
