@@ -7,6 +7,7 @@ use axum::extract::{DefaultBodyLimit, Request};
 use axum::http::StatusCode;
 use once::store::MemoryStore;
 use once::{Once, idempotent};
+use tokio::time::MissedTickBehavior;
 use uuid::Uuid;
 
 use crate::arms::{App, Arm, layered};
@@ -76,25 +77,27 @@ pub async fn upload(mib: usize) {
 }
 
 pub async fn soak() {
+    const PERIOD: Duration = Duration::from_secs(30);
+    const BATCH: usize = 200;
+
     let (before, store) = (resident(), MemoryStore::new());
-    let mut app = layered(Once::builder().store(store.clone()).ttl(Duration::from_secs(5)).build().unwrap());
+    let mut app = layered(Once::builder().store(store.clone()).ttl(Duration::from_secs(10)).build().unwrap());
     table(
-        "40,000 new keys a second, a TTL of 5 s, no sweeper",
-        &["Seconds", "Resident, MiB", "Counted, MiB", "Counted / resident"],
+        "Steady load, a TTL of 10 s, no sweeper",
+        &["Seconds", "New keys a second", "Resident, MiB", "Counted, MiB", "Counted / resident"],
     );
     let (mut ticks, started) = (tokio::time::interval(Duration::from_millis(10)), Instant::now());
-    for tick in 1..=30_000 {
-        ticks.tick().await;
-        send_new(&mut app, 400).await;
-        if tick % 3000 == 0 {
-            let (real, counted) = (resident() - before, store.used_bytes() as f64);
-            println!(
-                "| {:.0} | {:.1} | {:.1} | {:.2} |",
-                started.elapsed().as_secs_f64(),
-                real / MIB,
-                counted / MIB,
-                counted / real
-            );
+    // Catching up after a stall would be a burst, and the allocator keeps what a burst took.
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    for elapsed in (1..=10).map(|periods| PERIOD * periods) {
+        let mut sent = 0;
+        while started.elapsed() < elapsed {
+            ticks.tick().await;
+            send_new(&mut app, BATCH).await;
+            sent += BATCH;
         }
+        let (real, counted) = ((resident() - before) / MIB, store.used_bytes() as f64 / MIB);
+        let rate = sent as f64 / PERIOD.as_secs_f64();
+        println!("| {} | {rate:.0} | {real:.1} | {counted:.1} | {:.2} |", elapsed.as_secs(), counted / real);
     }
 }

@@ -19,8 +19,13 @@ pub async fn serve(arm: Arm, url: Option<String>) {
     axum::serve(listener, router.into_make_service()).await.unwrap();
 }
 
-/// Requests a second, and the 99th percentile in milliseconds.
-async fn load(address: SocketAddr, connections: usize) -> (f64, f64) {
+#[derive(Clone, Copy, Default)]
+struct Measured {
+    per_second: f64,
+    p99_ms: f64,
+}
+
+async fn load(address: SocketAddr, connections: usize) -> Measured {
     let (script, prefix) = (concat!(env!("CARGO_MANIFEST_DIR"), "/first_calls.lua"), uuid::Uuid::new_v4().to_string());
     let mut wrk = Command::new("wrk");
     wrk.args(["-t1", "-d3s", &format!("-c{connections}"), "-s", script, &format!("http://{address}")]);
@@ -33,12 +38,12 @@ async fn load(address: SocketAddr, connections: usize) -> (f64, f64) {
     // wrk leaves up to one request unanswered on each connection.
     let runs: f64 = post("/runs").to(address).await.text().parse().unwrap();
     assert!(failed == 0.0 && (requests..=requests + connections as f64).contains(&runs), "{runs} runs\n{output}");
-    (requests / micros * 1e6, p99 / 1e3)
+    Measured { per_second: requests / micros * 1e6, p99_ms: p99 / 1e3 }
 }
 
 /// Every turn has a new process, and a new store if `store` names one. Ratios are to the first arm.
 async fn compare(title: &str, arms: &[Arm], store: Option<Kind>, connections: usize) {
-    let mut rounds = vec![vec![(0.0, 0.0); arms.len()]; ROUNDS];
+    let mut rounds = vec![vec![Measured::default(); arms.len()]; ROUNDS];
     for (round, results) in rounds.iter_mut().enumerate() {
         for arm in (0..arms.len()).map(|turn| (turn + round) % arms.len()) {
             let server = if let Some(kind) = store { Some(Server::start(kind).await) } else { None };
@@ -50,9 +55,9 @@ async fn compare(title: &str, arms: &[Arm], store: Option<Kind>, connections: us
     let title = format!("{title}, {connections} connections: medians of {ROUNDS} rounds of 3 s");
     table(&title, &["Arm", "First calls a second", &format!("× {}", arms[0]), "p99, ms"]);
     for (arm, name) in arms.iter().enumerate() {
-        let of = |measure: &dyn Fn(&[(f64, f64)]) -> f64| median(rounds.iter().map(|round| measure(round)));
-        let (rate, ratio, p99) =
-            (of(&|round| round[arm].0), of(&|round| round[arm].0 / round[0].0), of(&|round| round[arm].1));
+        let rate = median(rounds.iter().map(|round| round[arm].per_second));
+        let ratio = median(rounds.iter().map(|round| round[arm].per_second / round[0].per_second));
+        let p99 = median(rounds.iter().map(|round| round[arm].p99_ms));
         println!("| {name} | {rate:.0} | {ratio:.2} | {p99:.2} |");
     }
 }
