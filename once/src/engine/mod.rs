@@ -20,7 +20,7 @@ pub(crate) use self::erased::ErasedStore;
 pub use self::lease::Lease;
 pub(crate) use self::monitor::{Monitor, Tally};
 use self::remote::Remote;
-#[cfg(feature = "__sql")]
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub(crate) use self::remote::background_runtime;
 pub use self::terms::{Isolation, Options};
 pub(crate) use self::terms::{Terms, check_duration};

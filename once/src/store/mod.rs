@@ -8,7 +8,7 @@ mod error;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
-#[cfg(feature = "__sql")]
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub(crate) mod sql;
 
 pub use bytes::Bytes;
@@ -22,7 +22,7 @@ pub use self::redis::RedisStore;
 pub use self::sql::MySqlStore;
 #[cfg(feature = "postgres")]
 pub use self::sql::PostgresStore;
-#[cfg(feature = "__sql")]
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub use self::sql::SqlStore;
 #[cfg(feature = "sqlite")]
 pub use self::sql::SqliteStore;
@@ -74,7 +74,7 @@ pub trait Store: Send + Sync + 'static {
 }
 
 /// Whole milliseconds, the unit of the shared stores.
-#[cfg(any(feature = "redis", feature = "__sql"))]
+#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite", feature = "mysql"))]
 fn millis(duration: std::time::Duration) -> i64 {
     // The cap leaves room to add the time of day, and is exact in a Lua number.
     duration.as_millis().min(1 << 46) as i64

@@ -1,8 +1,8 @@
 //! Exactly once: the work's writes and its record in one database transaction.
 
-#[cfg(feature = "__sql")]
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 mod open;
-#[cfg(feature = "__sql")]
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 mod ticket;
 
 use crate::engine::Ticket;
