@@ -1,5 +1,6 @@
 mod contract;
 mod faults;
 mod golden;
+mod pools;
 mod redis;
 mod sql;

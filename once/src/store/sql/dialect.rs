@@ -138,7 +138,7 @@ pub trait Dialect: Driver {
     /// Applies the schema, while other instances may be doing the same.
     fn create(connection: &mut Self::Connection, schema: String) -> impl Future<Output = sqlx::Result<()>> + Send;
 
-    /// Refuses a server whose settings would lose records. Runs on a store's first connection.
+    /// Refuses a connection whose settings would lose records.
     fn check(_connection: &mut Self::Connection) -> impl Future<Output = Result<(), StoreError>> + Send {
         async { Ok(()) }
     }

@@ -13,7 +13,6 @@ mod statements;
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -74,7 +73,6 @@ pub struct SqlStore<DB: Database> {
 
 /// What a store's clones share within their process.
 pub(crate) struct Local<DB: Database> {
-    checked: AtomicBool,
     renewals: OnceLock<Pool<DB>>,
     /// Keys in an open transaction, whose duplicates need no connection to be refused.
     pub(crate) running: Mutex<HashSet<RecordId>>,
@@ -89,12 +87,7 @@ impl<DB: Dialect> SqlStore<DB> {
     }
 
     fn with(pool: Pool<DB>, statements: Statements) -> Self {
-        let local = Local {
-            checked: false.into(),
-            renewals: OnceLock::new(),
-            running: Mutex::default(),
-            writer: Arc::default(),
-        };
+        let local = Local { renewals: OnceLock::new(), running: Mutex::default(), writer: Arc::default() };
         Self { pool, statements: Arc::new(statements), local: Arc::new(local) }
     }
 
@@ -132,12 +125,7 @@ impl<DB: Dialect> SqlStore<DB> {
     }
 
     pub(crate) async fn session(&self) -> Result<Session<DB>, StoreError> {
-        let mut session = Session::open(&self.pool, &self.statements).await?;
-        if !self.local.checked.load(Ordering::Relaxed) {
-            session.check().await?;
-            self.local.checked.store(true, Ordering::Relaxed);
-        }
-        Ok(session)
+        Session::open(&self.pool, &self.statements).await
     }
 }
 

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::Pool;
 use sqlx::pool::PoolConnection;
+use sqlx::{Pool, SqlStr};
+use sqlx_core::transaction::TransactionManager;
 
 use super::dialect::{Begun, Dialect, Row, trusted};
 use super::statements::{Param, Statement, Statements};
@@ -23,9 +24,40 @@ pub struct Session<DB: Dialect> {
 }
 
 impl<DB: Dialect> Session<DB> {
+    /// Takes a connection that is alive and commits each statement, and discards those that do not.
     pub(super) async fn open(pool: &Pool<DB>, statements: &Arc<Statements>) -> Result<Self, StoreError> {
-        let connection = pool.acquire().await.map_err(failure)?;
-        Ok(Self { connection, statements: statements.clone(), in_statement: false, in_transaction: false })
+        let mut discards_left = pool.size();
+        loop {
+            let connection = pool.acquire().await.map_err(failure)?;
+            let mut session =
+                Self { connection, statements: statements.clone(), in_statement: true, in_transaction: false };
+            match session.end_foreign_transaction().await {
+                Ok(()) => {
+                    session.in_statement = false;
+                    return Ok(session);
+                }
+                Err(error) if discards_left == 0 => return Err(error),
+                Err(_) => discards_left -= 1,
+            }
+        }
+    }
+
+    /// Rolls back a transaction that the connection's last user left open, as a cancelled `begin()`
+    /// can. A claim written inside it would never commit, and the work would run again.
+    async fn end_foreign_transaction(&mut self) -> Result<(), StoreError> {
+        let connection = &mut *self.connection;
+        // sqlx shows the server's transaction status in one way only: `begin` fails if none is open afterwards.
+        match DB::TransactionManager::begin(connection, Some(SqlStr::from_static("SELECT 1"))).await {
+            Err(sqlx::Error::BeginFailed) => {}
+            Ok(()) | Err(sqlx::Error::InvalidSavePointStatement) => {
+                tracing::warn!("a pooled connection was left inside a transaction; rolling it back");
+                while DB::TransactionManager::get_transaction_depth(connection) > 0 {
+                    DB::TransactionManager::rollback(connection).await.map_err(failure)?;
+                }
+            }
+            Err(error) => return Err(failure(error)),
+        }
+        DB::check(connection).await
     }
 
     pub(super) async fn execute(&mut self, statement: &Statement, params: &[Param<'_>]) -> sqlx::Result<u64> {
@@ -54,7 +86,7 @@ impl<DB: Dialect> Session<DB> {
         }
     }
 
-    fn start<'a>(&mut self, statement: &Statement, params: &'a [Param<'a>]) -> (sqlx::SqlStr, &'a [Param<'a>]) {
+    fn start<'a>(&mut self, statement: &Statement, params: &'a [Param<'a>]) -> (SqlStr, &'a [Param<'a>]) {
         self.in_statement = true;
         if self.statements.prepared {
             (statement.prepared.clone(), params)
@@ -94,13 +126,6 @@ impl<DB: Dialect> Session<DB> {
         let dead_owner = [Param::Bytes(dead_owner.as_ref().map(|owner| &owner.as_bytes()[..]))];
         Ok(inserted > 0
             || self.execute(&statements.replace, &[&row[..], &dead_owner].concat()).await.map_err(failure)? > 0)
-    }
-
-    pub(super) async fn check(&mut self) -> Result<(), StoreError> {
-        self.in_statement = true;
-        DB::check(&mut self.connection).await?;
-        self.in_statement = false;
-        Ok(())
     }
 
     pub(crate) async fn fits(&mut self, record: &[u8]) -> Result<bool, StoreError> {

@@ -1,0 +1,89 @@
+//! Connections that the application or the server has left in a bad state.
+
+use std::time::Duration;
+
+use once::store::SqlStore;
+use once::{Error, Once};
+use once_tests::{Kind, Opened, Server, Sql, Work, on_stores, with_sql};
+use sqlx::{AssertSqlSafe, Connection, Executor};
+
+on_stores! {
+    a_claim_is_never_written_inside_a_transaction_that_the_application_left_open: postgres, mysql, sqlite;
+    a_connection_whose_autocommit_was_turned_off_loses_no_claim: mysql;
+    connections_that_the_server_closed_while_idle_are_replaced: postgres, mysql;
+}
+
+async fn call(once: &Once, key: &str, work: &Work) -> Result<usize, Error> {
+    once.operation("op").execute(key, &(), async || Ok(work.run().await)).await
+}
+
+async fn a_claim_is_never_written_inside_a_transaction_that_the_application_left_open(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let (opened, other) = (Opened::new(&server.url(), 1).await, Opened::new(&server.url(), 1).await);
+    let [once, other] = [&opened, &other].map(|opened| opened.builder().build().unwrap());
+    // A cancelled `begin()` leaves the first state: open on the server, and unknown to sqlx.
+    for (run, state) in (1..).zip(["open", "failed", "leaked", "opened during the work"]) {
+        let leave_open = async || {
+            with_sql!(opened, |_, pool| {
+                let mut connection = pool.acquire().await.unwrap();
+                if state == "leaked" {
+                    return std::mem::forget(connection.begin().await.unwrap());
+                }
+                connection.execute("BEGIN").await.unwrap();
+                if state == "failed" {
+                    connection.execute("SELECT * FROM no_such_table").await.unwrap_err();
+                }
+            });
+        };
+        leave_open().await;
+        let work_that_leaks = async || {
+            if state == "opened during the work" {
+                leave_open().await;
+            }
+            Ok::<_, Error>(work.run().await)
+        };
+        assert_eq!(once.operation("op").execute(state, &(), work_that_leaks).await.unwrap(), run, "{state}");
+        assert_eq!(call(&other, state, &work).await.unwrap(), run, "{state}");
+    }
+}
+
+async fn a_connection_whose_autocommit_was_turned_off_loses_no_claim(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let (opened, other) = (Opened::new(&server.url(), 1).await, Opened::new(&server.url(), 1).await);
+    with_sql!(opened, |_, pool| drop(pool.execute("SET autocommit = 0").await.unwrap()));
+    for opened in [opened, other] {
+        assert_eq!(call(&opened.builder().build().unwrap(), "k", &work).await.unwrap(), 1);
+    }
+}
+
+async fn connections_that_the_server_closed_while_idle_are_replaced(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let sql = Sql::connect(&server.url()).await;
+    macro_rules! on {
+        ($database:ty, $others:literal, $kill:literal) => {{
+            let options = sqlx::pool::PoolOptions::<$database>::new().test_before_acquire(false).min_connections(3);
+            let store = SqlStore::new(options.connect(&server.url()).await.unwrap());
+            store.migrate().await.unwrap();
+            let once = Once::builder().store(store).store_timeout(Duration::from_secs(20)).build().unwrap();
+            call(&once, "first", &work).await.unwrap();
+            let mut admin = sql.0.acquire().await.unwrap();
+            for id in sqlx::query_scalar::<_, i64>($others).fetch_all(&mut *admin).await.unwrap() {
+                let _ = admin.execute(AssertSqlSafe(format!($kill, id))).await;
+            }
+            once
+        }};
+    }
+    let once = match kind {
+        Kind::MySql => on!(
+            sqlx::MySql,
+            "SELECT CAST(id AS SIGNED) FROM information_schema.processlist WHERE id <> CONNECTION_ID() AND db = 'once'",
+            "KILL {}"
+        ),
+        _ => on!(
+            sqlx::Postgres,
+            "SELECT pid::bigint FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND datname IS NOT NULL",
+            "SELECT pg_terminate_backend({}, 5000)"
+        ),
+    };
+    assert_eq!(call(&once, "second", &work).await.unwrap(), 2);
+}
