@@ -1,6 +1,7 @@
 //! The black-box tests. They share one binary, to link once, so none uses the process's own `Once`.
 
 mod clients;
+mod codecs;
 mod functions;
 mod http;
 mod manual;

@@ -3,6 +3,7 @@
 mod events;
 mod faulty;
 mod front;
+mod logs;
 mod manual;
 mod stores;
 mod work;
@@ -12,6 +13,7 @@ pub use once_rig::*;
 pub use self::events::Events;
 pub use self::faulty::{Fault, Faulty};
 pub use self::front::{App, Front, serve};
+pub use self::logs::Logs;
 pub use self::manual::PAGES;
 pub use self::stores::{Opened, Sql};
 pub use self::work::Work;

@@ -89,7 +89,7 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
 fn seal(id: RecordId, kind: Kind, encoded: Result<Vec<u8>, BoxError>) -> Vec<u8> {
     let Ok(bytes) = encoded else {
         // The codec's message may quote the value, so it stays out of the log.
-        tracing::error!(%id, "a result could not be encoded; retries will get an error");
+        tracing::error!(%id, "a result cannot be encoded, or would be decoded as another value; retries will get an error");
         return record::not_replayable();
     };
     record::seal(kind, bytes.len(), |payload| payload.extend_from_slice(&bytes))

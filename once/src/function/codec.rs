@@ -23,6 +23,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use super::errors::{ErrorPolicy, KeepErrors, ReleaseErrors};
+use super::round_trip::is_same_value;
 use crate::BoxError;
 
 /// Encodes and decodes results of type `T`.
@@ -47,23 +48,37 @@ pub trait Codec<T> {
 
 /// The default: MessagePack with named fields.
 ///
-/// It keeps `NaN`, tuple keys, `flatten` and `untagged`. As with JSON, `Some(None)` and `Some(())`
-/// come back as `None`.
+/// It keeps `NaN`, tuple keys, `flatten` and `untagged`. Encoding fails for a value that would
+/// come back as another, except that `Some(None)` and `Some(())` come back as `None`, as in JSON.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct MessagePack;
+
+/// Opens a value in serde's human-readable form. No MessagePack value starts with this byte.
+const HUMAN_READABLE: u8 = 0xc1;
 
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned> Codec<T> for MessagePack {
     fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
-        Ok(rmp_serde::to_vec_named(value)?)
+        verified(self, value, rmp_serde::to_vec_named(value)?).or_else(|_| {
+            // Inside `untagged`, `tag` and `flatten`, serde reads only the human-readable form of a
+            // type that has two, such as an IP address.
+            let mut bytes = vec![HUMAN_READABLE];
+            value.serialize(&mut rmp_serde::Serializer::new(&mut bytes).with_struct_map().with_human_readable())?;
+            verified(self, value, bytes)
+        })
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<T, BoxError> {
-        Ok(rmp_serde::from_slice(bytes)?)
+        Ok(match bytes {
+            [HUMAN_READABLE, rest @ ..] => {
+                T::deserialize(&mut rmp_serde::Deserializer::from_read_ref(rest).with_human_readable())?
+            }
+            _ => rmp_serde::from_slice(bytes)?,
+        })
     }
 }
 
-/// JSON. It cannot hold `NaN`, or maps whose keys are tuples or structs.
+/// JSON. Encoding fails for `NaN`, infinity, and maps whose keys are tuples or structs.
 #[cfg(feature = "json")]
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Json;
@@ -72,11 +87,20 @@ pub struct Json;
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
     fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
-        Ok(serde_json::to_vec(value)?)
+        verified(self, value, serde_json::to_vec(value)?)
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<T, BoxError> {
         Ok(serde_json::from_slice(bytes)?)
+    }
+}
+
+/// Passes `bytes` on only if a retry would decode them to `value`.
+fn verified<T: Serialize>(codec: &impl Codec<T>, value: &T, bytes: Vec<u8>) -> Result<Vec<u8>, BoxError> {
+    if is_same_value(value, &codec.decode(&bytes)?)? {
+        Ok(bytes)
+    } else {
+        Err("the value would be decoded as another".into())
     }
 }
 

@@ -5,6 +5,7 @@ pub(crate) mod call;
 pub mod codec;
 mod errors;
 mod operation;
+mod round_trip;
 
 pub use self::call::Execution;
 pub use self::operation::Operation;

@@ -1,0 +1,211 @@
+//! Compares a result with its decoded copy, for types that need not be `PartialEq`.
+//!
+//! Both are hashed as serde presents them, with every type's name and width. Nothing here is stored.
+
+use std::hash::{BuildHasher, Hash};
+use std::mem::discriminant;
+
+use foldhash::quality::RandomState;
+use serde::de::value::Error;
+use serde::ser::{self, Serialize};
+
+pub(super) fn is_same_value<T: Serialize>(original: &T, decoded: &T) -> Result<bool, Error> {
+    let state = RandomState::default();
+    let digest = original.serialize(Digester(&state))?;
+    // Two variants of an untagged enum can look alike to serde. `Some(None)` may become `None`.
+    let is_same_variant = digest == NONE || discriminant(original) == discriminant(decoded);
+    Ok(is_same_variant && digest == decoded.serialize(Digester(&state))?)
+}
+
+const NONE: u64 = 0;
+const UNIT: u64 = 1;
+
+#[derive(Clone, Copy)]
+struct Digester<'a>(&'a RandomState);
+
+impl<'a> Digester<'a> {
+    fn leaf(self, value: impl Hash) -> Result<u64, Error> {
+        Ok(self.0.hash_one(value))
+    }
+
+    fn compound(self, name: impl Hash) -> Result<Compound<'a>, Error> {
+        Ok(Compound { digester: self, digest: self.0.hash_one(name), key: 0 })
+    }
+}
+
+macro_rules! leaves {
+    ($($method:ident($type:ty),)*) => {$(
+        fn $method(self, value: $type) -> Result<u64, Error> {
+            self.leaf((stringify!($type), value))
+        }
+    )*};
+}
+
+impl<'a> ser::Serializer for Digester<'a> {
+    type Ok = u64;
+    type Error = Error;
+    type SerializeSeq = Compound<'a>;
+    type SerializeTuple = Compound<'a>;
+    type SerializeTupleStruct = Compound<'a>;
+    type SerializeTupleVariant = Compound<'a>;
+    type SerializeMap = Compound<'a>;
+    type SerializeStruct = Compound<'a>;
+    type SerializeStructVariant = Compound<'a>;
+
+    leaves! {
+        serialize_bool(bool), serialize_char(char), serialize_str(&str), serialize_bytes(&[u8]),
+        serialize_i8(i8), serialize_i16(i16), serialize_i32(i32), serialize_i64(i64), serialize_i128(i128),
+        serialize_u8(u8), serialize_u16(u16), serialize_u32(u32), serialize_u64(u64), serialize_u128(u128),
+    }
+
+    fn serialize_f32(self, value: f32) -> Result<u64, Error> {
+        self.leaf(("f32", value.to_bits()))
+    }
+
+    fn serialize_f64(self, value: f64) -> Result<u64, Error> {
+        self.leaf(("f64", value.to_bits()))
+    }
+
+    fn serialize_none(self) -> Result<u64, Error> {
+        Ok(NONE)
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<u64, Error> {
+        match value.serialize(self)? {
+            NONE | UNIT => Ok(NONE),
+            digest => self.leaf(("Some", digest)),
+        }
+    }
+
+    fn serialize_unit(self) -> Result<u64, Error> {
+        Ok(UNIT)
+    }
+
+    fn serialize_unit_struct(self, name: &'static str) -> Result<u64, Error> {
+        self.leaf(("unit struct", name))
+    }
+
+    fn serialize_unit_variant(self, name: &'static str, index: u32, _: &'static str) -> Result<u64, Error> {
+        self.leaf((name, index))
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &'static str, value: &T) -> Result<u64, Error> {
+        self.leaf((name, value.serialize(self)?))
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        name: &'static str,
+        index: u32,
+        _: &'static str,
+        value: &T,
+    ) -> Result<u64, Error> {
+        self.leaf((name, index, value.serialize(self)?))
+    }
+
+    fn serialize_seq(self, _: Option<usize>) -> Result<Compound<'a>, Error> {
+        self.compound("sequence")
+    }
+
+    fn serialize_tuple(self, _: usize) -> Result<Compound<'a>, Error> {
+        self.compound("tuple")
+    }
+
+    fn serialize_tuple_struct(self, name: &'static str, _: usize) -> Result<Compound<'a>, Error> {
+        self.compound(name)
+    }
+
+    fn serialize_tuple_variant(
+        self,
+        name: &'static str,
+        index: u32,
+        _: &'static str,
+        _: usize,
+    ) -> Result<Compound<'a>, Error> {
+        self.compound((name, index))
+    }
+
+    fn serialize_map(self, _: Option<usize>) -> Result<Compound<'a>, Error> {
+        self.compound("map")
+    }
+
+    fn serialize_struct(self, name: &'static str, _: usize) -> Result<Compound<'a>, Error> {
+        self.compound(name)
+    }
+
+    fn serialize_struct_variant(
+        self,
+        name: &'static str,
+        index: u32,
+        _: &'static str,
+        _: usize,
+    ) -> Result<Compound<'a>, Error> {
+        self.compound((name, index))
+    }
+}
+
+/// Adds up the digests of its members, so that the order of a `HashSet` or `HashMap` does not count.
+struct Compound<'a> {
+    digester: Digester<'a>,
+    digest: u64,
+    /// The digest of a map's last key, or a tuple's next position.
+    key: u64,
+}
+
+impl Compound<'_> {
+    fn add<T: Serialize + ?Sized>(&mut self, key: impl Hash, value: &T) -> Result<(), Error> {
+        let member = self.digester.leaf((key, value.serialize(self.digester)?))?;
+        self.digest = self.digest.wrapping_add(member);
+        Ok(())
+    }
+
+    fn next_position(&mut self) -> u64 {
+        self.key += 1;
+        self.key
+    }
+}
+
+macro_rules! compounds {
+    ($($kind:ident::$method:ident($this:ident $(, $name:ident)?) by $key:expr,)*) => {$(
+        impl ser::$kind for Compound<'_> {
+            type Ok = u64;
+            type Error = Error;
+
+            fn $method<T: Serialize + ?Sized>(&mut $this, $($name: &'static str,)? value: &T) -> Result<(), Error> {
+                let key = $key;
+                $this.add(key, value)
+            }
+
+            fn end(self) -> Result<u64, Error> {
+                self.digester.leaf(self.digest)
+            }
+        }
+    )*};
+}
+
+compounds! {
+    SerializeSeq::serialize_element(self) by "element",
+    SerializeTuple::serialize_element(self) by self.next_position(),
+    SerializeTupleStruct::serialize_field(self) by self.next_position(),
+    SerializeTupleVariant::serialize_field(self) by self.next_position(),
+    SerializeStruct::serialize_field(self, name) by name,
+    SerializeStructVariant::serialize_field(self, name) by name,
+}
+
+impl ser::SerializeMap for Compound<'_> {
+    type Ok = u64;
+    type Error = Error;
+
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), Error> {
+        self.key = key.serialize(self.digester)?;
+        Ok(())
+    }
+
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+        self.add(self.key, value)
+    }
+
+    fn end(self) -> Result<u64, Error> {
+        self.digester.leaf(self.digest)
+    }
+}

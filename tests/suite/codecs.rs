@@ -1,0 +1,106 @@
+//! A replay is the first value, or an error. It is never another value.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::CString;
+use std::fmt::Debug;
+use std::net::{IpAddr, SocketAddr};
+
+use once::codec::{Codec, Json, MessagePack};
+use once::{Error, Once};
+use once_tests::{Logs, Work};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+const ADDRESS: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 7));
+
+/// What a retry gets after a call that returned `value`. `None` is `Error::Codec`.
+async fn replay<T: Clone + Debug>(codec: impl Codec<T>, value: T) -> Option<T> {
+    let (operation, work, logs) =
+        (Once::builder().build().unwrap().operation("op").codec(codec), Work::default(), Logs::default());
+    let call = || operation.execute("k", &(), async || Ok::<_, Error>((work.run().await, value.clone()).1));
+    assert_eq!(format!("{:?}", logs.capture(call()).await.unwrap()), format!("{value:?}"));
+    let retry = call().await;
+    assert!(matches!(retry, Ok(_) | Err(Error::Codec(_))));
+    assert_eq!((work.runs(), logs.count("ERROR")), (1, usize::from(retry.is_err())));
+    retry.ok()
+}
+
+async fn round_trips<T: Clone + Debug + PartialEq + Serialize + DeserializeOwned>(value: T) {
+    assert_eq!(replay(MessagePack, value.clone()).await, Some(value));
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Host {
+    Ready { id: u32, ip: IpAddr },
+    Pending { id: u32 },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Holder<T> {
+    held: T,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Flattened<T> {
+    #[serde(flatten)]
+    inner: Option<Holder<T>>,
+}
+
+#[tokio::test]
+async fn addresses_round_trip_in_any_enum() {
+    #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+    #[serde(tag = "kind")]
+    enum Internal {
+        Bound { to: SocketAddr },
+    }
+    #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+    #[serde(tag = "kind", content = "value")]
+    enum Adjacent {
+        Bound(IpAddr),
+    }
+    round_trips(Host::Ready { id: 1, ip: ADDRESS }).await;
+    round_trips(Host::Pending { id: 1 }).await;
+    round_trips((ADDRESS, vec![Host::Ready { id: 1, ip: "::1".parse().unwrap() }])).await;
+    round_trips(Internal::Bound { to: (ADDRESS, 80).into() }).await;
+    round_trips(Adjacent::Bound(ADDRESS)).await;
+    round_trips(Flattened { inner: Some(Holder { held: ADDRESS }) }).await;
+}
+
+#[tokio::test]
+async fn a_value_that_would_come_back_changed_is_an_error_and_is_logged_at_the_first_call() {
+    #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Either<A, B> {
+        First(A),
+        Second(B),
+    }
+    assert_eq!(replay(MessagePack, Flattened { inner: Some(Holder { held: 1_u128 }) }).await, None);
+    assert_eq!(replay(MessagePack, vec![Either::<String, CString>::Second(c"text".into())]).await, None);
+    assert_eq!(replay(MessagePack, vec![Either::<u8, u64>::Second(1)]).await, None);
+    assert_eq!(replay(MessagePack, Either::<u8, u8>::Second(1)).await, None);
+    assert_eq!(replay(MessagePack, Either::<(), ()>::Second(())).await, None);
+    for float in [f64::INFINITY, f64::NAN] {
+        assert_eq!(replay(Json, Some(float)).await, None);
+        assert_eq!(replay(Json, Holder { held: Some(float) }).await, None);
+    }
+}
+
+#[tokio::test]
+async fn sets_maps_and_nested_options_keep_working() {
+    round_trips((0..100).collect::<HashSet<u32>>()).await;
+    round_trips((0..100).map(|key| (key, HashSet::from([key, key + 1]))).collect::<HashMap<u32, _>>()).await;
+    round_trips(serde_json::json!({ "a": [1, -1, 1.5, null, "text"], "b": {} })).await;
+    let floats = BTreeMap::from([(1, (0.1_f32, -0.0_f64)), (2, (f32::MAX, f64::MIN_POSITIVE))]);
+    assert_eq!(replay(Json, floats.clone()).await, Some(floats));
+    assert_eq!(replay(MessagePack, Some(None::<u8>)).await, Some(None));
+    assert_eq!(replay(Json, Some(())).await, Some(None));
+    assert_eq!(replay(MessagePack, Holder { held: Some(None::<u8>) }).await, Some(Holder { held: None }));
+}
+
+#[test]
+fn a_value_that_survives_the_compact_form_is_stored_in_it() {
+    let compact = b"\x81\xa2V4\x94\xcc\xc0\x00\x02\x07";
+    assert_eq!(MessagePack.encode(&ADDRESS).unwrap(), compact);
+    assert_eq!(Codec::<IpAddr>::decode(&MessagePack, compact).unwrap(), ADDRESS);
+}
