@@ -1,7 +1,6 @@
 //! Metrics and logs.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
 
 use axum::body::Body;
 use axum::extract::Request;
@@ -10,11 +9,10 @@ use axum::{Router, routing};
 use once::observe::OpenTelemetry;
 use once::store::{Claim, MemoryStore, Store};
 use once::{Fingerprint, IdempotencyLayer, OnInterrupt, Once, OnceBuilder};
-use once_tests::{Fault, Faulty, Front, Work, post};
+use once_tests::{Fault, Faulty, Front, Logs, Work, post};
 use opentelemetry::metrics::MeterProvider;
 use opentelemetry_sdk::metrics::data::{AggregatedMetrics, MetricData};
 use opentelemetry_sdk::metrics::{InMemoryMetricExporter, SdkMeterProvider};
-use tracing::instrument::WithSubscriber;
 
 use crate::HOUR;
 
@@ -107,27 +105,9 @@ async fn the_opentelemetry_exporter_gets_every_outcomes_count() {
     assert_eq!(found, expected);
 }
 
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl std::io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
 #[tokio::test]
 async fn the_log_names_an_interrupted_record_and_holds_no_secret() {
-    let log = Log::default();
-    let writer = log.clone();
-    let subscriber =
-        tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_writer(move || writer.clone()).finish();
-    // With a single subscriber, tracing would cache "disabled" from other tests' threads.
-    let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::default());
+    let logs = Logs::default();
     let app = Front::Attribute.scripted(Once::builder(), async |run, _| {
         if run == 1 { std::panic::resume_unwind(Box::new(())) } else { "secret" }
     });
@@ -137,8 +117,8 @@ async fn the_log_names_an_interrupted_record_and_holds_no_secret() {
             let _ = futures_util::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(call)).await;
         }
     };
-    calls.with_subscriber(subscriber).await;
-    let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+    logs.capture(calls).await;
+    let log = logs.text();
     assert!(
         log.contains(&Front::Attribute.id("secret").to_string()) && log.contains("replayed") && !log.contains("secret"),
         "{log}"

@@ -11,6 +11,8 @@ pub struct Logs(Arc<Mutex<Vec<u8>>>);
 impl Logs {
     /// Keeps every level of every crate. Tasks that `future` spawns are not heard.
     pub async fn capture<T>(&self, future: impl Future<Output = T>) -> T {
+        // With a single subscriber, tracing would cache "disabled" from other tests' threads.
+        let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::default());
         let logs = self.clone();
         let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
         future.with_subscriber(subscriber.with_writer(move || logs.clone()).finish()).await

@@ -54,7 +54,14 @@ impl Remote {
     pub(super) async fn claim(self: &Arc<Self>, claim: Claim) -> Result<ClaimOutcome, StoreError> {
         let sent = Instant::now();
         let store = self.store.clone();
-        let call = Box::pin(async move { store.claim(&claim).await });
+        // Work that runs in this instance is alive, even if its renewals are not getting through.
+        let runs_here = self.renewals.runs_here(&claim.id);
+        let call = Box::pin(async move {
+            Ok(match store.claim(&if runs_here { claim.without_takeover() } else { claim }).await? {
+                ClaimOutcome::Interrupted if runs_here => ClaimOutcome::InProgress,
+                outcome => outcome,
+            })
+        });
         let mut doubt = Doubt { remote: self, claim: Some(claim), call: Some(call) };
         let mut outcome = self.monitor.call("claim", doubt.answer()).await?;
         if matches!(outcome, ClaimOutcome::Acquired | ClaimOutcome::TakenOver) {

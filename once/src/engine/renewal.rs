@@ -1,6 +1,7 @@
 //! Keeps the leases of running work alive. Short work pays for one table entry and no timer.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,6 +9,7 @@ use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 
 use super::remote::Remote;
+use crate::RecordId;
 use crate::observe::Incident;
 use crate::store::{Claim, Owner, StoreError};
 
@@ -27,6 +29,8 @@ struct Renewal {
 #[derive(Default)]
 struct Schedule {
     by_owner: HashMap<Owner, Renewal, RandomState>,
+    /// How many of those owners each id has: more than one only after `forget`.
+    by_id: HashMap<RecordId, usize, RandomState>,
     alarm: Option<Instant>,
 }
 
@@ -35,7 +39,19 @@ pub(super) struct Renewals(Mutex<Schedule>);
 
 impl Renewals {
     pub(super) fn stop(&self, claim: &Claim) {
-        self.0.lock().by_owner.remove(&claim.owner);
+        let mut schedule = self.0.lock();
+        if schedule.by_owner.remove(&claim.owner).is_some()
+            && let Entry::Occupied(mut owners) = schedule.by_id.entry(claim.id)
+        {
+            *owners.get_mut() -= 1;
+            if *owners.get() == 0 {
+                owners.remove();
+            }
+        }
+    }
+
+    pub(super) fn runs_here(&self, id: &RecordId) -> bool {
+        self.0.lock().by_id.contains_key(id)
     }
 
     /// Notes that running work has lost its claim. Returns whether that is news.
@@ -69,6 +85,7 @@ impl Remote {
         schedule
             .by_owner
             .insert(claim.owner, Renewal { claim, due: Some(due), completing: false, loss_reported: false });
+        *schedule.by_id.entry(claim.id).or_default() += 1;
         self.set_alarm(&mut schedule, due);
     }
 

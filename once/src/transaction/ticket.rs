@@ -10,9 +10,9 @@ use super::TransactionConnection;
 use super::open::Open;
 use crate::engine::{Admission, Bid, Engine, Lease, Terms, Ticket, Verdict};
 use crate::observe::Incident;
-use crate::store::sql::dialect::{Dialect, Row};
+use crate::store::sql::dialect::Dialect;
 use crate::store::sql::session::Session;
-use crate::store::{Claim, ClaimOutcome, Owner, SqlStore, State, StoreError};
+use crate::store::{Claim, ClaimOutcome, Owner, SqlStore, State, Store, StoreError};
 use crate::{ConfigError, Error, RecordId};
 
 pub struct Transaction<DB: Dialect> {
@@ -61,13 +61,13 @@ impl<DB: Dialect> Transaction<DB> {
         }
         // A replay need not wait for the one writer.
         if DB::EMBEDDED
-            && let Some(outcome) = store.session().await?.lookup(&claim.id).await?.map(|entry| claim.judge(entry))
+            && let Some(outcome) = store.lookup(&claim.id).await?.map(|entry| claim.judge(entry))
             && !is_won(&outcome)
         {
             return Ok((outcome, None));
         }
         let (mut open, begun) = Open::begin(engine, store, Some(claim.id), terms).await?;
-        let entry = begun.row.map(Row::into_entry).transpose()?;
+        let entry = store.entry(begun.row)?;
         let dead_owner = if let Some(State::Interrupted(owner)) = entry.as_ref().map(|entry| &entry.state) {
             Some(*owner)
         } else {

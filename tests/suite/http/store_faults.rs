@@ -13,6 +13,7 @@ on_both_fronts! {
     fail_open_runs_unguarded_while_the_store_is_down,
     a_failed_completion_delivers_the_response_and_is_retried,
     an_owner_that_was_replaced_is_refused_and_reported,
+    a_retry_never_takes_over_from_work_that_still_runs_in_its_own_instance,
     an_unreadable_record_is_a_500_even_under_fail_open,
     a_full_memory_store_replays_old_keys_and_refuses_new_ones,
 }
@@ -100,4 +101,19 @@ async fn a_full_memory_store_replays_old_keys_and_refuses_new_ones(front: Front)
     for key in 0..stored {
         post("/").key(key.to_string()).to(&app).await.assert_replay(&format!("run {}", key + 1));
     }
+}
+
+async fn a_retry_never_takes_over_from_work_that_still_runs_in_its_own_instance(front: Front) {
+    let clock = ManualClock::new();
+    let store = Faulty::over(MemoryStore::builder().clock(clock.clone()).build());
+    let app = front.app(Once::builder().store(store).lease(HOUR));
+    app.work.hold();
+    let first = post("/").key("k").spawn(&app);
+    app.work.started(1).await;
+    clock.advance(HOUR);
+    let retry = post("/").key("k").spawn(&app);
+    app.events.seen("claim", 2).await;
+    app.work.open();
+    retry.await.unwrap().assert_problem(409, "idempotency_in_progress");
+    first.await.unwrap().assert_ran("run 1");
 }

@@ -4,3 +4,4 @@ mod golden;
 mod pools;
 mod redis;
 mod sql;
+mod sqlite;

@@ -23,7 +23,7 @@ pub struct Row {
 }
 
 impl Row {
-    pub(crate) fn into_entry(self) -> Result<Entry, StoreError> {
+    pub(super) fn into_entry(self) -> Result<Entry, StoreError> {
         let fingerprint = Fingerprint::from_bytes(self.fingerprint[..].try_into().map_err(StoreError::corrupt)?);
         let owner = Owner::from_bytes(self.owner[..].try_into().map_err(StoreError::corrupt)?);
         let unfinished = State::unfinished(owner, self.lease_left > 0);
@@ -141,6 +141,11 @@ pub trait Dialect: Driver {
     /// Refuses a connection whose settings would lose records.
     fn check(_connection: &mut Self::Connection) -> impl Future<Output = Result<(), StoreError>> + Send {
         async { Ok(()) }
+    }
+
+    /// The path of the database, if it is a file on this host.
+    fn file(_connection: &mut Self::Connection) -> impl Future<Output = sqlx::Result<Option<String>>> + Send {
+        async { Ok(None) }
     }
 
     /// A claim in one statement, where the database has one. It returns no row if it lost a race.

@@ -28,6 +28,23 @@ impl<DB: Dialect> SqlStore<DB> {
         Session::open(renewals, &self.statements).await
     }
 
+    fn clear_heartbeat(&self, claim: &Claim) {
+        if let Some(heartbeats) = self.heartbeats() {
+            heartbeats.clear(claim.owner);
+        }
+    }
+
+    async fn renew_row(&self, claim: &Claim) -> Result<bool, StoreError> {
+        if !self.pool.is_closed()
+            && let Ok(session) = self.renewal_session().await
+            && let Ok(renewed) = self.renew_on(session, claim).await
+        {
+            return Ok(renewed);
+        }
+        // The server may allow no more connections.
+        self.renew_on(self.session().await?, claim).await
+    }
+
     async fn renew_on(&self, mut session: Session<DB>, claim: &Claim) -> Result<bool, StoreError> {
         let [lease, retention] = [claim.lease, claim.retention()].map(|duration| Param::Millis(millis(duration)));
         let params = [lease, retention, bytes(claim.id.as_bytes()), bytes(claim.owner.as_bytes())];
@@ -54,7 +71,7 @@ impl<DB: Dialect> Store for SqlStore<DB> {
                     row => row,
                 },
             };
-            let Some(entry) = row.map(Row::into_entry).transpose()? else { continue };
+            let Some(entry) = self.entry(row)? else { continue };
             let dead_owner = if let State::Interrupted(owner) = entry.state { Some(owner) } else { None };
             let outcome = claim.judge(entry);
             if outcome != ClaimOutcome::TakenOver || session.put(claim, None, dead_owner).await? {
@@ -65,14 +82,13 @@ impl<DB: Dialect> Store for SqlStore<DB> {
     }
 
     async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
-        if !self.pool.is_closed()
-            && let Ok(session) = self.renewal_session().await
-            && let Ok(renewed) = self.renew_on(session, claim).await
-        {
-            return Ok(renewed);
+        match self.heartbeats() {
+            Some(heartbeats) if !claim.lease.is_zero() => heartbeats.during(claim, self.renew_row(claim)).await,
+            _ => {
+                self.clear_heartbeat(claim);
+                self.renew_row(claim).await
+            }
         }
-        // The server may allow no more connections.
-        self.renew_on(self.session().await?, claim).await
     }
 
     async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
@@ -86,17 +102,20 @@ impl<DB: Dialect> Store for SqlStore<DB> {
             bytes(claim.id.as_bytes()),
             bytes(claim.owner.as_bytes()),
         ];
-        Ok(session.execute(&self.statements.complete, &params).await.map_err(failure)? > 0
-            || owned(&mut session, claim).await?.is_some_and(|row| row.record.is_some()))
+        let updated = session.execute(&self.statements.complete, &params).await.map_err(failure)?;
+        self.clear_heartbeat(claim);
+        Ok(updated > 0 || owned(&mut session, claim).await?.is_some_and(|row| row.record.is_some()))
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.clear_heartbeat(claim);
         let params = [bytes(claim.id.as_bytes()), bytes(claim.owner.as_bytes())];
         self.session().await?.execute(&self.statements.release, &params).await.map(drop).map_err(failure)
     }
 
     async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        self.session().await?.lookup(id).await
+        let row = self.session().await?.row(id).await?;
+        self.entry(row)
     }
 
     async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
@@ -110,6 +129,7 @@ impl<DB: Dialect> Store for SqlStore<DB> {
             let batch = self.session().await?.execute(&self.statements.sweep, &[]).await.map_err(failure)?;
             swept += batch;
             if batch < SWEEP_BATCH {
+                self.heartbeats().inspect(|heartbeats| heartbeats.sweep());
                 return Ok(swept);
             }
             if DB::EMBEDDED {

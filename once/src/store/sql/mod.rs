@@ -1,6 +1,7 @@
 //! The SQL stores: one table and one set of steps, in three dialects.
 
 pub(crate) mod dialect;
+mod heartbeat;
 mod leases;
 #[cfg(feature = "mysql")]
 mod mysql;
@@ -18,10 +19,11 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use sqlx::{Database, Pool};
 
-use self::dialect::Dialect;
+use self::dialect::{Dialect, Row};
+use self::heartbeat::Heartbeats;
 use self::session::{Session, failure};
 use self::statements::Statements;
-use super::StoreError;
+use super::{Entry, State, StoreError};
 use crate::{ConfigError, RecordId};
 
 /// Leaves room for the index's suffix within PostgreSQL's 63 bytes.
@@ -74,6 +76,8 @@ pub struct SqlStore<DB: Database> {
 /// What a store's clones share within their process.
 pub(crate) struct Local<DB: Database> {
     renewals: OnceLock<Pool<DB>>,
+    /// Set by the first session, and `None` unless the database is a file.
+    heartbeats: OnceLock<Option<Heartbeats>>,
     /// Keys in an open transaction, whose duplicates need no connection to be refused.
     pub(crate) running: Mutex<HashSet<RecordId>>,
     /// Gives transactions their turns in order where the database has one writer.
@@ -87,7 +91,12 @@ impl<DB: Dialect> SqlStore<DB> {
     }
 
     fn with(pool: Pool<DB>, statements: Statements) -> Self {
-        let local = Local { renewals: OnceLock::new(), running: Mutex::default(), writer: Arc::default() };
+        let local = Local {
+            renewals: OnceLock::new(),
+            heartbeats: OnceLock::new(),
+            running: Mutex::default(),
+            writer: Arc::default(),
+        };
         Self { pool, statements: Arc::new(statements), local: Arc::new(local) }
     }
 
@@ -117,15 +126,35 @@ impl<DB: Dialect> SqlStore<DB> {
     pub async fn migrate(&self) -> Result<(), StoreError> {
         let probe = RecordId::from_bytes([0; 32]);
         let mut session = self.session().await?;
-        if session.lookup(&probe).await.is_err() {
+        if session.row(&probe).await.is_err() {
             DB::create(&mut session.connection, self.schema()).await.map_err(failure)?;
-            session.lookup(&probe).await?;
+            session.row(&probe).await?;
         }
         Ok(())
     }
 
     pub(crate) async fn session(&self) -> Result<Session<DB>, StoreError> {
-        Session::open(&self.pool, &self.statements).await
+        let mut session = Session::open(&self.pool, &self.statements).await?;
+        if self.local.heartbeats.get().is_none() {
+            let file = DB::file(&mut session.connection).await.map_err(failure)?;
+            self.local.heartbeats.get_or_init(|| file.as_deref().map(Heartbeats::beside));
+        }
+        Ok(session)
+    }
+
+    fn heartbeats(&self) -> Option<&Heartbeats> {
+        self.local.heartbeats.get()?.as_ref()
+    }
+
+    pub(crate) fn entry(&self, row: Option<Row>) -> Result<Option<Entry>, StoreError> {
+        let mut entry = row.map(Row::into_entry).transpose()?;
+        if let Some(Entry { state, .. }) = &mut entry
+            && let State::Interrupted(owner) = *state
+            && self.heartbeats().is_some_and(|heartbeats| heartbeats.is_alive(owner))
+        {
+            *state = State::Running(owner);
+        }
+        Ok(entry)
     }
 }
 

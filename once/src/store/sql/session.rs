@@ -9,7 +9,7 @@ use sqlx_core::transaction::TransactionManager;
 
 use super::dialect::{Begun, Dialect, Row, trusted};
 use super::statements::{Param, Statement, Statements};
-use crate::store::{Claim, Entry, Owner, StoreError, millis};
+use crate::store::{Claim, Owner, StoreError, millis};
 use crate::{Isolation, RecordId};
 
 /// Tries at a statement that the server turns down because it crossed another.
@@ -105,10 +105,6 @@ impl<DB: Dialect> Session<DB> {
 
     pub(super) async fn row(&mut self, id: &RecordId) -> Result<Option<Row>, StoreError> {
         self.fetch(&self.statements.clone().lookup, &[bytes(id.as_bytes())]).await
-    }
-
-    pub(crate) async fn lookup(&mut self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        self.row(id).await?.map(Row::into_entry).transpose()
     }
 
     /// Writes the claim's row where there is none, an expired one, or a lapsed one of `dead_owner`.

@@ -41,6 +41,11 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         transaction.commit().await
     }
 
+    async fn file(connection: &mut SqliteConnection) -> sqlx::Result<Option<String>> {
+        let sql = "SELECT file FROM pragma_database_list WHERE name = 'main' AND file <> ''";
+        sqlx::query_scalar(sql).fetch_optional(connection).await
+    }
+
     fn sweep(table: &str, batch: &str) -> String {
         format!("DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE {batch})")
     }

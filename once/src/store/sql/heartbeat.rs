@@ -1,0 +1,71 @@
+//! Renewals that need no write lock.
+//!
+//! SQLite has one writer, so a long transaction, even the work's own, can block a renewal until
+//! the lease lapses. So a renewal also touches a file beside the database, and sets its
+//! modification time to the lease's end. A lease has lapsed only if that time has passed too.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::pin::pin;
+use std::time::SystemTime;
+
+use crate::store::{Claim, Owner};
+
+const TOUCHES_PER_LEASE: u32 = 6;
+
+#[derive(Debug)]
+pub(super) struct Heartbeats {
+    directory: PathBuf,
+}
+
+impl Heartbeats {
+    pub(super) fn beside(database_file: &str) -> Self {
+        Self { directory: format!("{database_file}-once").into() }
+    }
+
+    pub(super) fn is_alive(&self, owner: Owner) -> bool {
+        is_in_the_future(fs::metadata(self.file(owner)))
+    }
+
+    /// Keeps the claim's lease alive for as long as `renewal` takes, and for a lease after that.
+    pub(super) async fn during<T>(&self, claim: &Claim, renewal: impl Future<Output = T>) -> T {
+        let mut renewal = pin!(renewal);
+        loop {
+            if let Err(error) = self.touch(claim) {
+                tracing::warn!(%error, "cannot write beside the database; a long write transaction may cost a lease");
+                return renewal.await;
+            }
+            if let Ok(result) = tokio::time::timeout(claim.lease / TOUCHES_PER_LEASE, &mut renewal).await {
+                return result;
+            }
+        }
+    }
+
+    pub(super) fn clear(&self, owner: Owner) {
+        let _ = fs::remove_file(self.file(owner));
+    }
+
+    /// Deletes the files of owners that died.
+    pub(super) fn sweep(&self) {
+        for file in fs::read_dir(&self.directory).into_iter().flatten().flatten() {
+            if !is_in_the_future(file.metadata()) {
+                let _ = fs::remove_file(file.path());
+            }
+        }
+    }
+
+    fn touch(&self, claim: &Claim) -> std::io::Result<()> {
+        fs::create_dir_all(&self.directory)?;
+        // Not truncated, which would set the time to now for a moment.
+        let file = File::options().append(true).create(true).open(self.file(claim.owner))?;
+        file.set_modified(SystemTime::now().checked_add(claim.lease).ok_or(std::io::ErrorKind::InvalidInput)?)
+    }
+
+    fn file(&self, owner: Owner) -> PathBuf {
+        self.directory.join(hex::encode(owner.as_bytes()))
+    }
+}
+
+fn is_in_the_future(file: std::io::Result<fs::Metadata>) -> bool {
+    file.and_then(|file| file.modified()).is_ok_and(|time| time > SystemTime::now())
+}
