@@ -22,6 +22,7 @@ type Trap = Arc<Mutex<Option<Vec<u8>>>>;
 pub struct Proxy {
     pub address: SocketAddr,
     link: watch::Sender<Link>,
+    upstream: Arc<Mutex<SocketAddr>>,
     trap: Trap,
     task: JoinHandle<()>,
 }
@@ -31,14 +32,20 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (address, (link, watched), trap) =
             (listener.local_addr().unwrap(), watch::channel(Link::Up), Trap::default());
-        let shared = trap.clone();
+        let upstream = Arc::new(Mutex::new(upstream));
+        let (shared, target) = (trap.clone(), upstream.clone());
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
-                connections.spawn(relay(client, upstream, watched.clone(), shared.clone()));
+                connections.spawn(relay(client, *target.lock().unwrap(), watched.clone(), shared.clone()));
             }
         });
-        Self { address, link, trap, task }
+        Self { address, link, upstream, trap, task }
+    }
+
+    /// Sends new connections to another server, as after a change in DNS. Open ones stay.
+    pub fn redirect(&self, upstream: SocketAddr) {
+        *self.upstream.lock().unwrap() = upstream;
     }
 
     /// Holds all bytes back, and delivers them after `heal`.

@@ -75,6 +75,10 @@ impl Server {
         }
     }
 
+    pub fn address(&self) -> SocketAddr {
+        (Ipv4Addr::LOCALHOST, self.ports[0]).into()
+    }
+
     /// Sends an inline command to every Redis node, and returns the start of each reply.
     pub async fn tell_redis(&self, command: &str) -> Vec<String> {
         let mut replies = Vec::new();

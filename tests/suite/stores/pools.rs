@@ -11,6 +11,7 @@ on_stores! {
     a_claim_is_never_written_inside_a_transaction_that_the_application_left_open: postgres, mysql, sqlite;
     a_connection_whose_autocommit_was_turned_off_loses_no_claim: mysql;
     connections_that_the_server_closed_while_idle_are_replaced: postgres, mysql;
+    connections_to_a_primary_that_became_read_only_are_replaced: postgres, mysql;
 }
 
 async fn call(once: &Once, key: &str, work: &Work) -> Result<usize, Error> {
@@ -86,4 +87,19 @@ async fn connections_that_the_server_closed_while_idle_are_replaced(kind: Kind) 
         ),
     };
     assert_eq!(call(&once, "second", &work).await.unwrap(), 2);
+}
+
+async fn connections_to_a_primary_that_became_read_only_are_replaced(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let opened = Opened::new(&server.url(), 1).await;
+    // Only the open connection is read-only, as if the address now led to another server.
+    let demote = if kind == Kind::MySql {
+        "SET SESSION TRANSACTION READ ONLY"
+    } else {
+        "SET default_transaction_read_only = on"
+    };
+    with_sql!(opened, |_, pool| drop(pool.execute(demote).await.unwrap()));
+    let once = opened.builder().build().unwrap();
+    assert!(matches!(call(&once, "k", &work).await, Err(Error::Store(_))));
+    assert_eq!(call(&once, "k", &work).await.unwrap(), 1);
 }

@@ -1,8 +1,8 @@
 //! What is particular to Redis.
 
 use once::store::RedisStore;
-use once::{Error, Once};
-use once_tests::{Kind, Server, Work, eventually, on_stores};
+use once::{Error, Namespace, Once, RecordId};
+use once_tests::{Kind, Opened, Proxy, Server, Work, eventually, on_stores};
 
 use crate::millis;
 
@@ -13,6 +13,9 @@ on_stores! {
     prefixes_and_databases_keep_keys_apart: redis;
     a_claim_and_a_replay_are_one_command_each: redis;
     a_full_server_refuses_new_keys_before_they_run: redis;
+    a_failover_while_work_runs_gives_one_run: redis;
+    a_request_is_served_after_the_server_closed_an_idle_connection: redis;
+    work_that_ends_while_the_server_is_full_is_recorded: redis, cluster;
 }
 
 async fn call(store: RedisStore, key: &str, work: &Work) -> Result<usize, Error> {
@@ -91,4 +94,58 @@ async fn a_refused_handshake_does_not_outlast_its_cause(kind: Kind) {
     }
     server.tell_redis("AUTH wrong\r\nCONFIG SET requirepass \"\"").await;
     assert_eq!(eventually("the store has reconnected", async || call(store.clone(), "k", &work).await.ok()).await, 1);
+}
+
+async fn a_failover_while_work_runs_gives_one_run(kind: Kind) {
+    // A demoted primary either has the key, or lacks it because it has not caught up.
+    for old_has_key in [true, false] {
+        let (old, new, work) = (Server::start(kind).await, Server::start(kind).await, Work::held());
+        let follow = |primary: &Server| format!("REPLICAOF 127.0.0.1 {}", primary.address().port());
+        old.tell_redis("CONFIG SET repl-diskless-sync-delay 0").await;
+        new.tell_redis(&follow(&old)).await;
+        let proxy = Proxy::to(old.address()).await;
+        let (store, lease) = (RedisStore::connect(&format!("redis://{}", proxy.address)).await.unwrap(), millis(1200));
+        let operation = Once::builder().store(store).lease(lease).build().unwrap().operation("op");
+        let first = operation.execute("k", &(), async || Ok::<_, Error>(work.run().await));
+        let direct = RedisStore::connect(&new.url()).await.unwrap();
+        let fail_over = async {
+            let has = async |server: &Server, command, text| server.tell_redis(command).await.concat().contains(text);
+            let is_ready = async || has(&new, "DBSIZE", ":1").await && has(&old, "INFO commandstats", "pexpire").await;
+            eventually("the key is replicated and renewed", async || is_ready().await.then_some(())).await;
+            new.tell_redis("REPLICAOF NO ONE").await;
+            let flush = if old_has_key { "" } else { "FLUSHALL\r\n" };
+            old.tell_redis(&format!("{flush}{}", follow(&new))).await;
+            proxy.redirect(new.address());
+            tokio::time::sleep(lease * 2).await;
+            let retry = call(direct.clone(), "k", &Work::default()).await;
+            work.open();
+            retry
+        };
+        let (first, retry) = tokio::join!(first, fail_over);
+        assert!(matches!(retry, Err(Error::InProgress)), "{old_has_key}: {retry:?}");
+        assert_eq!((first.unwrap(), call(direct, "k", &work).await.unwrap(), work.runs()), (1, 1, 1));
+    }
+}
+
+async fn a_request_is_served_after_the_server_closed_an_idle_connection(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let store = RedisStore::connect(&server.url()).await.unwrap();
+    let once = Once::builder().store(store).fail_open(true).build().unwrap();
+    let (operation, close) = (once.operation("op"), || server.tell_redis("CLIENT KILL TYPE normal"));
+    for _ in 0..3 {
+        close().await;
+        let slow = async || Ok::<_, Error>((close().await, work.run().await).1);
+        assert_eq!(operation.execute("k", &(), slow).await.unwrap(), 1);
+    }
+    close().await;
+    assert!(once.forget(RecordId::new(Namespace::Function("op"), None, "k")).await.unwrap());
+}
+
+async fn work_that_ends_while_the_server_is_full_is_recorded(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let operation = Opened::new(&server.url(), 1).await.builder().build().unwrap().operation("op");
+    let fills = async || Ok::<_, Error>((server.tell_redis("CONFIG SET maxmemory 1").await, work.run().await).1);
+    for _ in 0..2 {
+        assert_eq!(operation.execute("k", &(), fills).await.unwrap(), 1);
+    }
 }

@@ -12,7 +12,7 @@ use redis::aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig};
 use redis::io::tcp::TcpSettings;
 use redis::{Client, IntoConnectionInfo};
 
-use self::link::Link;
+use self::link::{Link, failure};
 use super::{Claim, ClaimOutcome, Entry, Store, StoreError, millis};
 use crate::{OnInterrupt, RecordId};
 
@@ -95,17 +95,15 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
         let (key, running, retention) = (self.key(&claim.id), value::running(claim), millis(claim.retention()));
         let mut set = redis::Cmd::with_capacity(7, 256);
         set.arg("SET").arg(&key).arg(&running).arg("NX").arg("GET").arg("PX").arg(retention);
-        let found = match set.query_async(&mut self.link.connection()).await {
+        let found = match self.link.send(&set).await {
             Ok(Some(found)) => found,
             Ok(None) => return Ok(ClaimOutcome::Acquired),
             // A full server refuses every `SET`, but the keys that it has must still replay.
             Err(error) if error.code() == Some("OOM") => {
                 let outcome = self.lookup(&claim.id).await?.map(|entry| claim.judge(entry));
-                return outcome
-                    .filter(|outcome| *outcome != ClaimOutcome::TakenOver)
-                    .ok_or_else(|| self.link.failed(error));
+                return outcome.filter(|outcome| *outcome != ClaimOutcome::TakenOver).ok_or_else(|| failure(error));
             }
-            Err(error) => return Err(self.link.failed(error)),
+            Err(error) => return Err(failure(error)),
         };
         match claim.judge(value::decode(found, i64::MAX)?) {
             ClaimOutcome::InProgress => {}
@@ -121,12 +119,12 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
         let arguments = (value::running_head(claim), millis(claim.retention()));
         let key = self.key(&claim.id);
         if let Some(link) = &self.renewals
-            && let Ok(Ok(renewed)) =
+            && let Ok(Ok(true)) =
                 tokio::time::timeout(RENEWAL_PATIENCE, scripts::RENEW.run(link, &key, &arguments)).await
         {
-            return Ok(renewed);
+            return Ok(true);
         }
-        // The server may take no new connection, while it still serves the old one.
+        // The server may take no new connection, or the two may lead to different servers after a failover.
         scripts::RENEW.run(&self.link, &key, arguments).await
     }
 
@@ -148,10 +146,9 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
     }
 
     async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
-        redis::Cmd::del(self.key(id))
-            .query_async(&mut self.link.connection())
-            .await
-            .map_err(|error| self.link.failed(error))
+        // A repeated `DEL` could delete a later claim, so it is the `EXISTS` that finds a stale connection.
+        self.link.send::<bool>(&redis::Cmd::exists(self.key(id))).await.map_err(failure)?;
+        self.link.send_once(&redis::Cmd::del(self.key(id))).await.map_err(failure)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use redis::aio::ConnectionLike;
 use redis::{ErrorKind, FromRedisValue, ServerErrorKind, ToRedisArgs};
 
-use super::link::Link;
+use super::link::{Link, failure};
 use crate::store::StoreError;
 
 pub(super) struct Script {
@@ -13,10 +13,13 @@ pub(super) struct Script {
     hash: LazyLock<String>,
 }
 
+/// With a `#!lua` line, a replica refuses the script instead of answering from stale data.
+/// `allow-oom` lets work that is already running be renewed and recorded on a full server.
 macro_rules! script {
-    ($source:literal) => {
-        Script { source: $source, hash: LazyLock::new(|| redis::Script::new($source).get_hash().to_owned()) }
-    };
+    ($body:literal) => {{
+        const SOURCE: &str = concat!("#!lua flags=allow-oom\n", $body);
+        Script { source: SOURCE, hash: LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned()) }
+    }};
 }
 
 /// Arguments: the running value, its retention, whether to take over. Returns what it found.
@@ -62,13 +65,12 @@ impl Script {
             command.arg(name).arg(script).arg("1").arg(key).arg(&arguments);
             command
         };
-        let mut connection = link.connection();
-        let result = match command("EVALSHA", &self.hash).query_async(&mut connection).await {
+        let result = match link.send(&command("EVALSHA", &self.hash)).await {
             Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                command("EVAL", self.source).query_async(&mut connection).await
+                link.send(&command("EVAL", self.source)).await
             }
             result => result,
         };
-        result.map_err(|error| link.failed(error))
+        result.map_err(failure)
     }
 }

@@ -143,6 +143,11 @@ pub trait Dialect: Driver {
         async { Ok(()) }
     }
 
+    /// Whether the server refused a write because it is not the primary, as after a failover.
+    fn is_read_only(error: &sqlx::Error) -> bool {
+        error.as_database_error().and_then(|error| error.code()).is_some_and(|state| state == "25006")
+    }
+
     /// The path of the database, if it is a file on this host.
     fn file(_connection: &mut Self::Connection) -> impl Future<Output = sqlx::Result<Option<String>>> + Send {
         async { Ok(None) }

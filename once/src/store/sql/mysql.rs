@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sqlx::mysql::MySqlTransactionManager;
+use sqlx::mysql::{MySqlDatabaseError, MySqlTransactionManager};
 use sqlx::{MySql, MySqlConnection, Row};
 use sqlx_core::transaction::TransactionManager;
 
@@ -52,6 +52,12 @@ impl Dialect for MySql {
             }
             _ => Ok(()),
         }
+    }
+
+    fn is_read_only(error: &sqlx::Error) -> bool {
+        // ER_OPTION_PREVENTS_STATEMENT, ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION, ER_READ_ONLY_MODE
+        let error = error.as_database_error().and_then(|error| error.try_downcast_ref::<MySqlDatabaseError>());
+        error.is_some_and(|error| [1290, 1792, 1836].contains(&error.number()))
     }
 
     fn sweep(table: &str, batch: &str) -> String {

@@ -19,6 +19,7 @@ const TRIES: usize = 8;
 pub struct Session<DB: Dialect> {
     pub(crate) connection: PoolConnection<DB>,
     pub(super) statements: Arc<Statements>,
+    /// Also stays set after an error that makes the connection useless, so that it is closed.
     in_statement: bool,
     in_transaction: bool,
 }
@@ -97,7 +98,9 @@ impl<DB: Dialect> Session<DB> {
 
     /// A serialization failure or a deadlock undoes a lone statement, which can then run again.
     fn repeats<T>(&mut self, result: &sqlx::Result<T>, tries: &mut usize) -> bool {
-        self.in_statement = matches!(result, Err(sqlx::Error::Io(_) | sqlx::Error::Protocol(_)));
+        self.in_statement = result.as_ref().is_err_and(|error| {
+            matches!(error, sqlx::Error::Io(_) | sqlx::Error::Protocol(_)) || DB::is_read_only(error)
+        });
         *tries += 1;
         let state = result.as_ref().err().and_then(|error| error.as_database_error()?.code());
         matches!(state.as_deref(), Some("40001" | "40P01")) && !self.in_transaction && *tries < TRIES
