@@ -4,7 +4,7 @@ use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::visit::{self, Visit};
-use syn::{Block, Expr, Result, Stmt, Type};
+use syn::{Block, Expr, ExprCall, Result, Stmt, Type};
 
 use crate::item::Function;
 use crate::options::Options;
@@ -50,9 +50,10 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         let (#codec, #errors) = (#codec_value, #errors_value);
         #run
     });
-    if boxed.is_some() {
+    if let Some(BoxedMethod { mut wrapper, .. }) = boxed {
         let body = item.block();
-        item.set_body(quote!(::std::boxed::Box::pin(async move #body)));
+        wrapper.args[0] = Expr::Verbatim(quote!(async move #body));
+        item.set_body(wrapper.into_token_stream());
     }
     Ok(quote!(#item #marker))
 }
@@ -96,6 +97,8 @@ fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
 struct BoxedMethod {
     output: Type,
     body: Block,
+    /// The call around the async block. It may be the user's own, so it is kept.
+    wrapper: ExprCall,
 }
 
 impl BoxedMethod {
@@ -126,6 +129,6 @@ impl BoxedMethod {
                 local.attrs.push(syn::parse_quote!(#[allow(unused_variables)]));
             }
         }
-        Some(Self { output: output.0?, body })
+        Some(Self { output: output.0?, body, wrapper: call.clone() })
     }
 }

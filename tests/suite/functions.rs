@@ -273,3 +273,18 @@ proptest! {
         prop_assert_eq!(Fingerprint::of_value(&map).unwrap(), Fingerprint::of_value(&shuffled).unwrap());
     }
 }
+
+#[tokio::test]
+async fn a_call_around_the_async_block_is_kept() {
+    async fn counted<T>(future: impl Future<Output = T>, calls: &Work) -> T {
+        calls.run().await;
+        future.await
+    }
+    #[idempotent(key = id, name = "wrapped", skip(work, calls))]
+    fn wrapped(id: u8, work: &Work, calls: &Work) -> impl Future<Output = Result<usize, Error>> {
+        counted(async move { Ok(work.run().await) }, calls)
+    }
+    let (work, calls) = (Work::default(), Work::default());
+    let results = apart(async { [wrapped(1, &work, &calls).await, wrapped(1, &work, &calls).await] }).await;
+    assert_eq!((results.map(Result::unwrap), calls.runs()), ([1, 1], 2));
+}
