@@ -24,7 +24,7 @@ use self::remote::Remote;
 pub(crate) use self::remote::background_runtime;
 pub use self::terms::{Isolation, Options};
 pub(crate) use self::terms::{Terms, check_duration};
-pub(crate) use self::ticket::{Admission, Bid, Ticket, Verdict};
+pub(crate) use self::ticket::{Admission, Bid, Older, Ticket, Verdict};
 use self::waiters::Waiters;
 use crate::observe::{Event, Outcome};
 use crate::store::{MemoryStore, StoreError};
@@ -104,8 +104,12 @@ impl Engine {
     }
 
     /// Decides whether the work runs, replays or is refused, waiting if the terms say so.
-    pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, bid: &Bid) -> Result<Admission<K>, Error> {
-        match K::claim(self, bid).await {
+    pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, bid: &mut Bid) -> Result<Admission<K>, Error> {
+        let first_try = match bid.older.take() {
+            None => K::claim(self, bid).await,
+            Some(older) => Box::pin(self.claim_or_find_older(bid, *older)).await,
+        };
+        match first_try {
             Err(Error::InProgress) if !bid.terms.wait.is_zero() => {
                 let busy = |error: &Error| matches!(error, Error::InProgress);
                 Box::pin(self.wait(bid, busy)).await
@@ -119,6 +123,20 @@ impl Engine {
             },
             admission => admission,
         }
+    }
+
+    /// Points `bid` at the entry that an earlier release made for this call, if there is one.
+    async fn claim_or_find_older<K: Ticket>(
+        self: &Arc<Self>,
+        bid: &mut Bid,
+        older: Older,
+    ) -> Result<Admission<K>, Error> {
+        if let Some(id) = older.id
+            && self.monitor.call("lookup", self.store.lookup(&id)).await?.is_some()
+        {
+            bid.id = id;
+        }
+        K::claim(self, bid).await
     }
 
     /// Claims again and again, for `terms.wait`, while the refusal is one that `busy` accepts.

@@ -10,11 +10,18 @@ use crate::store::{Claim, ClaimOutcome, Owner};
 use crate::{Error, Fingerprint, RecordId};
 
 /// What a call asks the engine for.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Bid {
     pub(crate) id: RecordId,
     pub(crate) fingerprint: Fingerprint,
     pub(crate) terms: Terms,
+    pub(crate) older: Option<Box<Older>>,
+}
+
+/// How an earlier release may have stored this same call.
+#[derive(Debug, Clone)]
+pub(crate) struct Older {
+    pub(crate) id: Option<RecordId>,
 }
 
 impl Bid {

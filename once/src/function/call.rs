@@ -48,7 +48,7 @@ impl Prepared {
             Ok((RecordId::new(Namespace::Function(name?), scope, key), fingerprint?))
         };
         let (id, fingerprint) = identify().inspect_err(|error: &Error| engine.monitor.count(error.outcome()))?;
-        Ok(Self { once, bid: Bid { id, fingerprint, terms } })
+        Ok(Self { once, bid: Bid { id, fingerprint, terms, older: None } })
     }
 }
 
@@ -59,10 +59,10 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
     errors: &impl ErrorPolicy<E>,
     work: impl FnOnce(K::Loan) -> F,
 ) -> Result<Execution<T, E>, Error> {
-    let Prepared { once, bid } = call?;
+    let Prepared { once, mut bid } = call?;
     let (engine, id) = (once.engine(), bid.id);
     let mut tally = Tally::new(&engine.monitor, None);
-    let mut ticket = match engine.admit::<K>(&bid).await.map_err(|error| tally.refuse(error))? {
+    let mut ticket = match engine.admit::<K>(&mut bid).await.map_err(|error| tally.refuse(error))? {
         Admission::Run(ticket, outcome) => {
             tally.outcome = Some(outcome);
             ticket

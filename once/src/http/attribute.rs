@@ -127,8 +127,9 @@ where
                 (supply(&heads, &last), Last::Extracted(last))
             }
         };
-        let bid = draft.finish(Namespace::Handlers, supplied, guard.terms()).map_err(|error| guard.reject(error))?;
-        let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(&bid).await)?;
+        let mut bid =
+            draft.finish(Namespace::Handlers, supplied, guard.terms()).map_err(|error| guard.reject(error))?;
+        let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(&mut bid).await)?;
 
         let owned = once.clone();
         let work = async move {

@@ -7,8 +7,9 @@ use axum::http::request::Parts;
 use axum::response::Response;
 
 use super::body::{Buffer, Cut, known_length};
+use super::key::Key;
 use super::{Rejection, fingerprint, key, stored};
-use crate::engine::{Admission, Bid, Options, Terms};
+use crate::engine::{Admission, Bid, Older, Options, Terms};
 use crate::identity::input::Text;
 use crate::observe::Outcome;
 use crate::{Error, Fingerprint, Namespace, Once, RecordId};
@@ -66,7 +67,7 @@ impl<'a> Guard<'a> {
     }
 
     /// The key to guard this request with, or `None` to let it pass.
-    pub(super) fn key(&self, head: &Parts) -> Result<Option<Vec<u8>>, Rejection> {
+    pub(super) fn key(&self, head: &Parts) -> Result<Option<Key>, Rejection> {
         let settings = self.once.http();
         if !settings.methods.contains(&head.method) {
             return Ok(None);
@@ -74,18 +75,13 @@ impl<'a> Guard<'a> {
         let header = self.options.header.as_ref().unwrap_or(&settings.header);
         match key::find(&head.headers, header, self.once.engine().max_key_len)? {
             None if self.options.require_key.unwrap_or(settings.require_key) => Err(Rejection::missing_key(header)),
-            key => Ok(key.map(Into::into)),
+            key => Ok(key),
         }
     }
 
     /// Reads what the request itself says of its identity, and leaves its body to be read again.
     /// `own` names the parts that a handler supplies.
-    pub(super) async fn draft(
-        &self,
-        key: Vec<u8>,
-        Kept { head, body }: &mut Kept,
-        own: Own,
-    ) -> Result<Draft, Rejection> {
+    pub(super) async fn draft(&self, key: Key, Kept { head, body }: &mut Kept, own: Own) -> Result<Draft, Rejection> {
         let settings = self.once.http();
         let limit = self.options.max_body.unwrap_or(settings.max_body);
         if known_length(&head.headers, body).is_some_and(|length| length > limit as u64) {
@@ -149,7 +145,7 @@ pub struct Supplied {
 
 /// A request's identity, before its handler's extractors have had their say.
 pub(super) struct Draft {
-    key: Vec<u8>,
+    key: Key,
     scope: Option<Text>,
     fingerprint: Fingerprint,
 }
@@ -157,9 +153,11 @@ pub(super) struct Draft {
 impl Draft {
     pub(super) fn finish(self, namespace: Namespace<'_>, supplied: Supplied, terms: Terms) -> Result<Bid, Error> {
         let scope = supplied.scope.or(self.scope);
-        let id = RecordId::of_bytes(namespace, scope.as_ref().map(Text::as_scope).transpose()?, &self.key);
+        let scope = scope.as_ref().map(Text::as_scope).transpose()?;
+        let id_of = |key: &[u8]| RecordId::of_bytes(namespace, scope, key);
+        let older = self.key.folded.map(|folded| Box::new(Older { id: Some(id_of(&folded)) }));
         let fingerprint =
             supplied.fingerprint.transpose()?.map_or(self.fingerprint, |value| self.fingerprint.joined(value));
-        Ok(Bid { id, fingerprint, terms })
+        Ok(Bid { id: id_of(&self.key.text), fingerprint, terms, older })
     }
 }

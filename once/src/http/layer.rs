@@ -16,6 +16,7 @@ use tower_service::Service;
 use super::detach::Detachable;
 use super::guard::{Guard, Kept, Own, Supplied};
 use super::handover::{AnnotatedRoutes, Handover, Offer, route};
+use super::key::Key;
 use crate::engine::{Admission, Bid, Lease, Tally, Terms, Verdict};
 use crate::instance::Context;
 use crate::observe::Outcome;
@@ -90,7 +91,7 @@ impl Config {
             tokio::time::sleep(HANDOVER_GRACE).await;
         }
         let engine = self.once.engine();
-        let bid = Bid { terms: Terms { wait: engine.monitor.store_timeout, ..bid.terms }, ..*bid };
+        let bid = Bid { terms: Terms { wait: engine.monitor.store_timeout, ..bid.terms }, ..bid.clone() };
         let busy = |error: &Error| matches!(error, Error::InProgress | Error::Mismatch);
         if self.annotated.contains(&route) { Some(engine.wait(&bid, busy).await) } else { None }
     }
@@ -175,12 +176,7 @@ impl<F: Future<Output = Result<R, E>>, R: IntoResponse, E> Future for Unguarded<
     }
 }
 
-async fn guarded<S>(
-    mut inner: S,
-    config: Arc<Config>,
-    key: Vec<u8>,
-    mut request: Box<Kept>,
-) -> Result<Response, S::Error>
+async fn guarded<S>(mut inner: S, config: Arc<Config>, key: Key, mut request: Box<Kept>) -> Result<Response, S::Error>
 where
     S: Service<Request, Response: IntoResponse, Error: Send, Future: Send> + Send + 'static,
 {
@@ -188,11 +184,11 @@ where
     // Under another layer, the one nearest the handler decides.
     Handover::accept(&mut request.head).await;
     let draft = guard.draft(key, &mut request, Own::default()).await;
-    let bid = match draft.and_then(|draft| Ok(draft.finish(Namespace::Layer, Supplied::default(), engine.terms)?)) {
+    let mut bid = match draft.and_then(|draft| Ok(draft.finish(Namespace::Layer, Supplied::default(), engine.terms)?)) {
         Ok(bid) => bid,
         Err(rejection) => return Ok(guard.reject(rejection)),
     };
-    let admission = match engine.admit::<Lease>(&bid).await {
+    let admission = match engine.admit::<Lease>(&mut bid).await {
         Err(refusal @ (Error::InProgress | Error::Mismatch)) => {
             Box::pin(config.outwait_handover(&request.head, &bid)).await.unwrap_or(Err(refusal))
         }

@@ -13,6 +13,9 @@ const CONFLICT: &str = "idempotency_key_conflict";
 
 on_both_fronts! {
     quoted_and_bare_keys_are_one_and_case_counts,
+    equal_keys_that_a_proxy_folded_into_one_header_are_one_key,
+    a_record_that_was_stored_under_a_folded_header_still_replays,
+    a_quoted_keys_parameters_do_not_count,
     another_request_under_the_key_is_a_422_also_while_it_runs,
     a_nested_routers_prefix_counts,
     chunks_and_multipart_boundaries_do_not_count,
@@ -27,6 +30,35 @@ async fn quoted_and_bare_keys_are_one_and_case_counts(front: Front) {
     post("/").header("IDEMPOTENCY-KEY", r#""Ab:c/d= e""#).to(&app).await.assert_replay("run 1");
     post("/").key("Ab:c/d= e").key(r#""Ab:c/d= e""#).to(&app).await.assert_replay("run 1");
     post("/").key("ab:c/d= e").to(&app).await.assert_ran("run 2");
+}
+
+async fn equal_keys_that_a_proxy_folded_into_one_header_are_one_key(front: Front) {
+    let app = front.app(Once::builder().max_key_len(4));
+    post("/").key("K, K").to(&app).await.assert_ran("run 1");
+    for retry in ["K", "K,K", "K , K, K", r#""K", "K""#, r#""K";v=1, K"#, r#"K, "K""#] {
+        post("/").key(retry).to(&app).await.assert_replay("run 1");
+    }
+    post("/").key("K, K").key("K").to(&app).await.assert_replay("run 1");
+    post("/").key(r#""K", "L""#).to(&app).await.assert_problem(400, "invalid_idempotency_key");
+    // Other commas belong to the key.
+    post("/").key("K, L").to(&app).await.assert_ran("run 2");
+    post("/").key("K, L, K, L").to(&app).await.assert_replay("run 2");
+}
+
+async fn a_record_that_was_stored_under_a_folded_header_still_replays(front: Front) {
+    let app = front.app(Once::builder());
+    // The quoted form has the id that format version 1 gave to the bare one.
+    post("/").key(r#""K, K""#).to(&app).await.assert_ran("run 1");
+    post("/").key("K, K").to(&app).await.assert_replay("run 1");
+}
+
+async fn a_quoted_keys_parameters_do_not_count(front: Front) {
+    let app = front.app(Once::builder());
+    post("/").key(r#""K";v=1"#).to(&app).await.assert_ran("run 1");
+    for retry in ["K", r#""K"; note="a;b, c";flag"#] {
+        post("/").key(retry).to(&app).await.assert_replay("run 1");
+    }
+    post("/").key(r#""K" v=1"#).to(&app).await.assert_problem(400, "invalid_idempotency_key");
 }
 
 async fn another_request_under_the_key_is_a_422_also_while_it_runs(front: Front) {
