@@ -62,7 +62,9 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
     let Prepared { once, mut bid } = call?;
     let (engine, id) = (once.engine(), bid.id);
     let mut tally = Tally::new(&engine.monitor, None);
-    let mut ticket = match engine.admit::<K>(&mut bid).await.map_err(|error| tally.refuse(error))? {
+    let admission = engine.admit::<K>(&mut bid).await;
+    Context::note_call(id, admission.as_ref().is_err_and(Error::is_retryable));
+    let mut ticket = match admission.map_err(|error| tally.refuse(error))? {
         Admission::Run(ticket, outcome) => {
             tally.outcome = Some(outcome);
             ticket
@@ -74,15 +76,23 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
         }
     };
     let loan = ticket.lend().await;
-    let result = Context { once: once.clone(), id: Some(id) }.over(async { work(loan).await }).await;
+    let work = async { (work(loan).await, Context::has_refused_call()) };
+    let (result, has_refused_call) = Context::new(once.clone(), Some(id)).over(work).await;
     ticket.work_done();
     let verdict = match &result {
         Ok(value) => Verdict::Succeeded(seal(id, Kind::Value, codec.encode(value))),
+        Err(_) if has_refused_call => {
+            Context::note_call(id, true);
+            Verdict::Failed
+        }
         Err(error) => {
             errors.encode(error).map_or(Verdict::Failed, |bytes| Verdict::Declined(seal(id, Kind::Error, bytes)))
         }
     };
-    ticket.settle(verdict).await.map_err(|error| tally.refuse(error))?;
+    if let Err(error) = ticket.settle(verdict).await {
+        Context::note_call(id, true);
+        return Err(tally.refuse(error));
+    }
     Ok(Execution { result, replayed: false })
 }
 

@@ -108,7 +108,7 @@ where
             let ticket = K::keyless(engine, &guard.terms()).await.map_err(|error| guard.reject(error))?;
             let mut tally = Tally::new(&engine.monitor, Some(Outcome::Bypassed));
             let loan = ticket.lend().await;
-            let response = Context { once: once.clone(), id: None }.over(pin!(work(heads, last, loan))).await.respond();
+            let response = Context::new(once.clone(), None).over(pin!(work(heads, last, loan))).await.respond();
             let response =
                 if K::ATOMIC { Box::pin(guard.record(ticket, response, &mut tally)).await } else { response };
             return Ok(response.into());
@@ -151,8 +151,6 @@ where
             };
             Guard { once: &owned, options, store_if }.record(ticket, response, &mut tally).await
         };
-        Ok(Detachable::new(&once, None, Box::pin(Context { once: once.clone(), id: Some(bid.id) }.over(work)))
-            .await
-            .into())
+        Ok(Detachable::new(&once, None, Box::pin(Context::new(once.clone(), Some(bid.id)).over(work))).await.into())
     }
 }

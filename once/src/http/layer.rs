@@ -215,10 +215,6 @@ where
             }
         }
     };
-    Detachable::new(
-        &config.once,
-        Some(&handover),
-        Box::pin(Context { once: config.once.clone(), id: Some(bid.id) }.over(work)),
-    )
-    .await
+    Detachable::new(&config.once, Some(&handover), Box::pin(Context::new(config.once.clone(), Some(bid.id)).over(work)))
+        .await
 }

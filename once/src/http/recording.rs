@@ -10,6 +10,7 @@ use super::guard::Guard;
 use super::tee::Tee;
 use super::{OnOversize, Rejection, stored};
 use crate::engine::{Tally, Ticket, Verdict};
+use crate::instance::Context;
 use crate::observe::Outcome;
 use crate::record;
 
@@ -25,9 +26,12 @@ impl Guard<'_> {
         let status = response.status();
         let limit = self.options.max_response.unwrap_or(settings.max_response);
         let verdict = if succeeded(status) { Verdict::Succeeded } else { Verdict::Declined };
-        // To roll back a transaction and still report its success would be a lie.
-        let is_final = (K::ATOMIC && succeeded(status))
-            || self.store_if.map_or_else(|| (settings.store_if)(&response), |is_final| is_final(&response));
+        let is_final = match succeeded(status) {
+            // To roll back a transaction and still report its success would be a lie.
+            true if K::ATOMIC => true,
+            false if Context::has_refused_call() => false,
+            _ => self.store_if.map_or_else(|| (settings.store_if)(&response), |is_final| is_final(&response)),
+        };
         if is_final {
             ticket.work_done();
         }

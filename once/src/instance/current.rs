@@ -1,5 +1,7 @@
 //! The [`Once`] of the task and of the process.
 
+use std::cell::RefCell;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -26,15 +28,35 @@ pub(super) fn forbid_default() {
 
 /// What running work can find out about itself.
 pub(crate) struct Context {
-    pub(crate) once: Once,
+    once: Once,
     /// The record of the innermost guarded work, if it has a key.
-    pub(crate) id: Option<RecordId>,
+    id: Option<RecordId>,
+    /// The guarded functions that this work called and that were told to retry later.
+    refused_calls: RefCell<Vec<RecordId>>,
 }
 
 impl Context {
+    pub(crate) fn new(once: Once, id: Option<RecordId>) -> Self {
+        Self { once, id, refused_calls: RefCell::default() }
+    }
+
     /// Another instance, for the work that is already running in this task.
     pub(crate) fn within_task(once: Once) -> Self {
-        Self { once, id: TASK.try_with(|context| context.id).ok().flatten() }
+        Self::new(once, TASK.try_with(|context| context.id).ok().flatten())
+    }
+
+    /// Tells the work running in this task how its latest call of `id` ended.
+    pub(crate) fn note_call(id: RecordId, must_retry: bool) {
+        let _ = TASK.try_with(|context| {
+            let mut refused = context.refused_calls.borrow_mut();
+            refused.retain(|other| *other != id);
+            refused.extend(must_retry.then_some(id));
+        });
+    }
+
+    /// Whether the work running in this task has a call to retry. If it fails now, that is not final.
+    pub(crate) fn has_refused_call() -> bool {
+        TASK.try_with(|context| !context.refused_calls.borrow().is_empty()).unwrap_or(false)
     }
 
     pub(crate) fn over<F: Future>(self, work: F) -> TaskLocalFuture<Self, F> {
@@ -72,7 +94,14 @@ impl Once {
     /// ```
     pub fn task_scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
         let once = self.clone();
-        async move { Context::within_task(once).over(future).await }
+        async move {
+            let mut scoped = pin!(Context::within_task(once).over(future));
+            let output = scoped.as_mut().await;
+            for id in scoped.take_value().into_iter().flat_map(|context| context.refused_calls.into_inner()) {
+                Context::note_call(id, true);
+            }
+            output
+        }
     }
 
     /// The instance that serves calls made here: the task's, the installed one, or the default.
