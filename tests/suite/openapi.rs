@@ -57,6 +57,8 @@ fn utoipa_gets_the_header_and_the_problems_in_one_line() {
         assert_eq!(statuses, ["200", "400", "409", "413", "422", "500", "503"]);
         let problem = &operation["responses"]["409"]["content"]["application/problem+json"]["schema"];
         assert_eq!(problem["properties"]["code"]["enum"], json!(["idempotency_in_progress"]));
+        assert_eq!(problem["properties"]["error"]["required"], json!(["code", "message"]));
+        assert_eq!(problem["properties"]["retryable"]["type"], "boolean");
         assert_eq!(
             operation["requestBody"]["content"]["application/json"]["schema"]["$ref"],
             "#/components/schemas/Charge"

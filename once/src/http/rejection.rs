@@ -88,6 +88,11 @@ impl Rejection {
         &self.detail
     }
 
+    /// Whether the same request may succeed if it is simply sent again, with the same key.
+    pub fn is_retryable(&self) -> bool {
+        [IN_PROGRESS, STORE_UNAVAILABLE, REQUEST_UNREADABLE].contains(&self.problem)
+    }
+
     fn new(problem: &'static Problem, detail: impl Into<Cow<'static, str>>) -> Self {
         Self { problem, detail: detail.into() }
     }
@@ -149,6 +154,9 @@ impl Rejection {
             "status": self.status().as_u16(),
             "detail": self.detail(),
             "code": self.code(),
+            "retryable": self.is_retryable(),
+            // Stripe's Node SDK takes any body without `error` for a success, whatever its status.
+            "error": { "code": self.code(), "message": self.detail() },
         });
         (self.status(), [(CONTENT_TYPE, PROBLEM_JSON)], body.to_string()).into_response()
     }

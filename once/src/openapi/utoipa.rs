@@ -104,14 +104,26 @@ fn parameter(settings: &Settings) -> Parameter {
 }
 
 fn response(problems: &[&Problem]) -> Response {
-    let codes =
-        ObjectBuilder::new().schema_type(Type::String).enum_values(Some(problems.iter().map(|problem| problem.code)));
-    let fields = [("type", Type::String), ("title", Type::String), ("status", Type::Integer), ("detail", Type::String)];
-    let schema = fields.into_iter().fold(ObjectBuilder::new(), |schema, (name, kind)| {
-        schema.property(name, Object::with_type(kind)).required(name)
-    });
+    let codes = ObjectBuilder::new()
+        .schema_type(Type::String)
+        .enum_values(Some(problems.iter().map(|problem| problem.code)))
+        .build();
+    let object = |fields: &[(&str, Type)]| {
+        let start = ObjectBuilder::new().property("code", codes.clone()).required("code");
+        fields
+            .iter()
+            .fold(start, |object, (name, kind)| object.property(*name, Object::with_type(kind.clone())).required(*name))
+    };
+    let fields = [
+        ("type", Type::String),
+        ("title", Type::String),
+        ("status", Type::Integer),
+        ("detail", Type::String),
+        ("retryable", Type::Boolean),
+    ];
+    let schema = object(&fields).property("error", object(&[("message", Type::String)])).required("error");
     ResponseBuilder::new()
         .description(problems.iter().map(|problem| problem.title).collect::<Vec<_>>().join("; "))
-        .content(PROBLEM_JSON, Content::new(Some(schema.property("code", codes).required("code"))))
+        .content(PROBLEM_JSON, Content::new(Some(schema)))
         .build()
 }

@@ -244,3 +244,16 @@ fn a_bad_setting_is_refused_by_name() {
         assert_eq!(builder.build().unwrap_err().setting(), setting);
     }
 }
+
+#[tokio::test]
+async fn a_problem_has_an_error_member_and_says_whether_to_retry() {
+    let app = Front::Attribute.app(Once::builder());
+    app.work.hold();
+    let _first = post("/").key("k").spawn(&app);
+    app.work.started(1).await;
+    for (call, retryable) in [(post("/"), true), (post("/other"), false)] {
+        let problem = call.key("k").to(&app).await.json();
+        assert_eq!(problem["error"], serde_json::json!({ "code": problem["code"], "message": problem["detail"] }));
+        assert_eq!(problem["retryable"], retryable);
+    }
+}
