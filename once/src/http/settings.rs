@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use axum::http::Method;
 use axum::http::header::{self, HeaderName};
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode};
 use axum::response::Response;
 
 use super::Rejection;
@@ -84,11 +84,21 @@ impl Settings {
     }
 }
 
-/// The default of `store_if`: every response is final but 5xx, 401, 408, 429, and any other 4xx
-/// that has `Retry-After`.
+/// The default of `store_if`: every response is final, except those that ask for the request again.
+///
+/// Those are 5xx, any 4xx with `Retry-After`, and 307, 308, 401, 405, 407, 408, 411, 415, 421,
+/// 425, 426, 428, 429 and 431. Each of these says that the request was not acted on, and that it
+/// can succeed later, elsewhere or with other headers.
 pub fn is_final(response: &Response) -> bool {
     match response.status() {
-        StatusCode::UNAUTHORIZED | StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => false,
+        status
+            if matches!(
+                status.as_u16(),
+                307 | 308 | 401 | 405 | 407 | 408 | 411 | 415 | 421 | 425 | 426 | 428 | 429 | 431
+            ) =>
+        {
+            false
+        }
         status if status.is_client_error() => !response.headers().contains_key(header::RETRY_AFTER),
         status => !status.is_server_error(),
     }

@@ -22,6 +22,7 @@ on_both_fronts! {
     a_required_key_that_is_missing_is_a_400,
     malformed_keys_are_a_400_that_names_the_cause,
     only_final_statuses_are_stored,
+    an_answer_that_asks_for_the_request_again_is_not_stored,
     a_body_over_the_limit_is_a_413_before_any_claim,
     a_100_mib_chunked_body_is_refused_without_being_read,
     a_body_that_breaks_off_leaves_the_key_usable,
@@ -112,6 +113,17 @@ async fn only_final_statuses_are_stored(front: Front) {
             assert_eq!(post(&format!("/{case}")).key(case).to(&app).await.status.to_string(), case[..3]);
         }
         assert_eq!(app.work.runs() - before, runs, "{case}");
+    }
+}
+
+async fn an_answer_that_asks_for_the_request_again_is_not_stored(front: Front) {
+    let app = front.scripted(Once::builder(), async |_, request: Request| {
+        (request.uri().path()[1..].parse().unwrap_or(StatusCode::OK), "answer")
+    });
+    for status in [307, 308, 405, 407, 411, 415, 421, 425, 426, 428, 431] {
+        let key = status.to_string();
+        assert_eq!(post(&format!("/{status}")).key(&key).to(&app).await.status, status);
+        post("/moved").key(&key).to(&app).await.assert_ran("answer");
     }
 }
 

@@ -14,6 +14,7 @@ const UNAVAILABLE: &str = "idempotency_store_unavailable";
 on_stores! {
     success_commits_the_writes_and_the_record_on_a_pool_of_one: postgres, pgbouncer, mysql, sqlite;
     a_stored_4xx_keeps_only_the_record_even_after_a_failed_statement: postgres, pgbouncer, mysql, sqlite;
+    a_redirect_commits_its_writes_and_so_keeps_its_record: sqlite;
     anything_else_rolls_both_back: postgres, pgbouncer, mysql, sqlite;
     without_a_key_the_handler_still_gets_its_transaction: postgres, pgbouncer, mysql, sqlite;
     a_nested_transaction_is_a_savepoint: postgres, pgbouncer, mysql, sqlite;
@@ -48,6 +49,13 @@ async fn a_stored_4xx_keeps_only_the_record_even_after_a_failed_statement(kind: 
     assert_eq!((first.status, first.text()), (409, "run 1"));
     bank.send(pay()).await.assert_replay("run 1");
     assert_eq!(bank.rows().await, (0, 1));
+}
+
+async fn a_redirect_commits_its_writes_and_so_keeps_its_record(kind: Kind) {
+    let bank = Bank::open(kind).await;
+    assert_eq!(bank.send(pay().header("x-status", "307")).await.status, 307);
+    bank.send(pay()).await.assert_replay("run 1");
+    assert_eq!(bank.rows().await, (1, 1));
 }
 
 async fn anything_else_rolls_both_back(kind: Kind) {
