@@ -1,5 +1,6 @@
 //! Reading a body into memory, up to a limit, without losing any of it.
 
+use std::error::Error;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -8,10 +9,16 @@ use axum::http::HeaderMap;
 use axum::http::header::CONTENT_LENGTH;
 use bytes::Bytes;
 use http_body::{Body as _, Frame, SizeHint};
+use http_body_util::LengthLimitError;
 
 /// A body's length, if the body or its headers state one.
 pub(super) fn known_length(headers: &HeaderMap, body: &Body) -> Option<u64> {
     body.size_hint().exact().or_else(|| headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok())
+}
+
+/// Whether a body broke off because other middleware limits its size.
+pub(super) fn is_length_limit(error: &(dyn Error + 'static)) -> bool {
+    std::iter::successors(Some(error), |error| (*error).source()).any(|error| error.is::<LengthLimitError>())
 }
 
 /// Why a body was not read to its end.

@@ -6,7 +6,7 @@ use axum::http::HeaderName;
 use axum::http::request::Parts;
 use axum::response::Response;
 
-use super::body::{Buffer, Cut, known_length};
+use super::body::{Buffer, Cut, is_length_limit, known_length};
 use super::key::Key;
 use super::{Rejection, fingerprint, key, stored};
 use crate::engine::{Admission, Bid, Older, Options, Terms};
@@ -90,6 +90,7 @@ impl<'a> Guard<'a> {
         let mut buffer = Buffer::default();
         buffer.fill(body, limit).await.map_err(|cut| match cut {
             Cut::TooLarge(_) => Rejection::request_too_large(limit),
+            Cut::Broken(error) if is_length_limit(&error) => Rejection::request_cut_by_a_limit(),
             Cut::Broken(_) => Rejection::request_unreadable(),
         })?;
 

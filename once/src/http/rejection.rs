@@ -108,6 +108,10 @@ impl Rejection {
         Self::new(REQUEST_TOO_LARGE, format!("The request did not run. Send a body of at most {limit} bytes."))
     }
 
+    pub(super) fn request_cut_by_a_limit() -> Self {
+        Self::new(REQUEST_TOO_LARGE, "The request did not run. Send a smaller body.")
+    }
+
     pub(super) fn request_unreadable() -> Self {
         Self::new(REQUEST_UNREADABLE, "The body broke off, and the request did not run. Send it again.")
     }

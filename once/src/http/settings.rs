@@ -39,6 +39,7 @@ pub(crate) struct Settings {
     pub(crate) store_if: Hook<Response, bool>,
     pub(crate) replay_header_if: Hook<HeaderName, bool>,
     pub(crate) on_rejection: Option<Hook<Rejection, Response>>,
+    pub(crate) compression_warning: std::sync::Once,
     /// A setter's complaint, kept for `build`.
     pub(crate) fault: Option<ConfigError>,
 }
@@ -60,6 +61,7 @@ impl Default for Settings {
             store_if: Box::new(is_final),
             replay_header_if: Box::new(is_replayed_header),
             on_rejection: None,
+            compression_warning: std::sync::Once::new(),
             fault: None,
         }
     }

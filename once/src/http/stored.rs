@@ -22,6 +22,14 @@ const JSON: u8 = 2;
 const APPLICATION_JSON: &str = "application/json";
 
 pub(super) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, settings: &Settings) -> Vec<u8> {
+    if headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
+        settings.compression_warning.call_once(|| {
+            tracing::warn!(
+                "a compressed response is being stored, and is replayed even to a retry that cannot decode it; \
+                 add `CompressionLayer` after `IdempotencyLayer`, so that it is outside"
+            );
+        });
+    }
     record::seal(Kind::Response, HEAD_ESTIMATE + body.data().len(), |out| {
         out.put_u16(status.as_u16());
         put_fields(out, headers, settings);

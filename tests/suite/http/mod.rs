@@ -2,6 +2,7 @@ mod attribute;
 mod identity;
 mod layer;
 mod lifecycle;
+mod middleware;
 mod nested_calls;
 mod outcomes;
 mod store_faults;
