@@ -1,7 +1,9 @@
 //! A response of unknown length, copied as the client reads it.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
@@ -10,6 +12,10 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http_body::Frame;
 use http_body_util::BodyExt;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::body::Buffer;
 use super::detach::Pending;
@@ -22,14 +28,11 @@ type Next = Option<Result<Frame<Bytes>, axum::Error>>;
 /// Reads its source only when it is read itself, so the client's pace reaches the handler.
 pub(super) struct Tee {
     source: Body,
-    state: State,
-}
-
-enum State {
-    Copying(Box<Copy>, Pending),
+    /// Shared with the task that ends the copy if the client stops reading.
+    copying: Arc<Mutex<Option<(Box<Copy>, Pending)>>>,
     /// The frame that ended the copy waits for the record, so a client that saw it gets a replay.
-    Recording(BoxFuture<'static, ()>, Next),
-    Passing,
+    recording: Option<(BoxFuture<'static, ()>, Next)>,
+    _idle_timer: Option<AbortOnDropHandle<()>>,
 }
 
 struct Copy {
@@ -39,6 +42,8 @@ struct Copy {
     headers: HeaderMap,
     buffer: Buffer,
     limit: usize,
+    /// When the client last got something. `None` while it is waiting for the source.
+    unread_since: Option<Instant>,
 }
 
 impl Copy {
@@ -80,10 +85,29 @@ impl Tee {
         source: Body,
         limit: usize,
     ) -> Self {
-        let pending = Pending::new(&once);
-        let copy = Copy { once, lease, status, headers, buffer: Buffer::default(), limit };
-        Self { source, state: State::Copying(Box::new(copy), pending) }
+        let (pending, idle_limit) = (Pending::new(&once), once.http().detached_limit);
+        let copy =
+            Copy { once, lease, status, headers, buffer: Buffer::default(), limit, unread_since: Some(Instant::now()) };
+        let copying = Arc::new(Mutex::new(Some((Box::new(copy), pending))));
+        let timer = Handle::try_current().map(|runtime| runtime.spawn(end_when_unread(copying.clone(), idle_limit)));
+        Self { source, copying, recording: None, _idle_timer: timer.ok().map(AbortOnDropHandle::new) }
     }
+}
+
+/// A client that stays connected and reads nothing would keep its key in progress for ever.
+async fn end_when_unread(copying: Arc<Mutex<Option<(Box<Copy>, Pending)>>>, limit: Duration) {
+    let mut pause = limit;
+    let (copy, _pending) = loop {
+        tokio::time::sleep(pause).await;
+        let mut copying = copying.lock();
+        let Some((copy, _)) = &*copying else { return };
+        pause = limit.saturating_sub(copy.unread_since.map_or(Duration::ZERO, |since| since.elapsed()));
+        if let Some(unread) = copying.take_if(|_| pause.is_zero()) {
+            break unread;
+        }
+    };
+    tracing::warn!("a client has not read its response for `detached_limit`; retries will get an error");
+    copy.lease.end(Verdict::Succeeded(record::not_replayable())).await;
 }
 
 impl http_body::Body for Tee {
@@ -91,39 +115,34 @@ impl http_body::Body for Tee {
     type Error = axum::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Next> {
-        let Self { source, state } = &mut *self;
-        loop {
+        let Self { source, copying, recording, .. } = &mut *self;
+        if recording.is_none() {
+            let mut copying = copying.lock();
             // Taken out, so that a source that panics drops the lease and is not polled again.
-            match std::mem::replace(state, State::Passing) {
-                State::Passing => return Pin::new(source).poll_frame(cx),
-                State::Recording(mut write, next) => {
-                    if write.poll_unpin(cx).is_ready() {
-                        return Poll::Ready(next);
-                    }
-                    *state = State::Recording(write, next);
-                    return Poll::Pending;
-                }
-                State::Copying(mut copy, pending) => {
-                    let poll = Pin::new(&mut *source).poll_frame(cx);
-                    let record = if let Poll::Ready(next) = &poll { copy.see(next) } else { None };
-                    let Some(record) = record else {
-                        *state = State::Copying(copy, pending);
-                        return poll;
-                    };
-                    let write = async move {
-                        copy.lease.end(Verdict::Succeeded(record)).await;
-                        drop(pending);
-                    };
-                    *state = State::Recording(write.boxed(), ready!(poll));
-                }
-            }
+            let Some((mut copy, pending)) = copying.take() else { return Pin::new(source).poll_frame(cx) };
+            let poll = Pin::new(source).poll_frame(cx);
+            let record = if let Poll::Ready(next) = &poll { copy.see(next) } else { None };
+            let Some(record) = record else {
+                copy.unread_since = poll.is_ready().then(Instant::now);
+                *copying = Some((copy, pending));
+                return poll;
+            };
+            let write = async move {
+                copy.lease.end(Verdict::Succeeded(record)).await;
+                drop(pending);
+            };
+            *recording = Some((write.boxed(), ready!(poll)));
         }
+        if let Some((write, _)) = recording {
+            ready!(write.poll_unpin(cx));
+        }
+        Poll::Ready(recording.take().and_then(|(_, next)| next))
     }
 }
 
 impl Drop for Tee {
     fn drop(&mut self) {
-        if let State::Copying(copy, pending) = std::mem::replace(&mut self.state, State::Passing) {
+        if let Some((copy, pending)) = self.copying.lock().take() {
             let once = copy.once.clone();
             pending.detach(&once, copy.finish_alone(std::mem::take(&mut self.source)));
         }

@@ -141,3 +141,24 @@ async fn a_slow_body_of_known_length_is_recorded_after_its_client_left(front: Fr
     app.once.drain().await;
     post("/").key("k").to(&app).await.assert_replay("run 1");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_its_client_stops_reading_ends_after_the_detached_limit() {
+    for front in [Front::Attribute, Front::Layer] {
+        let (app, chunks) = fed(front, Once::builder().detached_limit(crate::HOUR));
+        let mut response = post("/").key("k").open(&app).await.unwrap();
+        // Time spent waiting for the handler is not the client's.
+        assert!(tokio::time::timeout(crate::HOUR * 3, next_chunk(&mut response)).await.is_err());
+        for chunk in ["one,", "two,", "three"] {
+            chunks.send(Ok(chunk)).unwrap();
+        }
+        for chunk in ["one,", "two,"] {
+            assert_eq!(next_chunk(&mut response).await, chunk);
+            tokio::time::sleep(crate::HOUR * 3 / 4).await;
+            post("/").key("k").to(&app).await.assert_problem(409, "idempotency_in_progress");
+        }
+        app.once.drain().await;
+        post("/").key("k").to(&app).await.assert_problem(500, NOT_REPLAYABLE);
+        assert_eq!((next_chunk(&mut response).await, app.work.runs()), ("three".into(), 1));
+    }
+}
