@@ -1,5 +1,6 @@
 //! The memory store's budget and expiry.
 
+use futures_util::FutureExt;
 use once::store::{ManualClock, MemoryStore, MemoryStoreBuilder};
 use once::{Error, Once};
 use once_tests::eventually;
@@ -70,4 +71,29 @@ async fn eviction_is_opt_in_and_drops_the_oldest_results() {
     assert!(store.used_bytes() < 5100);
     assert!(call(&once, 45).await.unwrap());
     assert!(!call(&once, 0).await.unwrap());
+}
+
+#[tokio::test]
+async fn eviction_keeps_held_keys_until_their_ttl_and_no_longer() {
+    let (once, store, clock) = instance(MemoryStore::builder().max_bytes(5000).evict_when_full(true));
+    let held = once.operation("held").on_interrupt(once::OnInterrupt::Hold);
+    let interrupt = |key: u32| held.execute(&key, &(), std::future::pending::<Result<(), Error>>).now_or_never();
+    for key in 0..5 {
+        assert!(interrupt(key).is_none());
+    }
+    for key in 0..50 {
+        clock.advance(millis(1));
+        call(&once, key).await.unwrap();
+    }
+    for key in 5..10 {
+        assert!(interrupt(key).is_none());
+    }
+    assert!(matches!(interrupt(0), Some(Err(Error::OutcomeUnknown))));
+    assert!(matches!(interrupt(10), Some(Err(Error::Store(_)))));
+    assert_eq!(store.used_bytes(), 5000);
+
+    clock.advance(HOUR);
+    for key in 10..20 {
+        assert!(interrupt(key).is_none());
+    }
 }

@@ -113,7 +113,8 @@ impl MemoryStoreBuilder {
 
     /// When full, drop the results nearest to expiry instead of refusing new keys.
     ///
-    /// **A retry of a dropped key runs again.** Running and held keys are never dropped.
+    /// **A retry of a dropped key runs again.** Running and held keys are not dropped: a held
+    /// key counts 500 bytes until its TTL passes, and a store that is full of them refuses new keys.
     pub fn evict_when_full(mut self, evict: bool) -> Self {
         self.evict_when_full = evict;
         self

@@ -52,11 +52,19 @@ struct Shard {
     running: HashMap<RecordId, Running, RandomState>,
     /// May name entries that have since gone or changed.
     deadlines: BinaryHeap<Reverse<(Moment, RecordId)>>,
+    /// The same for held keys. They are apart because eviction must not take them early.
+    held_deadlines: BinaryHeap<Reverse<(Moment, RecordId)>>,
 }
 
 impl Shard {
     fn next_deadline(&self) -> Option<Moment> {
-        self.deadlines.peek().map(|Reverse((deadline, _))| *deadline)
+        self.deadlines.peek().max(self.held_deadlines.peek()).map(|Reverse((deadline, _))| *deadline)
+    }
+
+    fn pop_due(&mut self, now: Moment) -> Option<(Moment, RecordId)> {
+        let mut queues = [&mut self.deadlines, &mut self.held_deadlines].into_iter();
+        let due = queues.find(|queue| queue.peek().is_some_and(|Reverse((deadline, _))| *deadline <= now))?;
+        due.pop().map(|Reverse(next)| next)
     }
 }
 
@@ -119,7 +127,7 @@ impl Table {
         if claim.lease.is_zero() {
             // No owner will come back to delete a held key.
             let deadline = (running.expires_at, claim.id);
-            shard.deadlines.push(Reverse(deadline));
+            shard.held_deadlines.push(Reverse(deadline));
         }
         true
     }
@@ -234,17 +242,14 @@ impl Table {
     fn expire(&self, shard: &mut Shard, now: Moment, limit: usize) -> u64 {
         let mut deleted = 0;
         for _ in 0..limit {
-            if shard.next_deadline().is_none_or(|deadline| deadline > now) {
-                break;
-            }
-            deleted += u64::from(self.drop_next(shard, now));
+            let Some(next) = shard.pop_due(now) else { break };
+            deleted += u64::from(self.delete_if_unchanged(shard, next, now));
         }
         deleted
     }
 
-    /// Takes the shard's next deadline, and deletes its entry unless that has changed since.
-    fn drop_next(&self, shard: &mut Shard, now: Moment) -> bool {
-        let Some(Reverse((deadline, id))) = shard.deadlines.pop() else { return false };
+    /// Deletes the entry that a deadline was queued for, unless it has changed since.
+    fn delete_if_unchanged(&self, shard: &mut Shard, (deadline, id): (Moment, RecordId), now: Moment) -> bool {
         let due = match shard.running.get(&id) {
             Some(running) => running.expires_at <= now,
             None => self.finished.get(&id).is_some_and(|finished| finished.expires_at == deadline),
@@ -259,15 +264,21 @@ impl Table {
     fn make_room(&self) -> Result<(), StoreError> {
         let now = self.now();
         while !self.budget.has_room() {
-            let heads = self.shards.iter().filter_map(|shard| Some((shard.lock().next_deadline()?, shard)));
-            match heads.min_by_key(|(deadline, _)| *deadline) {
-                Some((deadline, shard)) if deadline <= now => {
-                    self.expire(&mut shard.lock(), now, EXPIRED_PER_WRITE);
+            let earliest = |deadline: fn(&Shard) -> Option<Moment>| {
+                let heads = self.shards.iter().filter_map(|shard| Some((deadline(&shard.lock())?, shard)));
+                heads.min_by_key(|(deadline, _)| *deadline)
+            };
+            if let Some((_, shard)) = earliest(Shard::next_deadline).filter(|(deadline, _)| *deadline <= now) {
+                self.expire(&mut shard.lock(), now, EXPIRED_PER_WRITE);
+            } else if self.evict_when_full
+                && let Some((_, shard)) = earliest(|shard| Some(shard.deadlines.peek()?.0.0))
+            {
+                let mut shard = shard.lock();
+                if let Some(Reverse(next)) = shard.deadlines.pop() {
+                    self.delete_if_unchanged(&mut shard, next, now);
                 }
-                Some((_, shard)) if self.evict_when_full => {
-                    self.drop_next(&mut shard.lock(), now);
-                }
-                _ => return Err(StoreError::new("the memory store is full; raise `max_bytes` or shorten `ttl`")),
+            } else {
+                return Err(StoreError::new("the memory store is full; raise `max_bytes` or shorten `ttl`"));
             }
         }
         Ok(())
