@@ -121,7 +121,9 @@ async fn commit<DB: Dialect>(
     // Either fails if the transaction has ended. `RELEASE` also fails in one that PostgreSQL has
     // aborted, where `COMMIT` would roll back and report success.
     let verb = if keep_writes { "RELEASE" } else { "ROLLBACK TO" };
-    DB::execute(&mut session.connection, trusted(format!("{verb} {SAVEPOINT}")), &[]).await.map_err(failure)?;
+    let settings = if key.is_some() { DB::USE_STORE_SETTINGS } else { "" };
+    let end_work = trusted(format!("{verb} {SAVEPOINT}; {settings}"));
+    let changed_settings = !DB::fetch(&mut session.connection, end_work, &[]).await.map_err(failure)?.is_empty();
     if let Some((claim, dead_owner)) = key {
         if !session.fits(&record).await? {
             record = record::not_replayable();
@@ -131,6 +133,9 @@ async fn commit<DB: Dialect>(
         if !(session.put(&claim, record, dead_owner).await? || session.put(&claim, record, dead_owner).await?) {
             return Err(StoreError::new("another attempt recorded this key first"));
         }
+    }
+    if changed_settings {
+        DB::execute(&mut session.connection, trusted(DB::USE_WORK_SETTINGS.into()), &[]).await.map_err(failure)?;
     }
     DB::allow_commit(&mut session.connection).await.map_err(failure)?;
     Manager::<DB>::commit(&mut session.connection).await.map_err(failure)

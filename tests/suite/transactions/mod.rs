@@ -2,4 +2,5 @@
 
 mod bank;
 mod crashes;
+mod postgres;
 mod rules;

@@ -125,6 +125,11 @@ pub trait Dialect: Driver {
     /// The database is in this process and has one writer. Closing a connection may lose it all.
     const EMBEDDED: bool = false;
 
+    /// Returns to the role and schema that the transaction began with, and gives a row if they had changed.
+    const USE_STORE_SETTINGS: &'static str = "";
+    /// Undoes that, for the triggers that run at the commit.
+    const USE_WORK_SETTINGS: &'static str = "";
+
     fn placeholder(_position: usize) -> String {
         "?".to_owned()
     }

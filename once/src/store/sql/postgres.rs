@@ -15,10 +15,23 @@ use crate::{Isolation, RecordId};
 /// The advisory lock that migrations take turns at: "once" in ASCII.
 const MIGRATION_LOCK: i64 = 0x6f6e_6365;
 
+/// The work may change these with `SET LOCAL`, as row-level security does.
+const SAVE_SETTINGS: &str = "set_config('once.role', current_setting('role'), true), \
+    set_config('once.path', current_setting('search_path'), true)";
+
 driver!(Postgres);
 
 impl Dialect for Postgres {
     const NOW: &'static str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
+
+    const USE_STORE_SETTINGS: &'static str = "SELECT set_config('once.work_role', current_setting('role'), true), \
+        set_config('once.work_path', current_setting('search_path'), true), \
+        set_config('role', current_setting('once.role'), true), \
+        set_config('search_path', current_setting('once.path'), true) \
+        WHERE current_setting('role') <> current_setting('once.role') \
+        OR current_setting('search_path') <> current_setting('once.path')";
+    const USE_WORK_SETTINGS: &'static str = "SELECT set_config('role', current_setting('once.work_role'), true), \
+        set_config('search_path', current_setting('once.work_path'), true)";
 
     fn placeholder(position: usize) -> String {
         format!("${position}")
@@ -81,16 +94,14 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
             PgTransactionManager::begin(connection, Some(trusted(format!("{begin}; {SAVEPOINT}")))).await?;
             return Ok(Begun::KEYLESS);
         };
-        let digest = Framed::default().field(&statements.table).fixed(*id.as_bytes()).finish();
-        let lock = format!(
-            "pg_try_advisory_xact_lock('{}'::bigint)",
-            i64::from_be_bytes(std::array::from_fn(|at| digest[at]))
-        );
+        let lock = lock(&statements.table, id);
         let lookup = statements.lookup.inlined::<Self>(&[bytes(id.as_bytes())]);
         if matches!(isolation, None | Some(Isolation::ReadCommitted)) {
             PgTransactionManager::begin(connection, Some(trusted(begin))).await?;
             // The lookup is a later statement, so that it sees what the lock's last holder committed.
-            let rows = Self::fetch(connection, trusted(format!("SELECT {lock}; {lookup}; {SAVEPOINT}")), &[]).await?;
+            let rows =
+                Self::fetch(connection, trusted(format!("SELECT {lock}, {SAVE_SETTINGS}; {lookup}; {SAVEPOINT}")), &[])
+                    .await?;
             return Ok(Begun { locked: is_locked(&rows)?, row: rows.get(1).map(Self::decode).transpose()? });
         }
 
@@ -104,7 +115,7 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         PgTransactionManager::begin(connection, Some(trusted(begin))).await?;
         let (table, now, id) = (&statements.table, Self::NOW, Self::bytes_literal(&id.to_string()));
         let trial = format!(
-            "SELECT {lock}; {SAVEPOINT}; \
+            "SELECT {lock}, {SAVE_SETTINGS}; {SAVEPOINT}; \
              INSERT INTO \"{table}\" AS _old (id, fingerprint, owner, lease_until, expires_at) \
              SELECT {id}, '', '', 0, 0 WHERE {lock} ON CONFLICT (id) DO UPDATE SET lease_until = 0 \
              WHERE _old.expires_at <= {now} OR (_old.record IS NULL AND _old.lease_until <= {now}) RETURNING true; \
@@ -120,14 +131,33 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
     }
 }
 
+/// Tries the key's lock. Advisory locks hold for the whole database, so the table's OID is mixed in.
+///
+/// The first release left the OID out and took that lock exclusively. Sharing it excludes
+/// instances of that release, and no table in another schema.
+fn lock(table: &str, id: &RecordId) -> String {
+    let digest = Framed::default().field(table).fixed(*id.as_bytes()).finish();
+    let key = format!("'{}'::bigint", i64::from_be_bytes(std::array::from_fn(|at| digest[at])));
+    format!(
+        "(pg_try_advisory_xact_lock_shared({key}) AND pg_try_advisory_xact_lock({key} # '\"{table}\"'::regclass::oid::bigint))"
+    )
+}
+
 fn is_locked(rows: &[PgRow]) -> sqlx::Result<bool> {
     rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)
 }
 
-/// Has the server notice a vanished host in about a lease. By default it holds the lock for hours.
+/// Has the server notice a client that is gone in about a lease. By default it holds the lock for
+/// hours after a host vanishes, and to the end of the statement after a process dies.
 fn keepalives(lease: Duration) -> String {
     let seconds = (lease.as_secs() / 4).clamp(1, 3600);
+    let (check_millis, timeout_millis) = ((lease.as_millis() / 4).clamp(10, 1000), seconds * 4000);
+    // Servers before version 14 lack the check, and those on some other systems refuse it.
     format!(
-        "SET LOCAL tcp_keepalives_idle = {seconds}; SET LOCAL tcp_keepalives_interval = {seconds}; SET LOCAL tcp_keepalives_count = 3"
+        "SET LOCAL tcp_keepalives_idle = {seconds}; SET LOCAL tcp_keepalives_interval = {seconds}; \
+         SET LOCAL tcp_keepalives_count = 3; \
+         SELECT set_config('client_connection_check_interval', '{check_millis}', true), \
+         set_config('tcp_user_timeout', '{timeout_millis}', true) \
+         WHERE current_setting('client_connection_check_interval', true) IS NOT NULL AND version() LIKE '%linux%'"
     )
 }
