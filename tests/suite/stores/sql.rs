@@ -3,9 +3,10 @@
 use futures_util::future::join_all;
 use once::store::SqliteStore;
 use once::{Error, Once};
-use once_tests::{Kind, Opened, Server, Sql, Work, on_stores, with_sql};
+use once_tests::{Kind, Logs, Opened, Server, Sql, Work, on_stores, with_sql};
 
 on_stores! {
+    no_record_is_in_the_statement_log: postgres, pgbouncer, mysql;
     a_server_without_autocommit_is_refused: mysql;
     many_instances_can_migrate_at_once: postgres, pgbouncer, mysql, sqlite;
     the_schema_text_makes_a_working_table_of_any_valid_name: postgres, mysql, sqlite;
@@ -107,4 +108,25 @@ async fn a_server_without_autocommit_is_refused(kind: Kind) {
     let operation = Opened::unmigrated(&server.url(), 1).await.builder().build().unwrap().operation("op");
     let refusal = operation.execute("k", &(), async || Ok::<_, Error>(())).await.unwrap_err();
     assert!(format!("{refusal:?}").contains("autocommit"));
+}
+
+async fn no_record_is_in_the_statement_log(kind: Kind) {
+    let (server, logs) = (Server::start(kind).await, Logs::default());
+    let operation = Opened::new(&server.url(), 2).await.builder().build().unwrap().operation("op");
+    let secret = || Ok::<_, Error>("secret".to_owned());
+    let calls = async {
+        for _ in 0..2 {
+            operation.execute("lease", &(), async || secret()).await.unwrap();
+            match kind {
+                Kind::MySql => {
+                    operation.execute_in_transaction("tx", &(), async |_: &mut sqlx::MySqlConnection| secret()).await
+                }
+                _ => operation.execute_in_transaction("tx", &(), async |_: &mut sqlx::PgConnection| secret()).await,
+            }
+            .unwrap();
+        }
+    };
+    logs.capture(calls).await;
+    assert!(logs.count("once_records") > 0 && logs.count("replayed") == 2);
+    assert_eq!((logs.count("secret"), logs.count(&hex::encode("secret"))), (0, 0));
 }

@@ -53,6 +53,13 @@ pub trait Driver: Database {
         params: &[Param<'_>],
     ) -> impl Future<Output = sqlx::Result<u64>> + Send;
 
+    /// Like `execute`, and leaves no prepared statement behind. Behind a pooler it needs a transaction.
+    fn execute_unnamed(
+        connection: &mut Self::Connection,
+        sql: SqlStr,
+        params: &[Param<'_>],
+    ) -> impl Future<Output = sqlx::Result<u64>> + Send;
+
     /// Runs a statement to its end, and returns its rows.
     fn fetch(
         connection: &mut Self::Connection,
@@ -71,9 +78,13 @@ macro_rules! driver {
             use $crate::store::sql::dialect::{Driver, Row};
             use $crate::store::sql::statements::Param;
 
-            fn query(sql: SqlStr, params: &[Param<'_>]) -> impl sqlx::Execute<'static, $database> + use<> {
+            fn query(
+                sql: SqlStr,
+                params: &[Param<'_>],
+            ) -> sqlx::query::Query<'static, $database, <$database as sqlx::Database>::Arguments> {
                 params.iter().fold(sqlx::query(sql), |query, param| match *param {
                     Param::Bytes(bytes) => query.bind(bytes),
+                    Param::Record(record) => query.bind(record),
                     Param::Millis(millis) => query.bind(millis),
                 })
             }
@@ -90,6 +101,14 @@ macro_rules! driver {
                         connection.execute(query(sql, params))
                     };
                     Ok(call.await?.rows_affected())
+                }
+
+                async fn execute_unnamed(
+                    connection: &mut Self::Connection,
+                    sql: SqlStr,
+                    params: &[Param<'_>],
+                ) -> sqlx::Result<u64> {
+                    Ok(connection.execute(query(sql, params).persistent(false)).await?.rows_affected())
                 }
 
                 async fn fetch(

@@ -97,7 +97,7 @@ impl<DB: Dialect> Store for SqlStore<DB> {
             return Err(StoreError::too_large("the record is larger than the database takes in one statement"));
         }
         let params = [
-            bytes(record),
+            Param::Record(record),
             Param::Millis(millis(claim.ttl)),
             bytes(claim.id.as_bytes()),
             bytes(claim.owner.as_bytes()),

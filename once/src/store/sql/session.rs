@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::pool::PoolConnection;
-use sqlx::{Pool, SqlStr};
+use sqlx::{Connection, Pool, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
 use super::dialect::{Begun, Dialect, Row, trusted};
@@ -64,12 +64,26 @@ impl<DB: Dialect> Session<DB> {
     pub(super) async fn execute(&mut self, statement: &Statement, params: &[Param<'_>]) -> sqlx::Result<u64> {
         let mut tries = 0;
         loop {
-            let (sql, params) = self.start(statement, params);
-            let result = DB::execute(&mut self.connection, sql, params).await;
+            let result = if !self.statements.prepared && params.iter().any(|param| matches!(param, Param::Record(_))) {
+                self.execute_unnamed(statement, params).await
+            } else {
+                let (sql, params) = self.start(statement, params);
+                DB::execute(&mut self.connection, sql, params).await
+            };
             if !self.repeats(&result, &mut tries) {
                 return result;
             }
         }
+    }
+
+    async fn execute_unnamed(&mut self, statement: &Statement, params: &[Param<'_>]) -> sqlx::Result<u64> {
+        self.in_statement = true;
+        if self.in_transaction {
+            return DB::execute_unnamed(&mut self.connection, statement.prepared.clone(), params).await;
+        }
+        let mut transaction = self.connection.begin().await?;
+        let changed = DB::execute_unnamed(&mut transaction, statement.prepared.clone(), params).await?;
+        transaction.commit().await.map(|()| changed)
     }
 
     pub(super) async fn fetch(
@@ -172,7 +186,7 @@ pub(super) fn row_params<'a>(claim: &'a Claim, record: Option<&'a [u8]>) -> [Par
         bytes(claim.owner.as_bytes()),
         Param::Millis(millis(claim.lease)),
         Param::Millis(millis(claim.retention())),
-        Param::Bytes(record),
+        record.map_or(Param::Bytes(None), Param::Record),
         bytes(claim.id.as_bytes()),
     ]
 }

@@ -13,6 +13,8 @@ pub(super) const SWEEP_BATCH: u64 = 1000;
 #[derive(Debug, Clone, Copy)]
 pub enum Param<'a> {
     Bytes(Option<&'a [u8]>),
+    /// Never written into a statement's text, which sqlx logs.
+    Record(&'a [u8]),
     Millis(i64),
 }
 
@@ -29,11 +31,11 @@ impl Statement {
         Self { template, prepared: AssertSqlSafe(prepared).into_sql_str() }
     }
 
-    /// The statement with its parameters written out, as numbers and hex digits.
+    /// The statement with its parameters written out, as numbers and hex digits. It must have no record.
     pub(super) fn inlined<DB: Dialect>(&self, params: &[Param<'_>]) -> String {
         let literals = params.iter().map(|param| match param {
             Param::Bytes(Some(bytes)) => DB::bytes_literal(&hex::encode(bytes)),
-            Param::Bytes(None) => "NULL".to_owned(),
+            Param::Bytes(None) | Param::Record(_) => "NULL".to_owned(),
             Param::Millis(millis) => millis.to_string(),
         });
         fill(&self.template, literals)
