@@ -44,6 +44,7 @@ impl Parse for Item {
 }
 
 /// A function whose body stays tokens, so that a half-typed one is the compiler's to report.
+#[derive(Clone)]
 pub(crate) struct Function {
     pub(crate) attrs: Vec<Attribute>,
     pub(crate) vis: Visibility,

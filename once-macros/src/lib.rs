@@ -5,6 +5,7 @@
 
 mod attrs;
 mod block;
+mod cfg;
 mod function;
 mod handler;
 mod item;
@@ -37,6 +38,11 @@ fn expand(kind: Kind, args: proc_macro2::TokenStream, input: proc_macro2::TokenS
     let expanded = syn::parse2::<item::Item>(input.clone()).and_then(|item| {
         let options = options::Options::parse(kind, args)?;
         valid::attributes(kind, item.attrs())?;
+        if let item::Item::Fn(item) = &item
+            && let Some(versions) = cfg::split(kind, &options, item)
+        {
+            return Ok(versions);
+        }
         match (item, kind) {
             (item::Item::Fn(item), Kind::Idempotent) if options.key.is_some() => function::expand(&options, item),
             (item::Item::Fn(item), Kind::Idempotent) => handler::expand(&options, item),

@@ -288,3 +288,20 @@ async fn a_call_around_the_async_block_is_kept() {
     let results = apart(async { [wrapped(1, &work, &calls).await, wrapped(1, &work, &calls).await] }).await;
     assert_eq!((results.map(Result::unwrap), calls.runs()), ([1, 1], 2));
 }
+
+#[tokio::test]
+async fn an_argument_may_be_conditional() {
+    #[idempotent(key = id, skip(work, mailer))]
+    async fn ship(
+        #[cfg(test)] work: &Work,
+        #[cfg(not(test))] mailer: NoSuchType,
+        id: u8,
+        #[cfg(not(test))] amount: NoSuchType,
+        #[cfg(test)] amount: u8,
+    ) -> Result<usize, Error> {
+        Ok(work.run().await + usize::from(amount))
+    }
+    let work = Work::default();
+    let results = apart(async { [ship(&work, 1, 0).await, ship(&work, 1, 0).await, ship(&work, 1, 5).await] }).await;
+    assert!(matches!(results, [Ok(1), Ok(1), Err(Error::Mismatch)]));
+}

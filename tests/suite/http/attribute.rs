@@ -324,3 +324,26 @@ async fn an_impl_block_guards_its_functions_without_self() {
     post("/").key("k").to(&app).await.assert_ran("run 1");
     post("/").key("k").to(&app).await.assert_replay("run 1");
 }
+
+#[tokio::test]
+async fn an_extractor_may_be_conditional() {
+    #[idempotent]
+    async fn guarded(
+        #[cfg(not(test))] _: NoSuchType,
+        #[cfg(test)] work: State<Work>,
+        _body: String,
+        #[cfg(not(test))] _: NoSuchType,
+    ) -> String {
+        work.answer().await
+    }
+    #[once::no_idempotency]
+    async fn free(#[cfg(not(test))] _: NoSuchType, #[cfg(test)] work: State<Work>) -> String {
+        work.answer().await
+    }
+    for ((app, work, _), runs) in [(route(guarded), 1), (route(free), 2)] {
+        for _ in 0..2 {
+            assert_eq!(post("/").key("k").to(&app).await.status, 200);
+        }
+        assert_eq!(work.runs(), runs);
+    }
+}
