@@ -8,7 +8,7 @@ use syn::{Block, Expr, ExprCall, Result, Stmt, Type};
 
 use crate::item::Function;
 use crate::options::Options;
-use crate::syntax::nameable;
+use crate::syntax::{mentions, nameable};
 use crate::tokens::{self, generated_at, local, optional, private_at};
 use crate::valid;
 
@@ -83,12 +83,20 @@ fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
         }
     };
     let (common, once) = (tokens::common_options(options), tokens::instance(options));
+    // A `const` item is checked even by `cargo check`, but it cannot name `Self` or a generic parameter.
+    let is_generic =
+        item.sig.generics.type_params().map(|parameter| &parameter.ident).any(|name| mentions(&common, name))
+            || mentions(&common, &format_ident!("Self"));
+    let common = match is_generic {
+        true => quote!(&const { #common }),
+        false => quote!({ const __ONCE_OPTIONS: #krate::__private::Options = #common; &__ONCE_OPTIONS }),
+    };
     let key = options.key.as_ref().map(|key| tokens::text(options, key));
     let scope = optional(options.scope.as_ref().map(|scope| tokens::text(options, scope)));
     let prepare = quote! {{
         static __ONCE_SITE: #krate::__private::Site =
-            #krate::__private::Site::new(#name, ::core::concat!(::core::file!(), ":", ::core::line!()), #common);
-        __ONCE_SITE.prepare(#once, #key, #scope, #fingerprint)
+            #krate::__private::Site::new(#name, ::core::concat!(::core::file!(), ":", ::core::line!()));
+        __ONCE_SITE.prepare(#common, #once, #key, #scope, #fingerprint)
     }};
     (prepare, marker)
 }

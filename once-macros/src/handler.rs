@@ -78,8 +78,9 @@ fn settings(options: &Options) -> TokenStream {
     let (common, require_key) = (tokens::common_options(options), optional(options.require_key));
     let header =
         optional(options.header.as_ref().map(|name| quote!(#krate::__private::HeaderName::from_static(#name))));
-    let [max_body, max_response] =
-        [options.max_body, options.max_response].map(|size| optional(size.map(proc_macro2::Literal::u64_unsuffixed)));
+    let [max_body, max_response] = [&options.max_body, &options.max_response].map(|size| {
+        tokens::checked(options, size, "size", |size| proc_macro2::Literal::u64_unsuffixed(*size).into_token_stream())
+    });
     quote! {{
         static __ONCE_OPTIONS: #krate::__private::HandlerOptions = #krate::__private::HandlerOptions {
             common: #common,

@@ -1,10 +1,10 @@
-//! The option values that are checked at compile time.
+//! The option values that are checked at compile time: literals here, and constants by the compiler.
 
 use std::time::Duration;
 
 use proc_macro2::{Ident, Span};
 use syn::parse::ParseStream;
-use syn::{Error, LitStr, Result};
+use syn::{Error, Expr, Lit, LitStr, Result};
 
 const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 
@@ -12,8 +12,26 @@ fn string(input: ParseStream, example: &str) -> Result<LitStr> {
     input.parse().map_err(|error| Error::new(error.span(), format!("expected a string, such as {example}")))
 }
 
+/// An option's value: a literal that has been checked, or a constant expression.
+pub(crate) enum Value<T> {
+    Literal(T),
+    Constant(Expr),
+}
+
+pub(crate) fn duration(input: ParseStream, may_be_off: bool) -> Result<Value<Duration>> {
+    if input.peek(Lit) {
+        duration_literal(input, may_be_off).map(Value::Literal)
+    } else {
+        input.parse().map(Value::Constant)
+    }
+}
+
+pub(crate) fn size(input: ParseStream) -> Result<Value<u64>> {
+    if input.peek(LitStr) { size_literal(input).map(Value::Literal) } else { input.parse().map(Value::Constant) }
+}
+
 /// `"off"` gives zero, if `may_be_off`.
-pub(crate) fn duration(input: ParseStream, may_be_off: bool) -> Result<Duration> {
+fn duration_literal(input: ParseStream, may_be_off: bool) -> Result<Duration> {
     const EXAMPLES: &str = r#""90s", "1h 30m" or "7d""#;
     let literal = string(input, EXAMPLES)?;
     let text = literal.value();
@@ -32,7 +50,7 @@ pub(crate) fn duration(input: ParseStream, may_be_off: bool) -> Result<Duration>
     Err(Error::new(literal.span(), problem))
 }
 
-pub(crate) fn size(input: ParseStream) -> Result<u64> {
+fn size_literal(input: ParseStream) -> Result<u64> {
     const EXAMPLES: &str = r#""64KiB", "8MiB" or "10MB""#;
     let literal = string(input, EXAMPLES)?;
     let text = literal.value();

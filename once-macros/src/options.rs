@@ -10,7 +10,7 @@ use syn::punctuated::Punctuated;
 use syn::{Error, Expr, Ident, LitBool, LitStr, Path, Result, Token, parenthesized};
 
 use crate::attrs::Kind;
-use crate::literal;
+use crate::literal::{self, Value};
 
 /// The items that an option applies to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,9 +70,9 @@ pub(crate) struct Written {
 #[derive(Default)]
 pub(crate) struct Options {
     pub(crate) written: Vec<Written>,
-    pub(crate) ttl: Option<Duration>,
-    pub(crate) lease: Option<Duration>,
-    pub(crate) wait: Option<Duration>,
+    pub(crate) ttl: Option<Value<Duration>>,
+    pub(crate) lease: Option<Value<Duration>>,
+    pub(crate) wait: Option<Value<Duration>>,
     pub(crate) scope: Option<Expr>,
     pub(crate) fingerprint: Option<Expr>,
     pub(crate) on_interrupt: Option<Ident>,
@@ -82,8 +82,8 @@ pub(crate) struct Options {
     krate: Option<Path>,
     pub(crate) require_key: Option<bool>,
     pub(crate) header: Option<String>,
-    pub(crate) max_body: Option<u64>,
-    pub(crate) max_response: Option<u64>,
+    pub(crate) max_body: Option<Value<u64>>,
+    pub(crate) max_response: Option<Value<u64>>,
     pub(crate) store_if: Option<Expr>,
     pub(crate) key: Option<Expr>,
     pub(crate) skip: Vec<Ident>,

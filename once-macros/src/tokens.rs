@@ -9,6 +9,7 @@ use syn::{Ident, Type};
 
 use crate::attrs::{Kind, is_named, reads_signature};
 use crate::item::Function;
+use crate::literal::Value;
 use crate::options::Options;
 use crate::syntax::nameable;
 use crate::valid::Transaction;
@@ -39,13 +40,31 @@ pub(crate) fn optional(value: Option<impl ToTokens>) -> TokenStream {
     }
 }
 
+/// An optional value. A constant goes through the runtime's `const fn` named `check`.
+pub(crate) fn checked<T>(
+    options: &Options,
+    value: &Option<Value<T>>,
+    check: &str,
+    literal: impl Fn(&T) -> TokenStream,
+) -> TokenStream {
+    optional(value.as_ref().map(|value| match value {
+        Value::Literal(value) => literal(value),
+        Value::Constant(value) => {
+            let (private, span) = (private_at(options, value.span()), generated_at(value.span()));
+            let check = Ident::new(check, span);
+            quote_spanned!(span=> #private::checked::#check(#value))
+        }
+    }))
+}
+
 pub(crate) fn common_options(options: &Options) -> TokenStream {
     let krate = options.krate();
-    let [ttl, lease, wait] = [options.ttl, options.lease, options.wait].map(|duration| {
-        optional(duration.map(|duration: Duration| {
+    let durations = [(&options.ttl, "duration"), (&options.lease, "duration"), (&options.wait, "duration_or_off")];
+    let [ttl, lease, wait] = durations.map(|(duration, check)| {
+        checked(options, duration, check, |duration: &Duration| {
             let (seconds, nanos) = (duration.as_secs(), duration.subsec_nanos());
             quote!(::core::time::Duration::new(#seconds, #nanos))
-        }))
+        })
     });
     let on_interrupt = optional(options.on_interrupt.as_ref().map(|variant| quote!(#krate::OnInterrupt::#variant)));
     let isolation = optional(options.isolation.as_ref().map(|variant| quote!(#krate::Isolation::#variant)));

@@ -1,6 +1,6 @@
 //! What the attributes' output calls. Not public API: it may change in any release.
 
-pub use crate::engine::{Lease, Options};
+pub use crate::engine::{Lease, Options, checked};
 pub use crate::function::attribute::{Site, call, error_filter};
 #[cfg(feature = "axum")]
 pub use crate::http::attribute::*;

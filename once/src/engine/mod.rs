@@ -22,7 +22,7 @@ pub(crate) use self::monitor::{Monitor, Tally};
 use self::remote::Remote;
 #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub(crate) use self::remote::background_runtime;
-pub use self::terms::{Isolation, Options};
+pub use self::terms::{Isolation, Options, checked};
 pub(crate) use self::terms::{Terms, check_duration};
 pub(crate) use self::ticket::{Admission, Bid, Older, Ticket, Verdict};
 use self::waiters::Waiters;

@@ -77,9 +77,36 @@ impl Terms {
 }
 
 pub(crate) fn check_duration(setting: &'static str, duration: Duration) -> Result<(), ConfigError> {
-    if (SHORTEST..=LONGEST).contains(&duration) {
+    if is_in_range(duration) {
         Ok(())
     } else {
         Err(ConfigError::new(setting, format!("must be between 1 ms and 100 years, not {duration:?}")))
+    }
+}
+
+const fn is_in_range(duration: Duration) -> bool {
+    SHORTEST.as_nanos() <= duration.as_nanos() && duration.as_nanos() <= LONGEST.as_nanos()
+}
+
+/// Checks of the constants in an attribute. They run in the compiler, so a panic is a compile error.
+#[allow(missing_docs)]
+pub mod checked {
+    use super::{Duration, is_in_range};
+
+    #[track_caller]
+    pub const fn duration(duration: Duration) -> Duration {
+        assert!(is_in_range(duration), "this duration must be between 1 ms and 100 years");
+        duration
+    }
+
+    #[track_caller]
+    pub const fn duration_or_off(wait: Duration) -> Duration {
+        if wait.is_zero() { wait } else { duration(wait) }
+    }
+
+    #[track_caller]
+    pub const fn size(bytes: usize) -> usize {
+        assert!(bytes > 0, "this size must be at least one byte");
+        bytes
     }
 }

@@ -16,19 +16,19 @@ use crate::{ConfigError, Error, Fingerprint, Once};
 pub struct Site {
     name: &'static str,
     location: &'static str,
-    options: Options,
     registered: OnceLock<Result<(), ConfigError>>,
 }
 
 impl Site {
     /// `location` is the function's file and line.
-    pub const fn new(name: &'static str, location: &'static str, options: Options) -> Self {
-        Self { name, location, options, registered: OnceLock::new() }
+    pub const fn new(name: &'static str, location: &'static str) -> Self {
+        Self { name, location, registered: OnceLock::new() }
     }
 
     /// Settles which call this is.
     pub fn prepare(
         &self,
+        options: &Options,
         once: Option<Once>,
         key: Text,
         scope: Option<Text>,
@@ -36,7 +36,7 @@ impl Site {
     ) -> Result<Prepared, Error> {
         let once = once.map_or_else(Once::current, Ok)?;
         let name = self.registered.get_or_init(|| self.register()).clone().map(|()| self.name);
-        Prepared::new(once, name.map_err(Error::Config), &self.options, &key, scope.as_ref(), fingerprint)
+        Prepared::new(once, name.map_err(Error::Config), options, &key, scope.as_ref(), fingerprint)
     }
 
     /// Two functions with one name would answer with each other's results.

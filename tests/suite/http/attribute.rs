@@ -347,3 +347,28 @@ async fn an_extractor_may_be_conditional() {
         assert_eq!(work.runs(), runs);
     }
 }
+
+#[tokio::test]
+async fn durations_and_sizes_may_be_constants() {
+    const LIMIT: usize = 2;
+    #[idempotent(ttl = HOUR, lease = crate::millis(500), wait = std::time::Duration::ZERO, max_body = LIMIT * 2, max_response = 64)]
+    async fn handler(State(work): State<Work>) -> Result<String, once::Error> {
+        Shop.ship(work.runs()).await?;
+        Ok(work.answer().await)
+    }
+    struct Shop;
+    impl Shop {
+        const TTL: std::time::Duration = HOUR;
+
+        #[idempotent(key = _order, name = "Shop::ship", ttl = Self::TTL, skip(self))]
+        async fn ship(&self, _order: usize) -> Result<(), once::Error> {
+            Ok(())
+        }
+    }
+    let (app, _, clock) = route(handler);
+    assert_eq!(post("/").key("k").body("12345").to(&app).await.status, 413);
+    post("/").key("k").to(&app).await.assert_ran("run 1");
+    post("/").key("k").to(&app).await.assert_replay("run 1");
+    clock.advance(HOUR);
+    post("/").key("k").to(&app).await.assert_ran("run 2");
+}
