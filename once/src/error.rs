@@ -1,5 +1,7 @@
 //! Why a call did not run.
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use crate::observe::Outcome;
 use crate::store::StoreError;
 
@@ -77,6 +79,24 @@ impl Error {
             Self::Codec(_) | Self::RecordUnreadable => Outcome::RecordUnreadable,
             Self::Fingerprint(_) | Self::Config(_) => Outcome::Misconfigured,
         }
+    }
+}
+
+/// The variant's name alone. With `Deserialize`, this lets an error enum that wraps this one use `store_err`.
+impl Serialize for Error {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.outcome().as_str())
+    }
+}
+
+/// Fails for a variant that has a cause, which is not serialized.
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        [Self::InProgress, Self::Mismatch, Self::OutcomeUnknown, Self::InvalidScope]
+            .into_iter()
+            .find(|error| error.outcome().as_str() == name)
+            .ok_or_else(|| serde::de::Error::custom("this `once::Error` cannot be restored without its cause"))
     }
 }
 

@@ -305,3 +305,28 @@ async fn an_argument_may_be_conditional() {
     let results = apart(async { [ship(&work, 1, 0).await, ship(&work, 1, 0).await, ship(&work, 1, 5).await] }).await;
     assert!(matches!(results, [Ok(1), Ok(1), Err(Error::Mismatch)]));
 }
+
+#[tokio::test]
+async fn store_err_takes_an_enum_that_wraps_the_librarys_error() {
+    #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
+    enum Failure {
+        #[error("declined")]
+        Declined,
+        #[error(transparent)]
+        Once(#[from] Error),
+    }
+    #[idempotent(key = case, skip(work), store_err = |_| true)]
+    async fn pay(work: &Work, case: u8) -> Result<(), Failure> {
+        work.run().await;
+        Err(match case {
+            0 => Failure::Declined,
+            1 => Error::Mismatch.into(),
+            _ => Error::InvalidKey("is empty").into(),
+        })
+    }
+    let work = Work::default();
+    let retry = async |case| (pay(&work, case).await, pay(&work, case).await).1.unwrap_err();
+    let retries = apart(async { [retry(0).await, retry(1).await, retry(2).await] }).await;
+    assert!(matches!(retries, [Failure::Declined, Failure::Once(Error::Mismatch), Failure::Once(Error::Codec(_))]));
+    assert_eq!(work.runs(), 3);
+}
