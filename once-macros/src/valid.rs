@@ -76,6 +76,13 @@ pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool
             format!("`{}` is for handlers, and `key` makes this a plain function; remove one of them", option.name),
         );
     }
+    if looks_like_a_handler(item) {
+        return fail(
+            &options.key,
+            "`key` makes this a plain function, but it is written as an axum handler; for a key in the body, \
+             remove this attribute, and call a function that has `#[idempotent(key = ..)]` from the handler",
+        );
+    }
     if let (Some(skipped), Some(_)) = (options.skip.first(), &options.fingerprint) {
         return fail(skipped, "`fingerprint` replaces all arguments, so there is nothing to skip; remove `skip`");
     }
@@ -95,6 +102,20 @@ pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool
         );
     }
     Ok(())
+}
+
+/// Whether it takes one of axum's extractors, and returns one of axum's responses or nothing.
+fn looks_like_a_handler(item: &Function) -> bool {
+    const EXTRACTORS: &[&str] = &["Json", "Form", "Query", "Path", "State", "Extension", "HeaderMap"];
+    let names = |ty: &Type, names: &[&str]| names.iter().any(|name| segment_named(ty, name).is_some());
+    let output = item.output();
+    // Any other name may be an alias of `Result`, which works. If it is not, the compiler's error has this advice.
+    let is_response = match ungrouped(&output) {
+        Type::Path(ty) => ty.path.is_ident("StatusCode"),
+        Type::ImplTrait(_) => names(&output, &["IntoResponse"]),
+        ty => matches!(ty, Type::Tuple(_)),
+    };
+    is_response && item.typed_arguments().any(|argument| names(&argument.ty, EXTRACTORS))
 }
 
 /// `self`, if there is one, and every variable that the arguments bind.

@@ -57,7 +57,8 @@ impl Site {
 #[diagnostic::on_unimplemented(
     message = "an idempotent function must return a `Result`, not `{Self}`",
     label = "this cannot say that a call is in progress, or that its key was reused",
-    note = "return `Result<{Self}, E>`, where `E` is `once::Error` or is `From<once::Error>`"
+    note = "return `Result<{Self}, E>`, where `E` is `once::Error` or is `From<once::Error>`",
+    note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
 )]
 pub trait Fallible {
     /// The `Ok` type.
@@ -88,7 +89,8 @@ impl<T, E> Fallible for Result<T, E> {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot carry a `once::Error`",
     label = "a refused call is reported through this error type",
-    note = "implement `From<once::Error>` for `{Self}`, for example with a `#[from] once::Error` variant"
+    note = "implement `From<once::Error>` for `{Self}`, for example with a `#[from] once::Error` variant",
+    note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
 )]
 pub trait CarriesRefusal {
     /// `From::from`.

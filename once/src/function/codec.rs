@@ -30,7 +30,8 @@ use crate::BoxError;
 #[diagnostic::on_unimplemented(
     message = "`{T}` cannot be stored for a replay",
     label = "a retry gets this back from the store",
-    note = "derive `Serialize` and `Deserialize` for it and let it own its data, or pass `codec = ...`"
+    note = "derive `Serialize` and `Deserialize` for it and let it own its data, or pass `codec = ...`",
+    note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
 )]
 pub trait Codec<T> {
     /// Turns a result into bytes.

@@ -38,7 +38,8 @@ impl From<String> for Text {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not `Serialize`, so a retry cannot be compared with the first call",
     label = "this is part of the fingerprint",
-    note = "derive `Serialize` for it, or leave the argument out with `skip(..)` if it does not change the result"
+    note = "derive `Serialize` for it, or leave the argument out with `skip(..)` if it does not change the result",
+    note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
 )]
 pub trait Argument {
     /// Adds this value.
