@@ -110,10 +110,7 @@ impl Engine {
             Some(older) => Box::pin(self.claim_or_find_older(bid, *older)).await,
         };
         match first_try {
-            Err(Error::InProgress) if !bid.terms.wait.is_zero() => {
-                let busy = |error: &Error| matches!(error, Error::InProgress);
-                Box::pin(self.wait(bid, busy)).await
-            }
+            Err(Error::InProgress) if !bid.terms.wait.is_zero() => Box::pin(self.wait(bid)).await,
             Err(Error::Store(error)) if self.fail_open => match K::fail_open() {
                 Some(ticket) => {
                     tracing::warn!(id = %bid.id, "the idempotency store is unavailable; running unguarded");
@@ -139,14 +136,10 @@ impl Engine {
         K::claim(self, bid).await
     }
 
-    /// Claims again and again, for `terms.wait`, while the refusal is one that `busy` accepts.
+    /// Claims again and again, for `terms.wait`, while the key is in progress.
     ///
     /// `fail_open` does not apply: this caller is known to be a duplicate.
-    pub(crate) async fn wait<K: Ticket>(
-        self: &Arc<Self>,
-        bid: &Bid,
-        busy: impl Fn(&Error) -> bool,
-    ) -> Result<Admission<K>, Error> {
+    async fn wait<K: Ticket>(self: &Arc<Self>, bid: &Bid) -> Result<Admission<K>, Error> {
         let deadline = Instant::now() + bid.terms.wait;
         let seat = self.waiters.seat(bid.id);
         let mut pause = FIRST_POLL;
@@ -154,7 +147,7 @@ impl Engine {
             // Listening starts before the claim, so an ending in between is not missed.
             let ended = seat.as_ref().map(|seat| seat.ended());
             match (K::claim(self, bid).await, ended) {
-                (Err(error), Some(ended)) if busy(&error) && Instant::now() < deadline => {
+                (Err(Error::InProgress), Some(ended)) if Instant::now() < deadline => {
                     let _ = tokio::time::timeout_at(deadline.min(Instant::now() + pause), ended).await;
                     pause = SLOWEST_POLL.min(pause * 2);
                 }

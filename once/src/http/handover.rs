@@ -1,17 +1,16 @@
 //! How an annotated handler takes a request over from the layer.
 //!
-//! axum erases handlers, so the layer cannot see attributes. It claims the key and sends the claim
-//! along. An annotated handler frees it before any of its extractors can reject.
+//! Until the layer knows a route, it claims the key and sends the claim along. An annotated handler
+//! frees it before any of its extractors can reject.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use axum::extract::MatchedPath;
-use axum::http::Method;
+use axum::http::StatusCode;
 use axum::http::request::Parts;
 use parking_lot::Mutex;
 
+use super::routes::{Route, Routes};
 use crate::engine::{Lease, Monitor, Verdict};
 use crate::observe::Outcome;
 
@@ -23,22 +22,33 @@ pub(super) struct Handover(Arc<Slot>);
 struct Slot {
     lease: Mutex<Option<Lease>>,
     accepted: AtomicBool,
-    routes: Arc<AnnotatedRoutes>,
+    /// `None` for a request that the layer was told to leave alone.
+    routes: Option<Arc<Routes>>,
+    route: Option<Arc<Route>>,
 }
 
 impl Handover {
-    pub(super) fn new(lease: Lease, routes: Arc<AnnotatedRoutes>) -> Self {
-        Self(Arc::new(Slot { lease: Mutex::new(Some(lease)), accepted: AtomicBool::new(false), routes }))
+    pub(super) fn new(lease: Lease, routes: Option<Arc<Routes>>, route: Option<Arc<Route>>) -> Self {
+        Self(Arc::new(Slot { lease: Mutex::new(Some(lease)), accepted: AtomicBool::new(false), routes, route }))
+    }
+
+    /// Takes the request over for an annotated handler, and frees the layer's claim on it.
+    pub(super) async fn accept(head: &mut Parts) {
+        if let Some(Self(slot)) = head.extensions.get::<Self>()
+            && let Some(routes) = &slot.routes
+            && !slot.route.as_ref().is_some_and(|route| route.is_annotated())
+        {
+            routes.warn_of_annotated(head);
+            slot.route.iter().for_each(|route| route.note_annotated(head));
+        }
+        Self::free(head).await;
     }
 
     /// Frees the layer's claim on this request, if there is one.
-    pub(super) async fn accept(head: &mut Parts) {
+    pub(super) async fn free(head: &mut Parts) {
         let Some(handover) = head.extensions.remove::<Self>() else { return };
         handover.0.accepted.store(true, Ordering::Relaxed);
-        if let Some(lease) = handover.take() {
-            if lease.holds_a_key() {
-                handover.0.routes.add(head);
-            }
+        if let Some(lease) = handover.take().filter(Lease::holds_a_key) {
             Box::pin(lease.end(Verdict::Failed)).await;
         }
     }
@@ -49,6 +59,16 @@ impl Handover {
 
     pub(super) fn is_accepted(&self) -> bool {
         self.0.accepted.load(Ordering::Relaxed)
+    }
+
+    /// Takes note of a response that no annotated handler gave. Returns whether it can only be
+    /// middleware's, because the route's handler is annotated.
+    pub(super) fn answered_before_the_handler(&self, status: StatusCode) -> bool {
+        let Some(route) = &self.0.route else { return false };
+        if status.is_success() {
+            route.note_plain();
+        }
+        route.is_annotated()
     }
 }
 
@@ -67,31 +87,4 @@ impl Drop for Offer<'_> {
             self.monitor.count(self.outcome);
         }
     }
-}
-
-/// Routes that have taken a request over, where the layer's claims are therefore brief.
-///
-/// It only tells the layer when to wait for such a claim. It never skips the guard, because one
-/// route can lead to several handlers.
-#[derive(Debug, Default)]
-pub(super) struct AnnotatedRoutes(Mutex<HashSet<(Method, Box<str>)>>);
-
-impl AnnotatedRoutes {
-    /// Clients can make up methods, and a route may accept them all.
-    const MAX: usize = 10_000;
-
-    fn add(&self, head: &Parts) {
-        let mut routes = self.0.lock();
-        if routes.len() < Self::MAX {
-            routes.extend(route(head));
-        }
-    }
-
-    pub(super) fn contains(&self, route: &(Method, Box<str>)) -> bool {
-        self.0.lock().contains(route)
-    }
-}
-
-pub(super) fn route(head: &Parts) -> Option<(Method, Box<str>)> {
-    Some((head.method.clone(), head.extensions.get::<MatchedPath>()?.as_str().into()))
 }

@@ -1,44 +1,52 @@
 //! The tower layer.
 
-use std::pin::Pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{self, Poll};
-use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
-use axum::extract::{MatchedPath, NestedPath, OriginalUri, Request};
+use axum::extract::Request;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
+use tokio::task::futures::TaskLocalFuture;
 use tower_layer::Layer;
 use tower_service::Service;
 
 use super::detach::Detachable;
+use super::exceptions::Exceptions;
 use super::guard::{Guard, Kept, Own, Supplied};
-use super::handover::{AnnotatedRoutes, Handover, Offer, route};
+use super::handover::{Handover, Offer};
 use super::key::Key;
-use crate::engine::{Admission, Bid, Lease, Tally, Terms, Verdict};
+use super::routes::{Route, Routes};
+use super::unrouted::Unrouted;
+use crate::engine::{Admission, Lease, Tally, Verdict};
 use crate::instance::Context;
 use crate::observe::Outcome;
-use crate::{BoxError, Error, Namespace, Once};
+use crate::{BoxError, Namespace, Once};
 
-/// Time for a route's first request to reach its handler, and so show whether it is annotated.
-const HANDOVER_GRACE: Duration = Duration::from_millis(20);
-
-/// Guards every route under it, annotated or not.
+/// Guards every route under it.
 ///
-/// A handler with `#[idempotent]` keeps its own options, and one with `#[no_idempotency]` runs
-/// free. Other routes replay *before* their extractors run, so put authentication outside this
-/// layer. Put timeouts outside it too: one inside cancels the handler.
+/// Routes replay *before* their extractors run, so put authentication outside this layer. Put
+/// timeouts outside it too: one inside cancels the handler.
+///
+/// Keep handlers that have `#[idempotent]` or `#[no_idempotency]` out of it: merge them in after
+/// the layer, or name them in [`except`](Self::except). They also work under it, with a warning,
+/// but the layer's own checks apply until a request has reached them.
 ///
 /// ```
-/// use axum::{Router, routing::post};
-/// use once::{IdempotencyLayer, Once};
+/// use axum::{Extension, Router, routing::post};
+/// use once::{IdempotencyLayer, Once, idempotent};
 ///
+/// #[idempotent(ttl = "7d")]
+/// async fn refund() {}
+///
+/// let once = Once::builder().build()?;
 /// let app: Router = Router::new()
 ///     .route("/orders", post(async || "created"))
-///     .route("/uploads/{id}", post(async || "stored"))
-///     .layer(IdempotencyLayer::new(Once::builder().build()?).except("/uploads/{id}"));
+///     .layer(IdempotencyLayer::new(once.clone()))
+///     .merge(Router::new().route("/refunds", post(refund)).layer(Extension(once)));
 /// # Ok::<_, once::ConfigError>(())
 /// ```
 #[derive(Debug, Clone)]
@@ -47,53 +55,48 @@ pub struct IdempotencyLayer(Arc<Config>);
 #[derive(Debug, Clone)]
 struct Config {
     once: Once,
-    exceptions: Vec<String>,
-    annotated: Arc<AnnotatedRoutes>,
+    exceptions: Exceptions,
+    routes: Arc<Routes>,
 }
 
 impl IdempotencyLayer {
     /// Guards routes with this instance's store and settings.
     pub fn new(once: Once) -> Self {
-        Self(Arc::new(Config { once, exceptions: Vec::new(), annotated: Arc::default() }))
+        Self(Arc::new(Config { once, exceptions: Exceptions::default(), routes: Arc::default() }))
     }
 
     /// Leaves a route alone: its key is not read or required, and its body is not buffered.
     /// An `#[idempotent]` handler there still guards itself.
     ///
     /// Write `path` as it is given to `Router::route`, behind the prefix of any `nest` below the layer.
+    /// Around a whole `Router` or a `nest_service` the layer sees no routes, so there only a whole,
+    /// literal path works; anything else is logged as a warning.
     #[must_use]
     pub fn except(mut self, path: impl Into<String>) -> Self {
-        Arc::make_mut(&mut self.0).exceptions.push(path.into());
+        Arc::make_mut(&mut self.0).exceptions.add(path.into());
         self
     }
 }
 
 impl Config {
-    fn is_excepted(&self, head: &Parts) -> bool {
-        if self.exceptions.is_empty() {
-            return false;
+    /// Calls `inner` without guarding. `routes` is `None` if the layer has nothing to learn from this request.
+    fn pass<S: Service<Request>>(
+        &self,
+        inner: &mut S,
+        mut head: Parts,
+        body: Body,
+        routes: Option<&Arc<Routes>>,
+        route: Option<Arc<Route>>,
+    ) -> Unguarded<TaskLocalFuture<Context, S::Future>> {
+        let can_learn = route.as_ref().is_some_and(|route| !route.is_plain());
+        let is_watched =
+            (can_learn || self.once.engine().monitor.observer.is_some()) && head.extensions.get::<Handover>().is_none();
+        let watched = is_watched.then(|| (Handover::new(Lease::KEYLESS, routes.cloned(), route), self.once.clone()));
+        if let Some((handover, _)) = &watched {
+            head.extensions.insert(handover.clone());
         }
-        // The matched route is exact: a pattern that merely fits the path could be another route's.
-        let (full, local) = match head.extensions.get::<MatchedPath>().map(MatchedPath::as_str) {
-            Some(route) => {
-                let prefix = head.extensions.get::<NestedPath>().map_or("", |nest| nest.as_str().trim_end_matches('/'));
-                (route, route.strip_prefix(prefix).map_or(route, |rest| if rest.is_empty() { "/" } else { rest }))
-            }
-            None => (head.extensions.get::<OriginalUri>().map_or(&head.uri, |uri| &uri.0).path(), head.uri.path()),
-        };
-        self.exceptions.iter().any(|path| path == full || path == local)
-    }
-
-    /// Waits out a claim that an annotated handler is about to free: it is no reason to refuse.
-    async fn outwait_handover(&self, head: &Parts, bid: &Bid) -> Option<Result<Admission<Lease>, Error>> {
-        let route = route(head)?;
-        if !self.annotated.contains(&route) {
-            tokio::time::sleep(HANDOVER_GRACE).await;
-        }
-        let engine = self.once.engine();
-        let bid = Bid { terms: Terms { wait: engine.monitor.store_timeout, ..bid.terms }, ..bid.clone() };
-        let busy = |error: &Error| matches!(error, Error::InProgress | Error::Mismatch);
-        if self.annotated.contains(&route) { Some(engine.wait(&bid, busy).await) } else { None }
+        let call = Context::within_task(self.once.clone()).over(inner.call(Request::from_parts(head, body)));
+        Unguarded { call, watched }
     }
 }
 
@@ -129,26 +132,18 @@ where
         let (mut head, body) = request.map(Body::new).into_parts();
         let (config, guard) = (&self.config, Guard::plain(&self.config.once));
         head.extensions.insert(config.once.clone());
-        match if config.is_excepted(&head) { Ok(None) } else { guard.key(&head) } {
+        if !config.once.http().methods.contains(&head.method) || config.exceptions.contain(&head) {
+            return Box::pin(config.pass(&mut self.inner, head, body, None, None));
+        }
+        let route = config.routes.find(&head);
+        match if route.as_ref().is_some_and(|route| route.is_annotated()) { Ok(None) } else { guard.key(&head) } {
             Ok(Some(key)) => {
                 // The service that was polled ready is the one to call.
                 let clone = self.inner.clone();
                 let ready = std::mem::replace(&mut self.inner, clone);
-                Box::pin(guarded(ready, config.clone(), key, Box::new(Kept { head, body })))
+                Box::pin(guarded(ready, config.clone(), route, key, Box::new(Kept { head, body })))
             }
-            Ok(None) => {
-                // With no claim to hand over, a handover only keeps the request from counting twice.
-                let is_counted =
-                    config.once.engine().monitor.observer.is_some() && head.extensions.get::<Handover>().is_none();
-                let counted =
-                    is_counted.then(|| (Handover::new(Lease::KEYLESS, config.annotated.clone()), config.once.clone()));
-                if let Some((handover, _)) = &counted {
-                    head.extensions.insert(handover.clone());
-                }
-                let call =
-                    Context::within_task(config.once.clone()).over(self.inner.call(Request::from_parts(head, body)));
-                Box::pin(Unguarded { call, counted })
-            }
+            Ok(None) => Box::pin(config.pass(&mut self.inner, head, body, Some(&config.routes), route)),
             Err(rejection) => Box::pin(std::future::ready(Ok(guard.reject(rejection)))),
         }
     }
@@ -159,7 +154,8 @@ pin_project_lite::pin_project! {
     struct Unguarded<F> {
         #[pin]
         call: F,
-        counted: Option<(Handover, Once)>,
+        // Tells whether an annotated handler got the request, and so has counted it.
+        watched: Option<(Handover, Once)>,
     }
 }
 
@@ -168,52 +164,86 @@ impl<F: Future<Output = Result<R, E>>, R: IntoResponse, E> Future for Unguarded<
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let result = task::ready!(this.call.poll(cx));
-        if let Some((_, once)) = this.counted.take_if(|(handover, _)| !handover.is_accepted()) {
+        let result = task::ready!(this.call.poll(cx)).map(IntoResponse::into_response);
+        if let Some((handover, once)) = this.watched.take_if(|(handover, _)| !handover.is_accepted()) {
             once.engine().monitor.count(Outcome::Bypassed);
+            if let Ok(response) = &result {
+                handover.answered_before_the_handler(response.status());
+            }
         }
-        Poll::Ready(result.map(IntoResponse::into_response))
+        Poll::Ready(result)
     }
 }
 
-async fn guarded<S>(mut inner: S, config: Arc<Config>, key: Key, mut request: Box<Kept>) -> Result<Response, S::Error>
+async fn guarded<S>(
+    mut inner: S,
+    config: Arc<Config>,
+    route: Option<Arc<Route>>,
+    key: Key,
+    mut request: Box<Kept>,
+) -> Result<Response, S::Error>
 where
     S: Service<Request, Response: IntoResponse, Error: Send, Future: Send> + Send + 'static,
 {
     let (guard, engine) = (Guard::plain(&config.once), config.once.engine());
     // Under another layer, the one nearest the handler decides.
-    Handover::accept(&mut request.head).await;
+    Handover::free(&mut request.head).await;
     let draft = guard.draft(key, &mut request, Own::default()).await;
     let mut bid = match draft.and_then(|draft| Ok(draft.finish(Namespace::Layer, Supplied::default(), engine.terms)?)) {
         Ok(bid) => bid,
         Err(rejection) => return Ok(guard.reject(rejection)),
     };
-    let admission = match engine.admit::<Lease>(&mut bid).await {
-        Err(refusal @ (Error::InProgress | Error::Mismatch)) => {
-            Box::pin(config.outwait_handover(&request.head, &bid)).await.unwrap_or(Err(refusal))
+    let mut first_request = route.as_ref().and_then(Route::first_request);
+    let admission = engine.admit::<Lease>(&mut bid).await;
+    if let Some(known) = route.as_ref().filter(|_| !matches!(admission, Ok(Admission::Run(..)))) {
+        // The claim in the way may be one that an annotated handler is about to free.
+        if first_request.take().is_some() {
+            Box::pin(known.settled(engine.monitor.store_timeout)).await;
         }
-        admission => admission,
-    };
+        if known.is_annotated() {
+            let Kept { head, body } = *request;
+            return Box::pin(config.pass(&mut inner, head, body, Some(&config.routes), route)).await;
+        }
+    }
     let (lease, outcome) = match guard.ticket_or_response(admission) {
         Ok(admitted) => admitted,
         Err(response) => return Ok(response),
     };
 
-    let handover = Handover::new(lease, config.annotated.clone());
+    let unrouted = Unrouted::of(&request.head);
+    let handover = Handover::new(lease, Some(config.routes.clone()), route);
     request.head.extensions.insert(handover.clone());
     let (offered, once) = (handover.clone(), config.once.clone());
     let work = async move {
         let offer = Offer { handover: &offered, monitor: &once.engine().monitor, outcome };
-        let result = inner.call(request.into_request()).await.map(IntoResponse::into_response);
+        let mut call = pin!(inner.call(request.into_request()));
+        let result = poll_fn(|cx| {
+            let poll = call.as_mut().poll(cx);
+            if let Some(first_request) = first_request.take() {
+                first_request.arrived();
+            }
+            poll.map_ok(IntoResponse::into_response)
+        })
+        .await;
         let Some(lease) = offer.handover.take() else { return result };
         let mut tally = Tally::new(offer.monitor, Some(outcome));
-        match result {
-            Ok(response) => Ok(Guard::plain(&once).record(lease, response, &mut tally).await),
+        let mut response = match result {
+            Ok(response) => response,
             Err(error) => {
                 lease.end(Verdict::Failed).await;
-                Err(error)
+                return Err(error);
             }
+        };
+        let reached_no_handler = match unrouted {
+            Some(unrouted) => Box::pin(unrouted.found_no_route(&response)).await,
+            None => offered.answered_before_the_handler(response.status()),
+        };
+        if reached_no_handler {
+            lease.end(Verdict::Failed).await;
+        } else {
+            response = Guard::plain(&once).record(lease, response, &mut tally).await;
         }
+        Ok(response)
     };
     Detachable::new(&config.once, Some(&handover), Box::pin(Context::new(config.once.clone(), Some(bid.id)).over(work)))
         .await

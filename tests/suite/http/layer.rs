@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use futures_util::{SinkExt, Stream, StreamExt, stream};
 use once::store::MemoryStore;
 use once::{IdempotencyLayer, Once, OnceBuilder, idempotent, no_idempotency};
-use once_tests::{Events, Faulty, Work, post, serve};
+use once_tests::{Events, Fault, Faulty, Work, post, serve};
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 
 use super::attribute::User;
@@ -86,13 +86,20 @@ async fn an_annotated_handler_keeps_its_scope_and_its_authentication() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn callers_who_share_a_key_at_one_moment_do_not_meet_in_the_layer() {
-    for builder in [Once::builder(), Once::builder().store(Faulty::default())] {
-        let (app, work, _) = app(builder);
-        let call = |path, user| post(path).key("k").header("authorization", format!("u{user}.a")).spawn(&app);
+async fn callers_who_share_a_key_at_a_routes_first_moment_do_not_meet_in_the_layer() {
+    for is_remote in [false, true].repeat(10) {
+        let store = Faulty::default();
+        let (app, work, _) = app(if is_remote { Once::builder().store(store.clone()) } else { Once::builder() });
         for path in ["/scoped", "/private"] {
-            call(path, 0).await.unwrap();
-            for answer in join_all((1..50).map(|user| call(path, user))).await {
+            // On the remote store, all fifty are inside the layer before the first claim lands.
+            let (arrived, count) = (tokio::sync::watch::Sender::new(0), if is_remote { 50 } else { 0 });
+            let counter = arrived.clone();
+            store.plan(move |_| (counter.send_modify(|count| *count += 1), Some(Fault::Stall)).1);
+            let call = |user| post(path).key("k").header("authorization", format!("u{user}.a")).spawn(&app);
+            let calls: Vec<_> = (0..50).map(call).collect();
+            arrived.subscribe().wait_for(|arrived| *arrived >= count).await.unwrap();
+            store.heal();
+            for answer in join_all(calls).await {
                 assert_eq!(answer.unwrap().status, 200);
             }
         }

@@ -5,5 +5,6 @@ mod lifecycle;
 mod middleware;
 mod nested_calls;
 mod outcomes;
+mod routes;
 mod store_faults;
 mod streams;
