@@ -93,10 +93,13 @@ fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
     };
     let key = options.key.as_ref().map(|key| tokens::text(options, key));
     let scope = optional(options.scope.as_ref().map(|scope| tokens::text(options, scope)));
+    let [settings, instance, compare] = ["settings", "instance", "compare"].map(local);
     let prepare = quote! {{
         static __ONCE_SITE: #krate::__private::Site =
             #krate::__private::Site::new(#name, ::core::concat!(::core::file!(), ":", ::core::line!()));
-        __ONCE_SITE.prepare(#common, #once, #key, #scope, #fingerprint)
+        let #settings = #common;
+        let (#instance, #compare) = #krate::__private::Site::instance(#settings, #once);
+        __ONCE_SITE.prepare(#settings, #instance, #key, #scope, #fingerprint)
     }};
     (prepare, marker)
 }

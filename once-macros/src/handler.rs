@@ -157,14 +157,14 @@ impl Arguments {
         let scope = optional(options.scope.as_ref().map(|scope| tokens::text(options, scope)));
         let fingerprint = optional(options.fingerprint.as_ref().map(|value| tokens::fingerprint(options, [value])));
         let supplied = quote!(#krate::__private::Supplied { scope: #scope, fingerprint: #fingerprint });
-        let heads = self.head_patterns();
+        let (heads, compare) = (self.head_patterns(), local("compare"));
         let allow = quote!(#[allow(unused_variables, clippy::ignored_unit_patterns)]);
         match self.last.as_ref().filter(|last| is_read(last, [&options.scope, &options.fingerprint])) {
             Some(last) => {
                 let last = borrowing(&last.argument.pat);
-                quote!(#krate::__private::Supply::FromAll(|#allow (#(#heads,)*), #allow #last| #supplied))
+                quote!(#krate::__private::Supply::FromAll(|#allow (#(#heads,)*), #allow #last, #allow #compare| #supplied))
             }
-            None => quote!(#krate::__private::Supply::FromHeads(|#allow (#(#heads,)*)| #supplied)),
+            None => quote!(#krate::__private::Supply::FromHeads(|#allow (#(#heads,)*), #allow #compare| #supplied)),
         }
     }
 

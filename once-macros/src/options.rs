@@ -26,6 +26,7 @@ const OPTIONS: &[(&str, Mode)] = &[
     ("wait", Mode::Both),
     ("scope", Mode::Both),
     ("fingerprint", Mode::Both),
+    ("compare", Mode::Both),
     ("on_interrupt", Mode::Both),
     ("transaction", Mode::Both),
     ("isolation", Mode::Both),
@@ -49,6 +50,7 @@ const BUILDER_ONLY: &[&str] = &[
     "replayed_header",
     "replay_header_if",
     "credential_headers",
+    "credential_cookies",
     "max_key_len",
     "max_waiters",
     "retry_after",
@@ -75,6 +77,7 @@ pub(crate) struct Options {
     pub(crate) wait: Option<Value<Duration>>,
     pub(crate) scope: Option<Expr>,
     pub(crate) fingerprint: Option<Expr>,
+    pub(crate) compare: Option<Ident>,
     pub(crate) on_interrupt: Option<Ident>,
     pub(crate) transaction: Option<Ident>,
     pub(crate) isolation: Option<Ident>,
@@ -169,6 +172,7 @@ impl Options {
             "on_interrupt" => {
                 self.on_interrupt = Some(literal::choice(input, &[("retry", "Retry"), ("hold", "Hold")])?)
             }
+            "compare" => self.compare = Some(literal::choice(input, &[("bytes", "Bytes"), ("content", "Content")])?),
             "isolation" => {
                 let levels = [
                     ("read committed", "ReadCommitted"),

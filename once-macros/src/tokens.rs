@@ -68,7 +68,12 @@ pub(crate) fn common_options(options: &Options) -> TokenStream {
     });
     let on_interrupt = optional(options.on_interrupt.as_ref().map(|variant| quote!(#krate::OnInterrupt::#variant)));
     let isolation = optional(options.isolation.as_ref().map(|variant| quote!(#krate::Isolation::#variant)));
-    quote!(#krate::__private::Options { ttl: #ttl, lease: #lease, wait: #wait, on_interrupt: #on_interrupt, isolation: #isolation })
+    let compare = optional(options.compare.as_ref().map(|variant| quote!(#krate::Compare::#variant)));
+    quote! {
+        #krate::__private::Options {
+            ttl: #ttl, lease: #lease, wait: #wait, on_interrupt: #on_interrupt, isolation: #isolation, compare: #compare,
+        }
+    }
 }
 
 /// The value of `once`, which may be a `Once` or anything that derefs to one.
@@ -86,9 +91,11 @@ pub(crate) fn text(options: &Options, value: &syn::Expr) -> TokenStream {
     quote!(#krate::__private::text(#value))
 }
 
+/// The fingerprint of `values`, under the `Compare` in the local variable `compare`.
 pub(crate) fn fingerprint<T: ToTokens>(options: &Options, values: impl IntoIterator<Item = T>) -> TokenStream {
     let (krate, values) = (options.krate(), values.into_iter().map(|value| borrowed(&value)));
-    quote!(<#krate::__private::Arguments as ::core::default::Default>::default()#(.and(#values))*.finish())
+    let compare = local("compare");
+    quote!(#krate::__private::Arguments::new(#compare)#(.and(#values))*.finish())
 }
 
 fn borrowed(value: &impl ToTokens) -> TokenStream {

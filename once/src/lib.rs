@@ -90,7 +90,7 @@ pub use self::function::{Execution, Operation, codec};
 #[cfg(feature = "axum")]
 #[doc(inline)]
 pub use self::http::layer::IdempotencyLayer;
-pub use self::identity::{Fingerprint, Namespace, ParseRecordIdError, RecordId};
+pub use self::identity::{Compare, Fingerprint, Namespace, ParseRecordIdError, RecordId};
 pub use self::instance::{Once, OnceBuilder, Sweeper, derived_key};
 pub use self::store::claim::OnInterrupt;
 pub use self::transaction::TransactionConnection;

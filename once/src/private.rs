@@ -4,6 +4,7 @@ pub use crate::engine::{Lease, Options, checked};
 pub use crate::function::attribute::{Site, call, error_filter};
 #[cfg(feature = "axum")]
 pub use crate::http::attribute::*;
+pub use crate::identity::Fingerprints;
 pub use crate::identity::input::{Arguments, Text, text};
 
 /// Passes a handler through, or says which feature it needs.

@@ -291,7 +291,7 @@ async fn a_call_around_the_async_block_is_kept() {
 
 #[tokio::test]
 async fn an_argument_may_be_conditional() {
-    #[idempotent(key = id, skip(work, mailer))]
+    #[idempotent(key = id, name = "conditional", skip(work, mailer))]
     async fn ship(
         #[cfg(test)] work: &Work,
         #[cfg(not(test))] mailer: NoSuchType,
@@ -315,7 +315,7 @@ async fn store_err_takes_an_enum_that_wraps_the_librarys_error() {
         #[error(transparent)]
         Once(#[from] Error),
     }
-    #[idempotent(key = case, skip(work), store_err = |_| true)]
+    #[idempotent(key = case, name = "wraps", skip(work), store_err = |_| true)]
     async fn pay(work: &Work, case: u8) -> Result<(), Failure> {
         work.run().await;
         Err(match case {

@@ -2,6 +2,7 @@
 
 mod clients;
 mod codecs;
+mod compare;
 mod functions;
 mod http;
 mod manual;

@@ -24,7 +24,7 @@ use self::remote::Remote;
 pub(crate) use self::remote::background_runtime;
 pub use self::terms::{Isolation, Options, checked};
 pub(crate) use self::terms::{Terms, check_duration};
-pub(crate) use self::ticket::{Admission, Bid, Older, Ticket, Verdict};
+pub(crate) use self::ticket::{Admission, Bid, Ticket, Verdict};
 use self::waiters::Waiters;
 use crate::observe::{Event, Outcome};
 use crate::store::{MemoryStore, StoreError};
@@ -105,10 +105,7 @@ impl Engine {
 
     /// Decides whether the work runs, replays or is refused, waiting if the terms say so.
     pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, bid: &mut Bid) -> Result<Admission<K>, Error> {
-        let first_try = match bid.older.take() {
-            None => K::claim(self, bid).await,
-            Some(older) => Box::pin(self.claim_or_find_older(bid, *older)).await,
-        };
+        let first_try = if bid.older.is_none() { K::claim(self, bid).await } else { Box::pin(self.claim(bid)).await };
         match first_try {
             Err(Error::InProgress) if !bid.terms.wait.is_zero() => Box::pin(self.wait(bid)).await,
             Err(Error::Store(error)) if self.fail_open => match K::fail_open() {
@@ -122,31 +119,38 @@ impl Engine {
         }
     }
 
-    /// Points `bid` at the entry that an earlier release made for this call, if there is one.
-    async fn claim_or_find_older<K: Ticket>(
-        self: &Arc<Self>,
-        bid: &mut Bid,
-        older: Older,
-    ) -> Result<Admission<K>, Error> {
-        if let Some(id) = older.id
+    /// Claims the key, or finds the entry that this call made under an earlier id or fingerprint.
+    async fn claim<K: Ticket>(self: &Arc<Self>, bid: &mut Bid) -> Result<Admission<K>, Error> {
+        if let Some(id) = bid.older.as_mut().and_then(|older| older.id.take())
             && self.monitor.call("lookup", self.store.lookup(&id)).await?.is_some()
         {
             bid.id = id;
         }
-        K::claim(self, bid).await
+        let older = bid.older.as_ref().map_or(&[][..], |older| &older.fingerprints);
+        for &fingerprint in std::iter::once(&bid.fingerprint).chain(older) {
+            match K::claim(self, &Bid { fingerprint, older: None, ..*bid }).await {
+                Err(Error::Mismatch) => {}
+                // The key is known to be in use, so `fail_open` must not run it.
+                Err(Error::Store(_)) if self.fail_open && fingerprint != bid.fingerprint => {
+                    return Err(Error::InProgress);
+                }
+                admission => return admission,
+            }
+        }
+        Err(Error::Mismatch)
     }
 
     /// Claims again and again, for `terms.wait`, while the key is in progress.
     ///
     /// `fail_open` does not apply: this caller is known to be a duplicate.
-    async fn wait<K: Ticket>(self: &Arc<Self>, bid: &Bid) -> Result<Admission<K>, Error> {
+    async fn wait<K: Ticket>(self: &Arc<Self>, bid: &mut Bid) -> Result<Admission<K>, Error> {
         let deadline = Instant::now() + bid.terms.wait;
         let seat = self.waiters.seat(bid.id);
         let mut pause = FIRST_POLL;
         loop {
             // Listening starts before the claim, so an ending in between is not missed.
             let ended = seat.as_ref().map(|seat| seat.ended());
-            match (K::claim(self, bid).await, ended) {
+            match (self.claim(bid).await, ended) {
                 (Err(Error::InProgress), Some(ended)) if Instant::now() < deadline => {
                     let _ = tokio::time::timeout_at(deadline.min(Instant::now() + pause), ended).await;
                     pause = SLOWEST_POLL.min(pause * 2);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{ConfigError, OnInterrupt};
+use crate::{Compare, ConfigError, OnInterrupt};
 
 const SHORTEST: Duration = Duration::from_millis(1);
 const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
@@ -28,11 +28,13 @@ pub struct Options {
     pub wait: Option<Duration>,
     pub on_interrupt: Option<OnInterrupt>,
     pub isolation: Option<Isolation>,
+    pub compare: Option<Compare>,
 }
 
 impl Options {
     /// Overrides nothing.
-    pub const NONE: Self = Self { ttl: None, lease: None, wait: None, on_interrupt: None, isolation: None };
+    pub const NONE: Self =
+        Self { ttl: None, lease: None, wait: None, on_interrupt: None, isolation: None, compare: None };
 }
 
 /// The settings in force for one call.
@@ -44,6 +46,7 @@ pub struct Terms {
     pub(crate) wait: Duration,
     pub(crate) on_interrupt: OnInterrupt,
     pub(crate) isolation: Option<Isolation>,
+    pub(crate) compare: Compare,
 }
 
 impl Default for Terms {
@@ -54,6 +57,7 @@ impl Default for Terms {
             wait: Duration::ZERO,
             on_interrupt: OnInterrupt::Retry,
             isolation: None,
+            compare: Compare::Bytes,
         }
     }
 }
@@ -66,6 +70,7 @@ impl Terms {
             wait: options.wait.unwrap_or(self.wait),
             on_interrupt: options.on_interrupt.unwrap_or(self.on_interrupt),
             isolation: options.isolation.or(self.isolation),
+            compare: options.compare.unwrap_or(self.compare),
         }
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Engine, Lease, Terms};
+use crate::identity::Fingerprints;
 use crate::observe::{Incident, Outcome};
 use crate::store::{Claim, ClaimOutcome, Owner};
 use crate::{Error, Fingerprint, RecordId};
@@ -15,16 +16,24 @@ pub struct Bid {
     pub(crate) id: RecordId,
     pub(crate) fingerprint: Fingerprint,
     pub(crate) terms: Terms,
-    pub(crate) older: Option<Box<Older>>,
+    pub(super) older: Option<Box<Older>>,
 }
 
-/// How an earlier release may have stored this same call.
+/// How this same call may have been stored under earlier rules.
 #[derive(Debug, Clone)]
-pub(crate) struct Older {
-    pub(crate) id: Option<RecordId>,
+pub(super) struct Older {
+    pub(super) id: Option<RecordId>,
+    pub(super) fingerprints: Vec<Fingerprint>,
 }
 
 impl Bid {
+    pub(crate) fn new(id: RecordId, older_id: Option<RecordId>, fingerprints: Fingerprints, terms: Terms) -> Self {
+        let Fingerprints { current, older } = fingerprints;
+        let older =
+            (older_id.is_some() || !older.is_empty()).then(|| Box::new(Older { id: older_id, fingerprints: older }));
+        Self { id, fingerprint: current, terms, older }
+    }
+
     pub(crate) fn claim(&self, owner: Owner) -> Claim {
         let Terms { lease, ttl, on_interrupt, .. } = self.terms;
         Claim { id: self.id, fingerprint: self.fingerprint, owner, lease, ttl, on_interrupt }

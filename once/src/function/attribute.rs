@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 use super::call::{Prepared, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors};
 use crate::engine::{Options, Ticket};
+use crate::identity::Fingerprints;
 use crate::identity::input::Text;
-use crate::{ConfigError, Error, Fingerprint, Once};
+use crate::{Compare, ConfigError, Error, Once};
 
 /// One annotated function.
 #[derive(Debug)]
@@ -25,18 +26,25 @@ impl Site {
         Self { name, location, registered: OnceLock::new() }
     }
 
+    /// Finds the instance that serves this call, which decides how its arguments are compared.
+    pub fn instance(options: &Options, once: Option<Once>) -> (Result<Once, ConfigError>, Compare) {
+        let once = once.map_or_else(Once::current, Ok);
+        let compare = once.as_ref().map_or(Compare::Bytes, |once| once.engine().terms.with(options).compare);
+        (once, compare)
+    }
+
     /// Settles which call this is.
     pub fn prepare(
         &self,
         options: &Options,
-        once: Option<Once>,
+        once: Result<Once, ConfigError>,
         key: Text,
         scope: Option<Text>,
-        fingerprint: Result<Fingerprint, Error>,
+        fingerprints: Result<Fingerprints, Error>,
     ) -> Result<Prepared, Error> {
-        let once = once.map_or_else(Once::current, Ok)?;
+        let once = once?;
         let name = self.registered.get_or_init(|| self.register()).clone().map(|()| self.name);
-        Prepared::new(once, name.map_err(Error::Config), options, &key, scope.as_ref(), fingerprint)
+        Prepared::new(once, name.map_err(Error::Config), options, &key, scope.as_ref(), fingerprints)
     }
 
     /// Two functions with one name would answer with each other's results.

@@ -4,12 +4,12 @@ use bytes::Bytes;
 
 use super::codec::{Codec, ErrorPolicy};
 use crate::engine::{Admission, Bid, Options, Tally, Ticket, Verdict};
-use crate::identity::check_key_length;
 use crate::identity::input::Text;
+use crate::identity::{Fingerprints, check_key_length};
 use crate::instance::Context;
 use crate::observe::Outcome;
 use crate::record::{self, Kind};
-use crate::{BoxError, Error, Fingerprint, Namespace, Once, RecordId};
+use crate::{BoxError, Error, Namespace, Once, RecordId};
 
 /// A call's result, and whether it was a replay. Returned by [`Operation::attempt`](crate::Operation::attempt).
 #[derive(Debug)]
@@ -36,7 +36,7 @@ impl Prepared {
         options: &Options,
         key: &Text,
         scope: Option<&Text>,
-        fingerprint: Result<Fingerprint, Error>,
+        fingerprints: Result<Fingerprints, Error>,
     ) -> Result<Self, Error> {
         let engine = once.engine();
         let terms = engine.terms.with(options);
@@ -45,10 +45,10 @@ impl Prepared {
             let key = key.as_key()?;
             check_key_length(key.as_bytes(), engine.max_key_len)?;
             let scope = scope.map(Text::as_scope).transpose()?;
-            Ok((RecordId::new(Namespace::Function(name?), scope, key), fingerprint?))
+            Ok((RecordId::new(Namespace::Function(name?), scope, key), fingerprints?))
         };
-        let (id, fingerprint) = identify().inspect_err(|error: &Error| engine.monitor.count(error.outcome()))?;
-        Ok(Self { once, bid: Bid { id, fingerprint, terms, older: None } })
+        let (id, fingerprints) = identify().inspect_err(|error: &Error| engine.monitor.count(error.outcome()))?;
+        Ok(Self { once, bid: Bid::new(id, None, fingerprints, terms) })
     }
 }
 

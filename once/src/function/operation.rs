@@ -10,8 +10,8 @@ use serde::Serialize;
 use super::call::{Execution, Prepared, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors, MessagePack, ReleaseErrors};
 use crate::engine::{Lease, Options, Ticket};
-use crate::identity::input::{Text, text};
-use crate::{ConfigError, Error, Fingerprint, Isolation, OnInterrupt, Once, TransactionConnection};
+use crate::identity::input::{Arguments, Text, text};
+use crate::{Compare, ConfigError, Error, Isolation, OnInterrupt, Once, TransactionConnection};
 
 /// A namespace of keys, with its options. Made by [`Once::operation`].
 ///
@@ -72,6 +72,12 @@ impl<C, P> Operation<C, P> {
     /// Overrides [`OnceBuilder::on_interrupt`](crate::OnceBuilder::on_interrupt).
     pub fn on_interrupt(mut self, on_interrupt: OnInterrupt) -> Self {
         self.target.options.on_interrupt = Some(on_interrupt);
+        self
+    }
+
+    /// Overrides [`OnceBuilder::compare`](crate::OnceBuilder::compare).
+    pub fn compare(mut self, compare: Compare) -> Self {
+        self.target.options.compare = Some(compare);
         self
     }
 
@@ -183,7 +189,8 @@ impl<C, P> Operation<C, P> {
         let Target { once, name, scope, options } = &self.target;
         let name =
             if name.is_empty() { Err(ConfigError::new("name", "must not be empty").into()) } else { Ok(&**name) };
-        Prepared::new(once.clone(), name, options, &text(key), scope.as_ref(), Fingerprint::of_value(input))
+        let fingerprints = Arguments::new(once.engine().terms.with(options).compare).and(input).finish();
+        Prepared::new(once.clone(), name, options, &text(key), scope.as_ref(), fingerprints)
     }
 
     async fn run<K: Ticket, T, E, F>(

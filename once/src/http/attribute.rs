@@ -14,7 +14,7 @@ pub use super::guard::{HandlerOptions, Own, Supplied};
 use crate::engine::{Tally, Ticket, Verdict};
 use crate::instance::Context;
 use crate::observe::Outcome;
-use crate::{Error, Namespace, Once};
+use crate::{Compare, Error, Namespace, Once};
 
 /// A guarded handler's response. A replay is no `R`, but OpenAPI tools can still read `R` here.
 pub struct Reply<R>(Response, PhantomData<fn() -> R>);
@@ -60,8 +60,8 @@ impl<R: IntoResponse> HandlerOutput for R {
 #[derive(Debug)]
 #[allow(missing_docs)]
 pub enum Supply<H, T> {
-    FromHeads(fn(&H) -> Supplied),
-    FromAll(fn(&H, &T) -> Supplied),
+    FromHeads(fn(&H, Compare) -> Supplied),
+    FromAll(fn(&H, &T, Compare) -> Supplied),
 }
 
 /// One call of an annotated handler, with head arguments `H` and last argument `T`.
@@ -115,16 +115,17 @@ where
         };
 
         let draft = guard.draft(key, &mut last.request, own).await.map_err(|rejection| guard.reject(rejection))?;
+        let compare = guard.terms().compare;
         let (supplied, last) = match supply {
-            Supply::FromHeads(supply) if last_only_parses => (supply(&heads), Last::Deferred(last)),
+            Supply::FromHeads(supply) if last_only_parses => (supply(&heads, compare), Last::Deferred(last)),
             // Any other extractor may check who is calling, so it runs before a replay is served.
             Supply::FromHeads(supply) => {
                 let last = last.run().await?;
-                (supply(&heads), Last::Extracted(last))
+                (supply(&heads, compare), Last::Extracted(last))
             }
             Supply::FromAll(supply) => {
                 let last = last.run().await?;
-                (supply(&heads, &last), Last::Extracted(last))
+                (supply(&heads, &last, compare), Last::Extracted(last))
             }
         };
         let mut bid =

@@ -37,7 +37,22 @@ impl OnceBuilder {
     /// With an empty list and no scope, **anyone who knows a key can get its response**.
     pub fn credential_headers(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let names = names.into_iter().map(|name| self.header_name("credential_headers", name));
-        self.http.credential_headers = names.flatten().collect();
+        self.http.credentials.headers = names.flatten().collect();
+        self
+    }
+
+    /// The only cookies that identify a caller who has no scope. Names are case-sensitive.
+    ///
+    /// By default every cookie does, except those of AWS load balancers and Cloudflare.
+    /// **If the session's cookie is not in this list, users who share a key share its response.**
+    pub fn credential_cookies(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let names: Vec<String> = names.into_iter().map(|name| name.as_ref().into()).collect();
+        let is_invalid =
+            |name: &&String| name.is_empty() || name.contains(|c: char| !c.is_ascii_graphic() || "=;,".contains(c));
+        if let Some(name) = names.iter().find(is_invalid) {
+            self.http.fault = Some(ConfigError::new("credential_cookies", format!("{name:?} is not a cookie name")));
+        }
+        self.http.credentials.cookies = Some(names);
         self
     }
 

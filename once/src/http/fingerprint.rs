@@ -3,11 +3,13 @@
 use axum::extract::OriginalUri;
 use axum::http::request::Parts;
 use axum::http::uri::PathAndQuery;
-use axum::http::{HeaderName, Method, Uri, header};
+use axum::http::{Method, Uri, header};
 use memchr::memmem;
 
-use crate::Fingerprint;
-use crate::identity::Framed;
+use super::content;
+use super::credentials::Credentials;
+use crate::identity::{Fingerprints, Framed};
+use crate::{Compare, Fingerprint};
 
 impl Fingerprint {
     /// The fingerprint of a request that has a scope, or sends no credentials.
@@ -24,45 +26,68 @@ impl Fingerprint {
     /// ```
     pub fn of_request(method: &Method, uri: &Uri, content_type: Option<&str>, body: &[u8]) -> Self {
         let mut hash = Framed::default();
-        add_target(&mut hash, method, uri);
-        add_body(&mut hash, content_type.map(str::as_bytes), body);
+        add_target(&mut hash, method, uri, Compare::Bytes);
+        add_body(&mut hash, content_type.map(str::as_bytes), body, Compare::Bytes);
         Self::from_bytes(hash.finish())
     }
-
-    /// Joins the fingerprint of a request without its body to that of the value which replaces it.
-    pub(super) fn joined(self, value: Self) -> Self {
-        Self::from_bytes(Framed::default().tag(b'J').fixed(*self.as_bytes()).fixed(*value.as_bytes()).finish())
-    }
 }
 
-pub(super) fn of(head: &Parts, credentials: &[HeaderName], body: Option<&[u8]>) -> Fingerprint {
-    let mut hash = Framed::default();
+/// `credentials` is `None` for a request with a scope, and `body` for one whose handler replaces it.
+pub(super) fn of(
+    head: &Parts,
+    credentials: Option<&Credentials>,
+    body: Option<&[u8]>,
+    compare: Compare,
+) -> Fingerprints {
     // `nest` strips its prefix from `head.uri`.
-    add_target(&mut hash, &head.method, head.extensions.get::<OriginalUri>().map_or(&head.uri, |uri| &uri.0));
-    for name in credentials {
-        for value in head.headers.get_all(name) {
-            // HTTP/2 sends each cookie as a header of its own, and HTTP/1.1 joins them.
-            let is_cookie = name == header::COOKIE;
-            for part in value.as_bytes().split(|byte| is_cookie && *byte == b';') {
-                hash.tag(b'C').field(name).field(part.trim_ascii());
-            }
+    let uri = head.extensions.get::<OriginalUri>().map_or(&head.uri, |uri| &uri.0);
+    let under = |compare, every_cookie| {
+        let mut hash = Framed::default();
+        add_target(&mut hash, &head.method, uri, compare);
+        let skipped_a_cookie =
+            credentials.is_some_and(|credentials| credentials.add_to(&mut hash, &head.headers, every_cookie));
+        if let Some(body) = body {
+            add_body(&mut hash, head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes()), body, compare);
         }
-    }
-    if let Some(body) = body {
-        add_body(&mut hash, head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes()), body);
-    }
-    Fingerprint::from_bytes(hash.finish())
+        (Fingerprint::from_bytes(hash.finish()), skipped_a_cookie)
+    };
+    let (current, skipped_a_cookie) = under(compare, false);
+    let as_bytes = (compare != Compare::Bytes).then(|| under(Compare::Bytes, false).0);
+    let version_1 = skipped_a_cookie.then(|| under(Compare::Bytes, true).0);
+    Fingerprints::new(current, as_bytes.into_iter().chain(version_1))
 }
 
-fn add_target(hash: &mut Framed, method: &Method, uri: &Uri) {
+/// Joins the fingerprint of a request without its body to that of the value which replaces it.
+pub(super) fn joined(request: Fingerprints, value: &Fingerprints) -> Fingerprints {
+    let join = |request: Fingerprint, value: Fingerprint| {
+        Fingerprint::from_bytes(
+            Framed::default().tag(b'J').fixed(*request.as_bytes()).fixed(*value.as_bytes()).finish(),
+        )
+    };
+    let value_as_bytes = value.older.first().copied().unwrap_or(value.current);
+    let same_request = (value_as_bytes != value.current).then_some(request.current);
+    let older = same_request.into_iter().chain(request.older).map(|request| join(request, value_as_bytes));
+    Fingerprints::new(join(request.current, value.current), older)
+}
+
+fn add_target(hash: &mut Framed, method: &Method, uri: &Uri, compare: Compare) {
     match method.as_str() {
         method if method.bytes().any(|byte| byte.is_ascii_lowercase()) => hash.field(method.to_ascii_uppercase()),
         method => hash.field(method),
     };
-    hash.field(uri.path_and_query().map_or("", PathAndQuery::as_str));
+    match uri.query().filter(|_| compare == Compare::Content).and_then(|query| content::form(query.as_bytes())) {
+        Some(query) => hash.field(uri.path()).tag(b'Q').fixed(query),
+        None => hash.field(uri.path_and_query().map_or("", PathAndQuery::as_str)),
+    };
 }
 
-fn add_body(hash: &mut Framed, content_type: Option<&[u8]>, body: &[u8]) {
+fn add_body(hash: &mut Framed, content_type: Option<&[u8]>, body: &[u8], compare: Compare) {
+    if let Some(content) =
+        content_type.filter(|_| compare == Compare::Content).and_then(|kind| content::body(kind, body))
+    {
+        hash.tag(b'K').fixed(content);
+        return;
+    }
     let Some(delimiter) = content_type.and_then(multipart_delimiter) else {
         hash.tag(b'B').field(body);
         return;

@@ -9,10 +9,11 @@ use axum::response::Response;
 use super::body::{Buffer, Cut, is_length_limit, known_length};
 use super::key::Key;
 use super::{Rejection, fingerprint, key, stored};
-use crate::engine::{Admission, Bid, Older, Options, Terms};
+use crate::engine::{Admission, Bid, Options, Terms};
+use crate::identity::Fingerprints;
 use crate::identity::input::Text;
 use crate::observe::Outcome;
-use crate::{Error, Fingerprint, Namespace, Once, RecordId};
+use crate::{Compare, Error, Namespace, Once, RecordId};
 
 /// A handler's overrides, as its attribute writes them.
 #[derive(Debug)]
@@ -96,10 +97,11 @@ impl<'a> Guard<'a> {
 
         let scope = settings.scope.as_ref().filter(|_| !own.scope).and_then(|scope| scope(head));
         // A scope says who the caller is. Without one, only the same credentials get the result.
-        let credentials = if own.scope || scope.is_some() { &[][..] } else { &settings.credential_headers };
-        let fingerprint = fingerprint::of(head, credentials, (!own.fingerprint).then(|| buffer.data()));
+        let credentials = (!own.scope && scope.is_none()).then_some(&settings.credentials);
+        let fingerprints =
+            fingerprint::of(head, credentials, (!own.fingerprint).then(|| buffer.data()), self.terms().compare);
         *body = buffer.into_body();
-        Ok(Draft { key, scope: scope.map(Text::from), fingerprint })
+        Ok(Draft { key, scope: scope.map(Text::from), fingerprints })
     }
 
     /// The ticket to run with, or the response to give instead.
@@ -110,6 +112,7 @@ impl<'a> Guard<'a> {
         let replay = match admission {
             Ok(Admission::Run(ticket, outcome)) => return Ok((ticket, outcome)),
             Ok(Admission::Replay(record)) => stored::replay(record, self.once.http()),
+            Err(Error::Mismatch) if self.terms().compare == Compare::Bytes => Err(Rejection::bytes_differ()),
             Err(error) => Err(error.into()),
         };
         Err(match replay {
@@ -141,14 +144,14 @@ pub struct Own {
 #[allow(missing_docs)]
 pub struct Supplied {
     pub scope: Option<Text>,
-    pub fingerprint: Option<Result<Fingerprint, Error>>,
+    pub fingerprint: Option<Result<Fingerprints, Error>>,
 }
 
 /// A request's identity, before its handler's extractors have had their say.
 pub(super) struct Draft {
     key: Key,
     scope: Option<Text>,
-    fingerprint: Fingerprint,
+    fingerprints: Fingerprints,
 }
 
 impl Draft {
@@ -156,9 +159,10 @@ impl Draft {
         let scope = supplied.scope.or(self.scope);
         let scope = scope.as_ref().map(Text::as_scope).transpose()?;
         let id_of = |key: &[u8]| RecordId::of_bytes(namespace, scope, key);
-        let older = self.key.folded.map(|folded| Box::new(Older { id: Some(id_of(&folded)) }));
-        let fingerprint =
-            supplied.fingerprint.transpose()?.map_or(self.fingerprint, |value| self.fingerprint.joined(value));
-        Ok(Bid { id: id_of(&self.key.text), fingerprint, terms, older })
+        let fingerprints = match supplied.fingerprint {
+            Some(value) => fingerprint::joined(self.fingerprints, &value?),
+            None => self.fingerprints,
+        };
+        Ok(Bid::new(id_of(&self.key.text), self.key.folded.as_deref().map(id_of), fingerprints, terms))
     }
 }

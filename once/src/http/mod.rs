@@ -5,6 +5,8 @@
 pub(crate) mod attribute;
 mod body;
 mod builder;
+mod content;
+mod credentials;
 mod detach;
 mod exceptions;
 mod extract;

@@ -48,6 +48,8 @@ problems! {
     STORE_UNAVAILABLE: StoreUnavailable, SERVICE_UNAVAILABLE, "idempotency_store_unavailable", "Idempotency store unavailable";
 }
 
+const KEY_REUSED: &str = "This key was first used with another method, path, query, body or credentials. Repeat that \
+    request exactly, or use a new key for a new one. A server whose callers refresh their credentials should set `scope`.";
 const CHECK_FIRST: &str = "Check its effect before you send it with a new key.";
 
 /// Why a request got an answer from `once` and not from its handler.
@@ -101,6 +103,13 @@ impl Rejection {
         Self::new(
             MISSING_KEY,
             format!("Send a unique value, such as a UUID, in the `{header}` header, and repeat it on retries."),
+        )
+    }
+
+    pub(super) fn bytes_differ() -> Self {
+        Self::new(
+            MISMATCH,
+            format!("{KEY_REUSED} Requests are compared byte for byte, so order and white space count."),
         )
     }
 
@@ -172,11 +181,7 @@ impl From<Error> for Rejection {
             Error::InProgress => {
                 Self::new(IN_PROGRESS, "A request with this key is still running. Retry with the same key.")
             }
-            Error::Mismatch => Self::new(
-                MISMATCH,
-                "This key was first used with another method, path, query, body or credentials. Repeat that request \
-                 exactly, or use a new key for a new one. A server whose callers refresh their credentials should set `scope`.",
-            ),
+            Error::Mismatch => Self::new(MISMATCH, KEY_REUSED),
             Error::OutcomeUnknown => {
                 Self::new(OUTCOME_UNKNOWN, format!("The first request with this key was interrupted. {CHECK_FIRST}"))
             }

@@ -8,6 +8,7 @@ use axum::http::request::Parts;
 use axum::response::Response;
 
 use super::Rejection;
+use super::credentials::Credentials;
 use crate::ConfigError;
 use crate::engine::check_duration;
 
@@ -28,7 +29,7 @@ pub(crate) struct Settings {
     pub(crate) header: HeaderName,
     pub(crate) replayed_header: HeaderName,
     pub(crate) methods: Vec<Method>,
-    pub(crate) credential_headers: Vec<HeaderName>,
+    pub(crate) credentials: Credentials,
     pub(crate) require_key: bool,
     pub(crate) max_body: usize,
     pub(crate) max_response: usize,
@@ -50,7 +51,7 @@ impl Default for Settings {
             header: HeaderName::from_static("idempotency-key"),
             replayed_header: HeaderName::from_static("idempotency-replayed"),
             methods: vec![Method::POST, Method::PUT, Method::PATCH, Method::DELETE],
-            credential_headers: vec![header::AUTHORIZATION, header::COOKIE, HeaderName::from_static("x-api-key")],
+            credentials: Credentials::default(),
             require_key: false,
             max_body: 1 << 20,
             max_response: 1 << 20,
@@ -79,9 +80,7 @@ impl Settings {
         if let Some((setting, _)) = amounts.into_iter().find(|(_, amount)| *amount == 0) {
             return Err(ConfigError::new(setting, "must not be zero or empty"));
         }
-        // Their order goes into fingerprints, so it must not depend on how they were listed.
-        self.credential_headers.sort_by(|one, other| one.as_str().cmp(other.as_str()));
-        self.credential_headers.dedup();
+        self.credentials.normalize();
         Ok(self)
     }
 }

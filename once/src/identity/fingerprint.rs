@@ -31,6 +31,41 @@ impl Fingerprint {
     /// # Errors
     /// [`Error::Fingerprint`] if the value's `Serialize` implementation fails.
     pub fn of_value<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
-        Inputs::default().and(value).finish()
+        Inputs::new(Compare::Bytes).and(value).finish()
+    }
+}
+
+/// How a retry is compared with the first call.
+///
+/// ```
+/// use once::{Compare, Once};
+///
+/// let once = Once::builder().compare(Compare::Content).build()?;
+/// # Ok::<_, once::ConfigError>(())
+/// ```
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compare {
+    /// A request's query and body must be the same bytes, and a struct's fields the same and in order.
+    #[default]
+    Bytes,
+    /// Spelling does not count: the order of JSON members, of form and query names, and of a
+    /// struct's fields; white space and escapes; and a `None` field against an absent one.
+    Content,
+}
+
+/// A call's fingerprint, and those that it had under earlier rules.
+#[derive(Debug, Clone)]
+pub struct Fingerprints {
+    pub(crate) current: Fingerprint,
+    /// Tried after a mismatch, so that records outlive an upgrade or a change to `compare`.
+    pub(crate) older: Vec<Fingerprint>,
+}
+
+impl Fingerprints {
+    pub(crate) fn new(current: Fingerprint, older: impl IntoIterator<Item = Fingerprint>) -> Self {
+        let mut older: Vec<_> = older.into_iter().filter(|older| *older != current).collect();
+        older.dedup();
+        Self { current, older }
     }
 }

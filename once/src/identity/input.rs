@@ -5,7 +5,8 @@ use std::fmt::{Display, Write};
 use serde::Serialize;
 
 use super::value::Inputs;
-use crate::{Error, Fingerprint};
+use super::{Compare, Fingerprints};
+use crate::Error;
 
 /// A key or a scope as text, or nothing if its `Display` failed.
 #[derive(Debug, Clone)]
@@ -54,18 +55,33 @@ impl<T: Serialize + ?Sized> Argument for T {
 }
 
 /// The fingerprint of a call, one argument at a time.
-#[derive(Debug, Default)]
-pub struct Arguments(Inputs);
+#[derive(Debug)]
+pub struct Arguments {
+    bytes: Inputs,
+    content: Option<Box<Inputs>>,
+}
 
 impl Arguments {
+    /// Starts with no arguments.
+    pub fn new(compare: Compare) -> Self {
+        Self {
+            bytes: Inputs::new(Compare::Bytes),
+            content: (compare == Compare::Content).then(|| Box::new(Inputs::new(compare))),
+        }
+    }
+
     /// Adds an argument.
     pub fn and<T: Argument + ?Sized>(&mut self, argument: &T) -> &mut Self {
-        argument.add_to(&mut self.0);
+        argument.add_to(&mut self.bytes);
+        if let Some(content) = &mut self.content {
+            argument.add_to(content);
+        }
         self
     }
 
     /// The fingerprint.
-    pub fn finish(&mut self) -> Result<Fingerprint, Error> {
-        self.0.finish()
+    pub fn finish(&mut self) -> Result<Fingerprints, Error> {
+        let bytes = self.bytes.finish()?;
+        Ok(Fingerprints::new(self.content.as_mut().map_or(Ok(bytes), |content| content.finish())?, [bytes]))
     }
 }

@@ -9,6 +9,6 @@ pub(crate) mod input;
 mod value;
 
 pub(crate) use digest::Framed;
-pub use fingerprint::Fingerprint;
+pub use fingerprint::{Compare, Fingerprint, Fingerprints};
 pub(crate) use id::check_key_length;
 pub use id::{Namespace, ParseRecordIdError, RecordId};

@@ -1,22 +1,27 @@
 //! A serde serializer that feeds SHA-256, so that equal values hash alike.
 
 use std::fmt::Display;
+use std::sync::LazyLock;
 
 use serde::ser::{self, Serialize};
 
-use super::{Fingerprint, Framed};
+use super::{Compare, Fingerprint, Framed};
 use crate::Error;
 
 /// The fingerprint of several values in a row: a function's arguments.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Inputs {
-    hash: Hasher,
+    hasher: Hasher,
     failure: Option<Unserializable>,
 }
 
 impl Inputs {
+    pub(crate) fn new(compare: Compare) -> Self {
+        Self { hasher: Hasher::new(compare), failure: None }
+    }
+
     pub(crate) fn and<T: Serialize + ?Sized>(&mut self, value: &T) -> &mut Self {
-        if let Err(failure) = value.serialize(&mut self.hash) {
+        if let Err(failure) = value.serialize(&mut self.hasher) {
             self.failure = Some(failure);
         }
         self
@@ -24,7 +29,7 @@ impl Inputs {
 
     pub(crate) fn finish(&mut self) -> Result<Fingerprint, Error> {
         match self.failure.take() {
-            None => Ok(Fingerprint::from_bytes(self.hash.0.finish())),
+            None => Ok(Fingerprint::from_bytes(self.hasher.hash.finish())),
             Some(failure) => Err(Error::Fingerprint(failure.into())),
         }
     }
@@ -44,22 +49,34 @@ type Done = Result<(), Unserializable>;
 
 const END: u8 = b'.';
 
-#[derive(Debug, Default)]
-struct Hasher(Framed);
+#[derive(Debug)]
+struct Hasher {
+    hash: Framed,
+    compare: Compare,
+}
 
 impl Hasher {
+    fn new(compare: Compare) -> Self {
+        Self { hash: Framed::default(), compare }
+    }
+
+    fn open_struct(&mut self) -> Result<Struct<'_>, Unserializable> {
+        self.hash.tag(if self.compare == Compare::Content { b'c' } else { b'{' });
+        Ok(Struct { parent: self, fields: Vec::new() })
+    }
+
     fn tag(&mut self, tag: u8) -> Done {
-        self.0.tag(tag);
+        self.hash.tag(tag);
         Ok(())
     }
 
     fn text(&mut self, tag: u8, text: impl AsRef<[u8]>) -> Done {
-        self.0.tag(tag).field(text);
+        self.hash.tag(tag).field(text);
         Ok(())
     }
 
     fn open(&mut self, tag: u8) -> Result<&mut Self, Unserializable> {
-        self.0.tag(tag);
+        self.hash.tag(tag);
         Ok(self)
     }
 
@@ -67,8 +84,8 @@ impl Hasher {
     fn integer(&mut self, sign: u8, magnitude: u128) -> Done {
         match u8::try_from(magnitude) {
             // Byte vectors arrive one integer at a time.
-            Ok(byte) => self.0.fixed([sign, 1, byte]),
-            Err(_) => self.0.fixed([sign, 16]).fixed(magnitude.to_be_bytes()),
+            Ok(byte) => self.hash.fixed([sign, 1, byte]),
+            Err(_) => self.hash.fixed([sign, 16]).fixed(magnitude.to_be_bytes()),
         };
         Ok(())
     }
@@ -90,8 +107,8 @@ impl<'a> ser::Serializer for &'a mut Hasher {
     type SerializeTupleStruct = Self;
     type SerializeTupleVariant = Self;
     type SerializeMap = Map<'a>;
-    type SerializeStruct = Self;
-    type SerializeStructVariant = Self;
+    type SerializeStruct = Struct<'a>;
+    type SerializeStructVariant = Struct<'a>;
 
     widen! {
         serialize_i8(i8) => serialize_i128,
@@ -120,7 +137,7 @@ impl<'a> ser::Serializer for &'a mut Hasher {
     fn serialize_f64(self, value: f64) -> Done {
         // Adding zero turns -0.0 into 0.0, which it equals. NaN has many bit patterns.
         let bits = if value.is_nan() { u64::MAX } else { (value + 0.0).to_bits() };
-        self.0.tag(b'f').fixed(bits.to_be_bytes());
+        self.hash.tag(b'f').fixed(bits.to_be_bytes());
         Ok(())
     }
 
@@ -196,11 +213,11 @@ impl<'a> ser::Serializer for &'a mut Hasher {
     }
 
     fn serialize_map(self, _: Option<usize>) -> Result<Map<'a>, Unserializable> {
-        Ok(Map { parent: self, entry: Hasher::default(), entries: Vec::new() })
+        Ok(Map { entry: Hasher::new(self.compare), parent: self, entries: Vec::new() })
     }
 
-    fn serialize_struct(self, _: &'static str, _: usize) -> Result<Self, Unserializable> {
-        self.open(b'{')
+    fn serialize_struct(self, _: &'static str, _: usize) -> Result<Struct<'a>, Unserializable> {
+        self.open_struct()
     }
 
     fn serialize_struct_variant(
@@ -209,20 +226,19 @@ impl<'a> ser::Serializer for &'a mut Hasher {
         _: u32,
         variant: &'static str,
         _: usize,
-    ) -> Result<Self, Unserializable> {
+    ) -> Result<Struct<'a>, Unserializable> {
         self.text(b'v', variant)?;
-        self.open(b'{')
+        self.open_struct()
     }
 }
 
-macro_rules! compound {
-    ($($kind:ident::$method:ident($($name:ident)?),)*) => {$(
+macro_rules! sequences {
+    ($($kind:ident::$method:ident,)*) => {$(
         impl ser::$kind for &mut Hasher {
             type Ok = ();
             type Error = Unserializable;
 
-            fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Done {
-                $(self.text(b's', $name)?;)?
+            fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
                 value.serialize(&mut **self)
             }
 
@@ -233,14 +249,49 @@ macro_rules! compound {
     )*};
 }
 
-compound! {
-    SerializeSeq::serialize_element(),
-    SerializeTuple::serialize_element(),
-    SerializeTupleStruct::serialize_field(),
-    SerializeTupleVariant::serialize_field(),
-    SerializeStruct::serialize_field(name),
-    SerializeStructVariant::serialize_field(name),
+sequences! {
+    SerializeSeq::serialize_element,
+    SerializeTuple::serialize_element,
+    SerializeTupleStruct::serialize_field,
+    SerializeTupleVariant::serialize_field,
 }
+
+/// Under [`Compare::Content`], hashes each field alone and sorts those that are not `None` by name.
+struct Struct<'a> {
+    parent: &'a mut Hasher,
+    fields: Vec<(&'static str, [u8; 32])>,
+}
+
+macro_rules! structs {
+    ($($kind:ident),*) => {$(
+        impl ser::$kind for Struct<'_> {
+            type Ok = ();
+            type Error = Unserializable;
+
+            fn serialize_field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Done {
+                static NONE: LazyLock<[u8; 32]> = LazyLock::new(|| Framed::default().tag(b'N').finish());
+                if self.parent.compare == Compare::Bytes {
+                    self.parent.text(b's', name)?;
+                    return value.serialize(&mut *self.parent);
+                }
+                let mut field = Hasher::new(Compare::Content);
+                value.serialize(&mut field)?;
+                self.fields.extend(Some((name, field.hash.finish())).filter(|(_, digest)| *digest != *NONE));
+                Ok(())
+            }
+
+            fn end(mut self) -> Done {
+                self.fields.sort_by_key(|(name, _)| *name);
+                for (name, digest) in self.fields {
+                    self.parent.hash.tag(b's').field(name).fixed(digest);
+                }
+                self.parent.tag(END)
+            }
+        }
+    )*};
+}
+
+structs!(SerializeStruct, SerializeStructVariant);
 
 /// Hashes each entry alone and sorts the digests, so that iteration order does not count.
 struct Map<'a> {
@@ -259,7 +310,7 @@ impl ser::SerializeMap for Map<'_> {
 
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
         value.serialize(&mut self.entry)?;
-        self.entries.push(self.entry.0.finish());
+        self.entries.push(self.entry.hash.finish());
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use super::{Once, Shared, current};
 use crate::engine::{Config, Engine};
 use crate::observe::Observer;
 use crate::store::Store;
-use crate::{ConfigError, OnInterrupt};
+use crate::{Compare, ConfigError, OnInterrupt};
 
 /// Builds a [`Once`]. Its settings are the defaults, which an attribute can override for its item.
 ///
@@ -62,6 +62,12 @@ impl OnceBuilder {
     /// What becomes of a key whose work crashed, panicked or was cancelled; a retry runs by default.
     pub fn on_interrupt(mut self, on_interrupt: OnInterrupt) -> Self {
         self.config.terms.on_interrupt = on_interrupt;
+        self
+    }
+
+    /// How a retry is compared with the first call; byte for byte by default.
+    pub fn compare(mut self, compare: Compare) -> Self {
+        self.config.terms.compare = compare;
         self
     }
 

@@ -250,6 +250,7 @@ fn a_bad_setting_is_refused_by_name() {
         (Once::builder().header("two words"), "header"),
         (Once::builder().replayed_header(""), "replayed_header"),
         (Once::builder().credential_headers(["a:b"]), "credential_headers"),
+        (Once::builder().credential_cookies(["a=b"]), "credential_cookies"),
         (Once::builder().store(MemoryStore::builder().max_bytes(1).build()), "max_bytes"),
     ];
     for (builder, setting) in cases {
