@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 const ADDRESS: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 7));
+pub(crate) const READY: Host = Host::Ready { id: 1, ip: ADDRESS };
 
 /// What a retry gets after a call that returned `value`. `None` is `Error::Codec`.
 async fn replay<T: Clone + Debug>(codec: impl Codec<T>, value: T) -> Option<T> {
@@ -31,7 +32,7 @@ async fn round_trips<T: Clone + Debug + PartialEq + Serialize + DeserializeOwned
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
-enum Host {
+pub(crate) enum Host {
     Ready { id: u32, ip: IpAddr },
     Pending { id: u32 },
 }
@@ -59,7 +60,7 @@ async fn addresses_round_trip_in_any_enum() {
     enum Adjacent {
         Bound(IpAddr),
     }
-    round_trips(Host::Ready { id: 1, ip: ADDRESS }).await;
+    round_trips(READY).await;
     round_trips(Host::Pending { id: 1 }).await;
     round_trips((ADDRESS, vec![Host::Ready { id: 1, ip: "::1".parse().unwrap() }])).await;
     round_trips(Internal::Bound { to: (ADDRESS, 80).into() }).await;

@@ -1,4 +1,6 @@
-//! Format version 1. A release must read what an earlier one stored, so these files never change.
+//! The stored format. A release must read what an earlier one stored, so the golden files never change.
+//!
+//! The `reads` tests hold for ever. The `writes` tests say what this build stores, and a new format may replace them.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -6,16 +8,18 @@ use std::path::Path;
 
 use axum::http::StatusCode;
 use axum::{Extension, Json, Router, routing};
+use once::codec::{Codec, MessagePack};
 use once::store::{Claim, Entry, MemoryStore, MySqlStore, Owner, PostgresStore, RedisStore, SqliteStore, State, Store};
-use once::{Fingerprint, Namespace, Once, RecordId, idempotent};
+use once::{Compare, Fingerprint, IdempotencyLayer, Namespace, Once, OnceBuilder, RecordId, idempotent};
 use once_tests::{Call, Kind, Opened, Server, Sql, on_stores, post, with_store};
 use serde::Serialize;
 
 use crate::HOUR;
+use crate::codecs::{Host, READY};
 use crate::functions::PayError;
 
 fn read(name: &str) -> String {
-    std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/v1").join(name)).unwrap_or_default()
+    std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)).unwrap()
 }
 
 #[track_caller]
@@ -32,7 +36,7 @@ fn ids_and_derived_keys() {
             writeln!(text, "{id} {} {namespace:?} {scope:?}", id.derived_key("bank")).unwrap();
         }
     }
-    assert_golden("ids.txt", &text);
+    assert_golden("v1/ids.txt", &text);
 }
 
 #[test]
@@ -68,7 +72,7 @@ fn value_fingerprints() {
         "variants": [Shape::Unit, Shape::Newtype(1), Shape::Tuple(1, 2), Shape::Struct { side: 1 }],
         "readable": std::net::Ipv4Addr::LOCALHOST,
     };
-    assert_golden("values.txt", &text);
+    assert_golden("v1/values.txt", &text);
 }
 
 #[idempotent(max_response = "16B")]
@@ -119,43 +123,110 @@ async fn calls(once: &Once) -> Vec<(RecordId, String)> {
     answers
 }
 
-#[tokio::test]
-async fn records_are_written_as_pinned_and_pinned_records_replay() {
-    let writer = Once::builder().build().unwrap();
-    let mut text = String::new();
-    for (id, _) in calls(&writer).await {
-        let Some(Entry { fingerprint, state: State::Completed(record), .. }) = writer.inspect(id).await.unwrap() else {
+async fn layer_calls(once: &Once) -> Vec<(RecordId, String)> {
+    let created = async || (StatusCode::CREATED, [("location", "/orders/1")], Json([1]));
+    let app = Router::new().route("/", routing::post(created)).layer(IdempotencyLayer::new(once.clone()));
+    let call = post("/?dry=1").key("layer").header("authorization", "Bearer t").body("body");
+    vec![(RecordId::new(Namespace::Layer, None, "layer"), format!("{:?}", call.to(&app).await))]
+}
+
+/// Calls that version 2 stores in another way than version 1 did.
+async fn changed_calls(once: &Once) -> Vec<(RecordId, String)> {
+    let app = Router::new().route("/", routing::post(async || "ok")).layer(IdempotencyLayer::new(once.clone()));
+    let form = post("/").header("content-type", "application/x-www-form-urlencoded").body("b=1&a=%32");
+    let requests = [
+        ("cookies", post("/").header("cookie", "AWSALB=1; session=a")),
+        ("json", post("/?b=1&a=2").json(r#"{"b": [1.0, null], "a": "\u00e9"}"#)),
+        ("form", form),
+    ];
+    let mut answers = Vec::new();
+    for (key, call) in requests {
+        answers.push((RecordId::new(Namespace::Layer, None, key), format!("{:?}", call.key(key).to(&app).await)));
+    }
+    #[derive(Serialize)]
+    struct Order {
+        note: Option<u8>,
+        id: u8,
+    }
+    let operation = once.operation("op");
+    let result = operation.execute("struct", &Order { note: None, id: 1 }, async || Ok::<_, once::Error>(1)).await;
+    answers.push((RecordId::new(Namespace::Function("op"), None, "struct"), format!("{result:?}")));
+    answers
+}
+
+/// The entries that `calls` leave, a line each.
+async fn written(builder: OnceBuilder, calls: impl AsyncFn(&Once) -> Vec<(RecordId, String)>) -> String {
+    let (once, mut text) = (builder.build().unwrap(), String::new());
+    for (id, _) in calls(&once).await {
+        let Some(Entry { fingerprint, state: State::Completed(record), .. }) = once.inspect(id).await.unwrap() else {
             panic!("{id}")
         };
         writeln!(text, "{id} {fingerprint} {}", hex::encode(record)).unwrap();
     }
-    assert_golden("records.txt", &text);
+    text
+}
 
+/// Loads a golden file into a store, and checks that `calls` replay from it without running.
+async fn assert_reads(
+    name: &str,
+    builder: OnceBuilder,
+    replays: usize,
+    calls: impl AsyncFn(&Once) -> Vec<(RecordId, String)>,
+) {
     let store = MemoryStore::new();
-    for line in read("records.txt").lines() {
+    for line in read(name).lines() {
         let [id, fingerprint, record] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        let claim = Claim::new(
-            id.parse().unwrap(),
-            Fingerprint::from_bytes(hex::FromHex::from_hex(fingerprint).unwrap()),
-            HOUR,
-            HOUR,
-        );
+        let fingerprint = Fingerprint::from_bytes(hex::FromHex::from_hex(fingerprint).unwrap());
+        let claim = Claim::new(id.parse().unwrap(), fingerprint, HOUR, HOUR);
         store.claim(&claim).await.and(store.complete(&claim, &hex::decode(record).unwrap()).await).unwrap();
     }
-    let events = once_tests::Events::default();
-    let reader = Once::builder().store(store).observer(events.clone()).build().unwrap();
-    assert_eq!(calls(&reader).await, calls(&writer).await);
-    assert_eq!((events.count("acquired"), events.count("replayed")), (0, 6));
+    let (events, fresh) = (once_tests::Events::default(), Once::builder().build().unwrap());
+    let reader = builder.store(store).observer(events.clone()).build().unwrap();
+    calls(&fresh).await;
+    assert_eq!(calls(&reader).await, calls(&fresh).await, "{name}");
+    assert_eq!((events.count("acquired"), events.count("replayed")), (0, replays), "{name}");
+}
+
+fn by_content() -> OnceBuilder {
+    Once::builder().compare(Compare::Content)
+}
+
+#[tokio::test]
+async fn reads_version_1() {
+    for builder in [Once::builder, by_content] {
+        assert_reads("v1/records.txt", builder(), 6, calls).await;
+        assert_reads("v1/layer.txt", builder(), 1, layer_calls).await;
+        assert_reads("v1/changed.txt", builder(), 4, changed_calls).await;
+    }
+}
+
+#[tokio::test]
+async fn writes_version_1_by_default() {
+    assert_golden("v1/records.txt", &written(Once::builder(), calls).await);
+    assert_golden("v1/layer.txt", &written(Once::builder(), layer_calls).await);
+}
+
+#[tokio::test]
+async fn reads_version_2() {
+    assert_reads("v2/changed.txt", by_content(), 4, changed_calls).await;
+    let stored = hex::decode(read("v2/readable.txt").trim()).unwrap();
+    assert_eq!(Codec::<Host>::decode(&MessagePack, &stored).unwrap(), READY);
+}
+
+#[tokio::test]
+async fn writes_version_2_where_it_must() {
+    assert_golden("v2/changed.txt", &written(by_content(), changed_calls).await);
+    assert_golden("v2/readable.txt", &(hex::encode(MessagePack.encode(&READY).unwrap()) + "\n"));
 }
 
 #[tokio::test]
 async fn schemas() {
     assert_golden(
-        "postgres.sql",
+        "v1/postgres.sql",
         &PostgresStore::new(sqlx::Pool::connect_lazy("postgres://127.0.0.1").unwrap()).schema(),
     );
-    assert_golden("mysql.sql", &MySqlStore::new(sqlx::Pool::connect_lazy("mysql://127.0.0.1").unwrap()).schema());
-    assert_golden("sqlite.sql", &SqliteStore::new(sqlx::Pool::connect_lazy("sqlite::memory:").unwrap()).schema());
+    assert_golden("v1/mysql.sql", &MySqlStore::new(sqlx::Pool::connect_lazy("mysql://127.0.0.1").unwrap()).schema());
+    assert_golden("v1/sqlite.sql", &SqliteStore::new(sqlx::Pool::connect_lazy("sqlite::memory:").unwrap()).schema());
 }
 
 fn fixed_claim() -> Claim {
@@ -176,13 +247,13 @@ async fn redis_values(kind: Kind) {
     store.claim(&claim).await.unwrap();
     let running = value().await;
     store.complete(&claim, b"record").await.unwrap();
-    assert_golden("redis.txt", &format!("{key}\n{running}\n{}\n", value().await));
+    assert_golden("v1/redis.txt", &format!("{key}\n{running}\n{}\n", value().await));
 }
 
 async fn rows_count_milliseconds_since_1970(kind: Kind) {
     let (server, claim) = (Server::start(kind).await, fixed_claim());
     let sql = Sql::connect(&server.url()).await;
-    sql.run(&read(&format!("{kind:?}.sql").to_lowercase())).await;
+    sql.run(&read(&format!("v1/{kind:?}.sql").to_lowercase())).await;
     let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
     let before = now();
     with_store!(Opened::unmigrated(&server.url(), 1).await, |store| store.claim(&claim).await.unwrap());
