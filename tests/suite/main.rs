@@ -10,6 +10,7 @@ mod memory_store;
 mod model;
 mod openapi;
 mod pair;
+mod release;
 mod stores;
 mod telemetry;
 mod transactions;
