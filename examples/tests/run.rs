@@ -105,3 +105,29 @@ async fn cluster_and_ledger_on_servers() {
     cluster(Kind::Postgres).await;
     ledger(Some(&Server::start(Kind::Postgres).await.url())).await;
 }
+
+#[test]
+fn hello_is_the_readmes_first_example() {
+    let (_, program) = include_str!("../src/bin/hello.rs").split_once("\n\n").unwrap();
+    assert_eq!(include_str!("../../README.md").split("```").nth(1).unwrap(), format!("rust,no_run\n{program}"));
+}
+
+#[test]
+#[ignore = "needs curl, Node and Stripe's SDK: run scripts/test-all"]
+fn hello_charges_once_replays_and_refuses_a_reused_key_for_real_clients() {
+    let (_server, address) = start(env!("CARGO_BIN_EXE_hello"), Some("127.0.0.1:0"), ".".as_ref());
+    let run = |program, arguments: String| {
+        let output = Command::new(program).args(arguments.split(' ')).env("no_proxy", "127.0.0.1").output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let curl =
+        |amount| run("curl", format!("-s http://{address}/v1/charges -H Idempotency-Key:one -d amount={amount}"));
+    let first = curl(100);
+    assert!(
+        first.contains(r#""amount":"100""#) && curl(100) == first && curl(999).contains("idempotency_key_conflict")
+    );
+
+    let output = run("node", format!("../tests/clients/reuse.cjs {}", address.port()));
+    let [first, retry, reused] = output.lines().collect::<Vec<_>>()[..] else { panic!("{output}") };
+    assert_eq!((first.len(), retry, reused), (36, first, "threw 422 idempotency_key_conflict"));
+}

@@ -39,5 +39,7 @@ curl -N -X POST URL/events -H 'Idempotency-Key: two'   # both run
 async fn main() -> anyhow::Result<()> {
     let once = Once::builder().build()?;
     let routes = Router::new().route("/exports", post(export)).route("/events", post(events));
-    once_examples::serve(routes.layer(IdempotencyLayer::new(once.clone())), &once, HINT).await
+    // The layer cannot see attributes, so it is told which route has one.
+    let layer = IdempotencyLayer::new(once.clone()).except("/events");
+    once_examples::serve(routes.layer(layer), &once, HINT).await
 }
