@@ -1,6 +1,7 @@
 //! The benchmarks. Each checks how often its handler ran, and prints a Markdown table.
 
 mod arms;
+mod compare;
 mod footprint;
 mod in_process;
 mod over_http;
@@ -26,6 +27,8 @@ enum Benchmark {
     Memory,
     /// Time and memory for bodies of 1 to 10 MiB
     Bodies,
+    /// What `compare = "content"` costs, for 1 KiB and 1 MiB of JSON
+    Compare,
     /// The memory store, under wrk
     Http,
     /// The Redis store, under wrk
@@ -44,13 +47,14 @@ enum Benchmark {
 
 fn main() {
     use Benchmark::*;
-    let all = || vec![Soak, Requests, Scale, Memory, Bodies, Http, Redis, Postgres];
+    let all = || vec![Soak, Requests, Scale, Memory, Bodies, Compare, Http, Redis, Postgres];
     for benchmark in Arguments::parse().benchmark.map_or_else(all, |one| vec![one]) {
         match benchmark {
             Requests => in_process::requests(),
             Scale => in_process::scale(),
             Memory => footprint::per_key(),
             Bodies => footprint::bodies(),
+            Compare => one_thread().block_on(compare::replays()),
             Soak => one_thread().block_on(footprint::soak()),
             Http => one_thread().block_on(over_http::memory()),
             Redis => one_thread().block_on(over_http::redis()),
