@@ -33,3 +33,10 @@ fn every_link_leads_to_a_file_and_a_heading() {
         }
     }
 }
+
+#[test]
+fn no_example_keeps_its_records_in_an_in_memory_sqlite_database() {
+    for page in PAGES {
+        assert!(!fs::read_to_string(root().join(page)).unwrap().contains("\"sqlite::memory:"), "{page}");
+    }
+}

@@ -17,6 +17,7 @@ pages! {
     contributing: "CONTRIBUTING.md",
     architecture: "docs/architecture.md",
     clients: "docs/clients.md",
+    comparing: "docs/comparing.md",
     format: "docs/format.md",
     functions: "docs/functions.md",
     guarantees: "docs/guarantees.md",

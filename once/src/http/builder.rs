@@ -123,7 +123,8 @@ impl OnceBuilder {
     }
 
     /// How long a handler goes on after its client has left; 10 minutes by default.
-    /// It is then cancelled, as an interruption.
+    /// It is then cancelled, as an interruption. A streamed response that its client does not read
+    /// for this long is recorded as not replayable.
     pub fn detached_limit(mut self, limit: Duration) -> Self {
         self.http.detached_limit = limit;
         self

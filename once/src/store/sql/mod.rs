@@ -45,11 +45,11 @@ pub type PostgresStore = SqlStore<sqlx::Postgres>;
 
 /// Keeps records in SQLite.
 ///
-/// ```
+/// ```no_run
 /// use once::{Once, store::SqliteStore};
 ///
 /// # #[tokio::main] async fn main() -> Result<(), once::BoxError> {
-/// let store = SqliteStore::new(sqlx::SqlitePool::connect("sqlite::memory:").await?);
+/// let store = SqliteStore::new(sqlx::SqlitePool::connect("sqlite://shop.db?mode=rwc").await?);
 /// store.migrate().await?;
 /// Once::builder().store(store).build()?.install()?;
 /// # Ok(()) }
