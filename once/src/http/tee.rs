@@ -24,12 +24,13 @@ use crate::engine::{Lease, Verdict};
 use crate::{Once, record};
 
 type Next = Option<Result<Frame<Bytes>, axum::Error>>;
+type SharedCopy = Arc<Mutex<Option<(Box<Copy>, Pending)>>>;
 
 /// Reads its source only when it is read itself, so the client's pace reaches the handler.
 pub(super) struct Tee {
     source: Body,
     /// Shared with the task that ends the copy if the client stops reading.
-    copying: Arc<Mutex<Option<(Box<Copy>, Pending)>>>,
+    copying: SharedCopy,
     /// The frame that ended the copy waits for the record, so a client that saw it gets a replay.
     recording: Option<(BoxFuture<'static, ()>, Next)>,
     _idle_timer: Option<AbortOnDropHandle<()>>,
@@ -95,7 +96,7 @@ impl Tee {
 }
 
 /// A client that stays connected and reads nothing would keep its key in progress for ever.
-async fn end_when_unread(copying: Arc<Mutex<Option<(Box<Copy>, Pending)>>>, limit: Duration) {
+async fn end_when_unread(copying: SharedCopy, limit: Duration) {
     let mut pause = limit;
     let (copy, _pending) = loop {
         tokio::time::sleep(pause).await;

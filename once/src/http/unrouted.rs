@@ -22,10 +22,10 @@ impl Unrouted {
     /// handler, only a 404 like axum's own is: one with no body.
     pub(super) fn found_no_route(self, response: &Response) -> impl Future<Output = bool> + use<> {
         let (is_404, is_empty) = (response.status() == StatusCode::NOT_FOUND, response.body().is_end_stream());
-        async move { is_404 && (is_empty || self.is_in_a_fallback().await) }
+        async move { is_404 && (is_empty || self.went_to_a_fallback().await) }
     }
 
-    async fn is_in_a_fallback(self) -> bool {
+    async fn went_to_a_fallback(self) -> bool {
         // axum keeps the prefix of a `nest_service` private, but puts it before the next router's pattern.
         static NEXT_ROUTER: LazyLock<Router> = LazyLock::new(|| {
             let has_prefix =
