@@ -40,22 +40,21 @@
 
 mod engine;
 mod error;
+mod format;
 mod function;
 #[cfg(feature = "axum")]
 pub mod http;
-mod identity;
 mod instance;
 pub mod observe;
 #[cfg(any(feature = "utoipa", feature = "aide"))]
 pub mod openapi;
-mod record;
 pub mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod transaction;
 
 #[doc(hidden)]
-#[path = "private.rs"]
+#[path = "private/mod.rs"]
 pub mod __private;
 
 /// Runs an axum handler or an async function once per key, and gives retries the first result.
@@ -86,11 +85,11 @@ pub use once_macros::no_idempotency;
 
 pub use self::engine::Isolation;
 pub use self::error::{BoxError, ConfigError, Error};
+pub use self::format::{Compare, Fingerprint, Namespace, ParseRecordIdError, RecordId};
 pub use self::function::{Execution, Operation, codec};
 #[cfg(feature = "axum")]
 #[doc(inline)]
 pub use self::http::layer::IdempotencyLayer;
-pub use self::identity::{Compare, Fingerprint, Namespace, ParseRecordIdError, RecordId};
 pub use self::instance::{Once, OnceBuilder, Sweeper, derived_key};
 pub use self::store::claim::OnInterrupt;
 pub use self::transaction::TransactionConnection;

@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::{Admission, Backend, Bid, Engine, Terms, Ticket, Verdict};
+use crate::format::record;
 use crate::observe::Incident;
 use crate::store::{Claim, ClaimOutcome, MemoryStore, Owner};
-use crate::{Error, OnInterrupt, record};
+use crate::{Error, OnInterrupt};
 
 /// The last write that a claim needs.
 #[derive(Debug)]
-pub(super) enum Ending {
+pub(crate) enum Ending {
     Complete(Vec<u8>),
     Release,
     /// Let the lease lapse now, so that retries learn at once that the outcome is unknown.

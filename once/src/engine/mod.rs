@@ -1,11 +1,9 @@
 //! Claim, run, renew, and record or release: written once, for every front end and store.
 
-mod erased;
+mod backend;
 mod lease;
 mod monitor;
-mod remote;
-mod renewal;
-mod terms;
+mod settings;
 mod ticket;
 mod waiters;
 
@@ -16,14 +14,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::erased::ErasedStore;
+pub(crate) use self::backend::erased::ErasedStore;
+use self::backend::remote::Remote;
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+pub(crate) use self::backend::remote::background_runtime;
 pub use self::lease::Lease;
 pub(crate) use self::monitor::{Monitor, Tally};
-use self::remote::Remote;
-#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
-pub(crate) use self::remote::background_runtime;
-pub use self::terms::{Isolation, Options, checked};
-pub(crate) use self::terms::{Terms, check_duration};
+pub use self::settings::{Isolation, Options, checked};
+pub(crate) use self::settings::{Terms, check_duration};
 pub(crate) use self::ticket::{Admission, Bid, Ticket, Verdict};
 use self::waiters::Waiters;
 use crate::observe::{Event, Outcome};

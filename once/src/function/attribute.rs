@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use super::call::{Prepared, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors};
 use crate::engine::{Options, Ticket};
-use crate::identity::Fingerprints;
-use crate::identity::input::Text;
+use crate::format::Fingerprints;
+use crate::format::input::Text;
 use crate::{Compare, ConfigError, Error, Once};
 
 /// One annotated function.

@@ -4,11 +4,11 @@ use bytes::Bytes;
 
 use super::codec::{Codec, ErrorPolicy};
 use crate::engine::{Admission, Bid, Options, Tally, Ticket, Verdict};
-use crate::identity::input::Text;
-use crate::identity::{Fingerprints, check_key_length};
+use crate::format::input::Text;
+use crate::format::record::{self, Kind};
+use crate::format::{Fingerprints, check_key_length};
 use crate::instance::Context;
 use crate::observe::Outcome;
-use crate::record::{self, Kind};
 use crate::{BoxError, Error, Namespace, Once, RecordId};
 
 /// A call's result, and whether it was a replay. Returned by [`Operation::attempt`](crate::Operation::attempt).

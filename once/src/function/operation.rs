@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::call::{Execution, Prepared, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors, MessagePack, ReleaseErrors};
 use crate::engine::{Lease, Options, Ticket};
-use crate::identity::input::{Arguments, Text, text};
+use crate::format::input::{Arguments, Text, text};
 use crate::{Compare, ConfigError, Error, Isolation, OnInterrupt, Once, TransactionConnection};
 
 /// A namespace of keys, with its options. Made by [`Once::operation`].

@@ -7,7 +7,8 @@ use axum::http::request::Parts;
 use axum::http::{HeaderName, Method};
 use axum::response::{IntoResponse, Response};
 
-use super::{OnOversize, Rejection};
+use super::OnOversize;
+use super::Rejection;
 use crate::{ConfigError, OnceBuilder};
 
 /// Settings for handlers and the layer.

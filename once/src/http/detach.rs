@@ -10,23 +10,23 @@ use tokio::runtime::Handle;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, Span};
 
-use super::handover::Handover;
+use super::layer::handover::Handover;
 use crate::Once;
 
 /// Work that has had to wait, and so may be left behind.
-pub(super) struct Pending {
+pub(crate) struct Pending {
     span: Span,
     /// Taken while the client is still there: a server can stop just before it drops a handler.
     drain_token: TaskTrackerToken,
 }
 
 impl Pending {
-    pub(super) fn new(once: &Once) -> Self {
+    pub(crate) fn new(once: &Once) -> Self {
         Self { span: Span::current(), drain_token: once.engine().tasks.token() }
     }
 
     /// Runs `work` for at most `detached_limit`. Without a runtime it is dropped, as an interruption.
-    pub(super) fn detach(self, once: &Once, work: impl Future + Send + 'static) {
+    pub(crate) fn detach(self, once: &Once, work: impl Future + Send + 'static) {
         let Ok(runtime) = Handle::try_current() else { return };
         let limit = once.http().detached_limit;
         let task = async move {
@@ -39,7 +39,7 @@ impl Pending {
     }
 }
 
-pub(super) struct Detachable<'a, F: Future + Send + 'static> {
+pub(crate) struct Detachable<'a, F: Future + Send + 'static> {
     work: Option<Pin<Box<F>>>,
     pending: Option<Pending>,
     once: &'a Once,
@@ -48,7 +48,7 @@ pub(super) struct Detachable<'a, F: Future + Send + 'static> {
 }
 
 impl<'a, F: Future + Send + 'static> Detachable<'a, F> {
-    pub(super) fn new(once: &'a Once, handover: Option<&'a Handover>, work: Pin<Box<F>>) -> Self {
+    pub(crate) fn new(once: &'a Once, handover: Option<&'a Handover>, work: Pin<Box<F>>) -> Self {
         Self { work: Some(work), pending: None, once, handover }
     }
 }

@@ -6,12 +6,15 @@ use axum::http::HeaderName;
 use axum::http::request::Parts;
 use axum::response::Response;
 
-use super::body::{Buffer, Cut, is_length_limit, known_length};
-use super::key::Key;
-use super::{Rejection, fingerprint, key, stored};
+use super::Rejection;
+use super::buffer::{Buffer, Cut, is_length_limit, known_length};
+use super::request::fingerprint;
+use super::request::key;
+use super::request::key::Key;
+use super::response::replay;
 use crate::engine::{Admission, Bid, Options, Terms};
-use crate::identity::Fingerprints;
-use crate::identity::input::Text;
+use crate::format::Fingerprints;
+use crate::format::input::Text;
 use crate::observe::Outcome;
 use crate::{Compare, Error, Namespace, Once, RecordId};
 
@@ -27,32 +30,32 @@ pub struct HandlerOptions {
 }
 
 /// A request, which is kept in a box because it would otherwise be copied at every step.
-pub(super) struct Kept {
-    pub(super) head: Parts,
-    pub(super) body: Body,
+pub(crate) struct Kept {
+    pub(crate) head: Parts,
+    pub(crate) body: Body,
 }
 
 impl Kept {
-    pub(super) fn new(request: Request) -> Box<Self> {
+    pub(crate) fn new(request: Request) -> Box<Self> {
         let (head, body) = request.into_parts();
         Box::new(Self { head, body })
     }
 
-    pub(super) fn into_request(self) -> Request {
+    pub(crate) fn into_request(self) -> Request {
         Request::from_parts(self.head, self.body)
     }
 }
 
 /// The settings in force for one request.
-pub(super) struct Guard<'a> {
-    pub(super) once: &'a Once,
-    pub(super) options: &'static HandlerOptions,
-    pub(super) store_if: Option<fn(&Response) -> bool>,
+pub(crate) struct Guard<'a> {
+    pub(crate) once: &'a Once,
+    pub(crate) options: &'static HandlerOptions,
+    pub(crate) store_if: Option<fn(&Response) -> bool>,
 }
 
 impl<'a> Guard<'a> {
     /// The builder's settings, with no overrides.
-    pub(super) fn plain(once: &'a Once) -> Self {
+    pub(crate) fn plain(once: &'a Once) -> Self {
         static NONE: HandlerOptions = HandlerOptions {
             common: Options::NONE,
             require_key: None,
@@ -63,12 +66,12 @@ impl<'a> Guard<'a> {
         Self { once, options: &NONE, store_if: None }
     }
 
-    pub(super) fn terms(&self) -> Terms {
+    pub(crate) fn terms(&self) -> Terms {
         self.once.engine().terms.with(&self.options.common)
     }
 
     /// The key to guard this request with, or `None` to let it pass.
-    pub(super) fn key(&self, head: &Parts) -> Result<Option<Key>, Rejection> {
+    pub(crate) fn key(&self, head: &Parts) -> Result<Option<Key>, Rejection> {
         let settings = self.once.http();
         if !settings.methods.contains(&head.method) {
             return Ok(None);
@@ -82,7 +85,7 @@ impl<'a> Guard<'a> {
 
     /// Reads what the request itself says of its identity, and leaves its body to be read again.
     /// `own` names the parts that a handler supplies.
-    pub(super) async fn draft(&self, key: Key, Kept { head, body }: &mut Kept, own: Own) -> Result<Draft, Rejection> {
+    pub(crate) async fn draft(&self, key: Key, Kept { head, body }: &mut Kept, own: Own) -> Result<Draft, Rejection> {
         let settings = self.once.http();
         let limit = self.options.max_body.unwrap_or(settings.max_body);
         if known_length(&head.headers, body).is_some_and(|length| length > limit as u64) {
@@ -105,13 +108,13 @@ impl<'a> Guard<'a> {
     }
 
     /// The ticket to run with, or the response to give instead.
-    pub(super) fn ticket_or_response<K>(
+    pub(crate) fn ticket_or_response<K>(
         &self,
         admission: Result<Admission<K>, Error>,
     ) -> Result<(K, Outcome), Response> {
         let replay = match admission {
             Ok(Admission::Run(ticket, outcome)) => return Ok((ticket, outcome)),
-            Ok(Admission::Replay(record)) => stored::replay(record, self.once.http()),
+            Ok(Admission::Replay(record)) => replay::replay(record, self.once.http()),
             Err(Error::Mismatch) if self.terms().compare == Compare::Bytes => Err(Rejection::bytes_differ()),
             Err(error) => Err(error.into()),
         };
@@ -124,7 +127,7 @@ impl<'a> Guard<'a> {
         })
     }
 
-    pub(super) fn reject(&self, rejection: impl Into<Rejection>) -> Response {
+    pub(crate) fn reject(&self, rejection: impl Into<Rejection>) -> Response {
         let rejection = rejection.into();
         self.once.engine().monitor.count(rejection.outcome());
         rejection.render(Some(self.once.http()))
@@ -148,14 +151,14 @@ pub struct Supplied {
 }
 
 /// A request's identity, before its handler's extractors have had their say.
-pub(super) struct Draft {
+pub(crate) struct Draft {
     key: Key,
     scope: Option<Text>,
     fingerprints: Fingerprints,
 }
 
 impl Draft {
-    pub(super) fn finish(self, namespace: Namespace<'_>, supplied: Supplied, terms: Terms) -> Result<Bid, Error> {
+    pub(crate) fn finish(self, namespace: Namespace<'_>, supplied: Supplied, terms: Terms) -> Result<Bid, Error> {
         let scope = supplied.scope.or(self.scope);
         let scope = scope.as_ref().map(Text::as_scope).transpose()?;
         let id_of = |key: &[u8]| RecordId::of_bytes(namespace, scope, key);

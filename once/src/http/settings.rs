@@ -8,7 +8,7 @@ use axum::http::request::Parts;
 use axum::response::Response;
 
 use super::Rejection;
-use super::credentials::Credentials;
+use super::request::credentials::Credentials;
 use crate::ConfigError;
 use crate::engine::check_duration;
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Once, Shared, current};
+use super::{Once, Shared, context};
 use crate::engine::{Config, Engine};
 use crate::observe::Observer;
 use crate::store::Store;
@@ -108,7 +108,7 @@ impl OnceBuilder {
             engine: Arc::new(Engine::new(self.config)?),
         }));
         if once.engine().store.is_shared() {
-            current::forbid_default();
+            context::forbid_default();
         }
         Ok(once)
     }

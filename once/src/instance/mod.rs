@@ -1,15 +1,15 @@
 //! [`Once`]: a store with its settings, and how a call finds one.
 
 mod builder;
-mod current;
+mod context;
 mod sweeper;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use self::builder::OnceBuilder;
-pub(crate) use self::current::Context;
-pub use self::current::derived_key;
+pub(crate) use self::context::Context;
+pub use self::context::derived_key;
 pub use self::sweeper::Sweeper;
 use crate::engine::Engine;
 use crate::store::Entry;

@@ -4,7 +4,7 @@ use aide::generate::GenContext;
 use aide::openapi::{Operation, Response};
 use aide::{OperationInput, OperationOutput};
 
-use crate::http::attribute::{Annotated, Early, Guarded, OptedOut, Reply};
+use crate::http::axum::{Annotated, Early, Guarded, OptedOut, Reply};
 
 type Responses = Vec<(Option<u16>, Response)>;
 

@@ -8,7 +8,7 @@ use utoipa::openapi::{Content, Object, ObjectBuilder, OpenApi, RefOr, Required, 
 use utoipa::{IntoParams, IntoResponses, Modify};
 
 use crate::Once;
-use crate::http::rejection::{PROBLEM_JSON, PROBLEMS, Problem};
+use crate::http::response::rejection::{PROBLEM_JSON, PROBLEMS, Problem};
 use crate::http::settings::Settings;
 
 /// Documents the `Idempotency-Key` header and the problem responses, under the default settings.

@@ -4,7 +4,6 @@
 //! `sqlite` and `mysql` each add a store that many processes can share.
 
 pub(crate) mod claim;
-mod error;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
@@ -14,7 +13,6 @@ pub(crate) mod sql;
 pub use bytes::Bytes;
 
 pub use self::claim::{Claim, ClaimOutcome, Entry, Owner, State};
-pub use self::error::StoreError;
 pub use self::memory::{Clock, ManualClock, MemoryStore, MemoryStoreBuilder};
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
@@ -27,6 +25,7 @@ pub use self::sql::SqlStore;
 #[cfg(feature = "sqlite")]
 pub use self::sql::SqliteStore;
 use crate::RecordId;
+pub use crate::error::StoreError;
 
 /// Keeps one [`Entry`] for each [`RecordId`].
 ///

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::identity::Framed;
+use crate::format::Framed;
 use crate::store::{Claim, ClaimOutcome, Owner, State, Store, StoreError};
 use crate::{Fingerprint, OnInterrupt, RecordId};
 

@@ -7,11 +7,12 @@ use sqlx_core::transaction::TransactionManager;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
+use crate::RecordId;
 use crate::engine::{Engine, Terms, background_runtime};
+use crate::format::record;
 use crate::store::sql::dialect::{Begun, Dialect, SAVEPOINT, trusted};
 use crate::store::sql::session::{Session, failure};
 use crate::store::{Claim, Owner, SqlStore, StoreError};
-use crate::{RecordId, record};
 
 type Manager<DB> = <DB as Database>::TransactionManager;
 

@@ -2,7 +2,7 @@
 
 pub(crate) mod dialect;
 mod heartbeat;
-mod leases;
+mod lease;
 #[cfg(feature = "mysql")]
 mod mysql;
 #[cfg(feature = "postgres")]

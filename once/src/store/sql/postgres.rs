@@ -9,7 +9,7 @@ use sqlx_core::transaction::TransactionManager;
 use super::dialect::{Begun, Dialect, Driver, SAVEPOINT, driver, level, trusted};
 use super::session::bytes;
 use super::statements::Statements;
-use crate::identity::Framed;
+use crate::format::Framed;
 use crate::{Isolation, RecordId};
 
 /// The advisory lock that migrations take turns at: "once" in ASCII.

@@ -6,6 +6,7 @@ mod digest;
 mod fingerprint;
 mod id;
 pub(crate) mod input;
+pub(crate) mod record;
 mod value;
 
 pub(crate) use digest::Framed;

@@ -8,7 +8,7 @@ use memchr::memmem;
 
 use super::content;
 use super::credentials::Credentials;
-use crate::identity::{Fingerprints, Framed};
+use crate::format::{Fingerprints, Framed};
 use crate::{Compare, Fingerprint};
 
 impl Fingerprint {
@@ -33,7 +33,7 @@ impl Fingerprint {
 }
 
 /// `credentials` is `None` for a request with a scope, and `body` for one whose handler replaces it.
-pub(super) fn of(
+pub(crate) fn of(
     head: &Parts,
     credentials: Option<&Credentials>,
     body: Option<&[u8]>,
@@ -58,7 +58,7 @@ pub(super) fn of(
 }
 
 /// Joins the fingerprint of a request without its body to that of the value which replaces it.
-pub(super) fn joined(request: Fingerprints, value: &Fingerprints) -> Fingerprints {
+pub(crate) fn joined(request: Fingerprints, value: &Fingerprints) -> Fingerprints {
     let join = |request: Fingerprint, value: Fingerprint| {
         Fingerprint::from_bytes(
             Framed::default().tag(b'J').fixed(*request.as_bytes()).fixed(*value.as_bytes()).finish(),

@@ -1,11 +1,11 @@
 //! What the attributes' output calls. Not public API: it may change in any release.
 
 pub use crate::engine::{Lease, Options, checked};
+pub use crate::format::Fingerprints;
+pub use crate::format::input::{Arguments, Text, text};
 pub use crate::function::attribute::{Site, call, error_filter};
 #[cfg(feature = "axum")]
-pub use crate::http::attribute::*;
-pub use crate::identity::Fingerprints;
-pub use crate::identity::input::{Arguments, Text, text};
+pub use crate::http::axum::*;
 
 /// Passes a handler through, or says which feature it needs.
 #[cfg(feature = "axum")]

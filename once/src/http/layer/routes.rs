@@ -23,14 +23,14 @@ const ANNOTATED: u8 = 1;
 const PLAIN: u8 = 2;
 
 #[derive(Debug, Default)]
-pub(super) struct Routes {
+pub(crate) struct Routes {
     by_pattern: RwLock<HashMap<Box<str>, Vec<Arc<Route>>, RandomState>>,
     warned: Mutex<HashSet<Box<str>>>,
 }
 
 impl Routes {
     /// The request's route. There is none in a fallback, above a `nest_service` or around a whole `Router`.
-    pub(super) fn find(&self, head: &Parts) -> Option<Arc<Route>> {
+    pub(crate) fn find(&self, head: &Parts) -> Option<Arc<Route>> {
         let pattern = head.extensions.get::<MatchedPath>()?;
         let search = |routes: &[Arc<Route>]| routes.iter().find(|route| route.serves(head, pattern)).cloned();
         if let Some(routes) = self.by_pattern.read().get(pattern.as_str()) {
@@ -48,7 +48,7 @@ impl Routes {
     }
 
     /// Warns, once for each route, that an annotated handler has this request.
-    pub(super) fn warn_of_annotated(&self, head: &Parts) {
+    pub(crate) fn warn_of_annotated(&self, head: &Parts) {
         let route = head.extensions.get::<MatchedPath>().map_or("the fallback", MatchedPath::as_str);
         let mut warned = self.warned.lock();
         if !warned.contains(route) {
@@ -64,7 +64,7 @@ impl Routes {
 
 /// One method on one route of one router.
 #[derive(Debug)]
-pub(super) struct Route {
+pub(crate) struct Route {
     method: Method,
     pattern: MatchedPath,
     nest: Option<NestedPath>,
@@ -105,16 +105,16 @@ impl Route {
             && self.path.as_ref().is_none_or(|path| **path == *head.uri.path())
     }
 
-    pub(super) fn is_annotated(&self) -> bool {
+    pub(crate) fn is_annotated(&self) -> bool {
         self.kind.load(Ordering::Acquire) == ANNOTATED
     }
 
-    pub(super) fn is_plain(&self) -> bool {
+    pub(crate) fn is_plain(&self) -> bool {
         self.kind.load(Ordering::Acquire) == PLAIN
     }
 
     /// Notes that a request reached an annotated handler, unless another router picked that handler.
-    pub(super) fn note_annotated(&self, head_at_handler: &Parts) {
+    pub(crate) fn note_annotated(&self, head_at_handler: &Parts) {
         if head_at_handler
             .extensions
             .get::<MatchedPath>()
@@ -127,7 +127,7 @@ impl Route {
     }
 
     /// Notes that a request succeeded without reaching an annotated handler. That is never forgotten.
-    pub(super) fn note_plain(&self) {
+    pub(crate) fn note_plain(&self) {
         if !self.is_plain() && self.kind.swap(PLAIN, Ordering::AcqRel) == ANNOTATED {
             tracing::error!(
                 route = self.pattern.as_str(),
@@ -138,7 +138,7 @@ impl Route {
     }
 
     /// Counts a request that may be the first to show what this route is.
-    pub(super) fn first_request(self: &Arc<Self>) -> Option<FirstRequest> {
+    pub(crate) fn first_request(self: &Arc<Self>) -> Option<FirstRequest> {
         (self.kind.load(Ordering::Acquire) == UNKNOWN).then(|| {
             self.first_requests.send_modify(|requests| requests.under_way += 1);
             FirstRequest(self.clone())
@@ -146,18 +146,18 @@ impl Route {
     }
 
     /// Waits, for at most `limit`, until no first request is about to show what this route is.
-    pub(super) async fn settled(&self, limit: Duration) {
+    pub(crate) async fn settled(&self, limit: Duration) {
         let mut requests = self.first_requests.subscribe();
         let settled = requests.wait_for(|requests| requests.one_has_arrived || requests.under_way == 0);
         let _ = tokio::time::timeout(limit, settled).await;
     }
 }
 
-pub(super) struct FirstRequest(Arc<Route>);
+pub(crate) struct FirstRequest(Arc<Route>);
 
 impl FirstRequest {
     /// The inner service has been polled. Unless middleware made it wait, the handler has the request.
-    pub(super) fn arrived(self) {
+    pub(crate) fn arrived(self) {
         self.0.first_requests.send_modify(|requests| requests.one_has_arrived = true);
     }
 }

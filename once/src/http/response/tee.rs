@@ -17,17 +17,18 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::body::Buffer;
-use super::detach::Pending;
-use super::stored;
+use super::replay;
+use crate::Once;
 use crate::engine::{Lease, Verdict};
-use crate::{Once, record};
+use crate::format::record;
+use crate::http::buffer::Buffer;
+use crate::http::detach::Pending;
 
 type Next = Option<Result<Frame<Bytes>, axum::Error>>;
 type SharedCopy = Arc<Mutex<Option<(Box<Copy>, Pending)>>>;
 
 /// Reads its source only when it is read itself, so the client's pace reaches the handler.
-pub(super) struct Tee {
+pub(crate) struct Tee {
     source: Body,
     /// Shared with the task that ends the copy if the client stops reading.
     copying: SharedCopy,
@@ -55,14 +56,14 @@ impl Copy {
             Some(Ok(frame)) => {
                 if let Some(data) = frame.data_ref() {
                     let copied = self.buffer.push(Frame::data(data.clone()), self.limit);
-                    return copied.err().map(|_| stored::too_large(self.status));
+                    return copied.err().map(|_| replay::too_large(self.status));
                 }
                 // Nothing follows trailers, and hyper does not ask.
                 self.buffer.trailers = frame.trailers_ref().cloned().map(Box::new);
             }
             None => {}
         }
-        Some(stored::encode(self.status, &self.headers, &self.buffer, self.once.http()))
+        Some(replay::encode(self.status, &self.headers, &self.buffer, self.once.http()))
     }
 
     /// Reads the rest for a client that has left, so that its retry gets all of it.
@@ -78,7 +79,7 @@ impl Copy {
 }
 
 impl Tee {
-    pub(super) fn new(
+    pub(crate) fn new(
         once: Once,
         lease: Lease,
         status: StatusCode,

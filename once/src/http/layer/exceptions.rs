@@ -6,7 +6,7 @@ use axum::extract::{MatchedPath, NestedPath, OriginalUri};
 use axum::http::request::Parts;
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct Exceptions(Vec<Exception>);
+pub(crate) struct Exceptions(Vec<Exception>);
 
 #[derive(Debug, Clone)]
 struct Exception {
@@ -15,11 +15,11 @@ struct Exception {
 }
 
 impl Exceptions {
-    pub(super) fn add(&mut self, path: String) {
+    pub(crate) fn add(&mut self, path: String) {
         self.0.push(Exception { path, warning: Arc::new(Once::new()) });
     }
 
-    pub(super) fn contain(&self, head: &Parts) -> bool {
+    pub(crate) fn contain(&self, head: &Parts) -> bool {
         if self.0.is_empty() {
             return false;
         }

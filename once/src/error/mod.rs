@@ -1,9 +1,11 @@
 //! Why a call did not run.
 
+mod store;
+
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+pub use self::store::StoreError;
 use crate::observe::Outcome;
-use crate::store::StoreError;
 
 /// Any error, boxed: what a [`Codec`](crate::codec::Codec) or a store's driver reports.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

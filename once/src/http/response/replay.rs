@@ -5,11 +5,11 @@ use axum::http::{StatusCode, response};
 use axum::response::Response;
 use bytes::{Buf, BufMut, Bytes};
 
-use super::Rejection;
-use super::body::{Buffer, with_trailers};
-use super::settings::Settings;
 use crate::Error;
-use crate::record::{self, Kind};
+use crate::format::record::{self, Kind};
+use crate::http::Rejection;
+use crate::http::buffer::{Buffer, with_trailers};
+use crate::http::settings::Settings;
 
 /// Room for the usual few headers, so that the record is allocated once.
 const HEAD_ESTIMATE: usize = 128;
@@ -21,7 +21,7 @@ const FIELD: u8 = 1;
 const JSON: u8 = 2;
 const APPLICATION_JSON: &str = "application/json";
 
-pub(super) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, settings: &Settings) -> Vec<u8> {
+pub(crate) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, settings: &Settings) -> Vec<u8> {
     if headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
         settings.compression_warning.call_once(|| {
             tracing::warn!(
@@ -41,12 +41,12 @@ pub(super) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, set
     })
 }
 
-pub(super) fn too_large(status: StatusCode) -> Vec<u8> {
+pub(crate) fn too_large(status: StatusCode) -> Vec<u8> {
     record::seal(Kind::ResponseTooLarge, 2, |out| out.put_u16(status.as_u16()))
 }
 
 /// The stored response, or why it cannot be sent.
-pub(super) fn replay(record: Bytes, settings: &Settings) -> Result<Response, Rejection> {
+pub(crate) fn replay(record: Bytes, settings: &Settings) -> Result<Response, Rejection> {
     let (kind, mut payload) = record::open(record)?;
     let replayed = match kind {
         Kind::Response => decode(payload, settings).map(Ok),

@@ -8,7 +8,7 @@ use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 
-use super::settings::Settings;
+use crate::http::settings::Settings;
 use crate::observe::Outcome;
 use crate::{Error, Once};
 
@@ -99,55 +99,55 @@ impl Rejection {
         Self { problem, detail: detail.into() }
     }
 
-    pub(super) fn missing_key(header: &HeaderName) -> Self {
+    pub(crate) fn missing_key(header: &HeaderName) -> Self {
         Self::new(
             MISSING_KEY,
             format!("Send a unique value, such as a UUID, in the `{header}` header, and repeat it on retries."),
         )
     }
 
-    pub(super) fn bytes_differ() -> Self {
+    pub(crate) fn bytes_differ() -> Self {
         Self::new(
             MISMATCH,
             format!("{KEY_REUSED} Requests are compared byte for byte, so order and white space count."),
         )
     }
 
-    pub(super) fn request_too_large(limit: usize) -> Self {
+    pub(crate) fn request_too_large(limit: usize) -> Self {
         Self::new(REQUEST_TOO_LARGE, format!("The request did not run. Send a body of at most {limit} bytes."))
     }
 
-    pub(super) fn request_cut_by_a_limit() -> Self {
+    pub(crate) fn request_cut_by_a_limit() -> Self {
         Self::new(REQUEST_TOO_LARGE, "The request did not run. Send a smaller body.")
     }
 
-    pub(super) fn request_unreadable() -> Self {
+    pub(crate) fn request_unreadable() -> Self {
         Self::new(REQUEST_UNREADABLE, "The body broke off, and the request did not run. Send it again.")
     }
 
-    pub(super) fn response_too_large(status: StatusCode) -> Self {
+    pub(crate) fn response_too_large(status: StatusCode) -> Self {
         let status = status.as_u16();
         let detail =
             format!("The request has run, with status {status}, but its response is too large to keep. {CHECK_FIRST}");
         Self::new(RESPONSE_TOO_LARGE, detail)
     }
 
-    pub(super) fn response_refused() -> Self {
+    pub(crate) fn response_refused() -> Self {
         Self::new(
             RESPONSE_TOO_LARGE,
             "The response is too large to keep, and was discarded. A retry runs the request again.",
         )
     }
 
-    pub(super) fn not_replayable() -> Self {
+    pub(crate) fn not_replayable() -> Self {
         Self::new(NOT_REPLAYABLE, format!("The request has run, but its response cannot be sent again. {CHECK_FIRST}"))
     }
 
-    pub(super) fn outcome(&self) -> Outcome {
+    pub(crate) fn outcome(&self) -> Outcome {
         self.problem.outcome
     }
 
-    pub(super) fn render(&self, settings: Option<&Settings>) -> Response {
+    pub(crate) fn render(&self, settings: Option<&Settings>) -> Response {
         let mut response = match settings.and_then(|settings| settings.on_rejection.as_ref()) {
             Some(render) => render(self),
             None => self.problem_json(),

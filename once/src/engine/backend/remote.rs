@@ -8,13 +8,14 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-use super::lease::Ending;
-use super::monitor::within;
-use super::renewal::Renewals;
-use super::{ErasedStore, Monitor};
+use super::renewals::Renewals;
+use crate::engine::lease::Ending;
+use crate::engine::monitor::within;
+use crate::engine::{ErasedStore, Monitor};
+use crate::format::record;
 use crate::observe::Incident;
 use crate::store::{Claim, ClaimOutcome, StoreError};
-use crate::{ConfigError, OnInterrupt, record};
+use crate::{ConfigError, OnInterrupt};
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
@@ -25,17 +26,17 @@ const LARGE_RECORD: usize = 64 << 10;
 /// Failed writes of a large record in a row, after a lease of trying and with the store answering.
 const HOPELESS: u32 = 3;
 
-pub(super) struct Remote {
-    pub(super) store: Arc<dyn ErasedStore>,
-    pub(super) monitor: Monitor,
-    pub(super) runtime: Handle,
-    pub(super) renewals: Renewals,
+pub(crate) struct Remote {
+    pub(crate) store: Arc<dyn ErasedStore>,
+    pub(crate) monitor: Monitor,
+    pub(crate) runtime: Handle,
+    pub(crate) renewals: Renewals,
     tasks: TaskTracker,
     doubtful_claims: Arc<Semaphore>,
 }
 
 impl Remote {
-    pub(super) fn new(
+    pub(crate) fn new(
         store: Arc<dyn ErasedStore>,
         monitor: Monitor,
         tasks: TaskTracker,
@@ -51,7 +52,7 @@ impl Remote {
     }
 
     /// Claims the key. A claim that is won is renewed until [`end`](Self::end).
-    pub(super) async fn claim(self: &Arc<Self>, claim: Claim) -> Result<ClaimOutcome, StoreError> {
+    pub(crate) async fn claim(self: &Arc<Self>, claim: Claim) -> Result<ClaimOutcome, StoreError> {
         let sent = Instant::now();
         let store = self.store.clone();
         // Work that runs in this instance is alive, even if its renewals are not getting through.
@@ -77,7 +78,7 @@ impl Remote {
     }
 
     /// Makes one try at a claim's last write.
-    pub(super) async fn end(&self, claim: &Claim, ending: &mut Ending, deadline: Duration) -> Result<(), StoreError> {
+    pub(crate) async fn end(&self, claim: &Claim, ending: &mut Ending, deadline: Duration) -> Result<(), StoreError> {
         match ending {
             Ending::Complete(record) => {
                 self.renewals.note_completing(claim);
@@ -102,7 +103,7 @@ impl Remote {
         Ok(())
     }
 
-    pub(super) fn end_in_background(
+    pub(crate) fn end_in_background(
         self: &Arc<Self>,
         claim: Claim,
         ending: Ending,
@@ -117,7 +118,7 @@ impl Remote {
     }
 
     /// Takes the key back if the store has lost it, as a restart can. Returns whether it is ours.
-    pub(super) async fn reclaim(&self, claim: &Claim) -> Result<bool, StoreError> {
+    pub(crate) async fn reclaim(&self, claim: &Claim) -> Result<bool, StoreError> {
         let outcome = self.monitor.call("claim", self.store.claim(&claim.without_takeover())).await?;
         Ok(outcome == ClaimOutcome::Acquired)
     }

@@ -5,18 +5,20 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::Response;
 
-use super::body::{Buffer, Cut, known_length};
-use super::guard::Guard;
+use super::replay;
 use super::tee::Tee;
-use super::{OnOversize, Rejection, stored};
 use crate::engine::{Tally, Ticket, Verdict};
+use crate::format::record;
+use crate::http::OnOversize;
+use crate::http::Rejection;
+use crate::http::buffer::{Buffer, Cut, known_length};
+use crate::http::guard::Guard;
 use crate::instance::Context;
 use crate::observe::Outcome;
-use crate::record;
 
 impl Guard<'_> {
     /// Settles `ticket` with the handler's response, and returns what the client gets.
-    pub(super) async fn record<K: Ticket>(
+    pub(crate) async fn record<K: Ticket>(
         &self,
         mut ticket: K,
         mut response: Response,
@@ -44,8 +46,8 @@ impl Guard<'_> {
                 let mut buffer = Buffer::default();
                 let read = buffer.fill(response.body_mut(), limit).await;
                 let record = match &read {
-                    Ok(()) => stored::encode(status, response.headers(), &buffer, settings),
-                    Err(Cut::TooLarge(_)) => stored::too_large(status),
+                    Ok(()) => replay::encode(status, response.headers(), &buffer, settings),
+                    Err(Cut::TooLarge(_)) => replay::too_large(status),
                     Err(Cut::Broken(_)) => record::not_replayable(),
                 };
                 response = response.map(|rest| match read {
@@ -58,7 +60,7 @@ impl Guard<'_> {
                 response = self.replace(Rejection::response_refused(), tally);
                 Verdict::Failed
             }
-            Some(_) => verdict(stored::too_large(status)),
+            Some(_) => verdict(replay::too_large(status)),
             None => match ticket.into_lease() {
                 Ok(lease) => {
                     let headers = response.headers().clone();

@@ -11,16 +11,16 @@ use axum::response::Response;
 use tower_service::Service;
 
 /// The extensions of a request that has matched no route so far.
-pub(super) struct Unrouted(Extensions);
+pub(crate) struct Unrouted(Extensions);
 
 impl Unrouted {
-    pub(super) fn of(head: &Parts) -> Option<Self> {
+    pub(crate) fn of(head: &Parts) -> Option<Self> {
         head.extensions.get::<MatchedPath>().is_none().then(|| Self(head.extensions.clone()))
     }
 
     /// Any 404 of a fallback is "no such route". Where a router inside the layer may have found a
     /// handler, only a 404 like axum's own is: one with no body.
-    pub(super) fn found_no_route(self, response: &Response) -> impl Future<Output = bool> + use<> {
+    pub(crate) fn found_no_route(self, response: &Response) -> impl Future<Output = bool> + use<> {
         let (is_404, is_empty) = (response.status() == StatusCode::NOT_FOUND, response.body().is_end_stream());
         async move { is_404 && (is_empty || self.went_to_a_fallback().await) }
     }

@@ -1,5 +1,10 @@
 //! The tower layer.
 
+mod exceptions;
+pub(super) mod handover;
+mod routes;
+mod unrouted;
+
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -14,14 +19,14 @@ use tokio::task::futures::TaskLocalFuture;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::detach::Detachable;
-use super::exceptions::Exceptions;
-use super::guard::{Guard, Kept, Own, Supplied};
-use super::handover::{Handover, Offer};
-use super::key::Key;
-use super::routes::{Route, Routes};
-use super::unrouted::Unrouted;
+use self::exceptions::Exceptions;
+use self::handover::{Handover, Offer};
+use self::routes::{Route, Routes};
+use self::unrouted::Unrouted;
 use crate::engine::{Admission, Lease, Tally, Verdict};
+use crate::http::detach::Detachable;
+use crate::http::guard::{Guard, Kept, Own, Supplied};
+use crate::http::request::key::Key;
 use crate::instance::Context;
 use crate::observe::Outcome;
 use crate::{BoxError, Namespace, Once};

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use axum::http::{HeaderMap, HeaderName};
 
 use crate::Error;
-use crate::identity::check_key_length;
+use crate::format::check_key_length;
 
 const DIFFERENT_KEYS: Error = Error::InvalidKey("was sent twice, with different values");
 const TRAILING_TEXT: Error = Error::InvalidKey("has text after its closing quote");
@@ -13,14 +13,14 @@ const TRAILING_TEXT: Error = Error::InvalidKey("has text after its closing quote
 const MAX_COMMAS: usize = 64;
 
 #[derive(Debug)]
-pub(super) struct Key {
-    pub(super) text: Vec<u8>,
+pub(crate) struct Key {
+    pub(crate) text: Vec<u8>,
     /// The header `K, K` as it came. Format version 1 took all of it for the key.
-    pub(super) folded: Option<Vec<u8>>,
+    pub(crate) folded: Option<Vec<u8>>,
 }
 
 /// The request's key, if it sent one. A header that is repeated must repeat the same key.
-pub(super) fn find(headers: &HeaderMap, name: &HeaderName, max_len: usize) -> Result<Option<Key>, Error> {
+pub(crate) fn find(headers: &HeaderMap, name: &HeaderName, max_len: usize) -> Result<Option<Key>, Error> {
     let mut values = headers.get_all(name).iter().map(|value| value.as_bytes().trim_ascii());
     let Some(first) = values.next() else { return Ok(None) };
     let key = parse(first)?;

@@ -1,5 +1,7 @@
 //! What `#[idempotent]` on a handler expands to.
 
+mod extract;
+
 use std::fmt;
 use std::marker::PhantomData;
 use std::pin::pin;
@@ -7,11 +9,11 @@ use std::pin::pin;
 pub use axum::http::HeaderName;
 use axum::response::{IntoResponse, Response};
 
-use super::detach::Detachable;
-pub use super::extract::{Annotated, Early, Guarded, MayCheck, OnlyParses, OptedOut, Probe};
-use super::guard::Guard;
-pub use super::guard::{HandlerOptions, Own, Supplied};
+pub use self::extract::{Annotated, Early, Guarded, MayCheck, OnlyParses, OptedOut, Probe};
 use crate::engine::{Tally, Ticket, Verdict};
+use crate::http::detach::Detachable;
+use crate::http::guard::Guard;
+pub use crate::http::guard::{HandlerOptions, Own, Supplied};
 use crate::instance::Context;
 use crate::observe::Outcome;
 use crate::{Compare, Error, Namespace, Once};

@@ -2,15 +2,15 @@
 
 use axum::http::{HeaderMap, HeaderName, header};
 
-use crate::identity::Framed;
+use crate::format::Framed;
 
 /// Load balancers and CDNs rewrite these on each response. They identify nobody.
 const INFRASTRUCTURE_COOKIES: [&str; 6] = ["AWSALB", "AWSALBCORS", "AWSALBTG", "AWSALBTGCORS", "__cf_bm", "_cfuvid"];
 
 pub(crate) struct Credentials {
-    pub(super) headers: Vec<HeaderName>,
+    pub(crate) headers: Vec<HeaderName>,
     /// The only cookies that count, if the builder names them.
-    pub(super) cookies: Option<Vec<String>>,
+    pub(crate) cookies: Option<Vec<String>>,
 }
 
 impl Default for Credentials {
@@ -24,7 +24,7 @@ impl Default for Credentials {
 
 impl Credentials {
     /// The order of headers goes into fingerprints, so it must not depend on how they were listed.
-    pub(super) fn normalize(&mut self) {
+    pub(crate) fn normalize(&mut self) {
         if self.cookies.as_ref().is_some_and(|cookies| !cookies.is_empty()) {
             self.headers.push(header::COOKIE);
         }
@@ -33,7 +33,7 @@ impl Credentials {
     }
 
     /// Hashes a request's credentials. Returns whether a cookie was left out.
-    pub(super) fn add_to(&self, hash: &mut Framed, request: &HeaderMap, every_cookie: bool) -> bool {
+    pub(crate) fn add_to(&self, hash: &mut Framed, request: &HeaderMap, every_cookie: bool) -> bool {
         let mut skipped_a_cookie = false;
         for name in &self.headers {
             let is_cookie = name == header::COOKIE;

@@ -9,13 +9,13 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::identity::Framed;
+use crate::format::Framed;
 
 const MAX_DEPTH: usize = 128;
 
 type Digest = [u8; 32];
 
-pub(super) fn body(content_type: &[u8], body: &[u8]) -> Option<Digest> {
+pub(crate) fn body(content_type: &[u8], body: &[u8]) -> Option<Digest> {
     let media_type = content_type.split(|byte| *byte == b';').next()?.trim_ascii().to_ascii_lowercase();
     match &*media_type {
         b"application/x-www-form-urlencoded" => form(body),
@@ -24,7 +24,7 @@ pub(super) fn body(content_type: &[u8], body: &[u8]) -> Option<Digest> {
     }
 }
 
-pub(super) fn form(text: &[u8]) -> Option<Digest> {
+pub(crate) fn form(text: &[u8]) -> Option<Digest> {
     let mut pairs: Vec<_> = form_urlencoded::parse(text).collect();
     // The parser turns all bytes that are not UTF-8 into this one character.
     if pairs.iter().any(|(name, value)| [name, value].iter().any(|text| text.contains(char::REPLACEMENT_CHARACTER))) {

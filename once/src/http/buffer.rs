@@ -12,17 +12,17 @@ use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::LengthLimitError;
 
 /// A body's length, if the body or its headers state one.
-pub(super) fn known_length(headers: &HeaderMap, body: &Body) -> Option<u64> {
+pub(crate) fn known_length(headers: &HeaderMap, body: &Body) -> Option<u64> {
     body.size_hint().exact().or_else(|| headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok())
 }
 
 /// Whether a body broke off because other middleware limits its size.
-pub(super) fn is_length_limit(error: &(dyn Error + 'static)) -> bool {
+pub(crate) fn is_length_limit(error: &(dyn Error + 'static)) -> bool {
     std::iter::successors(Some(error), |error| (*error).source()).any(|error| error.is::<LengthLimitError>())
 }
 
 /// Why a body was not read to its end.
-pub(super) enum Cut {
+pub(crate) enum Cut {
     /// This frame would pass the limit.
     TooLarge(Bytes),
     Broken(axum::Error),
@@ -30,20 +30,20 @@ pub(super) enum Cut {
 
 /// The frames seen so far.
 #[derive(Default)]
-pub(super) struct Buffer {
+pub(crate) struct Buffer {
     /// Most bodies are one frame, which is kept as it is.
     only: Bytes,
     joined: Vec<u8>,
-    pub(super) trailers: Option<Box<HeaderMap>>,
+    pub(crate) trailers: Option<Box<HeaderMap>>,
 }
 
 impl Buffer {
-    pub(super) fn data(&self) -> &[u8] {
+    pub(crate) fn data(&self) -> &[u8] {
         if self.joined.is_empty() { &self.only } else { &self.joined }
     }
 
     /// Adds a frame, unless the total would pass `limit`.
-    pub(super) fn push(&mut self, frame: Frame<Bytes>, limit: usize) -> Result<(), Cut> {
+    pub(crate) fn push(&mut self, frame: Frame<Bytes>, limit: usize) -> Result<(), Cut> {
         match frame.into_data() {
             Ok(data) if data.len() > limit - self.data().len() => return Err(Cut::TooLarge(data)),
             Ok(data) if self.data().is_empty() => self.only = data,
@@ -57,7 +57,7 @@ impl Buffer {
     }
 
     /// Reads `body` to its end.
-    pub(super) fn fill(&mut self, body: &mut Body, limit: usize) -> impl Future<Output = Result<(), Cut>> {
+    pub(crate) fn fill(&mut self, body: &mut Body, limit: usize) -> impl Future<Output = Result<(), Cut>> {
         std::future::poll_fn(move |cx| {
             while !body.is_end_stream() {
                 match ready!(Pin::new(&mut *body).poll_frame(cx)) {
@@ -69,13 +69,13 @@ impl Buffer {
         })
     }
 
-    pub(super) fn into_body(mut self) -> Body {
+    pub(crate) fn into_body(mut self) -> Body {
         let data = self.take_data();
         with_trailers(data, self.trailers.map(|trailers| *trailers))
     }
 
     /// The body as it would have been: these frames, what cut them short, and the rest.
-    pub(super) fn resume(mut self, cut: Cut, rest: Body) -> Body {
+    pub(crate) fn resume(mut self, cut: Cut, rest: Body) -> Body {
         let (next, rest) = match cut {
             Cut::TooLarge(data) => (Ok(Frame::data(data)), Some(rest)),
             Cut::Broken(error) => (Err(error), None),
@@ -88,7 +88,7 @@ impl Buffer {
     }
 }
 
-pub(super) fn with_trailers(data: Bytes, trailers: Option<HeaderMap>) -> Body {
+pub(crate) fn with_trailers(data: Bytes, trailers: Option<HeaderMap>) -> Body {
     match trailers {
         None => Body::from(data),
         Some(trailers) => {

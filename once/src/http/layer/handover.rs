@@ -16,7 +16,7 @@ use crate::observe::Outcome;
 
 /// The layer's claim on a request, as an extension.
 #[derive(Debug, Clone)]
-pub(super) struct Handover(Arc<Slot>);
+pub(crate) struct Handover(Arc<Slot>);
 
 #[derive(Debug)]
 struct Slot {
@@ -28,12 +28,12 @@ struct Slot {
 }
 
 impl Handover {
-    pub(super) fn new(lease: Lease, routes: Option<Arc<Routes>>, route: Option<Arc<Route>>) -> Self {
+    pub(crate) fn new(lease: Lease, routes: Option<Arc<Routes>>, route: Option<Arc<Route>>) -> Self {
         Self(Arc::new(Slot { lease: Mutex::new(Some(lease)), accepted: AtomicBool::new(false), routes, route }))
     }
 
     /// Takes the request over for an annotated handler, and frees the layer's claim on it.
-    pub(super) async fn accept(head: &mut Parts) {
+    pub(crate) async fn accept(head: &mut Parts) {
         if let Some(Self(slot)) = head.extensions.get::<Self>()
             && let Some(routes) = &slot.routes
             && !slot.route.as_ref().is_some_and(|route| route.is_annotated())
@@ -45,7 +45,7 @@ impl Handover {
     }
 
     /// Frees the layer's claim on this request, if there is one.
-    pub(super) async fn free(head: &mut Parts) {
+    pub(crate) async fn free(head: &mut Parts) {
         let Some(handover) = head.extensions.remove::<Self>() else { return };
         handover.0.accepted.store(true, Ordering::Relaxed);
         if let Some(lease) = handover.take().filter(Lease::holds_a_key) {
@@ -53,17 +53,17 @@ impl Handover {
         }
     }
 
-    pub(super) fn take(&self) -> Option<Lease> {
+    pub(crate) fn take(&self) -> Option<Lease> {
         self.0.lease.lock().take()
     }
 
-    pub(super) fn is_accepted(&self) -> bool {
+    pub(crate) fn is_accepted(&self) -> bool {
         self.0.accepted.load(Ordering::Relaxed)
     }
 
     /// Takes note of a response that no annotated handler gave. Returns whether it can only be
     /// middleware's, because the route's handler is annotated.
-    pub(super) fn answered_before_the_handler(&self, status: StatusCode) -> bool {
+    pub(crate) fn answered_before_the_handler(&self, status: StatusCode) -> bool {
         let Some(route) = &self.0.route else { return false };
         if status.is_success() {
             route.note_plain();
@@ -74,10 +74,10 @@ impl Handover {
 
 /// The layer's own end of a [`Handover`]. The claim ends with it, even if a copy of the request's
 /// extensions lives on somewhere.
-pub(super) struct Offer<'a> {
-    pub(super) handover: &'a Handover,
-    pub(super) monitor: &'a Monitor,
-    pub(super) outcome: Outcome,
+pub(crate) struct Offer<'a> {
+    pub(crate) handover: &'a Handover,
+    pub(crate) monitor: &'a Monitor,
+    pub(crate) outcome: Outcome,
 }
 
 impl Drop for Offer<'_> {

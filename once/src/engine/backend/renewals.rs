@@ -35,7 +35,7 @@ struct Schedule {
 }
 
 #[derive(Default)]
-pub(super) struct Renewals(Mutex<Schedule>);
+pub(crate) struct Renewals(Mutex<Schedule>);
 
 impl Renewals {
     pub(super) fn stop(&self, claim: &Claim) {

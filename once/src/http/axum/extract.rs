@@ -11,9 +11,9 @@ use axum::{Form, Json};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::guard::Kept;
-use super::handover::Handover;
 use crate::Once;
+use crate::http::guard::Kept;
+use crate::http::layer::handover::Handover;
 use crate::instance::Context;
 use crate::observe::Outcome;
 
@@ -62,12 +62,12 @@ type Extract<T> = Box<dyn FnOnce(Box<Kept>) -> Extraction<T> + Send + Sync>;
 
 /// Stands in for a handler's last extractor: keeps the request, and runs `T` on it later.
 pub struct Guarded<T> {
-    pub(super) request: Box<Kept>,
+    pub(crate) request: Box<Kept>,
     extract: Extract<T>,
 }
 
 impl<T> Guarded<T> {
-    pub(super) fn run(self) -> Extraction<T> {
+    pub(crate) fn run(self) -> Extraction<T> {
         (self.extract)(self.request)
     }
 }

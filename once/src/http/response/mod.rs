@@ -1,0 +1,6 @@
+//! What happens after the handler: recording its response, replaying it, or refusing in its place.
+
+mod record;
+pub(crate) mod rejection;
+pub(super) mod replay;
+mod tee;
