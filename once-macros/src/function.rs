@@ -25,9 +25,9 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         Some(method) => (method.output.clone(), method.body.to_token_stream()),
         None => (item.output(), item.block()),
     };
-    let [call, loan, codec, errors] = ["call", "loan", "codec", "errors"].map(local);
-    let (ticket, lend) = tokens::ticket(options, transaction.as_ref(), &loan);
-    let work = tokens::work(&output, &lend, &body);
+    let [call, connection, codec, errors] = ["call", "connection", "codec", "errors"].map(local);
+    let (ticket, lend_connection) = tokens::ticket(options, transaction.as_ref(), &connection);
+    let work = tokens::work(&output, &lend_connection, &body);
     let (prepare, marker) = prepare(options, &item);
     let output = nameable(&output);
     let codec_value =
@@ -43,7 +43,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let [codec_here, errors_here] =
         [&codec, &errors].map(|name| syn::Ident::new(&name.to_string(), name.span().located_at(span)));
     let run = quote_spanned! {generated_at(span)=>
-        #private::call::<#ticket, _, _, _, _, _>(#call, #codec_here, #errors_here, move |#loan| #work).await
+        #private::call::<#ticket, _, _, _, _, _>(#call, #codec_here, #errors_here, move |#connection| #work).await
     };
     item.set_body(quote! {
         let #call = #prepare;
@@ -95,11 +95,11 @@ fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
     let scope = optional(options.scope.as_ref().map(|scope| tokens::text(options, scope)));
     let [settings, instance, compare] = ["settings", "instance", "compare"].map(local);
     let prepare = quote! {{
-        static __ONCE_SITE: #krate::__private::Site =
-            #krate::__private::Site::new(#name, ::core::concat!(::core::file!(), ":", ::core::line!()));
+        static __ONCE_FUNCTION: #krate::__private::AnnotatedFunction =
+            #krate::__private::AnnotatedFunction::new(#name, ::core::concat!(::core::file!(), ":", ::core::line!()));
         let #settings = #common;
-        let (#instance, #compare) = #krate::__private::Site::instance(#settings, #once);
-        __ONCE_SITE.prepare(#settings, #instance, #key, #scope, #fingerprint)
+        let (#instance, #compare) = #krate::__private::AnnotatedFunction::instance(#settings, #once);
+        __ONCE_FUNCTION.prepare(#settings, #instance, #key, #scope, #fingerprint)
     }};
     (prepare, marker)
 }

@@ -26,13 +26,13 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let private = quote!(#krate::__private);
     let output = item.output();
     let arguments = Arguments::new(options, &item);
-    let [guarded, loan, handler] = ["request", "loan", "handler"].map(local);
-    let (ticket, lend) = tokens::ticket(options, transaction.as_ref(), &loan);
+    let [guarded, connection, handler] = ["request", "connection", "handler"].map(local);
+    let (ticket, lend_connection) = tokens::ticket(options, transaction.as_ref(), &connection);
 
     let bind = arguments.all().map(Renamed::bind);
     // An argument that only an option reads is not unused.
     let read = arguments.read_by([&options.scope, &options.fingerprint, &options.once]);
-    let work = tokens::work(&output, &quote!(#(#bind)* #(let _ = &#read;)* #lend), &item.block());
+    let work = tokens::work(&output, &quote!(#(#bind)* #(let _ = &#read;)* #lend_connection), &item.block());
 
     let (head_names, head_types): (Vec<_>, Vec<_>) =
         arguments.heads.iter().map(|head| (&head.name, &head.argument.ty)).unzip();
@@ -41,12 +41,12 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         None => (quote!(()), quote!(())),
     };
     let (own_scope, own_fingerprint) = (options.scope.is_some(), options.fingerprint.is_some());
-    let (settings, once, supply) = (settings(options), arguments.instance(options), arguments.supply(options));
+    let (settings, once, evaluate) = (settings(options), arguments.instance(options), arguments.evaluate(options));
     let store_if = optional(options.store_if.as_ref());
     let span = item.output_span();
     let private_here = private_at(options, span);
     let run = quote_spanned! {generated_at(span)=>
-        #private_here::handle::<#ticket, _, _, _, _, _>(#handler, |(#(#head_names,)*), #last_name, #loan| #work)
+        #private_here::handle::<#ticket, _, _, _, _, _>(#handler, |(#(#head_names,)*), #last_name, #connection| #work)
             .await
             .unwrap_or_else(::core::convert::From::from)
     };
@@ -55,8 +55,8 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
             options: #settings,
             once: #once,
             store_if: #store_if,
-            own: #private::Own { scope: #own_scope, fingerprint: #own_fingerprint },
-            supply: #supply,
+            overridden: #private::OverriddenParts { scope: #own_scope, fingerprint: #own_fingerprint },
+            evaluate: #evaluate,
             last_only_parses: {
                 #[allow(unused_imports)]
                 use #private::{MayCheck as _, OnlyParses as _};
@@ -152,19 +152,19 @@ impl Arguments {
         quote!({ #(#[allow(unused_variables)] let #patterns = &#names;)* #once })
     }
 
-    fn supply(&self, options: &Options) -> TokenStream {
+    fn evaluate(&self, options: &Options) -> TokenStream {
         let krate = options.krate();
         let scope = optional(options.scope.as_ref().map(|scope| tokens::text(options, scope)));
         let fingerprint = optional(options.fingerprint.as_ref().map(|value| tokens::fingerprint(options, [value])));
-        let supplied = quote!(#krate::__private::Supplied { scope: #scope, fingerprint: #fingerprint });
+        let supplied = quote!(#krate::__private::ScopeAndFingerprint { scope: #scope, fingerprint: #fingerprint });
         let (heads, compare) = (self.head_patterns(), local("compare"));
         let allow = quote!(#[allow(unused_variables, clippy::ignored_unit_patterns)]);
         match self.last.as_ref().filter(|last| is_read(last, [&options.scope, &options.fingerprint])) {
             Some(last) => {
                 let last = borrowing(&last.argument.pat);
-                quote!(#krate::__private::Supply::FromAll(|#allow (#(#heads,)*), #allow #last, #allow #compare| #supplied))
+                quote!(#krate::__private::Evaluate::FromAll(|#allow (#(#heads,)*), #allow #last, #allow #compare| #supplied))
             }
-            None => quote!(#krate::__private::Supply::FromHeads(|#allow (#(#heads,)*), #allow #compare| #supplied)),
+            None => quote!(#krate::__private::Evaluate::FromHeads(|#allow (#(#heads,)*), #allow #compare| #supplied)),
         }
     }
 
@@ -176,7 +176,7 @@ impl Arguments {
         let mut heads: Vec<_> =
             self.heads.iter().map(|head| (head.name.to_token_stream(), head.argument.ty.to_token_stream())).collect();
         let last = match (&self.last, heads.pop_if(|_| self.early)) {
-            (_, Some((name, ty))) => quote!(#private::Early(#name, #guarded): #private::Early<#ty>),
+            (_, Some((name, ty))) => quote!(#private::ExtractedFirst(#name, #guarded): #private::ExtractedFirst<#ty>),
             (Some(Renamed { argument: syn::PatType { ty, .. }, .. }), None) => quote!(#guarded: #private::Guarded<#ty>),
             (None, None) => quote!(#guarded: #private::Guarded<()>),
         };

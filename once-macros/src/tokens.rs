@@ -103,19 +103,22 @@ fn borrowed(value: &impl ToTokens) -> TokenStream {
 }
 
 /// The type of the ticket that the work runs under, and the statement that lends it its connection.
-pub(crate) fn ticket(options: &Options, transaction: Option<&Transaction>, loan: &Ident) -> (TokenStream, TokenStream) {
+pub(crate) fn ticket(
+    options: &Options,
+    transaction: Option<&Transaction>,
+    connection: &Ident,
+) -> (TokenStream, TokenStream) {
     let krate = options.krate();
-    let Some(Transaction { pattern, connection }) = transaction else {
-        return (quote!(#krate::__private::Lease), quote!(let () = #loan;));
+    let Some(Transaction { pattern, connection: ty }) = transaction else {
+        return (quote!(#krate::__private::Lease), quote!(let () = #connection;));
     };
-    let as_connection =
-        quote_spanned!(generated_at(connection.span())=> <#connection as #krate::TransactionConnection>);
-    let borrow = quote_spanned!(generated_at(connection.span())=> #as_connection::borrow);
-    let lend = quote! {
-        let mut #loan = #loan;
-        let #pattern = #borrow(&mut #loan);
+    let as_connection = quote_spanned!(generated_at(ty.span())=> <#ty as #krate::TransactionConnection>);
+    let borrow = quote_spanned!(generated_at(ty.span())=> #as_connection::borrow);
+    let lend_connection = quote! {
+        let mut #connection = #connection;
+        let #pattern = #borrow(&mut #connection);
     };
-    (quote!(#as_connection::Ticket), lend)
+    (quote!(#as_connection::Ticket), lend_connection)
 }
 
 /// The user's body as an async block, which `prologue` opens.

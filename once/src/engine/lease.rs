@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::{Admission, Backend, Bid, Engine, Terms, Ticket, Verdict};
+use super::{Admission, Backend, CallSettings, ClaimRequest, Engine, Ticket, WorkResult};
 use crate::format::record;
 use crate::observe::Incident;
 use crate::store::{Claim, ClaimOutcome, MemoryStore, Owner};
@@ -12,7 +12,7 @@ use crate::{Error, OnInterrupt};
 
 /// The last write that a claim needs.
 #[derive(Debug)]
-pub(crate) enum Ending {
+pub(crate) enum FinalWrite {
     Complete(Vec<u8>),
     Release,
     /// Let the lease lapse now, so that retries learn at once that the outcome is unknown.
@@ -24,11 +24,11 @@ enum Progress {
     Working,
     /// The work is done, and its record is not made yet.
     Done,
-    Ending(Ending),
+    FinalWrite(FinalWrite),
 }
 
 #[derive(Debug)]
-struct Held {
+struct ActiveClaim {
     engine: Arc<Engine>,
     claim: Claim,
     progress: Progress,
@@ -37,7 +37,7 @@ struct Held {
 /// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
 // Boxed, because it moves from future to future.
 #[derive(Debug)]
-pub struct Lease(Option<Box<Held>>);
+pub struct Lease(Option<Box<ActiveClaim>>);
 
 impl Lease {
     pub(crate) const KEYLESS: Self = Self(None);
@@ -48,18 +48,18 @@ impl Lease {
     }
 
     /// Ends the attempt. If the store does not take the write now, it is retried in the background.
-    pub(crate) async fn end(mut self, verdict: Verdict) {
+    pub(crate) async fn end(mut self, work_result: WorkResult) {
         let Some(held) = &mut self.0 else { return };
         // Noted first, so that dropping `self` finishes the job if this future is cancelled.
-        held.progress = Progress::Ending(match verdict {
-            Verdict::Succeeded(record) | Verdict::Declined(record) => Ending::Complete(record),
-            Verdict::Failed => Ending::Release,
+        held.progress = Progress::FinalWrite(match work_result {
+            WorkResult::Succeeded(record) | WorkResult::Declined(record) => FinalWrite::Complete(record),
+            WorkResult::Failed => FinalWrite::Release,
         });
-        if let (Backend::Remote(remote), Progress::Ending(ending)) = (&held.engine.backend, &mut held.progress) {
+        if let (Backend::Remote(remote), Progress::FinalWrite(ending)) = (&held.engine.backend, &mut held.progress) {
             if Box::pin(remote.end(&held.claim, ending, held.engine.monitor.store_timeout)).await.is_ok() {
                 held.engine.waiters.wake(&held.claim.id);
                 self.0 = None;
-            } else if matches!(ending, Ending::Complete(_)) {
+            } else if matches!(ending, FinalWrite::Complete(_)) {
                 held.engine.monitor.incident(Incident::CompletionFailed, held.claim.id);
             }
         }
@@ -67,24 +67,24 @@ impl Lease {
 }
 
 impl Ticket for Lease {
-    type Loan = ();
+    type Connection = ();
     const ATOMIC: bool = false;
 
-    async fn claim(engine: &Arc<Engine>, bid: &Bid) -> Result<Admission<Self>, Error> {
+    async fn claim(engine: &Arc<Engine>, claim_request: &ClaimRequest) -> Result<Admission<Self>, Error> {
         let admission = |claim, outcome| {
-            let held = || Box::new(Held { engine: engine.clone(), claim, progress: Progress::Working });
-            Admission::of(outcome, engine, bid.id, || Some(Self(Some(held()))))
+            let held = || Box::new(ActiveClaim { engine: engine.clone(), claim, progress: Progress::Working });
+            Admission::of(outcome, engine, claim_request.id, || Some(Self(Some(held()))))
         };
         match &engine.backend {
             Backend::Memory(memory) => {
                 // This owner cannot die without dropping its `Lease`, so its lease need not lapse.
-                let claim = Claim { lease: Duration::MAX, ..bid.claim(local_owner()) };
+                let claim = Claim { lease: Duration::MAX, ..claim_request.claim(local_owner()) };
                 admission(claim, engine.monitor.timed_inline("claim", || memory.0.claim(&claim))?)
             }
             // Boxed, so that a call to the memory store does not carry this state around.
             Backend::Remote(remote) => {
                 Box::pin(async move {
-                    let claim = bid.claim(Owner::random());
+                    let claim = claim_request.claim(Owner::random());
                     admission(claim, remote.claim(claim).await?)
                 })
                 .await
@@ -92,7 +92,7 @@ impl Ticket for Lease {
         }
     }
 
-    async fn keyless(_: &Arc<Engine>, _: &Terms) -> Result<Self, Error> {
+    async fn keyless(_: &Arc<Engine>, _: &CallSettings) -> Result<Self, Error> {
         Ok(Self::KEYLESS)
     }
 
@@ -100,7 +100,7 @@ impl Ticket for Lease {
         Some(Self::KEYLESS)
     }
 
-    async fn lend(&self) {}
+    async fn lend_connection(&self) {}
 
     fn work_done(&mut self) {
         if let Some(held) = &mut self.0 {
@@ -112,8 +112,8 @@ impl Ticket for Lease {
         Ok(self)
     }
 
-    async fn settle(self, verdict: Verdict) -> Result<(), Error> {
-        self.end(verdict).await;
+    async fn settle(self, work_result: WorkResult) -> Result<(), Error> {
+        self.end(work_result).await;
         Ok(())
     }
 }
@@ -121,15 +121,15 @@ impl Ticket for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(held) = self.0.take() else { return };
-        let Held { engine, claim, progress } = *held;
+        let ActiveClaim { engine, claim, progress } = *held;
         let ending = match progress {
-            Progress::Ending(ending) => ending,
-            Progress::Done => Ending::Complete(record::not_replayable()),
+            Progress::FinalWrite(ending) => ending,
+            Progress::Done => FinalWrite::Complete(record::not_replayable()),
             Progress::Working => {
                 engine.monitor.incident(Incident::Interrupted, claim.id);
                 match claim.on_interrupt {
-                    OnInterrupt::Retry => Ending::Release,
-                    OnInterrupt::Hold => Ending::Hold,
+                    OnInterrupt::Retry => FinalWrite::Release,
+                    OnInterrupt::Hold => FinalWrite::Hold,
                 }
             }
         };
@@ -143,9 +143,9 @@ impl Drop for Lease {
     }
 }
 
-fn end_in_memory(engine: &Engine, MemoryStore(table): &MemoryStore, claim: Claim, ending: &Ending) {
+fn end_in_memory(engine: &Engine, MemoryStore(table): &MemoryStore, claim: Claim, ending: &FinalWrite) {
     match ending {
-        Ending::Complete(record) => {
+        FinalWrite::Complete(record) => {
             let completed = engine.monitor.timed_inline("complete", || Ok(table.complete(&claim, record)));
             if !matches!(completed, Ok(true)) {
                 // The key was forgotten while its work ran. If it is still free, the result counts.
@@ -156,8 +156,8 @@ fn end_in_memory(engine: &Engine, MemoryStore(table): &MemoryStore, claim: Claim
             }
             engine.report_memory();
         }
-        Ending::Release => table.release(&claim),
-        Ending::Hold => {
+        FinalWrite::Release => table.release(&claim),
+        FinalWrite::Hold => {
             table.renew(&claim.lapsed());
         }
     }

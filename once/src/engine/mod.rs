@@ -19,10 +19,10 @@ use self::backend::remote::Remote;
 #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub(crate) use self::backend::remote::background_runtime;
 pub use self::lease::Lease;
-pub(crate) use self::monitor::{Monitor, Tally};
+pub(crate) use self::monitor::{Monitor, OutcomeCounter};
+pub(crate) use self::settings::{CallSettings, check_duration};
 pub use self::settings::{Isolation, Options, checked};
-pub(crate) use self::settings::{Terms, check_duration};
-pub(crate) use self::ticket::{Admission, Bid, Ticket, Verdict};
+pub(crate) use self::ticket::{Admission, ClaimRequest, Ticket, WorkResult};
 use self::waiters::Waiters;
 use crate::observe::{Event, Outcome};
 use crate::store::{MemoryStore, StoreError};
@@ -34,7 +34,7 @@ const SLOWEST_POLL: Duration = Duration::from_millis(250);
 /// The builder's settings that concern the engine.
 pub(crate) struct Config {
     pub(crate) store: Option<Arc<dyn ErasedStore>>,
-    pub(crate) terms: Terms,
+    pub(crate) call_settings: CallSettings,
     pub(crate) monitor: Monitor,
     pub(crate) fail_open: bool,
     pub(crate) max_waiters: usize,
@@ -45,7 +45,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             store: None,
-            terms: Terms::default(),
+            call_settings: CallSettings::default(),
             monitor: Monitor::default(),
             fail_open: false,
             max_waiters: 10_000,
@@ -63,7 +63,7 @@ enum Backend {
 /// The state behind a `Once`.
 pub struct Engine {
     pub(crate) store: Arc<dyn ErasedStore>,
-    pub(crate) terms: Terms,
+    pub(crate) call_settings: CallSettings,
     pub(crate) monitor: Monitor,
     pub(crate) max_key_len: usize,
     /// Work and writes that `drain` waits for.
@@ -75,7 +75,7 @@ pub struct Engine {
 
 impl Engine {
     pub(crate) fn new(config: Config) -> Result<Self, ConfigError> {
-        config.terms.check()?;
+        config.call_settings.check()?;
         check_duration("store_timeout", config.monitor.store_timeout)?;
         if config.max_key_len == 0 {
             return Err(ConfigError::new("max_key_len", "must be at least 1"));
@@ -91,7 +91,7 @@ impl Engine {
         };
         Ok(Self {
             store,
-            terms: config.terms,
+            call_settings: config.call_settings,
             monitor: config.monitor,
             max_key_len: config.max_key_len,
             tasks,
@@ -102,13 +102,22 @@ impl Engine {
     }
 
     /// Decides whether the work runs, replays or is refused, waiting if the terms say so.
-    pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, bid: &mut Bid) -> Result<Admission<K>, Error> {
-        let first_try = if bid.older.is_none() { K::claim(self, bid).await } else { Box::pin(self.claim(bid)).await };
+    pub(crate) async fn admit<K: Ticket>(
+        self: &Arc<Self>,
+        claim_request: &mut ClaimRequest,
+    ) -> Result<Admission<K>, Error> {
+        let first_try = if claim_request.older.is_none() {
+            K::claim(self, claim_request).await
+        } else {
+            Box::pin(self.claim(claim_request)).await
+        };
         match first_try {
-            Err(Error::InProgress) if !bid.terms.wait.is_zero() => Box::pin(self.wait(bid)).await,
+            Err(Error::InProgress) if !claim_request.call_settings.wait.is_zero() => {
+                Box::pin(self.wait(claim_request)).await
+            }
             Err(Error::Store(error)) if self.fail_open => match K::fail_open() {
                 Some(ticket) => {
-                    tracing::warn!(id = %bid.id, "the idempotency store is unavailable; running unguarded");
+                    tracing::warn!(id = %claim_request.id, "the idempotency store is unavailable; running unguarded");
                     Ok(Admission::Run(ticket, Outcome::FailedOpen))
                 }
                 None => Err(Error::Store(error)),
@@ -118,18 +127,18 @@ impl Engine {
     }
 
     /// Claims the key, or finds the entry that this call made under an earlier id or fingerprint.
-    async fn claim<K: Ticket>(self: &Arc<Self>, bid: &mut Bid) -> Result<Admission<K>, Error> {
-        if let Some(id) = bid.older.as_mut().and_then(|older| older.id.take())
+    async fn claim<K: Ticket>(self: &Arc<Self>, claim_request: &mut ClaimRequest) -> Result<Admission<K>, Error> {
+        if let Some(id) = claim_request.older.as_mut().and_then(|older| older.id.take())
             && self.monitor.call("lookup", self.store.lookup(&id)).await?.is_some()
         {
-            bid.id = id;
+            claim_request.id = id;
         }
-        let older = bid.older.as_ref().map_or(&[][..], |older| &older.fingerprints);
-        for &fingerprint in std::iter::once(&bid.fingerprint).chain(older) {
-            match K::claim(self, &Bid { fingerprint, older: None, ..*bid }).await {
+        let older = claim_request.older.as_ref().map_or(&[][..], |older| &older.fingerprints);
+        for &fingerprint in std::iter::once(&claim_request.fingerprint).chain(older) {
+            match K::claim(self, &ClaimRequest { fingerprint, older: None, ..*claim_request }).await {
                 Err(Error::Mismatch) => {}
                 // The key is known to be in use, so `fail_open` must not run it.
-                Err(Error::Store(_)) if self.fail_open && fingerprint != bid.fingerprint => {
+                Err(Error::Store(_)) if self.fail_open && fingerprint != claim_request.fingerprint => {
                     return Err(Error::InProgress);
                 }
                 admission => return admission,
@@ -138,17 +147,17 @@ impl Engine {
         Err(Error::Mismatch)
     }
 
-    /// Claims again and again, for `terms.wait`, while the key is in progress.
+    /// Claims again and again, for `call_settings.wait`, while the key is in progress.
     ///
     /// `fail_open` does not apply: this caller is known to be a duplicate.
-    async fn wait<K: Ticket>(self: &Arc<Self>, bid: &mut Bid) -> Result<Admission<K>, Error> {
-        let deadline = Instant::now() + bid.terms.wait;
-        let seat = self.waiters.seat(bid.id);
+    async fn wait<K: Ticket>(self: &Arc<Self>, claim_request: &mut ClaimRequest) -> Result<Admission<K>, Error> {
+        let deadline = Instant::now() + claim_request.call_settings.wait;
+        let register = self.waiters.register(claim_request.id);
         let mut pause = FIRST_POLL;
         loop {
             // Listening starts before the claim, so an ending in between is not missed.
-            let ended = seat.as_ref().map(|seat| seat.ended());
-            match (self.claim(bid).await, ended) {
+            let ended = register.as_ref().map(|register| register.ended());
+            match (self.claim(claim_request).await, ended) {
                 (Err(Error::InProgress), Some(ended)) if Instant::now() < deadline => {
                     let _ = tokio::time::timeout_at(deadline.min(Instant::now() + pause), ended).await;
                     pause = SLOWEST_POLL.min(pause * 2);
@@ -174,6 +183,6 @@ impl Engine {
 
 impl std::fmt::Debug for Engine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Engine").field("terms", &self.terms).finish_non_exhaustive()
+        f.debug_struct("Engine").field("terms", &self.call_settings).finish_non_exhaustive()
     }
 }

@@ -92,12 +92,12 @@ pub(super) async fn within<T>(
 }
 
 /// Counts running work when it ends, however it ends, as the last outcome it was given.
-pub(crate) struct Tally<'a> {
+pub(crate) struct OutcomeCounter<'a> {
     monitor: &'a Monitor,
     pub(crate) outcome: Option<Outcome>,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> OutcomeCounter<'a> {
     pub(crate) fn new(monitor: &'a Monitor, outcome: Option<Outcome>) -> Self {
         Self { monitor, outcome }
     }
@@ -108,7 +108,7 @@ impl<'a> Tally<'a> {
     }
 }
 
-impl Drop for Tally<'_> {
+impl Drop for OutcomeCounter<'_> {
     fn drop(&mut self) {
         if let Some(outcome) = self.outcome {
             self.monitor.count(outcome);

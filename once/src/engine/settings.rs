@@ -39,7 +39,7 @@ impl Options {
 
 /// The settings in force for one call.
 #[derive(Debug, Clone, Copy)]
-pub struct Terms {
+pub struct CallSettings {
     pub(crate) ttl: Duration,
     pub(crate) lease: Duration,
     /// Zero is off.
@@ -49,7 +49,7 @@ pub struct Terms {
     pub(crate) compare: Compare,
 }
 
-impl Default for Terms {
+impl Default for CallSettings {
     fn default() -> Self {
         Self {
             ttl: Duration::from_secs(24 * 3600),
@@ -62,7 +62,7 @@ impl Default for Terms {
     }
 }
 
-impl Terms {
+impl CallSettings {
     pub(crate) fn with(&self, options: &Options) -> Self {
         Self {
             ttl: options.ttl.unwrap_or(self.ttl),

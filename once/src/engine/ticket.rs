@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Engine, Lease, Terms};
+use super::{CallSettings, Engine, Lease};
 use crate::format::Fingerprints;
 use crate::observe::{Incident, Outcome};
 use crate::store::{Claim, ClaimOutcome, Owner};
@@ -12,30 +12,35 @@ use crate::{Error, Fingerprint, RecordId};
 
 /// What a call asks the engine for.
 #[derive(Debug, Clone)]
-pub struct Bid {
+pub struct ClaimRequest {
     pub(crate) id: RecordId,
     pub(crate) fingerprint: Fingerprint,
-    pub(crate) terms: Terms,
-    pub(super) older: Option<Box<Older>>,
+    pub(crate) call_settings: CallSettings,
+    pub(super) older: Option<Box<OlderIdentity>>,
 }
 
 /// How this same call may have been stored under earlier rules.
 #[derive(Debug, Clone)]
-pub(super) struct Older {
+pub(super) struct OlderIdentity {
     pub(super) id: Option<RecordId>,
     pub(super) fingerprints: Vec<Fingerprint>,
 }
 
-impl Bid {
-    pub(crate) fn new(id: RecordId, older_id: Option<RecordId>, fingerprints: Fingerprints, terms: Terms) -> Self {
+impl ClaimRequest {
+    pub(crate) fn new(
+        id: RecordId,
+        older_id: Option<RecordId>,
+        fingerprints: Fingerprints,
+        call_settings: CallSettings,
+    ) -> Self {
         let Fingerprints { current, older } = fingerprints;
-        let older =
-            (older_id.is_some() || !older.is_empty()).then(|| Box::new(Older { id: older_id, fingerprints: older }));
-        Self { id, fingerprint: current, terms, older }
+        let older = (older_id.is_some() || !older.is_empty())
+            .then(|| Box::new(OlderIdentity { id: older_id, fingerprints: older }));
+        Self { id, fingerprint: current, call_settings, older }
     }
 
     pub(crate) fn claim(&self, owner: Owner) -> Claim {
-        let Terms { lease, ttl, on_interrupt, .. } = self.terms;
+        let CallSettings { lease, ttl, on_interrupt, .. } = self.call_settings;
         Claim { id: self.id, fingerprint: self.fingerprint, owner, lease, ttl, on_interrupt }
     }
 }
@@ -74,7 +79,7 @@ impl<K> Admission<K> {
 
 /// How the work ended.
 #[derive(Debug)]
-pub enum Verdict {
+pub enum WorkResult {
     /// Keep its writes and this record.
     Succeeded(Vec<u8>),
     /// It gave a final "no": keep this record, and undo its writes where that is possible.
@@ -86,22 +91,25 @@ pub enum Verdict {
 /// Held while the work runs. Dropping it unsettled is an interruption.
 pub trait Ticket: Sized + Send + Sync + 'static {
     /// What the work borrows: nothing, or the transaction's connection.
-    type Loan: Send + 'static;
+    type Connection: Send + 'static;
 
     /// Whether the work's writes stand or fall with its verdict.
     const ATOMIC: bool;
 
     /// Makes one attempt at the key.
-    fn claim(engine: &Arc<Engine>, bid: &Bid) -> impl Future<Output = Result<Admission<Self>, Error>> + Send;
+    fn claim(
+        engine: &Arc<Engine>,
+        claim_request: &ClaimRequest,
+    ) -> impl Future<Output = Result<Admission<Self>, Error>> + Send;
 
     /// A ticket for work without a key. It records nothing.
-    fn keyless(engine: &Arc<Engine>, terms: &Terms) -> impl Future<Output = Result<Self, Error>> + Send;
+    fn keyless(engine: &Arc<Engine>, call_settings: &CallSettings) -> impl Future<Output = Result<Self, Error>> + Send;
 
     /// A ticket for work that goes ahead without its store, if it can.
     fn fail_open() -> Option<Self>;
 
     /// Lends the work what it needs. The loan must be dropped before [`settle`](Self::settle).
-    fn lend(&self) -> impl Future<Output = Self::Loan> + Send;
+    fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send;
 
     /// Notes that the work is done, so that losing its result cannot make it run again.
     fn work_done(&mut self);
@@ -110,5 +118,5 @@ pub trait Ticket: Sized + Send + Sync + 'static {
     fn into_lease(self) -> Result<Lease, Self>;
 
     /// Ends the attempt. An error means that the work's result must not be delivered.
-    fn settle(self, verdict: Verdict) -> impl Future<Output = Result<(), Error>> + Send;
+    fn settle(self, work_result: WorkResult) -> impl Future<Output = Result<(), Error>> + Send;
 }

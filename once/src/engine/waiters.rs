@@ -15,29 +15,29 @@ use crate::RecordId;
 pub(crate) struct Waiters {
     max: usize,
     /// Lets work that nobody waits for end without taking the lock.
-    seated: AtomicUsize,
+    total: AtomicUsize,
     by_id: Mutex<HashMap<RecordId, (Arc<Notify>, usize)>>,
 }
 
 impl Waiters {
     pub(super) fn new(max: usize) -> Self {
-        Self { max, seated: AtomicUsize::new(0), by_id: Mutex::default() }
+        Self { max, total: AtomicUsize::new(0), by_id: Mutex::default() }
     }
 
     /// A place among the waiters, unless all are taken.
-    pub(super) fn seat(&self, id: RecordId) -> Option<Seat<'_>> {
+    pub(super) fn register(&self, id: RecordId) -> Option<Waiter<'_>> {
         let mut by_id = self.by_id.lock();
-        if self.seated.load(SeqCst) >= self.max {
+        if self.total.load(SeqCst) >= self.max {
             return None;
         }
-        self.seated.fetch_add(1, SeqCst);
-        let (ended, seats) = by_id.entry(id).or_default();
-        *seats += 1;
-        Some(Seat { waiters: self, id, ended: ended.clone() })
+        self.total.fetch_add(1, SeqCst);
+        let (ended, registered) = by_id.entry(id).or_default();
+        *registered += 1;
+        Some(Waiter { waiters: self, id, ended: ended.clone() })
     }
 
     pub(crate) fn wake(&self, id: &RecordId) {
-        if self.seated.load(SeqCst) > 0
+        if self.total.load(SeqCst) > 0
             && let Some((ended, _)) = self.by_id.lock().get(id)
         {
             ended.notify_waiters();
@@ -45,23 +45,23 @@ impl Waiters {
     }
 }
 
-pub(super) struct Seat<'a> {
+pub(super) struct Waiter<'a> {
     waiters: &'a Waiters,
     id: RecordId,
     ended: Arc<Notify>,
 }
 
-impl Seat<'_> {
+impl Waiter<'_> {
     /// Resolves at any wake after this call, even one before its first poll.
     pub(super) fn ended(&self) -> Notified<'_> {
         self.ended.notified()
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         let mut by_id = self.waiters.by_id.lock();
-        self.waiters.seated.fetch_sub(1, SeqCst);
+        self.waiters.total.fetch_sub(1, SeqCst);
         if let Entry::Occupied(mut entry) = by_id.entry(self.id) {
             entry.get_mut().1 -= 1;
             if entry.get().1 == 0 {
@@ -81,15 +81,15 @@ mod tests {
     fn a_wake_reaches_only_its_key_and_leaves_nothing_behind() {
         let waiters = Waiters::new(2);
         let [one, other] = [1, 2].map(|byte| RecordId::from_bytes([byte; 32]));
-        let seats = [one, other].map(|id| waiters.seat(id).unwrap());
-        assert!(waiters.seat(one).is_none());
+        let registered = [one, other].map(|id| waiters.register(id).unwrap());
+        assert!(waiters.register(one).is_none());
 
-        let ended = seats.each_ref().map(Seat::ended);
+        let ended = registered.each_ref().map(Waiter::ended);
         waiters.wake(&one);
         assert_eq!(ended.map(|ended| ended.now_or_never().is_some()), [true, false]);
 
-        drop(seats);
+        drop(registered);
         assert!(waiters.by_id.lock().is_empty());
-        assert!(waiters.seat(one).is_some());
+        assert!(waiters.register(one).is_some());
     }
 }

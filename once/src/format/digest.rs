@@ -3,9 +3,9 @@
 use sha2::{Digest, Sha256};
 
 #[derive(Debug, Default)]
-pub(crate) struct Framed(Sha256);
+pub(crate) struct FramedHash(Sha256);
 
-impl Framed {
+impl FramedHash {
     /// Adds one byte that says what follows.
     pub(crate) fn tag(&mut self, tag: u8) -> &mut Self {
         self.fixed([tag])

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::digest::digest_type;
-use super::value::Inputs;
+use super::value::ValueHasher;
 use crate::Error;
 
 /// SHA-256 of a call's input, which tells a retry from another call under the same key.
@@ -31,7 +31,7 @@ impl Fingerprint {
     /// # Errors
     /// [`Error::Fingerprint`] if the value's `Serialize` implementation fails.
     pub fn of_value<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
-        Inputs::new(Compare::Bytes).and(value).finish()
+        ValueHasher::new(Compare::Bytes).and(value).finish()
     }
 }
 

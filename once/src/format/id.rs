@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::digest::{Framed, digest_type};
+use super::digest::{FramedHash, digest_type};
 use crate::Error;
 
 /// A set of keys that is kept apart from every other.
@@ -36,7 +36,7 @@ impl RecordId {
     }
 
     pub(crate) fn of_bytes(namespace: Namespace<'_>, scope: Option<&str>, key: &[u8]) -> Self {
-        let mut hash = Framed::default();
+        let mut hash = FramedHash::default();
         match namespace {
             Namespace::Handlers => hash.tag(b'H'),
             Namespace::Layer => hash.tag(b'L'),
@@ -49,7 +49,7 @@ impl RecordId {
     ///
     /// After an interruption, use it to ask the other service whether the call arrived.
     pub fn derived_key(&self, label: &str) -> String {
-        let digest = Framed::default().tag(b'D').fixed(self.0).field(label).finish();
+        let digest = FramedHash::default().tag(b'D').fixed(self.0).field(label).finish();
         uuid::Builder::from_random_bytes(std::array::from_fn(|at| digest[at])).into_uuid().to_string()
     }
 }

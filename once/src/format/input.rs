@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 
 use serde::Serialize;
 
-use super::value::Inputs;
+use super::value::ValueHasher;
 use super::{Compare, Fingerprints};
 use crate::Error;
 
@@ -44,12 +44,12 @@ impl From<String> for Text {
 )]
 pub trait Argument {
     /// Adds this value.
-    fn add_to(&self, inputs: &mut Inputs);
+    fn add_to(&self, inputs: &mut ValueHasher);
 }
 
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + ?Sized> Argument for T {
-    fn add_to(&self, inputs: &mut Inputs) {
+    fn add_to(&self, inputs: &mut ValueHasher) {
         inputs.and(self);
     }
 }
@@ -57,16 +57,16 @@ impl<T: Serialize + ?Sized> Argument for T {
 /// The fingerprint of a call, one argument at a time.
 #[derive(Debug)]
 pub struct Arguments {
-    bytes: Inputs,
-    content: Option<Box<Inputs>>,
+    bytes: ValueHasher,
+    content: Option<Box<ValueHasher>>,
 }
 
 impl Arguments {
     /// Starts with no arguments.
     pub fn new(compare: Compare) -> Self {
         Self {
-            bytes: Inputs::new(Compare::Bytes),
-            content: (compare == Compare::Content).then(|| Box::new(Inputs::new(compare))),
+            bytes: ValueHasher::new(Compare::Bytes),
+            content: (compare == Compare::Content).then(|| Box::new(ValueHasher::new(compare))),
         }
     }
 

@@ -9,7 +9,7 @@ pub(crate) mod input;
 pub(crate) mod record;
 mod value;
 
-pub(crate) use digest::Framed;
+pub(crate) use digest::FramedHash;
 pub use fingerprint::{Compare, Fingerprint, Fingerprints};
 pub(crate) use id::check_key_length;
 pub use id::{Namespace, ParseRecordIdError, RecordId};

@@ -24,7 +24,7 @@ pub(crate) enum Kind {
 }
 
 /// Builds a record around the payload that `write` appends, of about `size` bytes.
-pub(crate) fn seal(kind: Kind, size: usize, write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+pub(crate) fn encode(kind: Kind, size: usize, write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut record = Vec::with_capacity(HEAD + size + CHECKSUM);
     record.extend_from_slice(&[VERSION, kind as u8]);
     write(&mut record);
@@ -34,11 +34,11 @@ pub(crate) fn seal(kind: Kind, size: usize, write: impl FnOnce(&mut Vec<u8>)) ->
 }
 
 pub(crate) fn not_replayable() -> Vec<u8> {
-    seal(Kind::NotReplayable, 0, |_| ())
+    encode(Kind::NotReplayable, 0, |_| ())
 }
 
 /// Checks a record and returns its payload, without copying.
-pub(crate) fn open(mut record: Bytes) -> Result<(Kind, Bytes), Error> {
+pub(crate) fn decode(mut record: Bytes) -> Result<(Kind, Bytes), Error> {
     let (content, checksum) = record.split_last_chunk::<CHECKSUM>().ok_or(Error::RecordUnreadable)?;
     let kind = match content {
         _ if crc32fast::hash(content).to_be_bytes() != *checksum => return Err(Error::RecordUnreadable),
@@ -65,17 +65,17 @@ mod tests {
 
         #[test]
         fn a_sealed_record_opens_whole(payload: Vec<u8>) {
-            let record = seal(Kind::Value, 0, |out| out.extend(&payload));
-            prop_assert_eq!(open(record.into()).unwrap(), (Kind::Value, payload.into()));
+            let record = encode(Kind::Value, 0, |out| out.extend(&payload));
+            prop_assert_eq!(decode(record.into()).unwrap(), (Kind::Value, payload.into()));
         }
 
         #[test]
         fn a_damaged_or_cut_record_is_unreadable(payload: Vec<u8>, at: prop::sample::Index, flip in 1u8..) {
-            let mut record = seal(Kind::Value, 0, |out| out.extend(&payload));
+            let mut record = encode(Kind::Value, 0, |out| out.extend(&payload));
             let at = at.index(record.len());
-            prop_assert!(open(record[..at].to_vec().into()).is_err());
+            prop_assert!(decode(record[..at].to_vec().into()).is_err());
             record[at] ^= flip;
-            prop_assert!(open(record.into()).is_err());
+            prop_assert!(decode(record.into()).is_err());
         }
     }
 
@@ -83,6 +83,6 @@ mod tests {
     fn a_later_version_is_unreadable() {
         let mut record = vec![VERSION + 1, Kind::Value as u8];
         record.extend(crc32fast::hash(&record).to_be_bytes());
-        assert!(matches!(open(record.into()), Err(Error::RecordUnreadable)));
+        assert!(matches!(decode(record.into()), Err(Error::RecordUnreadable)));
     }
 }

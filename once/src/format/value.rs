@@ -5,17 +5,17 @@ use std::sync::LazyLock;
 
 use serde::ser::{self, Serialize};
 
-use super::{Compare, Fingerprint, Framed};
+use super::{Compare, Fingerprint, FramedHash};
 use crate::Error;
 
 /// The fingerprint of several values in a row: a function's arguments.
 #[derive(Debug)]
-pub struct Inputs {
+pub struct ValueHasher {
     hasher: Hasher,
-    failure: Option<Unserializable>,
+    failure: Option<SerializeError>,
 }
 
-impl Inputs {
+impl ValueHasher {
     pub(crate) fn new(compare: Compare) -> Self {
         Self { hasher: Hasher::new(compare), failure: None }
     }
@@ -37,51 +37,51 @@ impl Inputs {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Unserializable(String);
+struct SerializeError(String);
 
-impl ser::Error for Unserializable {
+impl ser::Error for SerializeError {
     fn custom<T: Display>(message: T) -> Self {
         Self(message.to_string())
     }
 }
 
-type Done = Result<(), Unserializable>;
+type Written = Result<(), SerializeError>;
 
 const END: u8 = b'.';
 
 #[derive(Debug)]
 struct Hasher {
-    hash: Framed,
+    hash: FramedHash,
     compare: Compare,
 }
 
 impl Hasher {
     fn new(compare: Compare) -> Self {
-        Self { hash: Framed::default(), compare }
+        Self { hash: FramedHash::default(), compare }
     }
 
-    fn open_struct(&mut self) -> Result<Struct<'_>, Unserializable> {
+    fn open_struct(&mut self) -> Result<Struct<'_>, SerializeError> {
         self.hash.tag(if self.compare == Compare::Content { b'c' } else { b'{' });
         Ok(Struct { parent: self, fields: Vec::new() })
     }
 
-    fn tag(&mut self, tag: u8) -> Done {
+    fn tag(&mut self, tag: u8) -> Written {
         self.hash.tag(tag);
         Ok(())
     }
 
-    fn text(&mut self, tag: u8, text: impl AsRef<[u8]>) -> Done {
+    fn text(&mut self, tag: u8, text: impl AsRef<[u8]>) -> Written {
         self.hash.tag(tag).field(text);
         Ok(())
     }
 
-    fn open(&mut self, tag: u8) -> Result<&mut Self, Unserializable> {
+    fn open(&mut self, tag: u8) -> Result<&mut Self, SerializeError> {
         self.hash.tag(tag);
         Ok(self)
     }
 
     /// Integers hash by value, so widening a field keeps old fingerprints valid.
-    fn integer(&mut self, sign: u8, magnitude: u128) -> Done {
+    fn integer(&mut self, sign: u8, magnitude: u128) -> Written {
         match u8::try_from(magnitude) {
             // Byte vectors arrive one integer at a time.
             Ok(byte) => self.hash.fixed([sign, 1, byte]),
@@ -93,7 +93,7 @@ impl Hasher {
 
 macro_rules! widen {
     ($($method:ident($narrow:ty) => $wide:ident,)*) => {$(
-        fn $method(self, value: $narrow) -> Done {
+        fn $method(self, value: $narrow) -> Written {
             self.$wide(value.into())
         }
     )*};
@@ -101,7 +101,7 @@ macro_rules! widen {
 
 impl<'a> ser::Serializer for &'a mut Hasher {
     type Ok = ();
-    type Error = Unserializable;
+    type Error = SerializeError;
     type SerializeSeq = Self;
     type SerializeTuple = Self;
     type SerializeTupleStruct = Self;
@@ -122,59 +122,59 @@ impl<'a> ser::Serializer for &'a mut Hasher {
         serialize_f32(f32) => serialize_f64,
     }
 
-    fn serialize_bool(self, value: bool) -> Done {
+    fn serialize_bool(self, value: bool) -> Written {
         self.tag(if value { b'T' } else { b'F' })
     }
 
-    fn serialize_i128(self, value: i128) -> Done {
+    fn serialize_i128(self, value: i128) -> Written {
         self.integer(if value < 0 { b'-' } else { b'+' }, value.unsigned_abs())
     }
 
-    fn serialize_u128(self, value: u128) -> Done {
+    fn serialize_u128(self, value: u128) -> Written {
         self.integer(b'+', value)
     }
 
-    fn serialize_f64(self, value: f64) -> Done {
+    fn serialize_f64(self, value: f64) -> Written {
         // Adding zero turns -0.0 into 0.0, which it equals. NaN has many bit patterns.
         let bits = if value.is_nan() { u64::MAX } else { (value + 0.0).to_bits() };
         self.hash.tag(b'f').fixed(bits.to_be_bytes());
         Ok(())
     }
 
-    fn serialize_char(self, value: char) -> Done {
+    fn serialize_char(self, value: char) -> Written {
         self.serialize_str(value.encode_utf8(&mut [0; 4]))
     }
 
-    fn serialize_str(self, value: &str) -> Done {
+    fn serialize_str(self, value: &str) -> Written {
         self.text(b's', value)
     }
 
-    fn serialize_bytes(self, value: &[u8]) -> Done {
+    fn serialize_bytes(self, value: &[u8]) -> Written {
         self.text(b'b', value)
     }
 
-    fn serialize_none(self) -> Done {
+    fn serialize_none(self) -> Written {
         self.tag(b'N')
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Written {
         value.serialize(self.open(b'S')?)
     }
 
-    fn serialize_unit(self) -> Done {
+    fn serialize_unit(self) -> Written {
         self.tag(b'u')
     }
 
-    fn serialize_unit_struct(self, name: &'static str) -> Done {
+    fn serialize_unit_struct(self, name: &'static str) -> Written {
         // Its name is all that it has, and may be all that tells two gateways apart.
         self.text(b'U', name)
     }
 
-    fn serialize_unit_variant(self, name: &'static str, index: u32, variant: &'static str) -> Done {
+    fn serialize_unit_variant(self, name: &'static str, index: u32, variant: &'static str) -> Written {
         self.serialize_newtype_variant(name, index, variant, &())
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Done {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Written {
         value.serialize(self)
     }
 
@@ -184,20 +184,20 @@ impl<'a> ser::Serializer for &'a mut Hasher {
         _: u32,
         variant: &'static str,
         value: &T,
-    ) -> Done {
+    ) -> Written {
         self.text(b'v', variant)?;
         value.serialize(self)
     }
 
-    fn serialize_seq(self, _: Option<usize>) -> Result<Self, Unserializable> {
+    fn serialize_seq(self, _: Option<usize>) -> Result<Self, SerializeError> {
         self.open(b'[')
     }
 
-    fn serialize_tuple(self, _: usize) -> Result<Self, Unserializable> {
+    fn serialize_tuple(self, _: usize) -> Result<Self, SerializeError> {
         self.open(b'[')
     }
 
-    fn serialize_tuple_struct(self, _: &'static str, _: usize) -> Result<Self, Unserializable> {
+    fn serialize_tuple_struct(self, _: &'static str, _: usize) -> Result<Self, SerializeError> {
         self.open(b'[')
     }
 
@@ -207,16 +207,16 @@ impl<'a> ser::Serializer for &'a mut Hasher {
         _: u32,
         variant: &'static str,
         _: usize,
-    ) -> Result<Self, Unserializable> {
+    ) -> Result<Self, SerializeError> {
         self.text(b'v', variant)?;
         self.open(b'[')
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Result<Map<'a>, Unserializable> {
+    fn serialize_map(self, _: Option<usize>) -> Result<Map<'a>, SerializeError> {
         Ok(Map { entry: Hasher::new(self.compare), parent: self, entries: Vec::new() })
     }
 
-    fn serialize_struct(self, _: &'static str, _: usize) -> Result<Struct<'a>, Unserializable> {
+    fn serialize_struct(self, _: &'static str, _: usize) -> Result<Struct<'a>, SerializeError> {
         self.open_struct()
     }
 
@@ -226,7 +226,7 @@ impl<'a> ser::Serializer for &'a mut Hasher {
         _: u32,
         variant: &'static str,
         _: usize,
-    ) -> Result<Struct<'a>, Unserializable> {
+    ) -> Result<Struct<'a>, SerializeError> {
         self.text(b'v', variant)?;
         self.open_struct()
     }
@@ -236,13 +236,13 @@ macro_rules! sequences {
     ($($kind:ident::$method:ident,)*) => {$(
         impl ser::$kind for &mut Hasher {
             type Ok = ();
-            type Error = Unserializable;
+            type Error = SerializeError;
 
-            fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+            fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
                 value.serialize(&mut **self)
             }
 
-            fn end(self) -> Done {
+            fn end(self) -> Written {
                 self.tag(END)
             }
         }
@@ -266,10 +266,10 @@ macro_rules! structs {
     ($($kind:ident),*) => {$(
         impl ser::$kind for Struct<'_> {
             type Ok = ();
-            type Error = Unserializable;
+            type Error = SerializeError;
 
-            fn serialize_field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Done {
-                static NONE: LazyLock<[u8; 32]> = LazyLock::new(|| Framed::default().tag(b'N').finish());
+            fn serialize_field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Written {
+                static NONE: LazyLock<[u8; 32]> = LazyLock::new(|| FramedHash::default().tag(b'N').finish());
                 if self.parent.compare == Compare::Bytes {
                     self.parent.text(b's', name)?;
                     return value.serialize(&mut *self.parent);
@@ -280,7 +280,7 @@ macro_rules! structs {
                 Ok(())
             }
 
-            fn end(mut self) -> Done {
+            fn end(mut self) -> Written {
                 self.fields.sort_by_key(|(name, _)| *name);
                 for (name, digest) in self.fields {
                     self.parent.hash.tag(b's').field(name).fixed(digest);
@@ -302,19 +302,19 @@ struct Map<'a> {
 
 impl ser::SerializeMap for Map<'_> {
     type Ok = ();
-    type Error = Unserializable;
+    type Error = SerializeError;
 
-    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Done {
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Written {
         key.serialize(&mut self.entry)
     }
 
-    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
         value.serialize(&mut self.entry)?;
         self.entries.push(self.entry.hash.finish());
         Ok(())
     }
 
-    fn end(mut self) -> Done {
+    fn end(mut self) -> Written {
         self.entries.sort_unstable();
         self.parent.text(b'm', self.entries.as_flattened())
     }

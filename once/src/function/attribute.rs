@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-use super::call::{Prepared, run};
+use super::call::{PreparedCall, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors};
 use crate::engine::{Options, Ticket};
 use crate::format::Fingerprints;
@@ -14,13 +14,13 @@ use crate::{Compare, ConfigError, Error, Once};
 
 /// One annotated function.
 #[derive(Debug)]
-pub struct Site {
+pub struct AnnotatedFunction {
     name: &'static str,
     location: &'static str,
     registered: OnceLock<Result<(), ConfigError>>,
 }
 
-impl Site {
+impl AnnotatedFunction {
     /// `location` is the function's file and line.
     pub const fn new(name: &'static str, location: &'static str) -> Self {
         Self { name, location, registered: OnceLock::new() }
@@ -29,7 +29,7 @@ impl Site {
     /// Finds the instance that serves this call, which decides how its arguments are compared.
     pub fn instance(options: &Options, once: Option<Once>) -> (Result<Once, ConfigError>, Compare) {
         let once = once.map_or_else(Once::current, Ok);
-        let compare = once.as_ref().map_or(Compare::Bytes, |once| once.engine().terms.with(options).compare);
+        let compare = once.as_ref().map_or(Compare::Bytes, |once| once.engine().call_settings.with(options).compare);
         (once, compare)
     }
 
@@ -41,10 +41,10 @@ impl Site {
         key: Text,
         scope: Option<Text>,
         fingerprints: Result<Fingerprints, Error>,
-    ) -> Result<Prepared, Error> {
+    ) -> Result<PreparedCall, Error> {
         let once = once?;
         let name = self.registered.get_or_init(|| self.register()).clone().map(|()| self.name);
-        Prepared::new(once, name.map_err(Error::Config), options, &key, scope.as_ref(), fingerprints)
+        PreparedCall::new(once, name.map_err(Error::Config), options, &key, scope.as_ref(), fingerprints)
     }
 
     /// Two functions with one name would answer with each other's results.
@@ -118,16 +118,16 @@ pub fn error_filter<R: Fallible, P: Fn(&R::Failure) -> bool>(predicate: P) -> Ke
 }
 
 /// Runs or replays an annotated function.
-pub async fn call<K, R, C, P, W, F>(call: Result<Prepared, Error>, codec: C, errors: P, work: W) -> R
+pub async fn call<K, R, C, P, W, F>(call: Result<PreparedCall, Error>, codec: C, errors: P, work: W) -> R
 where
     K: Ticket,
     R: Fallible<Failure: CarriesRefusal>,
     C: Codec<R::Value>,
     P: ErrorPolicy<R::Failure>,
-    W: FnOnce(K::Loan) -> F,
+    W: FnOnce(K::Connection) -> F,
     F: Future<Output = R>,
 {
-    let work = |loan| async { work(loan).await.into_result() };
+    let work = |connection| async { work(connection).await.into_result() };
     R::from_result(match run::<K, _, _, _>(call, &codec, &errors, work).await {
         Ok(execution) => execution.result,
         Err(refusal) => Err(CarriesRefusal::from_refusal(refusal)),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use serde::Serialize;
 
-use super::call::{Execution, Prepared, run};
+use super::call::{Execution, PreparedCall, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors, MessagePack, ReleaseErrors};
 use crate::engine::{Lease, Options, Ticket};
 use crate::format::input::{Arguments, Text, text};
@@ -182,21 +182,21 @@ impl<C, P> Operation<C, P> {
             }
             _ => self.prepare(key, input),
         };
-        self.run::<X::Ticket, _, _, _>(call, |mut loan| async move { work(X::borrow(&mut loan)).await })
+        self.run::<X::Ticket, _, _, _>(call, |mut connection| async move { work(X::borrow(&mut connection)).await })
     }
 
-    fn prepare(&self, key: &(impl Display + ?Sized), input: &(impl Serialize + ?Sized)) -> Result<Prepared, Error> {
+    fn prepare(&self, key: &(impl Display + ?Sized), input: &(impl Serialize + ?Sized)) -> Result<PreparedCall, Error> {
         let Target { once, name, scope, options } = &self.target;
         let name =
             if name.is_empty() { Err(ConfigError::new("name", "must not be empty").into()) } else { Ok(&**name) };
-        let fingerprints = Arguments::new(once.engine().terms.with(options).compare).and(input).finish();
-        Prepared::new(once.clone(), name, options, &text(key), scope.as_ref(), fingerprints)
+        let fingerprints = Arguments::new(once.engine().call_settings.with(options).compare).and(input).finish();
+        PreparedCall::new(once.clone(), name, options, &text(key), scope.as_ref(), fingerprints)
     }
 
     async fn run<K: Ticket, T, E, F>(
         &self,
-        call: Result<Prepared, Error>,
-        work: impl FnOnce(K::Loan) -> F,
+        call: Result<PreparedCall, Error>,
+        work: impl FnOnce(K::Connection) -> F,
     ) -> Execution<T, E>
     where
         F: Future<Output = Result<T, E>>,

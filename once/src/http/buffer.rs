@@ -22,7 +22,7 @@ pub(crate) fn is_length_limit(error: &(dyn Error + 'static)) -> bool {
 }
 
 /// Why a body was not read to its end.
-pub(crate) enum Cut {
+pub(crate) enum ReadError {
     /// This frame would pass the limit.
     TooLarge(Bytes),
     Broken(axum::Error),
@@ -43,9 +43,9 @@ impl Buffer {
     }
 
     /// Adds a frame, unless the total would pass `limit`.
-    pub(crate) fn push(&mut self, frame: Frame<Bytes>, limit: usize) -> Result<(), Cut> {
+    pub(crate) fn push(&mut self, frame: Frame<Bytes>, limit: usize) -> Result<(), ReadError> {
         match frame.into_data() {
-            Ok(data) if data.len() > limit - self.data().len() => return Err(Cut::TooLarge(data)),
+            Ok(data) if data.len() > limit - self.data().len() => return Err(ReadError::TooLarge(data)),
             Ok(data) if self.data().is_empty() => self.only = data,
             Ok(data) => {
                 self.joined.extend_from_slice(&std::mem::take(&mut self.only));
@@ -57,11 +57,11 @@ impl Buffer {
     }
 
     /// Reads `body` to its end.
-    pub(crate) fn fill(&mut self, body: &mut Body, limit: usize) -> impl Future<Output = Result<(), Cut>> {
+    pub(crate) fn fill(&mut self, body: &mut Body, limit: usize) -> impl Future<Output = Result<(), ReadError>> {
         std::future::poll_fn(move |cx| {
             while !body.is_end_stream() {
                 match ready!(Pin::new(&mut *body).poll_frame(cx)) {
-                    Some(frame) => self.push(frame.map_err(Cut::Broken)?, limit)?,
+                    Some(frame) => self.push(frame.map_err(ReadError::Broken)?, limit)?,
                     None => break,
                 }
             }
@@ -75,10 +75,10 @@ impl Buffer {
     }
 
     /// The body as it would have been: these frames, what cut them short, and the rest.
-    pub(crate) fn resume(mut self, cut: Cut, rest: Body) -> Body {
-        let (next, rest) = match cut {
-            Cut::TooLarge(data) => (Ok(Frame::data(data)), Some(rest)),
-            Cut::Broken(error) => (Err(error), None),
+    pub(crate) fn resume(mut self, error: ReadError, rest: Body) -> Body {
+        let (next, rest) = match error {
+            ReadError::TooLarge(data) => (Ok(Frame::data(data)), Some(rest)),
+            ReadError::Broken(error) => (Err(error), None),
         };
         Body::new(Frames { queued: vec![next, Ok(Frame::data(self.take_data()))], rest })
     }

@@ -51,7 +51,8 @@ impl OnceBuilder {
         let is_invalid =
             |name: &&String| name.is_empty() || name.contains(|c: char| !c.is_ascii_graphic() || "=;,".contains(c));
         if let Some(name) = names.iter().find(is_invalid) {
-            self.http.fault = Some(ConfigError::new("credential_cookies", format!("{name:?} is not a cookie name")));
+            self.http.config_error =
+                Some(ConfigError::new("credential_cookies", format!("{name:?} is not a cookie name")));
         }
         self.http.credentials.cookies = Some(names);
         self
@@ -146,7 +147,8 @@ impl OnceBuilder {
 
     fn header_name(&mut self, setting: &'static str, name: impl AsRef<str>) -> Option<HeaderName> {
         let name = name.as_ref();
-        let fault = |_: &_| self.http.fault = Some(ConfigError::new(setting, format!("{name:?} is not a header name")));
-        name.parse().inspect_err(fault).ok()
+        let config_error =
+            |_: &_| self.http.config_error = Some(ConfigError::new(setting, format!("{name:?} is not a header name")));
+        name.parse().inspect_err(config_error).ok()
     }
 }

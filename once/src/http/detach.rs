@@ -14,13 +14,13 @@ use super::layer::handover::Handover;
 use crate::Once;
 
 /// Work that has had to wait, and so may be left behind.
-pub(crate) struct Pending {
+pub(crate) struct DetachHandle {
     span: Span,
     /// Taken while the client is still there: a server can stop just before it drops a handler.
     drain_token: TaskTrackerToken,
 }
 
-impl Pending {
+impl DetachHandle {
     pub(crate) fn new(once: &Once) -> Self {
         Self { span: Span::current(), drain_token: once.engine().tasks.token() }
     }
@@ -41,7 +41,7 @@ impl Pending {
 
 pub(crate) struct Detachable<'a, F: Future + Send + 'static> {
     work: Option<Pin<Box<F>>>,
-    pending: Option<Pending>,
+    detach_handle: Option<DetachHandle>,
     once: &'a Once,
     /// Work whose claim has been handed over is no longer ours to keep alive.
     handover: Option<&'a Handover>,
@@ -49,7 +49,7 @@ pub(crate) struct Detachable<'a, F: Future + Send + 'static> {
 
 impl<'a, F: Future + Send + 'static> Detachable<'a, F> {
     pub(crate) fn new(once: &'a Once, handover: Option<&'a Handover>, work: Pin<Box<F>>) -> Self {
-        Self { work: Some(work), pending: None, once, handover }
+        Self { work: Some(work), detach_handle: None, once, handover }
     }
 }
 
@@ -63,9 +63,9 @@ impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
         if poll.is_pending() {
             self.work = Some(work);
             if self.handover.is_some_and(Handover::is_accepted) {
-                self.pending = None;
-            } else if self.pending.is_none() {
-                self.pending = Some(Pending::new(self.once));
+                self.detach_handle = None;
+            } else if self.detach_handle.is_none() {
+                self.detach_handle = Some(DetachHandle::new(self.once));
             }
         }
         poll
@@ -74,8 +74,8 @@ impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
 
 impl<F: Future + Send + 'static> Drop for Detachable<'_, F> {
     fn drop(&mut self) {
-        if let (Some(work), Some(pending)) = (self.work.take(), self.pending.take()) {
-            pending.detach(self.once, work);
+        if let (Some(work), Some(detach_handle)) = (self.work.take(), self.detach_handle.take()) {
+            detach_handle.detach(self.once, work);
         }
     }
 }

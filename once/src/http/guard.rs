@@ -7,12 +7,12 @@ use axum::http::request::Parts;
 use axum::response::Response;
 
 use super::Rejection;
-use super::buffer::{Buffer, Cut, is_length_limit, known_length};
+use super::buffer::{Buffer, ReadError, is_length_limit, known_length};
 use super::request::fingerprint;
 use super::request::key;
 use super::request::key::Key;
 use super::response::replay;
-use crate::engine::{Admission, Bid, Options, Terms};
+use crate::engine::{Admission, CallSettings, ClaimRequest, Options};
 use crate::format::Fingerprints;
 use crate::format::input::Text;
 use crate::observe::Outcome;
@@ -30,12 +30,12 @@ pub struct HandlerOptions {
 }
 
 /// A request, which is kept in a box because it would otherwise be copied at every step.
-pub(crate) struct Kept {
+pub(crate) struct BoxedRequest {
     pub(crate) head: Parts,
     pub(crate) body: Body,
 }
 
-impl Kept {
+impl BoxedRequest {
     pub(crate) fn new(request: Request) -> Box<Self> {
         let (head, body) = request.into_parts();
         Box::new(Self { head, body })
@@ -66,8 +66,8 @@ impl<'a> Guard<'a> {
         Self { once, options: &NONE, store_if: None }
     }
 
-    pub(crate) fn terms(&self) -> Terms {
-        self.once.engine().terms.with(&self.options.common)
+    pub(crate) fn call_settings(&self) -> CallSettings {
+        self.once.engine().call_settings.with(&self.options.common)
     }
 
     /// The key to guard this request with, or `None` to let it pass.
@@ -84,27 +84,36 @@ impl<'a> Guard<'a> {
     }
 
     /// Reads what the request itself says of its identity, and leaves its body to be read again.
-    /// `own` names the parts that a handler supplies.
-    pub(crate) async fn draft(&self, key: Key, Kept { head, body }: &mut Kept, own: Own) -> Result<Draft, Rejection> {
+    /// `overridden` names the parts that a handler supplies.
+    pub(crate) async fn identity(
+        &self,
+        key: Key,
+        BoxedRequest { head, body }: &mut BoxedRequest,
+        overridden: OverriddenParts,
+    ) -> Result<RequestIdentity, Rejection> {
         let settings = self.once.http();
         let limit = self.options.max_body.unwrap_or(settings.max_body);
         if known_length(&head.headers, body).is_some_and(|length| length > limit as u64) {
             return Err(Rejection::request_too_large(limit));
         }
         let mut buffer = Buffer::default();
-        buffer.fill(body, limit).await.map_err(|cut| match cut {
-            Cut::TooLarge(_) => Rejection::request_too_large(limit),
-            Cut::Broken(error) if is_length_limit(&error) => Rejection::request_cut_by_a_limit(),
-            Cut::Broken(_) => Rejection::request_unreadable(),
+        buffer.fill(body, limit).await.map_err(|error| match error {
+            ReadError::TooLarge(_) => Rejection::request_too_large(limit),
+            ReadError::Broken(error) if is_length_limit(&error) => Rejection::request_cut_by_a_limit(),
+            ReadError::Broken(_) => Rejection::request_unreadable(),
         })?;
 
-        let scope = settings.scope.as_ref().filter(|_| !own.scope).and_then(|scope| scope(head));
+        let scope = settings.scope.as_ref().filter(|_| !overridden.scope).and_then(|scope| scope(head));
         // A scope says who the caller is. Without one, only the same credentials get the result.
-        let credentials = (!own.scope && scope.is_none()).then_some(&settings.credentials);
-        let fingerprints =
-            fingerprint::of(head, credentials, (!own.fingerprint).then(|| buffer.data()), self.terms().compare);
+        let credentials = (!overridden.scope && scope.is_none()).then_some(&settings.credentials);
+        let fingerprints = fingerprint::of(
+            head,
+            credentials,
+            (!overridden.fingerprint).then(|| buffer.data()),
+            self.call_settings().compare,
+        );
         *body = buffer.into_body();
-        Ok(Draft { key, scope: scope.map(Text::from), fingerprints })
+        Ok(RequestIdentity { key, scope: scope.map(Text::from), fingerprints })
     }
 
     /// The ticket to run with, or the response to give instead.
@@ -115,7 +124,7 @@ impl<'a> Guard<'a> {
         let replay = match admission {
             Ok(Admission::Run(ticket, outcome)) => return Ok((ticket, outcome)),
             Ok(Admission::Replay(record)) => replay::replay(record, self.once.http()),
-            Err(Error::Mismatch) if self.terms().compare == Compare::Bytes => Err(Rejection::bytes_differ()),
+            Err(Error::Mismatch) if self.call_settings().compare == Compare::Bytes => Err(Rejection::bytes_differ()),
             Err(error) => Err(error.into()),
         };
         Err(match replay {
@@ -137,7 +146,7 @@ impl<'a> Guard<'a> {
 /// Which parts of its identity a handler's options supply.
 #[derive(Debug, Clone, Copy, Default)]
 #[allow(missing_docs)]
-pub struct Own {
+pub struct OverriddenParts {
     pub scope: bool,
     pub fingerprint: bool,
 }
@@ -145,20 +154,25 @@ pub struct Own {
 /// The values of a handler's `scope` and `fingerprint`.
 #[derive(Debug, Default)]
 #[allow(missing_docs)]
-pub struct Supplied {
+pub struct ScopeAndFingerprint {
     pub scope: Option<Text>,
     pub fingerprint: Option<Result<Fingerprints, Error>>,
 }
 
 /// A request's identity, before its handler's extractors have had their say.
-pub(crate) struct Draft {
+pub(crate) struct RequestIdentity {
     key: Key,
     scope: Option<Text>,
     fingerprints: Fingerprints,
 }
 
-impl Draft {
-    pub(crate) fn finish(self, namespace: Namespace<'_>, supplied: Supplied, terms: Terms) -> Result<Bid, Error> {
+impl RequestIdentity {
+    pub(crate) fn finish(
+        self,
+        namespace: Namespace<'_>,
+        supplied: ScopeAndFingerprint,
+        call_settings: CallSettings,
+    ) -> Result<ClaimRequest, Error> {
         let scope = supplied.scope.or(self.scope);
         let scope = scope.as_ref().map(Text::as_scope).transpose()?;
         let id_of = |key: &[u8]| RecordId::of_bytes(namespace, scope, key);
@@ -166,6 +180,6 @@ impl Draft {
             Some(value) => fingerprint::joined(self.fingerprints, &value?),
             None => self.fingerprints,
         };
-        Ok(Bid::new(id_of(&self.key.text), self.key.folded.as_deref().map(id_of), fingerprints, terms))
+        Ok(ClaimRequest::new(id_of(&self.key.text), self.key.folded.as_deref().map(id_of), fingerprints, call_settings))
     }
 }

@@ -23,7 +23,7 @@ pub enum OnOversize {
     Reject,
 }
 
-type Hook<Input, Output> = Box<dyn Fn(&Input) -> Output + Send + Sync>;
+type Callback<Input, Output> = Box<dyn Fn(&Input) -> Output + Send + Sync>;
 
 pub(crate) struct Settings {
     pub(crate) header: HeaderName,
@@ -36,13 +36,13 @@ pub(crate) struct Settings {
     pub(crate) on_oversize: OnOversize,
     pub(crate) retry_after: Duration,
     pub(crate) detached_limit: Duration,
-    pub(crate) scope: Option<Hook<Parts, Option<String>>>,
-    pub(crate) store_if: Hook<Response, bool>,
-    pub(crate) replay_header_if: Hook<HeaderName, bool>,
-    pub(crate) on_rejection: Option<Hook<Rejection, Response>>,
+    pub(crate) scope: Option<Callback<Parts, Option<String>>>,
+    pub(crate) store_if: Callback<Response, bool>,
+    pub(crate) replay_header_if: Callback<HeaderName, bool>,
+    pub(crate) on_rejection: Option<Callback<Rejection, Response>>,
     pub(crate) compression_warning: std::sync::Once,
     /// A setter's complaint, kept for `build`.
-    pub(crate) fault: Option<ConfigError>,
+    pub(crate) config_error: Option<ConfigError>,
 }
 
 impl Default for Settings {
@@ -63,15 +63,15 @@ impl Default for Settings {
             replay_header_if: Box::new(is_replayed_header),
             on_rejection: None,
             compression_warning: std::sync::Once::new(),
-            fault: None,
+            config_error: None,
         }
     }
 }
 
 impl Settings {
     pub(crate) fn checked(mut self) -> Result<Self, ConfigError> {
-        if let Some(fault) = self.fault {
-            return Err(fault);
+        if let Some(config_error) = self.config_error {
+            return Err(config_error);
         }
         check_duration("retry_after", self.retry_after)?;
         check_duration("detached_limit", self.detached_limit)?;

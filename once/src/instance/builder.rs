@@ -35,20 +35,20 @@ impl OnceBuilder {
 
     /// How long a result replays, counted from completion; 24 hours by default.
     pub fn ttl(mut self, ttl: Duration) -> Self {
-        self.config.terms.ttl = ttl;
+        self.config.call_settings.ttl = ttl;
         self
     }
 
     /// How long a dead owner blocks its key; 30 seconds by default. Live work renews its lease.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.config.terms.lease = lease;
+        self.config.call_settings.lease = lease;
         self
     }
 
     /// How long a duplicate waits for the first result before it gets "in progress".
     /// Zero, the default, is off.
     pub fn wait(mut self, wait: Duration) -> Self {
-        self.config.terms.wait = wait;
+        self.config.call_settings.wait = wait;
         self
     }
 
@@ -61,13 +61,13 @@ impl OnceBuilder {
 
     /// What becomes of a key whose work crashed, panicked or was cancelled; a retry runs by default.
     pub fn on_interrupt(mut self, on_interrupt: OnInterrupt) -> Self {
-        self.config.terms.on_interrupt = on_interrupt;
+        self.config.call_settings.on_interrupt = on_interrupt;
         self
     }
 
     /// How a retry is compared with the first call; byte for byte by default.
     pub fn compare(mut self, compare: Compare) -> Self {
-        self.config.terms.compare = compare;
+        self.config.call_settings.compare = compare;
         self
     }
 
@@ -116,6 +116,6 @@ impl OnceBuilder {
 
 impl fmt::Debug for OnceBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OnceBuilder").field("terms", &self.config.terms).finish_non_exhaustive()
+        f.debug_struct("OnceBuilder").field("terms", &self.config.call_settings).finish_non_exhaustive()
     }
 }

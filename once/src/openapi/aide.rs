@@ -4,7 +4,7 @@ use aide::generate::GenContext;
 use aide::openapi::{Operation, Response};
 use aide::{OperationInput, OperationOutput};
 
-use crate::http::axum::{Annotated, Early, Guarded, OptedOut, Reply};
+use crate::http::axum::{Annotated, ExtractedFirst, Guarded, OptedOut, Reply};
 
 type Responses = Vec<(Option<u16>, Response)>;
 
@@ -25,7 +25,7 @@ macro_rules! same_input {
     )*};
 }
 
-same_input!(Guarded, Early);
+same_input!(Guarded, ExtractedFirst);
 
 impl<R: OperationOutput> OperationOutput for Reply<R> {
     type Inner = R::Inner;

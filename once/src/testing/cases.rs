@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::subject::{Checked, LONG, MEDIUM, SHORT, Subject, expect, fresh, holder, replay, rival, stranger};
+use super::subject::{Checked, LONG, MEDIUM, SHORT, StoreUnderTest, expect, fresh, holder, replay, rival, stranger};
 use crate::store::ClaimOutcome::{Acquired, InProgress, Interrupted, Mismatch, TakenOver};
 use crate::store::{Claim, Entry, State, Store};
 use crate::{OnInterrupt, RecordId};
@@ -15,7 +15,7 @@ const ROUNDS: usize = 4;
 macro_rules! cases {
     ($($case:ident,)*) => {
         pub(super) fn all<S: Store>(store: &Arc<S>) -> Vec<(&'static str, BoxFuture<'static, Checked>)> {
-            vec![$((stringify!($case), $case(Subject(store.clone())).boxed())),*]
+            vec![$((stringify!($case), $case(StoreUnderTest(store.clone())).boxed())),*]
         }
     };
 }
@@ -41,14 +41,14 @@ cases! {
     sweep_keeps_live_entries,
 }
 
-async fn a_running_key_refuses_others(s: Subject<impl Store>) -> Checked {
+async fn a_running_key_refuses_others(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.acquired(LONG, LONG).await?;
     s.answers("a retry", &rival(&claim), InProgress).await?;
     s.answers("other input", &stranger(&claim), Mismatch).await?;
     expect("lookup", s.0.lookup(&claim.id).await?, Some(Entry::new(claim.fingerprint, State::Running(claim.owner))))
 }
 
-async fn one_of_many_racing_claims_wins(s: Subject<impl Store>) -> Checked {
+async fn one_of_many_racing_claims_wins(s: StoreUnderTest<impl Store>) -> Checked {
     for _ in 0..ROUNDS {
         s.one_wins(&fresh(LONG, LONG), Acquired).await?;
         let expired = s.completed(SHORT, b"old").await?;
@@ -59,14 +59,14 @@ async fn one_of_many_racing_claims_wins(s: Subject<impl Store>) -> Checked {
     Ok(())
 }
 
-async fn one_of_many_racing_takeovers_wins(s: Subject<impl Store>) -> Checked {
+async fn one_of_many_racing_takeovers_wins(s: StoreUnderTest<impl Store>) -> Checked {
     for _ in 0..ROUNDS {
         s.one_wins(&s.interrupted().await?, TakenOver).await?;
     }
     Ok(())
 }
 
-async fn ids_that_differ_in_one_bit_are_apart(s: Subject<impl Store>) -> Checked {
+async fn ids_that_differ_in_one_bit_are_apart(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = fresh(LONG, LONG);
     // A text collation would take the first two for one, and ignore the ends of the others.
     for last in [b'A', b'a', b' ', 0] {
@@ -78,7 +78,7 @@ async fn ids_that_differ_in_one_bit_are_apart(s: Subject<impl Store>) -> Checked
     Ok(())
 }
 
-async fn any_record_comes_back_whole(s: Subject<impl Store>) -> Checked {
+async fn any_record_comes_back_whole(s: StoreUnderTest<impl Store>) -> Checked {
     for len in [0, 1, 256, 1 << 20] {
         let record: Vec<u8> = (0..=u8::MAX).cycle().take(len).collect();
         let claim = s.completed(LONG, &record).await?;
@@ -88,13 +88,13 @@ async fn any_record_comes_back_whole(s: Subject<impl Store>) -> Checked {
     Ok(())
 }
 
-async fn the_fingerprint_survives_completion(s: Subject<impl Store>) -> Checked {
+async fn the_fingerprint_survives_completion(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.completed(LONG, b"done").await?;
     s.answers("other input", &stranger(&claim), Mismatch).await?;
     expect("lookup", s.0.lookup(&claim.id).await?.map(|entry| entry.fingerprint), Some(claim.fingerprint))
 }
 
-async fn only_the_owner_can_renew_complete_or_release(s: Subject<impl Store>) -> Checked {
+async fn only_the_owner_can_renew_complete_or_release(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.acquired(LONG, LONG).await?;
     is_powerless(&s, &rival(&claim)).await?;
     expect("the entry", s.state(&claim).await?, Some(State::Running(claim.owner)))?;
@@ -103,13 +103,13 @@ async fn only_the_owner_can_renew_complete_or_release(s: Subject<impl Store>) ->
     expect("a key that nobody claimed", s.state(&unclaimed).await?, None)
 }
 
-async fn is_powerless(s: &Subject<impl Store>, claim: &Claim) -> Checked {
+async fn is_powerless(s: &StoreUnderTest<impl Store>, claim: &Claim) -> Checked {
     expect("renew without the key", s.0.renew(claim).await?, false)?;
     expect("complete without the key", s.0.complete(claim, b"not mine").await?, false)?;
     Ok(s.0.release(claim).await?)
 }
 
-async fn a_repeated_call_recognises_its_own_token(s: Subject<impl Store>) -> Checked {
+async fn a_repeated_call_recognises_its_own_token(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.acquired(LONG, LONG).await?;
     s.answers("the same claim again", &claim, Acquired).await?;
     for _ in 0..ROUNDS {
@@ -121,7 +121,7 @@ async fn a_repeated_call_recognises_its_own_token(s: Subject<impl Store>) -> Che
     s.answers("a retry", &rival(&claim), replay(b"done")).await
 }
 
-async fn a_released_key_is_free(s: Subject<impl Store>) -> Checked {
+async fn a_released_key_is_free(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.acquired(LONG, LONG).await?;
     s.0.release(&claim).await?;
     let next = stranger(&claim);
@@ -130,7 +130,7 @@ async fn a_released_key_is_free(s: Subject<impl Store>) -> Checked {
     expect("the entry, after the old release is sent again", s.state(&claim).await?, Some(State::Running(next.owner)))
 }
 
-async fn a_completed_entry_does_not_change(s: Subject<impl Store>) -> Checked {
+async fn a_completed_entry_does_not_change(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.completed(LONG, b"first").await?;
     s.0.complete(&claim, b"second").await?;
     expect("renew", s.0.renew(&claim).await?, false)?;
@@ -139,7 +139,7 @@ async fn a_completed_entry_does_not_change(s: Subject<impl Store>) -> Checked {
     s.answers("a retry", &rival(&claim), replay(b"first")).await
 }
 
-async fn a_lapsed_lease_is_held_or_taken_over(s: Subject<impl Store>) -> Checked {
+async fn a_lapsed_lease_is_held_or_taken_over(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.interrupted().await?;
     s.answers("a retry that holds", &holder(&claim), Interrupted).await?;
     s.answers("other input", &stranger(&claim), Mismatch).await?;
@@ -150,7 +150,7 @@ async fn a_lapsed_lease_is_held_or_taken_over(s: Subject<impl Store>) -> Checked
     s.answers("a retry that holds, straight after it", &holder(&claim), Interrupted).await
 }
 
-async fn a_replaced_owner_is_refused(s: Subject<impl Store>) -> Checked {
+async fn a_replaced_owner_is_refused(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.interrupted().await?;
     let heir = rival(&claim);
     s.answers("a retry", &heir, TakenOver).await?;
@@ -160,13 +160,13 @@ async fn a_replaced_owner_is_refused(s: Subject<impl Store>) -> Checked {
     s.answers("a later retry", &rival(&claim), replay(b"heir")).await
 }
 
-async fn a_late_owner_that_was_not_replaced_still_counts(s: Subject<impl Store>) -> Checked {
+async fn a_late_owner_that_was_not_replaced_still_counts(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.interrupted().await?;
     expect("complete", s.0.complete(&claim, b"late").await?, true)?;
     s.answers("a retry", &rival(&claim), replay(b"late")).await
 }
 
-async fn a_renewal_restarts_lease_and_retention(s: Subject<impl Store>) -> Checked {
+async fn a_renewal_restarts_lease_and_retention(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.acquired(SHORT, MEDIUM).await?;
     s.reaches(&claim, Some(State::Interrupted(claim.owner))).await?;
     expect("renew", s.0.renew(&Claim { lease: LONG, ..claim }).await?, true)?;
@@ -174,7 +174,7 @@ async fn a_renewal_restarts_lease_and_retention(s: Subject<impl Store>) -> Check
     s.answers("a retry, past the first retention", &rival(&claim), InProgress).await
 }
 
-async fn an_expired_entry_is_absent(s: Subject<impl Store>) -> Checked {
+async fn an_expired_entry_is_absent(s: StoreUnderTest<impl Store>) -> Checked {
     for claim in [s.completed(SHORT, b"old").await?, s.acquired(SHORT, SHORT).await?] {
         s.reaches(&claim, None).await?;
         is_powerless(&s, &claim).await?;
@@ -192,7 +192,7 @@ async fn an_expired_entry_is_absent(s: Subject<impl Store>) -> Checked {
     Ok(())
 }
 
-async fn the_ttl_counts_from_completion(s: Subject<impl Store>) -> Checked {
+async fn the_ttl_counts_from_completion(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.acquired(LONG, MEDIUM).await?;
     tokio::time::sleep(MEDIUM).await;
     expect("complete", s.0.complete(&claim, b"done").await?, true)?;
@@ -201,7 +201,7 @@ async fn the_ttl_counts_from_completion(s: Subject<impl Store>) -> Checked {
     s.reaches(&claim, None).await
 }
 
-async fn remove_deletes_an_entry_in_any_state(s: Subject<impl Store>) -> Checked {
+async fn remove_deletes_an_entry_in_any_state(s: StoreUnderTest<impl Store>) -> Checked {
     for claim in [s.acquired(LONG, LONG).await?, s.interrupted().await?, s.completed(LONG, b"done").await?] {
         expect("remove", s.0.remove(&claim.id).await?, true)?;
         expect("remove, again", s.0.remove(&claim.id).await?, false)?;
@@ -210,7 +210,7 @@ async fn remove_deletes_an_entry_in_any_state(s: Subject<impl Store>) -> Checked
     Ok(())
 }
 
-async fn sweep_keeps_live_entries(s: Subject<impl Store>) -> Checked {
+async fn sweep_keeps_live_entries(s: StoreUnderTest<impl Store>) -> Checked {
     let (running, held, done) =
         (s.acquired(LONG, SHORT).await?, s.interrupted().await?, s.completed(LONG, b"done").await?);
     s.0.sweep().await?;

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::format::Framed;
+use crate::format::FramedHash;
 use crate::store::{Claim, ClaimOutcome, Owner, State, Store, StoreError};
 use crate::{Fingerprint, OnInterrupt, RecordId};
 
@@ -38,7 +38,7 @@ pub(super) fn expect<T: PartialEq + Debug>(what: &str, found: T, expected: T) ->
 }
 
 fn random_digest() -> [u8; 32] {
-    Framed::default().fixed(*Owner::random().as_bytes()).finish()
+    FramedHash::default().fixed(*Owner::random().as_bytes()).finish()
 }
 
 pub(super) fn fresh(lease: Duration, ttl: Duration) -> Claim {
@@ -64,9 +64,9 @@ pub(super) fn replay(record: &[u8]) -> ClaimOutcome {
     ClaimOutcome::Completed(record.to_vec().into())
 }
 
-pub(super) struct Subject<S>(pub(super) Arc<S>);
+pub(super) struct StoreUnderTest<S>(pub(super) Arc<S>);
 
-impl<S: Store> Subject<S> {
+impl<S: Store> StoreUnderTest<S> {
     pub(super) async fn acquired(&self, lease: Duration, ttl: Duration) -> Checked<Claim> {
         let claim = fresh(lease, ttl);
         self.answers("a claim on a free key", &claim, ClaimOutcome::Acquired).await.map(|()| claim)

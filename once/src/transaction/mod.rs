@@ -19,5 +19,5 @@ pub trait TransactionConnection {
     type Ticket: Ticket;
 
     #[doc(hidden)]
-    fn borrow(loan: &mut <Self::Ticket as Ticket>::Loan) -> &mut Self;
+    fn borrow(connection: &mut <Self::Ticket as Ticket>::Connection) -> &mut Self;
 }

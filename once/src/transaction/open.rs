@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::RecordId;
-use crate::engine::{Engine, Terms, background_runtime};
+use crate::engine::{CallSettings, Engine, background_runtime};
 use crate::format::record;
 use crate::store::sql::dialect::{Begun, Dialect, SAVEPOINT, trusted};
 use crate::store::sql::session::{Session, failure};
@@ -48,7 +48,7 @@ impl<DB: Dialect> Open<DB> {
         engine: &Arc<Engine>,
         store: &SqlStore<DB>,
         id: Option<RecordId>,
-        terms: &Terms,
+        call_settings: &CallSettings,
     ) -> Result<(Self, Begun), StoreError> {
         let turn = if DB::EMBEDDED { Some(store.local.writer.clone().lock_owned().await) } else { None };
         let open = Self {
@@ -58,7 +58,7 @@ impl<DB: Dialect> Open<DB> {
             id,
             hold: Some(Hold { store: store.clone(), engine: engine.clone(), running: None, _turn: turn }),
         };
-        let begun = open.session.lock().await.begin(id.as_ref(), terms.isolation, terms.lease).await?;
+        let begun = open.session.lock().await.begin(id.as_ref(), call_settings.isolation, call_settings.lease).await?;
         Ok((open, begun))
     }
 

@@ -8,7 +8,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::TransactionConnection;
 use super::open::Open;
-use crate::engine::{Admission, Bid, Engine, Lease, Terms, Ticket, Verdict};
+use crate::engine::{Admission, CallSettings, ClaimRequest, Engine, Lease, Ticket, WorkResult};
 use crate::observe::Incident;
 use crate::store::sql::dialect::Dialect;
 use crate::store::sql::session::Session;
@@ -19,16 +19,16 @@ pub struct Transaction<DB: Dialect> {
     open: Open<DB>,
     /// The claim, and the owner of a lapsed lease that it replaces.
     key: Option<(Claim, Option<Owner>)>,
-    watch: Watch,
+    watch: InterruptGuard,
 }
 
 /// Reports an interruption if it is dropped while it names a record.
-struct Watch {
+struct InterruptGuard {
     engine: Arc<Engine>,
     unsettled: Option<RecordId>,
 }
 
-impl Drop for Watch {
+impl Drop for InterruptGuard {
     fn drop(&mut self) {
         if let Some(id) = self.unsettled {
             self.engine.monitor.incident(Incident::Interrupted, id);
@@ -45,7 +45,7 @@ fn store_of<DB: Dialect>(engine: &Engine) -> Result<&SqlStore<DB>, ConfigError> 
 
 impl<DB: Dialect> Transaction<DB> {
     fn new(engine: &Arc<Engine>, open: Open<DB>, key: Option<(Claim, Option<Owner>)>) -> Self {
-        Self { open, key, watch: Watch { engine: engine.clone(), unsettled: key.map(|(claim, _)| claim.id) } }
+        Self { open, key, watch: InterruptGuard { engine: engine.clone(), unsettled: key.map(|(claim, _)| claim.id) } }
     }
 
     /// The store's answer, and the ticket if the key was won.
@@ -53,7 +53,7 @@ impl<DB: Dialect> Transaction<DB> {
         engine: &Arc<Engine>,
         store: &SqlStore<DB>,
         claim: Claim,
-        terms: &Terms,
+        call_settings: &CallSettings,
     ) -> Result<(ClaimOutcome, Option<Self>), StoreError> {
         let is_won = |outcome: &ClaimOutcome| matches!(outcome, ClaimOutcome::Acquired | ClaimOutcome::TakenOver);
         if store.local.running.lock().contains(&claim.id) {
@@ -66,7 +66,7 @@ impl<DB: Dialect> Transaction<DB> {
         {
             return Ok((outcome, None));
         }
-        let (mut open, begun) = Open::begin(engine, store, Some(claim.id), terms).await?;
+        let (mut open, begun) = Open::begin(engine, store, Some(claim.id), call_settings).await?;
         let entry = store.entry(begun.row)?;
         let dead_owner = if let Some(State::Interrupted(owner)) = entry.as_ref().map(|entry| &entry.state) {
             Some(*owner)
@@ -84,17 +84,22 @@ impl<DB: Dialect> Transaction<DB> {
 }
 
 impl<DB: Dialect> Ticket for Transaction<DB> {
-    type Loan = OwnedMutexGuard<Session<DB>>;
+    type Connection = OwnedMutexGuard<Session<DB>>;
     const ATOMIC: bool = true;
 
-    async fn claim(engine: &Arc<Engine>, bid: &Bid) -> Result<Admission<Self>, Error> {
-        let open = Box::pin(Self::open(engine, store_of(engine)?, bid.claim(Owner::random()), &bid.terms));
+    async fn claim(engine: &Arc<Engine>, claim_request: &ClaimRequest) -> Result<Admission<Self>, Error> {
+        let open = Box::pin(Self::open(
+            engine,
+            store_of(engine)?,
+            claim_request.claim(Owner::random()),
+            &claim_request.call_settings,
+        ));
         let (outcome, ticket) = engine.monitor.call("claim", open).await?;
-        Admission::of(outcome, engine, bid.id, || ticket)
+        Admission::of(outcome, engine, claim_request.id, || ticket)
     }
 
-    async fn keyless(engine: &Arc<Engine>, terms: &Terms) -> Result<Self, Error> {
-        let begin = Box::pin(Open::begin(engine, store_of(engine)?, None, terms));
+    async fn keyless(engine: &Arc<Engine>, call_settings: &CallSettings) -> Result<Self, Error> {
+        let begin = Box::pin(Open::begin(engine, store_of(engine)?, None, call_settings));
         let (open, _) = engine.monitor.call("begin", begin).await?;
         Ok(Self::new(engine, open, None))
     }
@@ -103,7 +108,7 @@ impl<DB: Dialect> Ticket for Transaction<DB> {
         None
     }
 
-    fn lend(&self) -> impl Future<Output = Self::Loan> + Send {
+    fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send {
         self.open.session.clone().lock_owned()
     }
 
@@ -113,13 +118,13 @@ impl<DB: Dialect> Ticket for Transaction<DB> {
         Err(self)
     }
 
-    async fn settle(self, verdict: Verdict) -> Result<(), Error> {
+    async fn settle(self, work_result: WorkResult) -> Result<(), Error> {
         let Self { open, key, mut watch } = self;
         let id = watch.unsettled.take();
-        let (record, keep_writes) = match verdict {
-            Verdict::Succeeded(record) => (record, true),
-            Verdict::Declined(record) => (record, false),
-            Verdict::Failed => {
+        let (record, keep_writes) = match work_result {
+            WorkResult::Succeeded(record) => (record, true),
+            WorkResult::Declined(record) => (record, false),
+            WorkResult::Failed => {
                 Box::pin(open.roll_back()).await;
                 return Ok(());
             }
@@ -138,20 +143,20 @@ impl<DB: Dialect> fmt::Debug for Transaction<DB> {
     }
 }
 
-macro_rules! lend {
+macro_rules! lend_connection {
     ($feature:literal, $connection:ty, $database:ty) => {
         #[cfg(feature = $feature)]
         #[diagnostic::do_not_recommend]
         impl TransactionConnection for $connection {
             type Ticket = Transaction<$database>;
 
-            fn borrow(loan: &mut OwnedMutexGuard<Session<$database>>) -> &mut Self {
-                &mut loan.connection
+            fn borrow(connection: &mut OwnedMutexGuard<Session<$database>>) -> &mut Self {
+                &mut connection.connection
             }
         }
     };
 }
 
-lend!("postgres", sqlx::PgConnection, sqlx::Postgres);
-lend!("sqlite", sqlx::SqliteConnection, sqlx::Sqlite);
-lend!("mysql", sqlx::MySqlConnection, sqlx::MySql);
+lend_connection!("postgres", sqlx::PgConnection, sqlx::Postgres);
+lend_connection!("sqlite", sqlx::SqliteConnection, sqlx::Sqlite);
+lend_connection!("mysql", sqlx::MySqlConnection, sqlx::MySql);

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use super::renewals::Renewals;
-use crate::engine::lease::Ending;
+use crate::engine::lease::FinalWrite;
 use crate::engine::monitor::within;
 use crate::engine::{ErasedStore, Monitor};
 use crate::format::record;
@@ -24,7 +24,7 @@ const MAX_DOUBTFUL_CLAIMS: usize = 4096;
 /// A record over this size may be past a limit that the store does not name, such as a proxy's.
 const LARGE_RECORD: usize = 64 << 10;
 /// Failed writes of a large record in a row, after a lease of trying and with the store answering.
-const HOPELESS: u32 = 3;
+const MAX_LARGE_WRITE_FAILURES: u32 = 3;
 
 pub(crate) struct Remote {
     pub(crate) store: Arc<dyn ErasedStore>,
@@ -63,8 +63,8 @@ impl Remote {
                 outcome => outcome,
             })
         });
-        let mut doubt = Doubt { remote: self, claim: Some(claim), call: Some(call) };
-        let mut outcome = self.monitor.call("claim", doubt.answer()).await?;
+        let mut unanswered = ReleaseOnDrop { remote: self, claim: Some(claim), call: Some(call) };
+        let mut outcome = self.monitor.call("claim", unanswered.answer()).await?;
         if matches!(outcome, ClaimOutcome::Acquired | ClaimOutcome::TakenOver) {
             // After a late answer the key may have a new owner, and the work has not begun yet.
             if sent.elapsed() > claim.lease / 2 && !self.monitor.call("renew", self.store.renew(&claim)).await? {
@@ -73,14 +73,19 @@ impl Remote {
                 self.keep_renewing(claim, sent);
             }
         }
-        doubt.claim = None;
+        unanswered.claim = None;
         Ok(outcome)
     }
 
     /// Makes one try at a claim's last write.
-    pub(crate) async fn end(&self, claim: &Claim, ending: &mut Ending, deadline: Duration) -> Result<(), StoreError> {
+    pub(crate) async fn end(
+        &self,
+        claim: &Claim,
+        ending: &mut FinalWrite,
+        deadline: Duration,
+    ) -> Result<(), StoreError> {
         match ending {
-            Ending::Complete(record) => {
+            FinalWrite::Complete(record) => {
                 self.renewals.note_completing(claim);
                 match self.complete(claim, record, deadline).await {
                     Err(error) if error.is_too_large() => {
@@ -91,11 +96,11 @@ impl Remote {
                 }
                 self.renewals.stop(claim);
             }
-            Ending::Release => {
+            FinalWrite::Release => {
                 self.renewals.stop(claim);
                 self.monitor.call("release", self.store.release(claim)).await?;
             }
-            Ending::Hold => {
+            FinalWrite::Hold => {
                 self.renewals.stop(claim);
                 self.monitor.call("renew", self.store.renew(&claim.lapsed())).await?;
             }
@@ -106,7 +111,7 @@ impl Remote {
     pub(crate) fn end_in_background(
         self: &Arc<Self>,
         claim: Claim,
-        ending: Ending,
+        ending: FinalWrite,
         then: impl FnOnce() + Send + 'static,
     ) {
         let remote = self.clone();
@@ -136,10 +141,10 @@ impl Remote {
         Ok(())
     }
 
-    async fn end_with_retries(&self, claim: &Claim, mut ending: Ending) {
+    async fn end_with_retries(&self, claim: &Claim, mut ending: FinalWrite) {
         let patience = match (&ending, claim.on_interrupt) {
             // Giving up would run the work again, or hold a key whose outcome is known.
-            (Ending::Complete(_), _) | (Ending::Release, OnInterrupt::Hold) => claim.retention(),
+            (FinalWrite::Complete(_), _) | (FinalWrite::Release, OnInterrupt::Hold) => claim.retention(),
             _ => claim.lease,
         };
         let started = Instant::now();
@@ -150,13 +155,13 @@ impl Remote {
                 self.renewals.stop(claim);
                 return;
             }
-            if let Ending::Complete(record) = &mut ending
+            if let FinalWrite::Complete(record) = &mut ending
                 && record.len() > LARGE_RECORD
                 && started.elapsed() > claim.lease
             {
                 let answers = self.monitor.call("lookup", self.store.lookup(&claim.id)).await.is_ok();
                 refusals = if answers { refusals + 1 } else { 0 };
-                if refusals == HOPELESS {
+                if refusals == MAX_LARGE_WRITE_FAILURES {
                     tracing::error!(id = %claim.id, "the store does not take a large record; retries will get an error");
                     *record = record::not_replayable();
                 }
@@ -170,13 +175,13 @@ impl Remote {
 }
 
 /// A claim that may have landed. Unless it is cleared, dropping it releases the key.
-struct Doubt<'a> {
+struct ReleaseOnDrop<'a> {
     remote: &'a Arc<Remote>,
     claim: Option<Claim>,
     call: Option<BoxFuture<'static, Result<ClaimOutcome, StoreError>>>,
 }
 
-impl Doubt<'_> {
+impl ReleaseOnDrop<'_> {
     async fn answer(&mut self) -> Result<ClaimOutcome, StoreError> {
         let Some(call) = &mut self.call else { return Ok(ClaimOutcome::InProgress) };
         let answer = call.await;
@@ -185,7 +190,7 @@ impl Doubt<'_> {
     }
 }
 
-impl Drop for Doubt<'_> {
+impl Drop for ReleaseOnDrop<'_> {
     fn drop(&mut self) {
         let Some(claim) = self.claim else { return };
         let Ok(permit) = self.remote.doubtful_claims.clone().try_acquire_owned() else { return };
@@ -197,7 +202,7 @@ impl Drop for Doubt<'_> {
             if let Some(call) = call {
                 let _ = tokio::time::timeout(claim.lease, call).await;
             }
-            remote.end_with_retries(&claim, Ending::Release).await;
+            remote.end_with_retries(&claim, FinalWrite::Release).await;
             drop(permit);
         };
         self.remote.tasks.spawn_on(task, &self.remote.runtime);

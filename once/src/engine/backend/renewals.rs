@@ -14,9 +14,9 @@ use crate::observe::Incident;
 use crate::store::{Claim, Owner, StoreError};
 
 /// Renewals to a lease, so that one or two can fail.
-const RENEWALS: u32 = 3;
+const RENEWALS_PER_LEASE: u32 = 3;
 /// A failed renewal is repeated after this part of the lease. Renewals due that soon go together.
-const STEP: u32 = 12;
+const RETRIES_PER_LEASE: u32 = 12;
 
 struct Renewal {
     claim: Claim,
@@ -31,7 +31,7 @@ struct Schedule {
     by_owner: HashMap<Owner, Renewal, RandomState>,
     /// How many of those owners each id has: more than one only after `forget`.
     by_id: HashMap<RecordId, usize, RandomState>,
-    alarm: Option<Instant>,
+    timer_at: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -80,55 +80,55 @@ impl Renewals {
 
 impl Remote {
     pub(super) fn keep_renewing(self: &Arc<Self>, claim: Claim, leased_at: Instant) {
-        let due = leased_at + claim.lease / RENEWALS;
+        let due = leased_at + claim.lease / RENEWALS_PER_LEASE;
         let mut schedule = self.renewals.0.lock();
         schedule
             .by_owner
             .insert(claim.owner, Renewal { claim, due: Some(due), completing: false, loss_reported: false });
         *schedule.by_id.entry(claim.id).or_default() += 1;
-        self.set_alarm(&mut schedule, due);
+        self.set_timer(&mut schedule, due);
     }
 
-    fn set_alarm(self: &Arc<Self>, schedule: &mut Schedule, at: Instant) {
-        if schedule.alarm.is_some_and(|alarm| alarm <= at) {
+    fn set_timer(self: &Arc<Self>, schedule: &mut Schedule, at: Instant) {
+        if schedule.timer_at.is_some_and(|timer_at| timer_at <= at) {
             return;
         }
-        schedule.alarm = Some(at);
+        schedule.timer_at = Some(at);
         let remote = Arc::downgrade(self);
         self.runtime.spawn(async move {
             tokio::time::sleep_until(at.into()).await;
             if let Some(remote) = remote.upgrade() {
-                remote.ring(at);
+                remote.renew_due_leases(at);
             }
         });
     }
 
-    fn ring(self: &Arc<Self>, alarm: Instant) {
+    fn renew_due_leases(self: &Arc<Self>, timer_at: Instant) {
         let mut schedule = self.renewals.0.lock();
-        if schedule.alarm.take_if(|set| *set == alarm).is_none() {
+        if schedule.timer_at.take_if(|set| *set == timer_at).is_none() {
             return;
         }
         let now = Instant::now();
         for renewal in schedule.by_owner.values_mut() {
-            if renewal.due.take_if(|due| *due <= now + renewal.claim.lease / STEP).is_some() {
+            if renewal.due.take_if(|due| *due <= now + renewal.claim.lease / RETRIES_PER_LEASE).is_some() {
                 self.runtime.spawn(self.clone().renew_and_reschedule(renewal.claim));
             }
         }
         if let Some(next) = schedule.by_owner.values().filter_map(|renewal| renewal.due).min() {
-            self.set_alarm(&mut schedule, next);
+            self.set_timer(&mut schedule, next);
         }
     }
 
     async fn renew_and_reschedule(self: Arc<Self>, claim: Claim) {
         let sent = Instant::now();
         let due = match self.renew(&claim).await {
-            Ok(()) => sent + claim.lease / RENEWALS,
-            Err(_) => Instant::now() + claim.lease / STEP,
+            Ok(()) => sent + claim.lease / RENEWALS_PER_LEASE,
+            Err(_) => Instant::now() + claim.lease / RETRIES_PER_LEASE,
         };
         let mut schedule = self.renewals.0.lock();
         if let Some(renewal) = schedule.by_owner.get_mut(&claim.owner) {
             renewal.due = Some(due);
-            self.set_alarm(&mut schedule, due);
+            self.set_timer(&mut schedule, due);
         }
     }
 

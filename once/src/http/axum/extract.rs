@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
 use crate::Once;
-use crate::http::guard::Kept;
+use crate::http::guard::BoxedRequest;
 use crate::http::layer::handover::Handover;
 use crate::instance::Context;
 use crate::observe::Outcome;
@@ -58,11 +58,11 @@ impl OptedOut {
 }
 
 type Extraction<T> = BoxFuture<'static, Result<T, Response>>;
-type Extract<T> = Box<dyn FnOnce(Box<Kept>) -> Extraction<T> + Send + Sync>;
+type Extract<T> = Box<dyn FnOnce(Box<BoxedRequest>) -> Extraction<T> + Send + Sync>;
 
 /// Stands in for a handler's last extractor: keeps the request, and runs `T` on it later.
 pub struct Guarded<T> {
-    pub(crate) request: Box<Kept>,
+    pub(crate) request: Box<BoxedRequest>,
     extract: Extract<T>,
 }
 
@@ -84,7 +84,7 @@ where
     type Rejection = Infallible;
 
     fn from_request(request: Request, state: &S) -> impl Future<Output = Result<Self, Infallible>> {
-        let (mut request, state) = (Kept::new(request), state.clone());
+        let (mut request, state) = (BoxedRequest::new(request), state.clone());
         async move {
             Handover::accept(&mut request.head).await;
             let extract: Extract<T> = Box::new(move |request| {
@@ -105,9 +105,9 @@ impl<T> fmt::Debug for Guarded<T> {
 
 /// A last extractor that `once = ...` reads. It runs first, since the instance says how to read the body.
 #[derive(Debug)]
-pub struct Early<T>(pub T, pub Guarded<()>);
+pub struct ExtractedFirst<T>(pub T, pub Guarded<()>);
 
-impl<S, T> FromRequest<S> for Early<T>
+impl<S, T> FromRequest<S> for ExtractedFirst<T>
 where
     S: Send + Sync,
     T: FromRequestParts<S>,
@@ -115,7 +115,7 @@ where
     type Rejection = T::Rejection;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, T::Rejection> {
-        let mut request = Kept::new(request);
+        let mut request = BoxedRequest::new(request);
         Handover::accept(&mut request.head).await;
         let value = T::from_request_parts(&mut request.head, state).await?;
         Ok(Self(value, Guarded { request, extract: Box::new(|_| Box::pin(async { Ok(()) })) }))

@@ -9,11 +9,11 @@ use std::pin::pin;
 pub use axum::http::HeaderName;
 use axum::response::{IntoResponse, Response};
 
-pub use self::extract::{Annotated, Early, Guarded, MayCheck, OnlyParses, OptedOut, Probe};
-use crate::engine::{Tally, Ticket, Verdict};
+pub use self::extract::{Annotated, ExtractedFirst, Guarded, MayCheck, OnlyParses, OptedOut, Probe};
+use crate::engine::{OutcomeCounter, Ticket, WorkResult};
 use crate::http::detach::Detachable;
 use crate::http::guard::Guard;
-pub use crate::http::guard::{HandlerOptions, Own, Supplied};
+pub use crate::http::guard::{HandlerOptions, OverriddenParts, ScopeAndFingerprint};
 use crate::instance::Context;
 use crate::observe::Outcome;
 use crate::{Compare, Error, Namespace, Once};
@@ -61,9 +61,9 @@ impl<R: IntoResponse> HandlerOutput for R {
 /// Evaluates `scope` and `fingerprint` over the head arguments `H` and, if they read it, the last.
 #[derive(Debug)]
 #[allow(missing_docs)]
-pub enum Supply<H, T> {
-    FromHeads(fn(&H, Compare) -> Supplied),
-    FromAll(fn(&H, &T, Compare) -> Supplied),
+pub enum Evaluate<H, T> {
+    FromHeads(fn(&H, Compare) -> ScopeAndFingerprint),
+    FromAll(fn(&H, &T, Compare) -> ScopeAndFingerprint),
 }
 
 /// One call of an annotated handler, with head arguments `H` and last argument `T`.
@@ -73,8 +73,8 @@ pub struct Handler<H, T> {
     pub options: &'static HandlerOptions,
     pub once: Option<Once>,
     pub store_if: Option<fn(&Response) -> bool>,
-    pub own: Own,
-    pub supply: Supply<H, T>,
+    pub overridden: OverriddenParts,
+    pub evaluate: Evaluate<H, T>,
     pub last_only_parses: bool,
     pub heads: H,
     pub last: Guarded<T>,
@@ -93,10 +93,10 @@ where
     R: HandlerOutput,
     H: Send + 'static,
     T: Send + 'static,
-    W: FnOnce(H, T, K::Loan) -> F + Send + 'static,
+    W: FnOnce(H, T, K::Connection) -> F + Send + 'static,
     F: Future<Output = R> + Send + 'static,
 {
-    let Handler { options, once, store_if, own, supply, last_only_parses, heads, mut last } = handler;
+    let Handler { options, once, store_if, overridden, evaluate, last_only_parses, heads, mut last } = handler;
     async move {
         let once = match once.or_else(|| last.request.head.extensions.get().cloned()) {
             Some(once) => once,
@@ -107,53 +107,57 @@ where
 
         let Some(key) = guard.key(&last.request.head).map_err(|rejection| guard.reject(rejection))? else {
             let last = last.run().await?;
-            let ticket = K::keyless(engine, &guard.terms()).await.map_err(|error| guard.reject(error))?;
-            let mut tally = Tally::new(&engine.monitor, Some(Outcome::Bypassed));
-            let loan = ticket.lend().await;
-            let response = Context::new(once.clone(), None).over(pin!(work(heads, last, loan))).await.respond();
+            let ticket = K::keyless(engine, &guard.call_settings()).await.map_err(|error| guard.reject(error))?;
+            let mut counter = OutcomeCounter::new(&engine.monitor, Some(Outcome::Bypassed));
+            let connection = ticket.lend_connection().await;
+            let response = Context::new(once.clone(), None).over(pin!(work(heads, last, connection))).await.respond();
             let response =
-                if K::ATOMIC { Box::pin(guard.record(ticket, response, &mut tally)).await } else { response };
+                if K::ATOMIC { Box::pin(guard.record(ticket, response, &mut counter)).await } else { response };
             return Ok(response.into());
         };
 
-        let draft = guard.draft(key, &mut last.request, own).await.map_err(|rejection| guard.reject(rejection))?;
-        let compare = guard.terms().compare;
-        let (supplied, last) = match supply {
-            Supply::FromHeads(supply) if last_only_parses => (supply(&heads, compare), Last::Deferred(last)),
+        let identity =
+            guard.identity(key, &mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
+        let compare = guard.call_settings().compare;
+        let (supplied, last) = match evaluate {
+            Evaluate::FromHeads(evaluate) if last_only_parses => (evaluate(&heads, compare), Last::Deferred(last)),
             // Any other extractor may check who is calling, so it runs before a replay is served.
-            Supply::FromHeads(supply) => {
+            Evaluate::FromHeads(evaluate) => {
                 let last = last.run().await?;
-                (supply(&heads, compare), Last::Extracted(last))
+                (evaluate(&heads, compare), Last::Extracted(last))
             }
-            Supply::FromAll(supply) => {
+            Evaluate::FromAll(evaluate) => {
                 let last = last.run().await?;
-                (supply(&heads, &last, compare), Last::Extracted(last))
+                (evaluate(&heads, &last, compare), Last::Extracted(last))
             }
         };
-        let mut bid =
-            draft.finish(Namespace::Handlers, supplied, guard.terms()).map_err(|error| guard.reject(error))?;
-        let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(&mut bid).await)?;
+        let mut claim_request = identity
+            .finish(Namespace::Handlers, supplied, guard.call_settings())
+            .map_err(|error| guard.reject(error))?;
+        let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(&mut claim_request).await)?;
 
         let owned = once.clone();
         let work = async move {
-            let mut tally = Tally::new(&owned.engine().monitor, Some(outcome));
+            let mut counter = OutcomeCounter::new(&owned.engine().monitor, Some(outcome));
             let last = match last {
                 Last::Extracted(last) => Ok(last),
                 Last::Deferred(last) => last.run().await,
             };
             let response = match last {
                 Ok(last) => {
-                    let loan = ticket.lend().await;
-                    work(heads, last, loan).await.respond()
+                    let connection = ticket.lend_connection().await;
+                    work(heads, last, connection).await.respond()
                 }
                 Err(rejection) => {
-                    tally.outcome = None;
-                    let _ = Box::pin(ticket.settle(Verdict::Failed)).await;
+                    counter.outcome = None;
+                    let _ = Box::pin(ticket.settle(WorkResult::Failed)).await;
                     return rejection;
                 }
             };
-            Guard { once: &owned, options, store_if }.record(ticket, response, &mut tally).await
+            Guard { once: &owned, options, store_if }.record(ticket, response, &mut counter).await
         };
-        Ok(Detachable::new(&once, None, Box::pin(Context::new(once.clone(), Some(bid.id)).over(work))).await.into())
+        Ok(Detachable::new(&once, None, Box::pin(Context::new(once.clone(), Some(claim_request.id)).over(work)))
+            .await
+            .into())
     }
 }

@@ -11,7 +11,7 @@ use axum::http::request::Parts;
 use parking_lot::Mutex;
 
 use super::routes::{Route, Routes};
-use crate::engine::{Lease, Monitor, Verdict};
+use crate::engine::{Lease, Monitor, WorkResult};
 use crate::observe::Outcome;
 
 /// The layer's claim on a request, as an extension.
@@ -49,7 +49,7 @@ impl Handover {
         let Some(handover) = head.extensions.remove::<Self>() else { return };
         handover.0.accepted.store(true, Ordering::Relaxed);
         if let Some(lease) = handover.take().filter(Lease::holds_a_key) {
-            Box::pin(lease.end(Verdict::Failed)).await;
+            Box::pin(lease.end(WorkResult::Failed)).await;
         }
     }
 
@@ -74,13 +74,13 @@ impl Handover {
 
 /// The layer's own end of a [`Handover`]. The claim ends with it, even if a copy of the request's
 /// extensions lives on somewhere.
-pub(crate) struct Offer<'a> {
+pub(crate) struct HandoverGuard<'a> {
     pub(crate) handover: &'a Handover,
     pub(crate) monitor: &'a Monitor,
     pub(crate) outcome: Outcome,
 }
 
-impl Drop for Offer<'_> {
+impl Drop for HandoverGuard<'_> {
     fn drop(&mut self) {
         // Only interrupted work leaves its claim here.
         if self.handover.take().is_some() {

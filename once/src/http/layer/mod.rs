@@ -20,12 +20,12 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use self::exceptions::Exceptions;
-use self::handover::{Handover, Offer};
+use self::handover::{Handover, HandoverGuard};
 use self::routes::{Route, Routes};
 use self::unrouted::Unrouted;
-use crate::engine::{Admission, Lease, Tally, Verdict};
+use crate::engine::{Admission, Lease, OutcomeCounter, WorkResult};
 use crate::http::detach::Detachable;
-use crate::http::guard::{Guard, Kept, Own, Supplied};
+use crate::http::guard::{BoxedRequest, Guard, OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
 use crate::instance::Context;
 use crate::observe::Outcome;
@@ -146,7 +146,7 @@ where
                 // The service that was polled ready is the one to call.
                 let clone = self.inner.clone();
                 let ready = std::mem::replace(&mut self.inner, clone);
-                Box::pin(guarded(ready, config.clone(), route, key, Box::new(Kept { head, body })))
+                Box::pin(guarded(ready, config.clone(), route, key, Box::new(BoxedRequest { head, body })))
             }
             Ok(None) => Box::pin(config.pass(&mut self.inner, head, body, Some(&config.routes), route)),
             Err(rejection) => Box::pin(std::future::ready(Ok(guard.reject(rejection)))),
@@ -185,7 +185,7 @@ async fn guarded<S>(
     config: Arc<Config>,
     route: Option<Arc<Route>>,
     key: Key,
-    mut request: Box<Kept>,
+    mut request: Box<BoxedRequest>,
 ) -> Result<Response, S::Error>
 where
     S: Service<Request, Response: IntoResponse, Error: Send, Future: Send> + Send + 'static,
@@ -193,20 +193,22 @@ where
     let (guard, engine) = (Guard::plain(&config.once), config.once.engine());
     // Under another layer, the one nearest the handler decides.
     Handover::free(&mut request.head).await;
-    let draft = guard.draft(key, &mut request, Own::default()).await;
-    let mut bid = match draft.and_then(|draft| Ok(draft.finish(Namespace::Layer, Supplied::default(), engine.terms)?)) {
-        Ok(bid) => bid,
+    let identity = guard.identity(key, &mut request, OverriddenParts::default()).await;
+    let mut claim_request = match identity.and_then(|identity| {
+        Ok(identity.finish(Namespace::Layer, ScopeAndFingerprint::default(), engine.call_settings)?)
+    }) {
+        Ok(claim_request) => claim_request,
         Err(rejection) => return Ok(guard.reject(rejection)),
     };
     let mut first_request = route.as_ref().and_then(Route::first_request);
-    let admission = engine.admit::<Lease>(&mut bid).await;
+    let admission = engine.admit::<Lease>(&mut claim_request).await;
     if let Some(known) = route.as_ref().filter(|_| !matches!(admission, Ok(Admission::Run(..)))) {
         // The claim in the way may be one that an annotated handler is about to free.
         if first_request.take().is_some() {
             Box::pin(known.settled(engine.monitor.store_timeout)).await;
         }
         if known.is_annotated() {
-            let Kept { head, body } = *request;
+            let BoxedRequest { head, body } = *request;
             return Box::pin(config.pass(&mut inner, head, body, Some(&config.routes), route)).await;
         }
     }
@@ -220,7 +222,7 @@ where
     request.head.extensions.insert(handover.clone());
     let (offered, once) = (handover.clone(), config.once.clone());
     let work = async move {
-        let offer = Offer { handover: &offered, monitor: &once.engine().monitor, outcome };
+        let handover_guard = HandoverGuard { handover: &offered, monitor: &once.engine().monitor, outcome };
         let mut call = pin!(inner.call(request.into_request()));
         let result = poll_fn(|cx| {
             let poll = call.as_mut().poll(cx);
@@ -230,12 +232,12 @@ where
             poll.map_ok(IntoResponse::into_response)
         })
         .await;
-        let Some(lease) = offer.handover.take() else { return result };
-        let mut tally = Tally::new(offer.monitor, Some(outcome));
+        let Some(lease) = handover_guard.handover.take() else { return result };
+        let mut counter = OutcomeCounter::new(handover_guard.monitor, Some(outcome));
         let mut response = match result {
             Ok(response) => response,
             Err(error) => {
-                lease.end(Verdict::Failed).await;
+                lease.end(WorkResult::Failed).await;
                 return Err(error);
             }
         };
@@ -244,12 +246,16 @@ where
             None => offered.answered_before_the_handler(response.status()),
         };
         if reached_no_handler {
-            lease.end(Verdict::Failed).await;
+            lease.end(WorkResult::Failed).await;
         } else {
-            response = Guard::plain(&once).record(lease, response, &mut tally).await;
+            response = Guard::plain(&once).record(lease, response, &mut counter).await;
         }
         Ok(response)
     };
-    Detachable::new(&config.once, Some(&handover), Box::pin(Context::new(config.once.clone(), Some(bid.id)).over(work)))
-        .await
+    Detachable::new(
+        &config.once,
+        Some(&handover),
+        Box::pin(Context::new(config.once.clone(), Some(claim_request.id)).over(work)),
+    )
+    .await
 }

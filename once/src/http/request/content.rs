@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::format::Framed;
+use crate::format::FramedHash;
 
 const MAX_DEPTH: usize = 128;
 
@@ -32,7 +32,7 @@ pub(crate) fn form(text: &[u8]) -> Option<Digest> {
     }
     // Stable, so that one name's values keep their order.
     pairs.sort_by(|(one, _), (other, _)| one.cmp(other));
-    let mut hash = Framed::default();
+    let mut hash = FramedHash::default();
     hash.tag(b'=');
     for (name, value) in pairs {
         hash.field(&*name).field(&*value);
@@ -41,7 +41,7 @@ pub(crate) fn form(text: &[u8]) -> Option<Digest> {
 }
 
 fn json(text: &[u8]) -> Option<Digest> {
-    let (mut rest, mut hash) = (str::from_utf8(text).ok()?, Framed::default());
+    let (mut rest, mut hash) = (str::from_utf8(text).ok()?, FramedHash::default());
     let mut parser = serde_json::Deserializer::from_str(rest);
     // Its own limit is one less than `MAX_DEPTH`.
     parser.disable_recursion_limit();
@@ -55,7 +55,7 @@ fn json(text: &[u8]) -> Option<Digest> {
 /// too would scan the text once for each level, so `rest` follows the parser to see which is next.
 struct JsonValue<'a, 'de> {
     rest: &'a mut &'de str,
-    hash: &'a mut Framed,
+    hash: &'a mut FramedHash,
     depth: usize,
 }
 
@@ -111,7 +111,7 @@ impl<'de> Visitor<'de> for JsonValue<'_, 'de> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<(), A::Error> {
-        let (mut members, mut value) = (Vec::new(), Framed::default());
+        let (mut members, mut value) = (Vec::new(), FramedHash::default());
         while let Some(name) = object.next_key::<&RawValue>()? {
             self.skip(name.get().len());
             object.next_value_seed(JsonValue { rest: self.rest, hash: &mut value, depth: self.depth })?;

@@ -2,7 +2,7 @@
 
 use axum::http::{HeaderMap, HeaderName, header};
 
-use crate::format::Framed;
+use crate::format::FramedHash;
 
 /// Load balancers and CDNs rewrite these on each response. They identify nobody.
 const INFRASTRUCTURE_COOKIES: [&str; 6] = ["AWSALB", "AWSALBCORS", "AWSALBTG", "AWSALBTGCORS", "__cf_bm", "_cfuvid"];
@@ -33,7 +33,7 @@ impl Credentials {
     }
 
     /// Hashes a request's credentials. Returns whether a cookie was left out.
-    pub(crate) fn add_to(&self, hash: &mut Framed, request: &HeaderMap, every_cookie: bool) -> bool {
+    pub(crate) fn add_to(&self, hash: &mut FramedHash, request: &HeaderMap, every_cookie: bool) -> bool {
         let mut skipped_a_cookie = false;
         for name in &self.headers {
             let is_cookie = name == header::COOKIE;

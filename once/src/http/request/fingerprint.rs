@@ -8,7 +8,7 @@ use memchr::memmem;
 
 use super::content;
 use super::credentials::Credentials;
-use crate::format::{Fingerprints, Framed};
+use crate::format::{Fingerprints, FramedHash};
 use crate::{Compare, Fingerprint};
 
 impl Fingerprint {
@@ -25,7 +25,7 @@ impl Fingerprint {
     /// assert_eq!(of("/charges").to_string().len(), 64);
     /// ```
     pub fn of_request(method: &Method, uri: &Uri, content_type: Option<&str>, body: &[u8]) -> Self {
-        let mut hash = Framed::default();
+        let mut hash = FramedHash::default();
         add_target(&mut hash, method, uri, Compare::Bytes);
         add_body(&mut hash, content_type.map(str::as_bytes), body, Compare::Bytes);
         Self::from_bytes(hash.finish())
@@ -42,7 +42,7 @@ pub(crate) fn of(
     // `nest` strips its prefix from `head.uri`.
     let uri = head.extensions.get::<OriginalUri>().map_or(&head.uri, |uri| &uri.0);
     let under = |compare, every_cookie| {
-        let mut hash = Framed::default();
+        let mut hash = FramedHash::default();
         add_target(&mut hash, &head.method, uri, compare);
         let skipped_a_cookie =
             credentials.is_some_and(|credentials| credentials.add_to(&mut hash, &head.headers, every_cookie));
@@ -61,7 +61,7 @@ pub(crate) fn of(
 pub(crate) fn joined(request: Fingerprints, value: &Fingerprints) -> Fingerprints {
     let join = |request: Fingerprint, value: Fingerprint| {
         Fingerprint::from_bytes(
-            Framed::default().tag(b'J').fixed(*request.as_bytes()).fixed(*value.as_bytes()).finish(),
+            FramedHash::default().tag(b'J').fixed(*request.as_bytes()).fixed(*value.as_bytes()).finish(),
         )
     };
     let value_as_bytes = value.older.first().copied().unwrap_or(value.current);
@@ -70,7 +70,7 @@ pub(crate) fn joined(request: Fingerprints, value: &Fingerprints) -> Fingerprint
     Fingerprints::new(join(request.current, value.current), older)
 }
 
-fn add_target(hash: &mut Framed, method: &Method, uri: &Uri, compare: Compare) {
+fn add_target(hash: &mut FramedHash, method: &Method, uri: &Uri, compare: Compare) {
     match method.as_str() {
         method if method.bytes().any(|byte| byte.is_ascii_lowercase()) => hash.field(method.to_ascii_uppercase()),
         method => hash.field(method),
@@ -81,7 +81,7 @@ fn add_target(hash: &mut Framed, method: &Method, uri: &Uri, compare: Compare) {
     };
 }
 
-fn add_body(hash: &mut Framed, content_type: Option<&[u8]>, body: &[u8], compare: Compare) {
+fn add_body(hash: &mut FramedHash, content_type: Option<&[u8]>, body: &[u8], compare: Compare) {
     if let Some(content) =
         content_type.filter(|_| compare == Compare::Content).and_then(|kind| content::body(kind, body))
     {

@@ -7,11 +7,11 @@ use axum::response::Response;
 
 use super::replay;
 use super::tee::Tee;
-use crate::engine::{Tally, Ticket, Verdict};
+use crate::engine::{OutcomeCounter, Ticket, WorkResult};
 use crate::format::record;
 use crate::http::OnOversize;
 use crate::http::Rejection;
-use crate::http::buffer::{Buffer, Cut, known_length};
+use crate::http::buffer::{Buffer, ReadError, known_length};
 use crate::http::guard::Guard;
 use crate::instance::Context;
 use crate::observe::Outcome;
@@ -22,12 +22,12 @@ impl Guard<'_> {
         &self,
         mut ticket: K,
         mut response: Response,
-        tally: &mut Tally<'_>,
+        counter: &mut OutcomeCounter<'_>,
     ) -> Response {
         let settings = self.once.http();
         let status = response.status();
         let limit = self.options.max_response.unwrap_or(settings.max_response);
-        let verdict = if succeeded(status) { Verdict::Succeeded } else { Verdict::Declined };
+        let work_result = if succeeded(status) { WorkResult::Succeeded } else { WorkResult::Declined };
         let is_final = match succeeded(status) {
             // To roll back a transaction and still report its success would be a lie.
             true if K::ATOMIC => true,
@@ -38,29 +38,29 @@ impl Guard<'_> {
             ticket.work_done();
         }
 
-        let verdict = match known_length(response.headers(), response.body()) {
-            _ if tally.outcome != Some(Outcome::Acquired) && succeeded(status) => Verdict::Succeeded(Vec::new()),
-            _ if tally.outcome != Some(Outcome::Acquired) || !is_final => Verdict::Failed,
-            _ if is_live(&response) => verdict(record::not_replayable()),
+        let work_result = match known_length(response.headers(), response.body()) {
+            _ if counter.outcome != Some(Outcome::Acquired) && succeeded(status) => WorkResult::Succeeded(Vec::new()),
+            _ if counter.outcome != Some(Outcome::Acquired) || !is_final => WorkResult::Failed,
+            _ if is_live(&response) => work_result(record::not_replayable()),
             Some(length) if length <= limit as u64 => {
                 let mut buffer = Buffer::default();
                 let read = buffer.fill(response.body_mut(), limit).await;
                 let record = match &read {
                     Ok(()) => replay::encode(status, response.headers(), &buffer, settings),
-                    Err(Cut::TooLarge(_)) => replay::too_large(status),
-                    Err(Cut::Broken(_)) => record::not_replayable(),
+                    Err(ReadError::TooLarge(_)) => replay::too_large(status),
+                    Err(ReadError::Broken(_)) => record::not_replayable(),
                 };
                 response = response.map(|rest| match read {
                     Ok(()) => buffer.into_body(),
-                    Err(cut) => buffer.resume(cut, rest),
+                    Err(error) => buffer.resume(error, rest),
                 });
-                verdict(record)
+                work_result(record)
             }
             Some(_) if settings.on_oversize == OnOversize::Reject => {
-                response = self.replace(Rejection::response_refused(), tally);
-                Verdict::Failed
+                response = self.replace(Rejection::response_refused(), counter);
+                WorkResult::Failed
             }
-            Some(_) => verdict(replay::too_large(status)),
+            Some(_) => work_result(replay::too_large(status)),
             None => match ticket.into_lease() {
                 Ok(lease) => {
                     let headers = response.headers().clone();
@@ -70,18 +70,18 @@ impl Guard<'_> {
                 // A transaction cannot stay open at the pace of a client.
                 Err(transaction) => {
                     ticket = transaction;
-                    verdict(record::not_replayable())
+                    work_result(record::not_replayable())
                 }
             },
         };
-        match ticket.settle(verdict).await {
+        match ticket.settle(work_result).await {
             Ok(()) => response,
-            Err(error) => self.replace(error.into(), tally),
+            Err(error) => self.replace(error.into(), counter),
         }
     }
 
-    fn replace(&self, rejection: Rejection, tally: &mut Tally<'_>) -> Response {
-        tally.outcome = Some(rejection.outcome());
+    fn replace(&self, rejection: Rejection, counter: &mut OutcomeCounter<'_>) -> Response {
+        counter.outcome = Some(rejection.outcome());
         rejection.render(Some(self.once.http()))
     }
 }

@@ -30,7 +30,7 @@ pub(crate) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, set
             );
         });
     }
-    record::seal(Kind::Response, HEAD_ESTIMATE + body.data().len(), |out| {
+    record::encode(Kind::Response, HEAD_ESTIMATE + body.data().len(), |out| {
         out.put_u16(status.as_u16());
         put_fields(out, headers, settings);
         match &body.trailers {
@@ -42,12 +42,12 @@ pub(crate) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, set
 }
 
 pub(crate) fn too_large(status: StatusCode) -> Vec<u8> {
-    record::seal(Kind::ResponseTooLarge, 2, |out| out.put_u16(status.as_u16()))
+    record::encode(Kind::ResponseTooLarge, 2, |out| out.put_u16(status.as_u16()))
 }
 
 /// The stored response, or why it cannot be sent.
 pub(crate) fn replay(record: Bytes, settings: &Settings) -> Result<Response, Rejection> {
-    let (kind, mut payload) = record::open(record)?;
+    let (kind, mut payload) = record::decode(record)?;
     let replayed = match kind {
         Kind::Response => decode(payload, settings).map(Ok),
         Kind::ResponseTooLarge => take_status(&mut payload).map(|status| Err(Rejection::response_too_large(status))),
@@ -164,7 +164,7 @@ mod tests {
 
         #[test]
         fn no_payload_makes_decoding_panic(payload in vec(prop_oneof![4 => 0u8..3, 1 => any::<u8>()], 0..40)) {
-            let record = record::seal(Kind::Response, 0, |out| out.extend([0, 200].iter().chain(&payload)));
+            let record = record::encode(Kind::Response, 0, |out| out.extend([0, 200].iter().chain(&payload)));
             match replay(record.into(), &Settings::default()) {
                 Ok(response) => prop_assert_eq!(response.status(), 200),
                 Err(rejection) => prop_assert_eq!(rejection.code(), "idempotency_record_unreadable"),

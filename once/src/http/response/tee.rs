@@ -19,13 +19,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::replay;
 use crate::Once;
-use crate::engine::{Lease, Verdict};
+use crate::engine::{Lease, WorkResult};
 use crate::format::record;
 use crate::http::buffer::Buffer;
-use crate::http::detach::Pending;
+use crate::http::detach::DetachHandle;
 
 type Next = Option<Result<Frame<Bytes>, axum::Error>>;
-type SharedCopy = Arc<Mutex<Option<(Box<Copy>, Pending)>>>;
+type SharedCopy = Arc<Mutex<Option<(Box<ResponseCopy>, DetachHandle)>>>;
 
 /// Reads its source only when it is read itself, so the client's pace reaches the handler.
 pub(crate) struct Tee {
@@ -37,7 +37,7 @@ pub(crate) struct Tee {
     _idle_timer: Option<AbortOnDropHandle<()>>,
 }
 
-struct Copy {
+struct ResponseCopy {
     once: Once,
     lease: Lease,
     status: StatusCode,
@@ -48,7 +48,7 @@ struct Copy {
     unread_since: Option<Instant>,
 }
 
-impl Copy {
+impl ResponseCopy {
     /// Takes note of what the source gave. Returns the record, once it is known.
     fn see(&mut self, next: &Next) -> Option<Vec<u8>> {
         match next {
@@ -70,7 +70,7 @@ impl Copy {
     async fn finish_alone(mut self: Box<Self>, mut source: Body) {
         loop {
             if let Some(record) = self.see(&source.frame().await) {
-                return self.lease.end(Verdict::Succeeded(record)).await;
+                return self.lease.end(WorkResult::Succeeded(record)).await;
             }
             // A source that is always ready must not keep `detached_limit` from firing.
             tokio::task::coop::consume_budget().await;
@@ -87,10 +87,17 @@ impl Tee {
         source: Body,
         limit: usize,
     ) -> Self {
-        let (pending, idle_limit) = (Pending::new(&once), once.http().detached_limit);
-        let copy =
-            Copy { once, lease, status, headers, buffer: Buffer::default(), limit, unread_since: Some(Instant::now()) };
-        let copying = Arc::new(Mutex::new(Some((Box::new(copy), pending))));
+        let (detach_handle, idle_limit) = (DetachHandle::new(&once), once.http().detached_limit);
+        let copy = ResponseCopy {
+            once,
+            lease,
+            status,
+            headers,
+            buffer: Buffer::default(),
+            limit,
+            unread_since: Some(Instant::now()),
+        };
+        let copying = Arc::new(Mutex::new(Some((Box::new(copy), detach_handle))));
         let timer = Handle::try_current().map(|runtime| runtime.spawn(end_when_unread(copying.clone(), idle_limit)));
         Self { source, copying, recording: None, _idle_timer: timer.ok().map(AbortOnDropHandle::new) }
     }
@@ -109,7 +116,7 @@ async fn end_when_unread(copying: SharedCopy, limit: Duration) {
         }
     };
     tracing::warn!("a client has not read its response for `detached_limit`; retries will get an error");
-    copy.lease.end(Verdict::Succeeded(record::not_replayable())).await;
+    copy.lease.end(WorkResult::Succeeded(record::not_replayable())).await;
 }
 
 impl http_body::Body for Tee {
@@ -121,17 +128,17 @@ impl http_body::Body for Tee {
         if recording.is_none() {
             let mut copying = copying.lock();
             // Taken out, so that a source that panics drops the lease and is not polled again.
-            let Some((mut copy, pending)) = copying.take() else { return Pin::new(source).poll_frame(cx) };
+            let Some((mut copy, detach_handle)) = copying.take() else { return Pin::new(source).poll_frame(cx) };
             let poll = Pin::new(source).poll_frame(cx);
             let record = if let Poll::Ready(next) = &poll { copy.see(next) } else { None };
             let Some(record) = record else {
                 copy.unread_since = poll.is_ready().then(Instant::now);
-                *copying = Some((copy, pending));
+                *copying = Some((copy, detach_handle));
                 return poll;
             };
             let write = async move {
-                copy.lease.end(Verdict::Succeeded(record)).await;
-                drop(pending);
+                copy.lease.end(WorkResult::Succeeded(record)).await;
+                drop(detach_handle);
             };
             *recording = Some((write.boxed(), ready!(poll)));
         }
@@ -144,9 +151,9 @@ impl http_body::Body for Tee {
 
 impl Drop for Tee {
     fn drop(&mut self) {
-        if let Some((copy, pending)) = self.copying.lock().take() {
+        if let Some((copy, detach_handle)) = self.copying.lock().take() {
             let once = copy.once.clone();
-            pending.detach(&once, copy.finish_alone(std::mem::take(&mut self.source)));
+            detach_handle.detach(&once, copy.finish_alone(std::mem::take(&mut self.source)));
         }
     }
 }

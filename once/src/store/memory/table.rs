@@ -26,7 +26,7 @@ const EXPIRED_PER_WRITE: usize = 4;
 const EXPIRED_PER_SWEEP_STEP: usize = 256;
 
 /// Nanoseconds on the store's clock.
-type Moment = u64;
+type Timestamp = u64;
 
 fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
@@ -35,15 +35,15 @@ fn nanos(duration: Duration) -> u64 {
 struct Running {
     fingerprint: Fingerprint,
     owner: Owner,
-    lease_until: Moment,
-    expires_at: Moment,
+    lease_until: Timestamp,
+    expires_at: Timestamp,
 }
 
 #[derive(Clone)]
 struct Finished {
     fingerprint: Fingerprint,
     owner: Owner,
-    expires_at: Moment,
+    expires_at: Timestamp,
     record: Arc<[u8]>,
 }
 
@@ -51,17 +51,17 @@ struct Finished {
 struct Shard {
     running: HashMap<RecordId, Running, RandomState>,
     /// May name entries that have since gone or changed.
-    deadlines: BinaryHeap<Reverse<(Moment, RecordId)>>,
+    deadlines: BinaryHeap<Reverse<(Timestamp, RecordId)>>,
     /// The same for held keys. They are apart because eviction must not take them early.
-    held_deadlines: BinaryHeap<Reverse<(Moment, RecordId)>>,
+    held_deadlines: BinaryHeap<Reverse<(Timestamp, RecordId)>>,
 }
 
 impl Shard {
-    fn next_deadline(&self) -> Option<Moment> {
+    fn next_deadline(&self) -> Option<Timestamp> {
         self.deadlines.peek().max(self.held_deadlines.peek()).map(|Reverse((deadline, _))| *deadline)
     }
 
-    fn pop_due(&mut self, now: Moment) -> Option<(Moment, RecordId)> {
+    fn pop_due(&mut self, now: Timestamp) -> Option<(Timestamp, RecordId)> {
         let mut queues = [&mut self.deadlines, &mut self.held_deadlines].into_iter();
         let due = queues.find(|queue| queue.peek().is_some_and(|Reverse((deadline, _))| *deadline <= now))?;
         due.pop().map(|Reverse(next)| next)
@@ -193,7 +193,7 @@ impl Table {
         swept
     }
 
-    fn now(&self) -> Moment {
+    fn now(&self) -> Timestamp {
         nanos(self.clock.now())
     }
 
@@ -239,7 +239,7 @@ impl Table {
     }
 
     /// Works through at most `limit` deadlines that have passed, and counts the entries deleted.
-    fn expire(&self, shard: &mut Shard, now: Moment, limit: usize) -> u64 {
+    fn expire(&self, shard: &mut Shard, now: Timestamp, limit: usize) -> u64 {
         let mut deleted = 0;
         for _ in 0..limit {
             let Some(next) = shard.pop_due(now) else { break };
@@ -249,7 +249,7 @@ impl Table {
     }
 
     /// Deletes the entry that a deadline was queued for, unless it has changed since.
-    fn delete_if_unchanged(&self, shard: &mut Shard, (deadline, id): (Moment, RecordId), now: Moment) -> bool {
+    fn delete_if_unchanged(&self, shard: &mut Shard, (deadline, id): (Timestamp, RecordId), now: Timestamp) -> bool {
         let due = match shard.running.get(&id) {
             Some(running) => running.expires_at <= now,
             None => self.finished.get(&id).is_some_and(|finished| finished.expires_at == deadline),
@@ -264,7 +264,7 @@ impl Table {
     fn make_room(&self) -> Result<(), StoreError> {
         let now = self.now();
         while !self.budget.has_room() {
-            let earliest = |deadline: fn(&Shard) -> Option<Moment>| {
+            let earliest = |deadline: fn(&Shard) -> Option<Timestamp>| {
                 let heads = self.shards.iter().filter_map(|shard| Some((deadline(&shard.lock())?, shard)));
                 heads.min_by_key(|(deadline, _)| *deadline)
             };

@@ -15,14 +15,14 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(250);
 
 type Dial<C> = Box<dyn Fn() -> RedisResult<C> + Send + Sync>;
 
-pub(super) struct Link<C> {
+pub(super) struct Reconnecting<C> {
     /// The connection, and when it last replaced another.
     current: RwLock<(C, Option<Instant>)>,
     /// `None` for a connection that the user made.
     dial: Option<Dial<C>>,
 }
 
-impl<C: ConnectionLike + Clone> Link<C> {
+impl<C: ConnectionLike + Clone> Reconnecting<C> {
     pub(super) fn new(connection: C, dial: Option<Dial<C>>) -> Self {
         Self { current: RwLock::new((connection, None)), dial }
     }

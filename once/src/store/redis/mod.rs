@@ -12,7 +12,7 @@ use redis::aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig};
 use redis::io::tcp::TcpSettings;
 use redis::{Client, IntoConnectionInfo};
 
-use self::link::{Link, failure};
+use self::link::{Reconnecting, failure};
 use super::{Claim, ClaimOutcome, Entry, Store, StoreError, millis};
 use crate::{OnInterrupt, RecordId};
 
@@ -20,7 +20,7 @@ use crate::{OnInterrupt, RecordId};
 const MAX_VALUE: usize = 512 << 20;
 const PREFIX: &str = "once:";
 /// How long a renewal waits for its own connection before it tries the main one.
-const RENEWAL_PATIENCE: Duration = Duration::from_millis(500);
+const RENEWAL_CONNECTION_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Keeps records in Redis 7 or later, or Valkey; on one server or a Cluster.
 ///
@@ -37,9 +37,9 @@ const RENEWAL_PATIENCE: Duration = Duration::from_millis(500);
 /// ```
 #[derive(Clone)]
 pub struct RedisStore<C = ConnectionManager> {
-    link: Arc<Link<C>>,
+    link: Arc<Reconnecting<C>>,
     /// Opened by the first renewal, so it is driven by the thread that renews.
-    renewals: Option<Arc<Link<C>>>,
+    renewals: Option<Arc<Reconnecting<C>>>,
     prefix: Arc<str>,
 }
 
@@ -63,8 +63,8 @@ impl RedisStore {
         let connection =
             ConnectionManager::new_with_config(client.clone(), config.clone()).await.map_err(StoreError::new)?;
         let dial = move || ConnectionManager::new_lazy_with_config(client.clone(), config.clone());
-        let renewals = Link::new(dial().map_err(StoreError::new)?, Some(Box::new(dial.clone())));
-        let link = Link::new(connection, Some(Box::new(dial)));
+        let renewals = Reconnecting::new(dial().map_err(StoreError::new)?, Some(Box::new(dial.clone())));
+        let link = Reconnecting::new(connection, Some(Box::new(dial)));
         Ok(Self { link: Arc::new(link), renewals: Some(Arc::new(renewals)), prefix: PREFIX.into() })
     }
 }
@@ -75,7 +75,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// It should reconnect by itself, and must not read from replicas. Renewals share it, so they
     /// stop while the runtime that opened it is blocked.
     pub fn new(connection: C) -> Self {
-        Self { link: Arc::new(Link::new(connection, None)), renewals: None, prefix: PREFIX.into() }
+        Self { link: Arc::new(Reconnecting::new(connection, None)), renewals: None, prefix: PREFIX.into() }
     }
 
     /// What every key starts with; `once:` by default. The record's id follows, in hex.
@@ -120,7 +120,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
         let key = self.key(&claim.id);
         if let Some(link) = &self.renewals
             && let Ok(Ok(true)) =
-                tokio::time::timeout(RENEWAL_PATIENCE, scripts::RENEW.run(link, &key, &arguments)).await
+                tokio::time::timeout(RENEWAL_CONNECTION_TIMEOUT, scripts::RENEW.run(link, &key, &arguments)).await
         {
             return Ok(true);
         }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use redis::aio::ConnectionLike;
 use redis::{ErrorKind, FromRedisValue, ServerErrorKind, ToRedisArgs};
 
-use super::link::{Link, failure};
+use super::link::{Reconnecting, failure};
 use crate::store::StoreError;
 
 pub(super) struct Script {
@@ -56,7 +56,7 @@ impl Script {
     /// on every node of a Cluster, and so fail while any one of them is down.
     pub(super) async fn run<T: FromRedisValue>(
         &self,
-        link: &Link<impl ConnectionLike + Clone>,
+        link: &Reconnecting<impl ConnectionLike + Clone>,
         key: &[u8],
         arguments: impl ToRedisArgs,
     ) -> Result<T, StoreError> {

@@ -10,7 +10,7 @@ use crate::RecordId;
 use crate::store::{Claim, ClaimOutcome, Entry, State, Store, StoreError, millis};
 
 /// Races that a claim may lose in a row before it answers "in progress".
-const RACES: usize = 3;
+const MAX_CLAIM_RACES: usize = 3;
 
 impl<DB: Dialect> SqlStore<DB> {
     /// A connection that does not wait behind handlers, nor depend on their runtime.
@@ -61,7 +61,7 @@ async fn owned<DB: Dialect>(session: &mut Session<DB>, claim: &Claim) -> Result<
 impl<DB: Dialect> Store for SqlStore<DB> {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
         let mut session = self.session().await?;
-        for _ in 0..RACES {
+        for _ in 0..MAX_CLAIM_RACES {
             let row = match &self.statements.lookup_or_insert {
                 Some(both) => {
                     session.fetch(both, &[&[bytes(claim.id.as_bytes())][..], &row_params(claim, None)].concat()).await?

@@ -9,7 +9,7 @@ use sqlx_core::transaction::TransactionManager;
 use super::dialect::{Begun, Dialect, Driver, SAVEPOINT, driver, level, trusted};
 use super::session::bytes;
 use super::statements::Statements;
-use crate::format::Framed;
+use crate::format::FramedHash;
 use crate::{Isolation, RecordId};
 
 /// The advisory lock that migrations take turns at: "once" in ASCII.
@@ -136,7 +136,7 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
 /// The first release left the OID out and took that lock exclusively. Sharing it excludes
 /// instances of that release, and no table in another schema.
 fn lock(table: &str, id: &RecordId) -> String {
-    let digest = Framed::default().field(table).fixed(*id.as_bytes()).finish();
+    let digest = FramedHash::default().field(table).fixed(*id.as_bytes()).finish();
     let key = format!("'{}'::bigint", i64::from_be_bytes(std::array::from_fn(|at| digest[at])));
     format!(
         "(pg_try_advisory_xact_lock_shared({key}) AND pg_try_advisory_xact_lock({key} # '\"{table}\"'::regclass::oid::bigint))"

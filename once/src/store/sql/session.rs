@@ -13,7 +13,7 @@ use crate::store::{Claim, Owner, StoreError, millis};
 use crate::{Isolation, RecordId};
 
 /// Tries at a statement that the server turns down because it crossed another.
-const TRIES: usize = 8;
+const MAX_STATEMENT_TRIES: usize = 8;
 
 #[derive(Debug)]
 pub struct Session<DB: Dialect> {
@@ -117,7 +117,7 @@ impl<DB: Dialect> Session<DB> {
         });
         *tries += 1;
         let state = result.as_ref().err().and_then(|error| error.as_database_error()?.code());
-        matches!(state.as_deref(), Some("40001" | "40P01")) && !self.in_transaction && *tries < TRIES
+        matches!(state.as_deref(), Some("40001" | "40P01")) && !self.in_transaction && *tries < MAX_STATEMENT_TRIES
     }
 
     pub(super) async fn row(&mut self, id: &RecordId) -> Result<Option<Row>, StoreError> {
