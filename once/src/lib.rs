@@ -38,6 +38,7 @@
 //! | `testing` | The contract suite for your own store |
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+mod background;
 mod engine;
 mod error;
 mod format;
@@ -83,7 +84,6 @@ pub use once_macros::idempotent;
 /// It takes no options, other than `crate = path` for a renamed dependency.
 pub use once_macros::no_idempotency;
 
-pub use self::engine::Isolation;
 pub use self::error::{BoxError, ConfigError, Error};
 pub use self::format::{Compare, Fingerprint, Namespace, ParseRecordIdError, RecordId};
 pub use self::function::{Execution, Operation, codec};
@@ -92,6 +92,7 @@ pub use self::function::{Execution, Operation, codec};
 pub use self::http::layer::IdempotencyLayer;
 pub use self::instance::{Once, OnceBuilder, Sweeper, derived_key};
 pub use self::store::claim::OnInterrupt;
+pub use self::store::transaction::Isolation;
 pub use self::transaction::TransactionConnection;
 
 /// Property tests draw the same cases on every run.

@@ -1,31 +1,18 @@
 //! The ticket of work that runs under a lease.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
-use super::{Admission, Backend, CallSettings, ClaimRequest, Engine, Ticket, WorkResult};
+use super::backend::{FinalWrite, inline};
+use super::{Admission, CallSettings, ClaimRequest, Engine, Ticket, WorkResult};
 use crate::format::record;
 use crate::observe::Incident;
-use crate::store::{Claim, ClaimOutcome, MemoryStore, Owner};
+use crate::store::{Claim, Owner};
 use crate::{Error, OnInterrupt};
 
-/// The last write that a claim needs.
+/// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
+// Boxed, because it moves from future to future.
 #[derive(Debug)]
-pub(crate) enum FinalWrite {
-    Complete(Vec<u8>),
-    Release,
-    /// Let the lease lapse now, so that retries learn at once that the outcome is unknown.
-    Hold,
-}
-
-#[derive(Debug)]
-enum Progress {
-    Working,
-    /// The work is done, and its record is not made yet.
-    Done,
-    FinalWrite(FinalWrite),
-}
+pub struct Lease(Option<Box<ActiveClaim>>);
 
 #[derive(Debug)]
 struct ActiveClaim {
@@ -34,33 +21,32 @@ struct ActiveClaim {
     progress: Progress,
 }
 
-/// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
-// Boxed, because it moves from future to future.
 #[derive(Debug)]
-pub struct Lease(Option<Box<ActiveClaim>>);
+enum Progress {
+    Working,
+    /// The work is done, and its record is not made yet.
+    Done,
+    Writing(FinalWrite),
+}
 
 impl Lease {
     pub(crate) const KEYLESS: Self = Self(None);
 
-    #[cfg(feature = "axum")]
-    pub(crate) fn holds_a_key(&self) -> bool {
-        self.0.is_some()
-    }
-
     /// Ends the attempt. If the store does not take the write now, it is retried in the background.
-    pub(crate) async fn end(mut self, work_result: WorkResult) {
-        let Some(held) = &mut self.0 else { return };
-        // Noted first, so that dropping `self` finishes the job if this future is cancelled.
-        held.progress = Progress::FinalWrite(match work_result {
+    pub(crate) async fn end(mut self, result: WorkResult) {
+        let Some(active) = &mut self.0 else { return };
+        // Noted first, so that dropping `self` makes the write if this future is cancelled or the store is inline.
+        active.progress = Progress::Writing(match result {
             WorkResult::Succeeded(record) | WorkResult::Declined(record) => FinalWrite::Complete(record),
             WorkResult::Failed => FinalWrite::Release,
         });
-        if let (Backend::Remote(remote), Progress::FinalWrite(ending)) = (&held.engine.backend, &mut held.progress) {
-            if Box::pin(remote.end(&held.claim, ending, held.engine.monitor.store_timeout)).await.is_ok() {
-                held.engine.waiters.wake(&held.claim.id);
+        let ActiveClaim { engine, claim, progress } = &mut **active;
+        if let (Some(remote), Progress::Writing(write)) = (&engine.remote, progress) {
+            if Box::pin(remote.end(claim, write, engine.monitor.store_timeout)).await.is_ok() {
+                engine.waiters.wake(&claim.id);
                 self.0 = None;
-            } else if matches!(ending, FinalWrite::Complete(_)) {
-                held.engine.monitor.incident(Incident::CompletionFailed, held.claim.id);
+            } else if matches!(write, FinalWrite::Complete(_)) {
+                engine.monitor.incident(Incident::CompletionFailed, claim.id);
             }
         }
     }
@@ -68,62 +54,52 @@ impl Lease {
 
 impl Ticket for Lease {
     type Connection = ();
-    const ATOMIC: bool = false;
 
-    async fn claim(engine: &Arc<Engine>, claim_request: &ClaimRequest) -> Result<Admission<Self>, Error> {
+    async fn claim(engine: &Arc<Engine>, request: &ClaimRequest) -> Result<Admission<Self>, Error> {
         let admission = |claim, outcome| {
-            let held = || Box::new(ActiveClaim { engine: engine.clone(), claim, progress: Progress::Working });
-            Admission::of(outcome, engine, claim_request.id, || Some(Self(Some(held()))))
+            let active = || Box::new(ActiveClaim { engine: engine.clone(), claim, progress: Progress::Working });
+            Admission::of(outcome, engine, request.id, || Some(Self(Some(active()))))
         };
-        match &engine.backend {
-            Backend::Memory(memory) => {
-                // This owner cannot die without dropping its `Lease`, so its lease need not lapse.
-                let claim = Claim { lease: Duration::MAX, ..claim_request.claim(local_owner()) };
-                admission(claim, engine.monitor.timed_inline("claim", || memory.0.claim(&claim))?)
-            }
-            // Boxed, so that a call to the memory store does not carry this state around.
-            Backend::Remote(remote) => {
-                Box::pin(async move {
-                    let claim = claim_request.claim(Owner::random());
-                    admission(claim, remote.claim(claim).await?)
-                })
-                .await
-            }
-        }
+        let Some(remote) = &engine.remote else {
+            let (claim, outcome) = inline::claim(engine, request)?;
+            return admission(claim, outcome);
+        };
+        // Boxed, so that calls to an inline store have a small future.
+        Box::pin(async move {
+            let claim = request.claim(Owner::random());
+            admission(claim, remote.claim(claim).await?)
+        })
+        .await
     }
 
     async fn keyless(_: &Arc<Engine>, _: &CallSettings) -> Result<Self, Error> {
         Ok(Self::KEYLESS)
     }
 
-    fn fail_open() -> Option<Self> {
-        Some(Self::KEYLESS)
+    fn has_key(&self) -> bool {
+        self.0.is_some()
     }
 
     async fn lend_connection(&self) {}
 
     fn work_done(&mut self) {
-        if let Some(held) = &mut self.0 {
-            held.progress = Progress::Done;
+        if let Some(active) = &mut self.0 {
+            active.progress = Progress::Done;
         }
     }
 
-    fn into_lease(self) -> Result<Lease, Self> {
-        Ok(self)
-    }
-
-    async fn settle(self, work_result: WorkResult) -> Result<(), Error> {
-        self.end(work_result).await;
+    async fn settle(self, result: WorkResult) -> Result<(), Error> {
+        self.end(result).await;
         Ok(())
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(held) = self.0.take() else { return };
-        let ActiveClaim { engine, claim, progress } = *held;
-        let ending = match progress {
-            Progress::FinalWrite(ending) => ending,
+        let Some(active) = self.0.take() else { return };
+        let ActiveClaim { engine, claim, progress } = *active;
+        let write = match progress {
+            Progress::Writing(write) => write,
             Progress::Done => FinalWrite::Complete(record::not_replayable()),
             Progress::Working => {
                 engine.monitor.incident(Incident::Interrupted, claim.id);
@@ -133,39 +109,12 @@ impl Drop for Lease {
                 }
             }
         };
-        match &engine.backend {
-            Backend::Memory(memory) => end_in_memory(&engine, memory, claim, &ending),
-            Backend::Remote(remote) => {
-                let engine = engine.clone();
-                remote.end_in_background(claim, ending, move || engine.waiters.wake(&claim.id));
+        match engine.remote.clone() {
+            Some(remote) => remote.end_in_background(claim, write, move || engine.waiters.wake(&claim.id)),
+            None => {
+                inline::end(&engine, &claim, &write);
+                engine.waiters.wake(&claim.id);
             }
         }
     }
-}
-
-fn end_in_memory(engine: &Engine, MemoryStore(table): &MemoryStore, claim: Claim, ending: &FinalWrite) {
-    match ending {
-        FinalWrite::Complete(record) => {
-            let completed = engine.monitor.timed_inline("complete", || Ok(table.complete(&claim, record)));
-            if !matches!(completed, Ok(true)) {
-                // The key was forgotten while its work ran. If it is still free, the result counts.
-                engine.monitor.incident(Incident::LeaseLost, claim.id);
-                if matches!(table.claim(&claim.without_takeover()), Ok(ClaimOutcome::Acquired)) {
-                    table.complete(&claim, record);
-                }
-            }
-            engine.report_memory();
-        }
-        FinalWrite::Release => table.release(&claim),
-        FinalWrite::Hold => {
-            table.renew(&claim.lapsed());
-        }
-    }
-    engine.waiters.wake(&claim.id);
-}
-
-/// A token that is unique in this process, and cheaper than a random one.
-fn local_owner() -> Owner {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    Owner::from_bytes(u128::from(NEXT.fetch_add(1, Ordering::Relaxed)).to_be_bytes())
 }

@@ -2,22 +2,10 @@
 
 use std::time::Duration;
 
-use crate::{Compare, ConfigError, OnInterrupt};
+use crate::{Compare, ConfigError, Isolation, OnInterrupt};
 
 const SHORTEST: Duration = Duration::from_millis(1);
 const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
-
-/// The isolation level of a `transaction`. SQLite is always serializable.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Isolation {
-    /// `READ COMMITTED`
-    ReadCommitted,
-    /// `REPEATABLE READ`
-    RepeatableRead,
-    /// `SERIALIZABLE`
-    Serializable,
-}
 
 /// An item's overrides, as its attribute writes them.
 #[derive(Debug, Clone, Copy, Default)]
@@ -29,12 +17,21 @@ pub struct Options {
     pub on_interrupt: Option<OnInterrupt>,
     pub isolation: Option<Isolation>,
     pub compare: Option<Compare>,
+    /// Whether the work runs in a transaction.
+    pub transaction: bool,
 }
 
 impl Options {
     /// Overrides nothing.
-    pub const NONE: Self =
-        Self { ttl: None, lease: None, wait: None, on_interrupt: None, isolation: None, compare: None };
+    pub const NONE: Self = Self {
+        ttl: None,
+        lease: None,
+        wait: None,
+        on_interrupt: None,
+        isolation: None,
+        compare: None,
+        transaction: false,
+    };
 }
 
 /// The settings in force for one call.
@@ -47,6 +44,7 @@ pub struct CallSettings {
     pub(crate) on_interrupt: OnInterrupt,
     pub(crate) isolation: Option<Isolation>,
     pub(crate) compare: Compare,
+    pub(crate) fail_open: bool,
 }
 
 impl Default for CallSettings {
@@ -58,6 +56,7 @@ impl Default for CallSettings {
             on_interrupt: OnInterrupt::Retry,
             isolation: None,
             compare: Compare::Bytes,
+            fail_open: false,
         }
     }
 }
@@ -71,6 +70,7 @@ impl CallSettings {
             on_interrupt: options.on_interrupt.unwrap_or(self.on_interrupt),
             isolation: options.isolation.or(self.isolation),
             compare: options.compare.unwrap_or(self.compare),
+            fail_open: self.fail_open && !options.transaction,
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{CallSettings, Engine, Lease};
+use super::{CallSettings, Engine};
 use crate::format::Fingerprints;
 use crate::observe::{Incident, Outcome};
 use crate::store::{Claim, ClaimOutcome, Owner};
@@ -90,33 +90,27 @@ pub enum WorkResult {
 
 /// Held while the work runs. Dropping it unsettled is an interruption.
 pub trait Ticket: Sized + Send + Sync + 'static {
-    /// What the work borrows: nothing, or the transaction's connection.
+    /// What the work is lent: the connection of a transaction, or `()`.
     type Connection: Send + 'static;
-
-    /// Whether the work's writes stand or fall with its verdict.
-    const ATOMIC: bool;
 
     /// Makes one attempt at the key.
     fn claim(
         engine: &Arc<Engine>,
-        claim_request: &ClaimRequest,
+        request: &ClaimRequest,
     ) -> impl Future<Output = Result<Admission<Self>, Error>> + Send;
 
-    /// A ticket for work without a key. It records nothing.
-    fn keyless(engine: &Arc<Engine>, call_settings: &CallSettings) -> impl Future<Output = Result<Self, Error>> + Send;
+    /// A ticket for work that runs unguarded. It records nothing.
+    fn keyless(engine: &Arc<Engine>, settings: &CallSettings) -> impl Future<Output = Result<Self, Error>> + Send;
 
-    /// A ticket for work that goes ahead without its store, if it can.
-    fn fail_open() -> Option<Self>;
+    /// Whether a record will be stored.
+    fn has_key(&self) -> bool;
 
-    /// Lends the work what it needs. The loan must be dropped before [`settle`](Self::settle).
+    /// What this gives must be dropped before [`settle`](Self::settle).
     fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send;
 
-    /// Notes that the work is done, so that losing its result cannot make it run again.
+    /// Notes that the work is done. Dropping the ticket then stores "not replayable" instead of freeing the key.
     fn work_done(&mut self);
 
-    /// The lease, if this ticket can outlast the work while its result streams out.
-    fn into_lease(self) -> Result<Lease, Self>;
-
     /// Ends the attempt. An error means that the work's result must not be delivered.
-    fn settle(self, work_result: WorkResult) -> impl Future<Output = Result<(), Error>> + Send;
+    fn settle(self, result: WorkResult) -> impl Future<Output = Result<(), Error>> + Send;
 }

@@ -29,7 +29,7 @@ impl AnnotatedFunction {
     /// Finds the instance that serves this call, which decides how its arguments are compared.
     pub fn instance(options: &Options, once: Option<Once>) -> (Result<Once, ConfigError>, Compare) {
         let once = once.map_or_else(Once::current, Ok);
-        let compare = once.as_ref().map_or(Compare::Bytes, |once| once.engine().call_settings.with(options).compare);
+        let compare = once.as_ref().map_or(Compare::Bytes, |once| once.engine().defaults.with(options).compare);
         (once, compare)
     }
 

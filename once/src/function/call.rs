@@ -39,7 +39,7 @@ impl PreparedCall {
         fingerprints: Result<Fingerprints, Error>,
     ) -> Result<Self, Error> {
         let engine = once.engine();
-        let call_settings = engine.call_settings.with(options);
+        let call_settings = engine.defaults.with(options);
         let identify = || {
             call_settings.check()?;
             let key = key.as_key()?;

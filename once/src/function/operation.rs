@@ -137,7 +137,7 @@ impl<C, P> Operation<C, P> {
         C: Codec<T>,
         P: ErrorPolicy<E>,
     {
-        self.run::<Lease, _, _, _>(self.prepare(key, input), |()| work())
+        self.run::<Lease, _, _, _>(self.prepare(key, input, false), |()| work())
     }
 
     /// Like [`execute`](Self::execute), with the work's writes and its record in one transaction.
@@ -180,16 +180,22 @@ impl<C, P> Operation<C, P> {
                 let problem = "an interrupted transaction rolls back, so there is nothing to hold";
                 Err(ConfigError::new("on_interrupt", problem).into())
             }
-            _ => self.prepare(key, input),
+            _ => self.prepare(key, input, true),
         };
         self.run::<X::Ticket, _, _, _>(call, |mut connection| async move { work(X::borrow(&mut connection)).await })
     }
 
-    fn prepare(&self, key: &(impl Display + ?Sized), input: &(impl Serialize + ?Sized)) -> Result<PreparedCall, Error> {
+    fn prepare(
+        &self,
+        key: &(impl Display + ?Sized),
+        input: &(impl Serialize + ?Sized),
+        transaction: bool,
+    ) -> Result<PreparedCall, Error> {
         let Target { once, name, scope, options } = &self.target;
+        let options = &Options { transaction, ..*options };
         let name =
             if name.is_empty() { Err(ConfigError::new("name", "must not be empty").into()) } else { Ok(&**name) };
-        let fingerprints = Arguments::new(once.engine().call_settings.with(options).compare).and(input).finish();
+        let fingerprints = Arguments::new(once.engine().defaults.with(options).compare).and(input).finish();
         PreparedCall::new(once.clone(), name, options, &text(key), scope.as_ref(), fingerprints)
     }
 

@@ -67,7 +67,7 @@ impl<'a> Guard<'a> {
     }
 
     pub(crate) fn call_settings(&self) -> CallSettings {
-        self.once.engine().call_settings.with(&self.options.common)
+        self.once.engine().defaults.with(&self.options.common)
     }
 
     /// The key to guard this request with, or `None` to let it pass.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Once, Shared, context};
-use crate::engine::{Config, Engine};
+use crate::engine::{Config, Engine, ErasedStore};
 use crate::observe::Observer;
-use crate::store::Store;
+use crate::store::{Capabilities, MemoryStore, Store};
 use crate::{Compare, ConfigError, OnInterrupt};
 
 /// Builds a [`Once`]. Its settings are the defaults, which an attribute can override for its item.
@@ -22,33 +22,46 @@ use crate::{Compare, ConfigError, OnInterrupt};
 #[must_use]
 pub struct OnceBuilder {
     config: Config,
+    store: Option<ChosenStore>,
     #[cfg(feature = "axum")]
     pub(crate) http: crate::http::settings::Settings,
 }
 
+struct ChosenStore {
+    store: Arc<dyn ErasedStore>,
+    capabilities: Capabilities,
+    is_shared: bool,
+}
+
+impl ChosenStore {
+    fn new(store: impl Store) -> Self {
+        Self { capabilities: store.capabilities(), is_shared: store.is_shared(), store: Arc::new(store) }
+    }
+}
+
 impl OnceBuilder {
-    /// Where records are kept; a new [`MemoryStore`](crate::store::MemoryStore) by default.
+    /// Where records are kept; a new [`MemoryStore`] by default.
     pub fn store(mut self, store: impl Store) -> Self {
-        self.config.store = Some(Arc::new(store));
+        self.store = Some(ChosenStore::new(store));
         self
     }
 
     /// How long a result replays, counted from completion; 24 hours by default.
     pub fn ttl(mut self, ttl: Duration) -> Self {
-        self.config.call_settings.ttl = ttl;
+        self.config.defaults.ttl = ttl;
         self
     }
 
     /// How long a dead owner blocks its key; 30 seconds by default. Live work renews its lease.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.config.call_settings.lease = lease;
+        self.config.defaults.lease = lease;
         self
     }
 
     /// How long a duplicate waits for the first result before it gets "in progress".
     /// Zero, the default, is off.
     pub fn wait(mut self, wait: Duration) -> Self {
-        self.config.call_settings.wait = wait;
+        self.config.defaults.wait = wait;
         self
     }
 
@@ -61,13 +74,13 @@ impl OnceBuilder {
 
     /// What becomes of a key whose work crashed, panicked or was cancelled; a retry runs by default.
     pub fn on_interrupt(mut self, on_interrupt: OnInterrupt) -> Self {
-        self.config.call_settings.on_interrupt = on_interrupt;
+        self.config.defaults.on_interrupt = on_interrupt;
         self
     }
 
     /// How a retry is compared with the first call; byte for byte by default.
     pub fn compare(mut self, compare: Compare) -> Self {
-        self.config.call_settings.compare = compare;
+        self.config.defaults.compare = compare;
         self
     }
 
@@ -87,7 +100,7 @@ impl OnceBuilder {
     ///
     /// **Retries then run again.** Work in a `transaction` is always refused.
     pub fn fail_open(mut self, fail_open: bool) -> Self {
-        self.config.fail_open = fail_open;
+        self.config.defaults.fail_open = fail_open;
         self
     }
 
@@ -102,12 +115,14 @@ impl OnceBuilder {
     /// # Errors
     /// If a setting cannot work. The error names it.
     pub fn build(self) -> Result<Once, ConfigError> {
+        let ChosenStore { store, capabilities, is_shared } =
+            self.store.unwrap_or_else(|| ChosenStore::new(MemoryStore::new()));
         let once = Once(Arc::new(Shared {
             #[cfg(feature = "axum")]
             http: self.http.checked()?,
-            engine: Arc::new(Engine::new(self.config)?),
+            engine: Arc::new(Engine::new(self.config, store, capabilities)?),
         }));
-        if once.engine().store.is_shared() {
+        if is_shared {
             context::forbid_default();
         }
         Ok(once)
@@ -116,6 +131,6 @@ impl OnceBuilder {
 
 impl fmt::Debug for OnceBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OnceBuilder").field("terms", &self.config.call_settings).finish_non_exhaustive()
+        f.debug_struct("OnceBuilder").field("defaults", &self.config.defaults).finish_non_exhaustive()
     }
 }

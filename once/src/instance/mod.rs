@@ -111,6 +111,6 @@ impl Once {
 
 impl fmt::Debug for Once {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Once").field("terms", &self.engine().call_settings).finish_non_exhaustive()
+        f.debug_struct("Once").field("defaults", &self.engine().defaults).finish_non_exhaustive()
     }
 }

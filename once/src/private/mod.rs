@@ -1,6 +1,6 @@
 //! What the attributes' output calls. Not public API: it may change in any release.
 
-pub use crate::engine::{Lease, Options, checked};
+pub use crate::engine::{Lease, Options, Transaction, checked};
 pub use crate::format::Fingerprints;
 pub use crate::format::input::{Arguments, Text, text};
 pub use crate::function::attribute::{AnnotatedFunction, call, error_filter};

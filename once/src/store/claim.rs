@@ -38,7 +38,7 @@ impl Owner {
     }
 }
 
-/// One attempt's bid for a key.
+/// One attempt's request for a key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Claim {
@@ -108,6 +108,12 @@ pub enum ClaimOutcome {
     Completed(Bytes),
     /// The last owner's lease has lapsed, and the claim does not take over.
     Interrupted,
+}
+
+impl ClaimOutcome {
+    pub(crate) fn is_won(&self) -> bool {
+        matches!(self, Self::Acquired | Self::TakenOver)
+    }
 }
 
 /// What a store holds for one id.

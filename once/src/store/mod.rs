@@ -3,15 +3,20 @@
 //! [`MemoryStore`] is the default, and serves one process. The features `redis`, `postgres`,
 //! `sqlite` and `mysql` each add a store that many processes can share.
 
+mod capabilities;
 pub(crate) mod claim;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub(crate) mod sql;
+pub(crate) mod transaction;
+
+use std::sync::Arc;
 
 pub use bytes::Bytes;
 
+pub use self::capabilities::Capabilities;
 pub use self::claim::{Claim, ClaimOutcome, Entry, Owner, State};
 pub use self::memory::{Clock, ManualClock, MemoryStore, MemoryStoreBuilder};
 #[cfg(feature = "redis")]
@@ -69,6 +74,40 @@ pub trait Store: Send + Sync + 'static {
     /// to the default memory store is an error.
     fn is_shared(&self) -> bool {
         true
+    }
+
+    /// What a built-in store can do beyond these methods. A wrapper returns its inner store's, which
+    /// keeps `transaction`. Around a [`MemoryStore`] it may do so only if its own methods never wait.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+}
+
+macro_rules! forward {
+    ($($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
+        fn $method(&self, $($argument: $type),*) -> impl Future<Output = Result<$output, StoreError>> + Send {
+            S::$method(self, $($argument),*)
+        }
+    )*};
+}
+
+impl<S: Store> Store for Arc<S> {
+    forward! {
+        claim(claim: &Claim) -> ClaimOutcome;
+        renew(claim: &Claim) -> bool;
+        complete(claim: &Claim, record: &[u8]) -> bool;
+        release(claim: &Claim) -> ();
+        lookup(id: &RecordId) -> Option<Entry>;
+        remove(id: &RecordId) -> bool;
+        sweep() -> u64;
+    }
+
+    fn is_shared(&self) -> bool {
+        S::is_shared(self)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        S::capabilities(self)
     }
 }
 

@@ -5,3 +5,4 @@ mod pools;
 mod redis;
 mod sql;
 mod sqlite;
+mod wrappers;

@@ -1,55 +1,43 @@
 //! [`Store`] as a trait object, so that `Once` has no type parameter.
 
-use std::any::Any;
-
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use crate::RecordId;
 use crate::store::{Claim, ClaimOutcome, Entry, Store, StoreError};
 
-type Call<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+macro_rules! erased_store {
+    ($($method:ident($($argument:ident: &$type:ty),*) -> $output:ty;)*) => {
+        pub(crate) trait ErasedStore: Send + Sync {
+            $(fn $method<'a>(&'a self, $($argument: &'a $type),*) -> BoxFuture<'a, Result<$output, StoreError>>;)*
 
-pub(crate) trait ErasedStore: Any + Send + Sync {
-    fn claim<'a>(&'a self, claim: &'a Claim) -> Call<'a, ClaimOutcome>;
-    fn renew<'a>(&'a self, claim: &'a Claim) -> Call<'a, bool>;
-    fn complete<'a>(&'a self, claim: &'a Claim, record: &'a [u8]) -> Call<'a, bool>;
-    fn release<'a>(&'a self, claim: &'a Claim) -> Call<'a, ()>;
-    fn lookup<'a>(&'a self, id: &'a RecordId) -> Call<'a, Option<Entry>>;
-    fn remove<'a>(&'a self, id: &'a RecordId) -> Call<'a, bool>;
-    fn sweep(&self) -> Call<'_, u64>;
-    fn is_shared(&self) -> bool;
+            // The calls that every request makes, without a box, for a store that never waits.
+            fn claim_now(&self, claim: &Claim) -> Option<Result<ClaimOutcome, StoreError>>;
+            fn complete_now(&self, claim: &Claim, record: &[u8]) -> Option<Result<bool, StoreError>>;
+        }
+
+        impl<S: Store> ErasedStore for S {
+            $(fn $method<'a>(&'a self, $($argument: &'a $type),*) -> BoxFuture<'a, Result<$output, StoreError>> {
+                Box::pin(Store::$method(self, $($argument),*))
+            })*
+
+            fn claim_now(&self, claim: &Claim) -> Option<Result<ClaimOutcome, StoreError>> {
+                Store::claim(self, claim).now_or_never()
+            }
+
+            fn complete_now(&self, claim: &Claim, record: &[u8]) -> Option<Result<bool, StoreError>> {
+                Store::complete(self, claim, record).now_or_never()
+            }
+        }
+    };
 }
 
-impl<S: Store> ErasedStore for S {
-    fn claim<'a>(&'a self, claim: &'a Claim) -> Call<'a, ClaimOutcome> {
-        Box::pin(Store::claim(self, claim))
-    }
-
-    fn renew<'a>(&'a self, claim: &'a Claim) -> Call<'a, bool> {
-        Box::pin(Store::renew(self, claim))
-    }
-
-    fn complete<'a>(&'a self, claim: &'a Claim, record: &'a [u8]) -> Call<'a, bool> {
-        Box::pin(Store::complete(self, claim, record))
-    }
-
-    fn release<'a>(&'a self, claim: &'a Claim) -> Call<'a, ()> {
-        Box::pin(Store::release(self, claim))
-    }
-
-    fn lookup<'a>(&'a self, id: &'a RecordId) -> Call<'a, Option<Entry>> {
-        Box::pin(Store::lookup(self, id))
-    }
-
-    fn remove<'a>(&'a self, id: &'a RecordId) -> Call<'a, bool> {
-        Box::pin(Store::remove(self, id))
-    }
-
-    fn sweep(&self) -> Call<'_, u64> {
-        Box::pin(Store::sweep(self))
-    }
-
-    fn is_shared(&self) -> bool {
-        Store::is_shared(self)
-    }
+erased_store! {
+    claim(claim: &Claim) -> ClaimOutcome;
+    renew(claim: &Claim) -> bool;
+    complete(claim: &Claim, record: &[u8]) -> bool;
+    release(claim: &Claim) -> ();
+    lookup(id: &RecordId) -> Option<Entry>;
+    remove(id: &RecordId) -> bool;
+    sweep() -> u64;
 }

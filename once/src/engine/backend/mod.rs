@@ -1,5 +1,18 @@
-//! Calls to the store.
+//! Keeps leases in a store: `inline` for one that answers at once, `remote` for any other.
 
-pub(super) mod erased;
-pub(super) mod remote;
+mod erased;
+pub(super) mod inline;
+mod remote;
 mod renewals;
+
+pub(crate) use self::erased::ErasedStore;
+pub(super) use self::remote::Remote;
+
+/// The write that ends a claim.
+#[derive(Debug)]
+pub(crate) enum FinalWrite {
+    Complete(Vec<u8>),
+    Release,
+    /// Let the lease lapse now, so that retries learn at once that the outcome is unknown.
+    Hold,
+}

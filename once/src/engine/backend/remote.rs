@@ -1,6 +1,6 @@
 //! Calls to a store that can be slow, fail, or apply a call and lose the reply.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
@@ -9,21 +9,21 @@ use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 use super::renewals::Renewals;
-use crate::engine::lease::FinalWrite;
+use super::{ErasedStore, FinalWrite};
+use crate::engine::Monitor;
 use crate::engine::monitor::within;
-use crate::engine::{ErasedStore, Monitor};
 use crate::format::record;
 use crate::observe::Incident;
 use crate::store::{Claim, ClaimOutcome, StoreError};
-use crate::{ConfigError, OnInterrupt};
+use crate::{ConfigError, OnInterrupt, background};
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
-/// During an outage every request leaves a doubtful claim. Past this many, their leases just lapse.
-const MAX_DOUBTFUL_CLAIMS: usize = 4096;
+/// During an outage every claim times out. At most this many are released afterwards; the leases of the rest lapse.
+const MAX_UNANSWERED_CLAIMS: usize = 4096;
 /// A record over this size may be past a limit that the store does not name, such as a proxy's.
 const LARGE_RECORD: usize = 64 << 10;
-/// Failed writes of a large record in a row, after a lease of trying and with the store answering.
+/// After a lease of trying, a large record is given up if this many writes in a row fail while lookups succeed.
 const MAX_LARGE_WRITE_FAILURES: u32 = 3;
 
 pub(crate) struct Remote {
@@ -32,7 +32,7 @@ pub(crate) struct Remote {
     pub(crate) runtime: Handle,
     pub(crate) renewals: Renewals,
     tasks: TaskTracker,
-    doubtful_claims: Arc<Semaphore>,
+    unanswered_claims: Arc<Semaphore>,
 }
 
 impl Remote {
@@ -44,10 +44,10 @@ impl Remote {
         Ok(Arc::new(Self {
             store,
             monitor,
-            runtime: background_runtime()?,
+            runtime: background::runtime()?,
             renewals: Renewals::default(),
             tasks,
-            doubtful_claims: Arc::new(Semaphore::new(MAX_DOUBTFUL_CLAIMS)),
+            unanswered_claims: Arc::new(Semaphore::new(MAX_UNANSWERED_CLAIMS)),
         }))
     }
 
@@ -65,8 +65,8 @@ impl Remote {
         });
         let mut unanswered = ReleaseOnDrop { remote: self, claim: Some(claim), call: Some(call) };
         let mut outcome = self.monitor.call("claim", unanswered.answer()).await?;
-        if matches!(outcome, ClaimOutcome::Acquired | ClaimOutcome::TakenOver) {
-            // After a late answer the key may have a new owner, and the work has not begun yet.
+        if outcome.is_won() {
+            // If the answer was slow, the lease may have lapsed and been taken over. Check before the work begins.
             if sent.elapsed() > claim.lease / 2 && !self.monitor.call("renew", self.store.renew(&claim)).await? {
                 outcome = ClaimOutcome::InProgress;
             } else {
@@ -81,10 +81,10 @@ impl Remote {
     pub(crate) async fn end(
         &self,
         claim: &Claim,
-        ending: &mut FinalWrite,
+        write: &mut FinalWrite,
         deadline: Duration,
     ) -> Result<(), StoreError> {
-        match ending {
+        match write {
             FinalWrite::Complete(record) => {
                 self.renewals.note_completing(claim);
                 match self.complete(claim, record, deadline).await {
@@ -111,12 +111,12 @@ impl Remote {
     pub(crate) fn end_in_background(
         self: &Arc<Self>,
         claim: Claim,
-        ending: FinalWrite,
+        write: FinalWrite,
         then: impl FnOnce() + Send + 'static,
     ) {
         let remote = self.clone();
         let task = async move {
-            remote.end_with_retries(&claim, ending).await;
+            remote.end_with_retries(&claim, write).await;
             then();
         };
         self.tasks.spawn_on(task, &self.runtime);
@@ -141,32 +141,32 @@ impl Remote {
         Ok(())
     }
 
-    async fn end_with_retries(&self, claim: &Claim, mut ending: FinalWrite) {
-        let patience = match (&ending, claim.on_interrupt) {
+    async fn end_with_retries(&self, claim: &Claim, mut write: FinalWrite) {
+        let give_up_after = match (&write, claim.on_interrupt) {
             // Giving up would run the work again, or hold a key whose outcome is known.
             (FinalWrite::Complete(_), _) | (FinalWrite::Release, OnInterrupt::Hold) => claim.retention(),
             _ => claim.lease,
         };
         let started = Instant::now();
-        let (mut pause, mut deadline, mut refusals) = (FIRST_RETRY, self.monitor.store_timeout, 0);
-        while let Err(error) = self.end(claim, &mut ending, deadline).await {
-            if error.is_corrupt() || started.elapsed() > patience {
+        let (mut pause, mut deadline, mut large_write_failures) = (FIRST_RETRY, self.monitor.store_timeout, 0);
+        while let Err(error) = self.end(claim, &mut write, deadline).await {
+            if error.is_corrupt() || started.elapsed() > give_up_after {
                 tracing::error!(id = %claim.id, "gave up ending an idempotency claim");
                 self.renewals.stop(claim);
                 return;
             }
-            if let FinalWrite::Complete(record) = &mut ending
+            if let FinalWrite::Complete(record) = &mut write
                 && record.len() > LARGE_RECORD
                 && started.elapsed() > claim.lease
             {
                 let answers = self.monitor.call("lookup", self.store.lookup(&claim.id)).await.is_ok();
-                refusals = if answers { refusals + 1 } else { 0 };
-                if refusals == MAX_LARGE_WRITE_FAILURES {
+                large_write_failures = if answers { large_write_failures + 1 } else { 0 };
+                if large_write_failures == MAX_LARGE_WRITE_FAILURES {
                     tracing::error!(id = %claim.id, "the store does not take a large record; retries will get an error");
                     *record = record::not_replayable();
                 }
             }
-            // No client waits for this write, and starting again would lose its place in a busy pool's queue.
+            // Each try gets longer, since a busy pool may need more than `store_timeout` to reach this write.
             deadline = (deadline * 2).min(claim.lease).max(deadline);
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(SLOWEST_RETRY);
@@ -174,7 +174,8 @@ impl Remote {
     }
 }
 
-/// A claim that may have landed. Unless it is cleared, dropping it releases the key.
+/// A claim that was sent. If its call times out, fails or is cancelled, the store may still apply it,
+/// so dropping this releases the key. Set `claim` to `None` once the answer is known.
 struct ReleaseOnDrop<'a> {
     remote: &'a Arc<Remote>,
     claim: Option<Claim>,
@@ -193,12 +194,13 @@ impl ReleaseOnDrop<'_> {
 impl Drop for ReleaseOnDrop<'_> {
     fn drop(&mut self) {
         let Some(claim) = self.claim else { return };
-        let Ok(permit) = self.remote.doubtful_claims.clone().try_acquire_owned() else { return };
+        let Ok(permit) = self.remote.unanswered_claims.clone().try_acquire_owned() else { return };
         // A call that is unwinding cannot be polled again.
         let call = self.call.take().filter(|_| !std::thread::panicking());
         let remote = self.remote.clone();
         let task = async move {
-            // A release sent now could overtake the claim, so the claim is seen through first.
+            // Wait for the claim's reply before releasing. Otherwise the release could reach the store
+            // first and do nothing.
             if let Some(call) = call {
                 let _ = tokio::time::timeout(claim.lease, call).await;
             }
@@ -206,22 +208,5 @@ impl Drop for ReleaseOnDrop<'_> {
             drop(permit);
         };
         self.remote.tasks.spawn_on(task, &self.remote.runtime);
-    }
-}
-
-/// One thread for the process, so that renewals go on while the application's threads are blocked.
-pub(crate) fn background_runtime() -> Result<Handle, ConfigError> {
-    static RUNTIME: OnceLock<std::io::Result<Handle>> = OnceLock::new();
-    let started = RUNTIME.get_or_init(|| {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let handle = runtime.handle().clone();
-        std::thread::Builder::new()
-            .name("once-leases".into())
-            .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-        Ok(handle)
-    });
-    match started {
-        Ok(handle) => Ok(handle.clone()),
-        Err(error) => Err(ConfigError::new("store", format!("the thread that renews leases did not start: {error}"))),
     }
 }

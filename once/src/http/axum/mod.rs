@@ -111,8 +111,11 @@ where
             let mut counter = OutcomeCounter::new(&engine.monitor, Some(Outcome::Bypassed));
             let connection = ticket.lend_connection().await;
             let response = Context::new(once.clone(), None).over(pin!(work(heads, last, connection))).await.respond();
-            let response =
-                if K::ATOMIC { Box::pin(guard.record(ticket, response, &mut counter)).await } else { response };
+            let response = if options.common.transaction {
+                Box::pin(guard.record(ticket, response, &mut counter)).await
+            } else {
+                response
+            };
             return Ok(response.into());
         };
 

@@ -11,7 +11,7 @@ use axum::http::request::Parts;
 use parking_lot::Mutex;
 
 use super::routes::{Route, Routes};
-use crate::engine::{Lease, Monitor, WorkResult};
+use crate::engine::{Lease, Monitor, Ticket, WorkResult};
 use crate::observe::Outcome;
 
 /// The layer's claim on a request, as an extension.
@@ -48,7 +48,7 @@ impl Handover {
     pub(crate) async fn free(head: &mut Parts) {
         let Some(handover) = head.extensions.remove::<Self>() else { return };
         handover.0.accepted.store(true, Ordering::Relaxed);
-        if let Some(lease) = handover.take().filter(Lease::holds_a_key) {
+        if let Some(lease) = handover.take().filter(Lease::has_key) {
             Box::pin(lease.end(WorkResult::Failed)).await;
         }
     }

@@ -194,9 +194,9 @@ where
     // Under another layer, the one nearest the handler decides.
     Handover::free(&mut request.head).await;
     let identity = guard.identity(key, &mut request, OverriddenParts::default()).await;
-    let mut claim_request = match identity.and_then(|identity| {
-        Ok(identity.finish(Namespace::Layer, ScopeAndFingerprint::default(), engine.call_settings)?)
-    }) {
+    let mut claim_request = match identity
+        .and_then(|identity| Ok(identity.finish(Namespace::Layer, ScopeAndFingerprint::default(), engine.defaults)?))
+    {
         Ok(claim_request) => claim_request,
         Err(rejection) => return Ok(guard.reject(rejection)),
     };

@@ -14,7 +14,6 @@ use crate::http::Rejection;
 use crate::http::buffer::{Buffer, ReadError, known_length};
 use crate::http::guard::Guard;
 use crate::instance::Context;
-use crate::observe::Outcome;
 
 impl Guard<'_> {
     /// Settles `ticket` with the handler's response, and returns what the client gets.
@@ -27,10 +26,10 @@ impl Guard<'_> {
         let settings = self.once.http();
         let status = response.status();
         let limit = self.options.max_response.unwrap_or(settings.max_response);
-        let work_result = if succeeded(status) { WorkResult::Succeeded } else { WorkResult::Declined };
+        let keep = if succeeded(status) { WorkResult::Succeeded } else { WorkResult::Declined };
         let is_final = match succeeded(status) {
             // To roll back a transaction and still report its success would be a lie.
-            true if K::ATOMIC => true,
+            true if self.options.common.transaction => true,
             false if Context::has_refused_call() => false,
             _ => self.store_if.map_or_else(|| (settings.store_if)(&response), |is_final| is_final(&response)),
         };
@@ -39,9 +38,9 @@ impl Guard<'_> {
         }
 
         let work_result = match known_length(response.headers(), response.body()) {
-            _ if counter.outcome != Some(Outcome::Acquired) && succeeded(status) => WorkResult::Succeeded(Vec::new()),
-            _ if counter.outcome != Some(Outcome::Acquired) || !is_final => WorkResult::Failed,
-            _ if is_live(&response) => work_result(record::not_replayable()),
+            _ if !ticket.has_key() && succeeded(status) => WorkResult::Succeeded(Vec::new()),
+            _ if !ticket.has_key() || !is_final => WorkResult::Failed,
+            _ if is_live(&response) => keep(record::not_replayable()),
             Some(length) if length <= limit as u64 => {
                 let mut buffer = Buffer::default();
                 let read = buffer.fill(response.body_mut(), limit).await;
@@ -54,25 +53,20 @@ impl Guard<'_> {
                     Ok(()) => buffer.into_body(),
                     Err(error) => buffer.resume(error, rest),
                 });
-                work_result(record)
+                keep(record)
             }
             Some(_) if settings.on_oversize == OnOversize::Reject => {
                 response = self.replace(Rejection::response_refused(), counter);
                 WorkResult::Failed
             }
-            Some(_) => work_result(replay::too_large(status)),
-            None => match ticket.into_lease() {
-                Ok(lease) => {
-                    let headers = response.headers().clone();
-                    return response
-                        .map(|body| Body::new(Tee::new(self.once.clone(), lease, status, headers, body, limit)));
-                }
-                // A transaction cannot stay open at the pace of a client.
-                Err(transaction) => {
-                    ticket = transaction;
-                    work_result(record::not_replayable())
-                }
-            },
+            Some(_) => keep(replay::too_large(status)),
+            // A transaction cannot stay open at the pace of a client.
+            None if self.options.common.transaction => keep(record::not_replayable()),
+            None => {
+                let headers = response.headers().clone();
+                return response
+                    .map(|body| Body::new(Tee::new(self.once.clone(), ticket, status, headers, body, limit)));
+            }
         };
         match ticket.settle(work_result).await {
             Ok(()) => response,

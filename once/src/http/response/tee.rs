@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::replay;
 use crate::Once;
-use crate::engine::{Lease, WorkResult};
+use crate::engine::{Ticket, WorkResult};
 use crate::format::record;
 use crate::http::buffer::Buffer;
 use crate::http::detach::DetachHandle;
@@ -39,7 +39,8 @@ pub(crate) struct Tee {
 
 struct ResponseCopy {
     once: Once,
-    lease: Lease,
+    /// Owns the ticket, whatever its type.
+    store_record: Box<dyn FnOnce(Vec<u8>) -> BoxFuture<'static, ()> + Send>,
     status: StatusCode,
     headers: HeaderMap,
     buffer: Buffer,
@@ -70,7 +71,7 @@ impl ResponseCopy {
     async fn finish_alone(mut self: Box<Self>, mut source: Body) {
         loop {
             if let Some(record) = self.see(&source.frame().await) {
-                return self.lease.end(WorkResult::Succeeded(record)).await;
+                return (self.store_record)(record).await;
             }
             // A source that is always ready must not keep `detached_limit` from firing.
             tokio::task::coop::consume_budget().await;
@@ -81,16 +82,17 @@ impl ResponseCopy {
 impl Tee {
     pub(crate) fn new(
         once: Once,
-        lease: Lease,
+        ticket: impl Ticket,
         status: StatusCode,
         headers: HeaderMap,
         source: Body,
         limit: usize,
     ) -> Self {
         let (detach_handle, idle_limit) = (DetachHandle::new(&once), once.http().detached_limit);
+        let store_record = Box::new(|record| ticket.settle(WorkResult::Succeeded(record)).map(drop).boxed());
         let copy = ResponseCopy {
             once,
-            lease,
+            store_record,
             status,
             headers,
             buffer: Buffer::default(),
@@ -116,7 +118,7 @@ async fn end_when_unread(copying: SharedCopy, limit: Duration) {
         }
     };
     tracing::warn!("a client has not read its response for `detached_limit`; retries will get an error");
-    copy.lease.end(WorkResult::Succeeded(record::not_replayable())).await;
+    (copy.store_record)(record::not_replayable()).await;
 }
 
 impl http_body::Body for Tee {
@@ -127,7 +129,7 @@ impl http_body::Body for Tee {
         let Self { source, copying, recording, .. } = &mut *self;
         if recording.is_none() {
             let mut copying = copying.lock();
-            // Taken out, so that a source that panics drops the lease and is not polled again.
+            // Taken out, so that a source that panics drops the ticket and is not polled again.
             let Some((mut copy, detach_handle)) = copying.take() else { return Pin::new(source).poll_frame(cx) };
             let poll = Pin::new(source).poll_frame(cx);
             let record = if let Poll::Ready(next) = &poll { copy.see(next) } else { None };
@@ -137,7 +139,7 @@ impl http_body::Body for Tee {
                 return poll;
             };
             let write = async move {
-                copy.lease.end(WorkResult::Succeeded(record)).await;
+                (copy.store_record)(record).await;
                 drop(detach_handle);
             };
             *recording = Some((write.boxed(), ready!(poll)));

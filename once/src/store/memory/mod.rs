@@ -10,9 +10,9 @@ use std::time::Instant;
 
 use self::clock::SystemClock;
 pub use self::clock::{Clock, ManualClock};
-pub(crate) use self::table::Table;
-use super::{Claim, ClaimOutcome, Entry, Store, StoreError};
-use crate::RecordId;
+use self::table::Table;
+use super::{Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
+use crate::{ConfigError, RecordId};
 
 /// Keeps records in this process, on [moka](https://docs.rs/moka). Clones share one store.
 ///
@@ -28,7 +28,7 @@ use crate::RecordId;
 /// # Ok::<_, once::ConfigError>(())
 /// ```
 #[derive(Clone)]
-pub struct MemoryStore(pub(crate) Arc<Table>);
+pub struct MemoryStore(Arc<Table>);
 
 impl MemoryStore {
     /// A store with a budget of 1 GiB.
@@ -91,6 +91,16 @@ impl Store for MemoryStore {
 
     fn is_shared(&self) -> bool {
         false
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let table = self.0.clone();
+        Capabilities {
+            is_inline: true,
+            config_error: (!table.fits_a_key()).then(|| ConfigError::new("max_bytes", "is too small to hold one key")),
+            used_bytes: Some(Arc::new(move || table.used_bytes())),
+            ..Capabilities::default()
+        }
     }
 }
 

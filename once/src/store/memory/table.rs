@@ -68,7 +68,7 @@ impl Shard {
     }
 }
 
-pub(crate) struct Table {
+pub(super) struct Table {
     shards: Box<[Mutex<Shard>]>,
     finished: Cache<RecordId, Finished, RandomState>,
     budget: Budget,
@@ -87,15 +87,15 @@ impl Table {
         }
     }
 
-    pub(crate) fn used_bytes(&self) -> u64 {
+    pub(super) fn used_bytes(&self) -> u64 {
         self.budget.used()
     }
 
-    pub(crate) fn fits_a_key(&self) -> bool {
+    pub(super) fn fits_a_key(&self) -> bool {
         self.budget.max() >= ENTRY_OVERHEAD
     }
 
-    pub(crate) fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+    pub(super) fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
         loop {
             let mut shard = self.shard(&claim.id);
             let outcome = match self.live_entry(&mut shard, &claim.id).map(|entry| claim.judge(entry)) {
@@ -116,7 +116,7 @@ impl Table {
         }
     }
 
-    pub(crate) fn renew(&self, claim: &Claim) -> bool {
+    pub(super) fn renew(&self, claim: &Claim) -> bool {
         let mut shard = self.shard(&claim.id);
         let now = self.now();
         let owned = shard.running.get_mut(&claim.id);
@@ -132,7 +132,7 @@ impl Table {
         true
     }
 
-    pub(crate) fn complete(&self, claim: &Claim, record: &[u8]) -> bool {
+    pub(super) fn complete(&self, claim: &Claim, record: &[u8]) -> bool {
         // A copy, because the caller's bytes may be a slice of a far larger buffer.
         let record = Arc::<[u8]>::from(record);
         let now = self.now();
@@ -154,7 +154,7 @@ impl Table {
         true
     }
 
-    pub(crate) fn release(&self, claim: &Claim) {
+    pub(super) fn release(&self, claim: &Claim) {
         let mut shard = self.shard(&claim.id);
         if shard.running.get(&claim.id).is_some_and(|running| running.owner == claim.owner) {
             self.delete(&mut shard, &claim.id);

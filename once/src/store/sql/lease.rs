@@ -1,18 +1,19 @@
 //! [`Store`] on a SQL table. Every write is one statement that checks its own precondition.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::SqlStore;
-use super::dialect::{Dialect, Row};
-use super::session::{Session, bytes, failure, row_params};
-use super::statements::{Param, SWEEP_BATCH};
+use super::dialect::{Dialect, SWEEP_BATCH, Values};
+use super::driver::Driver;
+use super::session::{Session, failure};
 use crate::RecordId;
-use crate::store::{Claim, ClaimOutcome, Entry, State, Store, StoreError, millis};
+use crate::store::{Capabilities, Claim, ClaimOutcome, Entry, State, Store, StoreError};
 
 /// Races that a claim may lose in a row before it answers "in progress".
 const MAX_CLAIM_RACES: usize = 3;
 
-impl<DB: Dialect> SqlStore<DB> {
+impl<DB: Driver> SqlStore<DB> {
     /// A connection that does not wait behind handlers, nor depend on their runtime.
     async fn renewal_session(&self) -> Result<Session<DB>, StoreError> {
         let options = || (*self.pool.connect_options()).clone();
@@ -46,35 +47,31 @@ impl<DB: Dialect> SqlStore<DB> {
     }
 
     async fn renew_on(&self, mut session: Session<DB>, claim: &Claim) -> Result<bool, StoreError> {
-        let [lease, retention] = [claim.lease, claim.retention()].map(|duration| Param::Millis(millis(duration)));
-        let params = [lease, retention, bytes(claim.id.as_bytes()), bytes(claim.owner.as_bytes())];
         // MySQL can be set to count only rows that changed, and a repeat may change none.
-        Ok(session.execute(&self.statements.renew, &params).await.map_err(failure)? > 0
-            || owned(&mut session, claim).await?.is_some_and(|row| row.record.is_none()))
+        Ok(session.execute(&self.statements.renew, Values::claim(claim)).await.map_err(failure)? > 0
+            || matches!(own_state(&mut session, claim).await?, Some(State::Running(_) | State::Interrupted(_))))
     }
 }
 
-async fn owned<DB: Dialect>(session: &mut Session<DB>, claim: &Claim) -> Result<Option<Row>, StoreError> {
-    Ok(session.row(&claim.id).await?.filter(|row| row.owner == claim.owner.as_bytes()))
+/// The entry's state, if the entry is this claim's.
+async fn own_state<DB: Driver>(session: &mut Session<DB>, claim: &Claim) -> Result<Option<State>, StoreError> {
+    Ok(session.lookup(&claim.id).await?.filter(|(_, owner)| *owner == claim.owner).map(|(entry, _)| entry.state))
 }
 
-impl<DB: Dialect> Store for SqlStore<DB> {
+impl<DB: Driver> Store for SqlStore<DB> {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
         let mut session = self.session().await?;
         for _ in 0..MAX_CLAIM_RACES {
-            let row = match &self.statements.lookup_or_insert {
-                Some(both) => {
-                    session.fetch(both, &[&[bytes(claim.id.as_bytes())][..], &row_params(claim, None)].concat()).await?
-                }
-                None => match session.row(&claim.id).await? {
+            let found = match &self.statements.lookup_or_insert {
+                Some(both) => session.fetch(both, Values::claim(claim)).await?,
+                None => match session.lookup(&claim.id).await? {
                     None if session.put(claim, None, None).await? => return Ok(ClaimOutcome::Acquired),
-                    row => row,
+                    found => found,
                 },
             };
-            let Some(entry) = self.entry(row)? else { continue };
-            let dead_owner = if let State::Interrupted(owner) = entry.state { Some(owner) } else { None };
-            let outcome = claim.judge(entry);
-            if outcome != ClaimOutcome::TakenOver || session.put(claim, None, dead_owner).await? {
+            let Some((entry, owner)) = found else { continue };
+            let outcome = claim.judge(self.with_heartbeat(entry));
+            if outcome != ClaimOutcome::TakenOver || session.put(claim, None, Some(owner)).await? {
                 return Ok(outcome);
             }
         }
@@ -96,44 +93,42 @@ impl<DB: Dialect> Store for SqlStore<DB> {
         if !session.fits(record).await? {
             return Err(StoreError::too_large("the record is larger than the database takes in one statement"));
         }
-        let params = [
-            Param::Record(record),
-            Param::Millis(millis(claim.ttl)),
-            bytes(claim.id.as_bytes()),
-            bytes(claim.owner.as_bytes()),
-        ];
-        let updated = session.execute(&self.statements.complete, &params).await.map_err(failure)?;
+        let values = Values { record: Some(record), ..Values::claim(claim) };
+        let updated = session.execute(&self.statements.complete, values).await.map_err(failure)?;
         self.clear_heartbeat(claim);
-        Ok(updated > 0 || owned(&mut session, claim).await?.is_some_and(|row| row.record.is_some()))
+        Ok(updated > 0 || matches!(own_state(&mut session, claim).await?, Some(State::Completed(_))))
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
         self.clear_heartbeat(claim);
-        let params = [bytes(claim.id.as_bytes()), bytes(claim.owner.as_bytes())];
-        self.session().await?.execute(&self.statements.release, &params).await.map(drop).map_err(failure)
+        self.session().await?.execute(&self.statements.release, Values::claim(claim)).await.map(drop).map_err(failure)
     }
 
     async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        let row = self.session().await?.row(id).await?;
-        self.entry(row)
+        Ok(self.session().await?.lookup(id).await?.map(|(entry, _)| self.with_heartbeat(entry)))
     }
 
     async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
-        Ok(self.session().await?.execute(&self.statements.remove, &[bytes(id.as_bytes())]).await.map_err(failure)? > 0)
+        Ok(self.session().await?.execute(&self.statements.remove, Values::id(id)).await.map_err(failure)? > 0)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { transactions: Some(Arc::new(self.clone())), ..Capabilities::default() }
     }
 
     async fn sweep(&self) -> Result<u64, StoreError> {
         let mut swept = 0;
         loop {
             let started = Instant::now();
-            let batch = self.session().await?.execute(&self.statements.sweep, &[]).await.map_err(failure)?;
+            let batch =
+                self.session().await?.execute(&self.statements.sweep, Values::default()).await.map_err(failure)?;
             swept += batch;
             if batch < SWEEP_BATCH {
                 self.heartbeats().inspect(|heartbeats| heartbeats.sweep());
                 return Ok(swept);
             }
-            if DB::EMBEDDED {
-                // Waiting writers only poll for the one lock, so it must stand free for a while.
+            if DB::Dialect::IS_EMBEDDED {
+                // Other writers poll for the lock, so leave it free long enough for them to get it.
                 tokio::time::sleep(started.elapsed()).await;
             }
         }

@@ -1,16 +1,11 @@
 //! The SQL stores: one table and one set of steps, in three dialects.
 
-pub(crate) mod dialect;
+mod dialect;
+mod driver;
 mod heartbeat;
 mod lease;
-#[cfg(feature = "mysql")]
-mod mysql;
-#[cfg(feature = "postgres")]
-mod postgres;
-pub(crate) mod session;
-#[cfg(feature = "sqlite")]
-mod sqlite;
-mod statements;
+mod session;
+mod transaction;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -19,10 +14,10 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use sqlx::{Database, Pool};
 
-use self::dialect::{Dialect, Row};
+use self::dialect::{Dialect, Statements};
+use self::driver::Driver;
 use self::heartbeat::Heartbeats;
 use self::session::{Session, failure};
-use self::statements::Statements;
 use super::{Entry, State, StoreError};
 use crate::{ConfigError, RecordId};
 
@@ -70,24 +65,24 @@ pub type MySqlStore = SqlStore<sqlx::MySql>;
 pub struct SqlStore<DB: Database> {
     pool: Pool<DB>,
     statements: Arc<Statements>,
-    pub(crate) local: Arc<Local<DB>>,
+    local: Arc<Local<DB>>,
 }
 
 /// What a store's clones share within their process.
-pub(crate) struct Local<DB: Database> {
+struct Local<DB: Database> {
     renewals: OnceLock<Pool<DB>>,
     /// Set by the first session, and `None` unless the database is a file.
     heartbeats: OnceLock<Option<Heartbeats>>,
     /// Keys in an open transaction, whose duplicates need no connection to be refused.
-    pub(crate) running: Mutex<HashSet<RecordId>>,
-    /// Gives transactions their turns in order where the database has one writer.
-    pub(crate) writer: Arc<tokio::sync::Mutex<()>>,
+    running: Mutex<HashSet<RecordId>>,
+    /// Where the database has one writer, transactions queue here instead of polling for its lock.
+    writer: Arc<tokio::sync::Mutex<()>>,
 }
 
-impl<DB: Dialect> SqlStore<DB> {
+impl<DB: Driver> SqlStore<DB> {
     /// A store in the table `once_records`.
     pub fn new(pool: Pool<DB>) -> Self {
-        Self::with(pool, Statements::new::<DB>("once_records", true))
+        Self::with(pool, Statements::new::<DB::Dialect>("once_records", true))
     }
 
     fn with(pool: Pool<DB>, statements: Statements) -> Self {
@@ -110,12 +105,12 @@ impl<DB: Dialect> SqlStore<DB> {
             let problem = format!("{name:?} must be 1 to {MAX_TABLE_NAME} of a-z, 0-9 and _, and start with a letter");
             return Err(ConfigError::new("table", problem));
         }
-        Ok(Self::with(self.pool, Statements::new::<DB>(name, self.statements.prepared)))
+        Ok(Self::with(self.pool, Statements::new::<DB::Dialect>(name, self.statements.prepared)))
     }
 
     /// The statements that create the table and its index, for your own migrations.
     pub fn schema(&self) -> String {
-        DB::schema(&self.statements.table)
+        DB::Dialect::schema(&self.statements.table)
     }
 
     /// Creates the table if it is missing. Many instances can call this at once, and none needs
@@ -126,18 +121,22 @@ impl<DB: Dialect> SqlStore<DB> {
     pub async fn migrate(&self) -> Result<(), StoreError> {
         let probe = RecordId::from_bytes([0; 32]);
         let mut session = self.session().await?;
-        if session.row(&probe).await.is_err() {
-            DB::create(&mut session.connection, self.schema()).await.map_err(failure)?;
-            session.row(&probe).await?;
+        if session.lookup(&probe).await.is_err() {
+            session.begin(DB::Dialect::BEGIN).await.map_err(failure)?;
+            session.fetch_text(DB::Dialect::LOCK_MIGRATIONS.to_owned() + &self.schema()).await.map_err(failure)?;
+            session.commit().await.map_err(failure)?;
+            session.in_transaction = false;
+            session.lookup(&probe).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn session(&self) -> Result<Session<DB>, StoreError> {
+    async fn session(&self) -> Result<Session<DB>, StoreError> {
         let mut session = Session::open(&self.pool, &self.statements).await?;
         if self.local.heartbeats.get().is_none() {
-            let file = DB::file(&mut session.connection).await.map_err(failure)?;
-            self.local.heartbeats.get_or_init(|| file.as_deref().map(Heartbeats::beside));
+            let rows = session.fetch_text(DB::Dialect::SELECT_FILE).await.map_err(failure)?;
+            let file = rows.first().map_or(Ok(None), |row| DB::bytes(row, 0)).map_err(failure)?;
+            self.local.heartbeats.get_or_init(|| file.map(|file| Heartbeats::beside(&String::from_utf8_lossy(&file))));
         }
         Ok(session)
     }
@@ -146,15 +145,14 @@ impl<DB: Dialect> SqlStore<DB> {
         self.local.heartbeats.get()?.as_ref()
     }
 
-    pub(crate) fn entry(&self, row: Option<Row>) -> Result<Option<Entry>, StoreError> {
-        let mut entry = row.map(Row::into_entry).transpose()?;
-        if let Some(Entry { state, .. }) = &mut entry
-            && let State::Interrupted(owner) = *state
+    /// An owner whose renewal is only waiting for the write lock is still running.
+    fn with_heartbeat(&self, mut entry: Entry) -> Entry {
+        if let State::Interrupted(owner) = entry.state
             && self.heartbeats().is_some_and(|heartbeats| heartbeats.is_alive(owner))
         {
-            *state = State::Running(owner);
+            entry.state = State::Running(owner);
         }
-        Ok(entry)
+        entry
     }
 }
 
@@ -166,7 +164,7 @@ impl PostgresStore {
     /// before 1.21 or without `max_prepared_statements`.
     #[must_use]
     pub fn prepared_statements(self, prepared: bool) -> Self {
-        Self::with(self.pool, Statements::new::<sqlx::Postgres>(&self.statements.table, prepared))
+        Self::with(self.pool, Statements::new::<dialect::postgres::Postgres>(&self.statements.table, prepared))
     }
 }
 

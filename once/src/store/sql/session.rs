@@ -1,196 +1,219 @@
 //! One pooled connection, and the steps that leases and transactions share.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use sqlx::Pool;
 use sqlx::pool::PoolConnection;
-use sqlx::{Connection, Pool, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
-use super::dialect::{Begun, Dialect, Row, trusted};
-use super::statements::{Param, Statement, Statements};
-use crate::store::{Claim, Owner, StoreError, millis};
-use crate::{Isolation, RecordId};
+use super::dialect::{Dialect, Statement, Statements, Values};
+use super::driver::{Driver, Sql, sql_state, text};
+use crate::store::{Claim, Entry, Owner, State, StoreError};
+use crate::{Fingerprint, RecordId};
 
-/// Tries at a statement that the server turns down because it crossed another.
+/// Tries at a statement that fails with a deadlock or a serialization failure.
 const MAX_STATEMENT_TRIES: usize = 8;
+/// Within what every server takes in one statement.
+const MAX_RECORD: usize = 256 << 20;
+/// A record this small is sent without asking for the server's limit first.
+const ALWAYS_FITS: usize = 512 << 10;
+/// Room in a packet for the statement's other parameters.
+const PACKET_OVERHEAD: usize = 1024;
 
 #[derive(Debug)]
-pub struct Session<DB: Dialect> {
+pub struct Session<DB: Driver> {
     pub(crate) connection: PoolConnection<DB>,
     pub(super) statements: Arc<Statements>,
-    /// Also stays set after an error that makes the connection useless, so that it is closed.
-    in_statement: bool,
-    in_transaction: bool,
+    /// A reply is outstanding, or an error has made the connection useless.
+    pub(super) is_broken: bool,
+    pub(super) in_transaction: bool,
 }
 
-impl<DB: Dialect> Session<DB> {
+impl<DB: Driver> Session<DB> {
     /// Takes a connection that is alive and commits each statement, and discards those that do not.
     pub(super) async fn open(pool: &Pool<DB>, statements: &Arc<Statements>) -> Result<Self, StoreError> {
         let mut discards_left = pool.size();
         loop {
             let connection = pool.acquire().await.map_err(failure)?;
             let mut session =
-                Self { connection, statements: statements.clone(), in_statement: true, in_transaction: false };
-            match session.end_foreign_transaction().await {
-                Ok(()) => {
-                    session.in_statement = false;
-                    return Ok(session);
-                }
+                Self { connection, statements: statements.clone(), is_broken: true, in_transaction: false };
+            match session.check_autocommit().await {
+                Ok(()) => return Ok(session),
                 Err(error) if discards_left == 0 => return Err(error),
-                Err(_) => discards_left -= 1,
+                Err(_) => (discards_left, session.is_broken) = (discards_left - 1, true),
             }
         }
     }
 
     /// Rolls back a transaction that the connection's last user left open, as a cancelled `begin()`
     /// can. A claim written inside it would never commit, and the work would run again.
-    async fn end_foreign_transaction(&mut self) -> Result<(), StoreError> {
-        let connection = &mut *self.connection;
+    async fn check_autocommit(&mut self) -> Result<(), StoreError> {
         // sqlx shows the server's transaction status in one way only: `begin` fails if none is open afterwards.
-        match DB::TransactionManager::begin(connection, Some(SqlStr::from_static("SELECT 1"))).await {
+        match DB::TransactionManager::begin(&mut self.connection, Some(text("SELECT 1"))).await {
             Err(sqlx::Error::BeginFailed) => {}
             Ok(()) | Err(sqlx::Error::InvalidSavePointStatement) => {
                 tracing::warn!("a pooled connection was left inside a transaction; rolling it back");
-                while DB::TransactionManager::get_transaction_depth(connection) > 0 {
-                    DB::TransactionManager::rollback(connection).await.map_err(failure)?;
-                }
+                self.roll_back().await.map_err(failure)?;
             }
             Err(error) => return Err(failure(error)),
         }
-        DB::check(connection).await
+        self.is_broken = false;
+        if self.fetch_text(DB::Dialect::SELECT_IF_NO_AUTOCOMMIT).await.map_err(failure)?.is_empty() {
+            return Ok(());
+        }
+        Err(StoreError::new("`autocommit` is off, so no record would be committed; turn it on for this pool"))
     }
 
-    pub(super) async fn execute(&mut self, statement: &Statement, params: &[Param<'_>]) -> sqlx::Result<u64> {
+    /// sqlx must know of the transaction, so that the work's own `begin()` makes a savepoint.
+    pub(super) async fn begin(&mut self, sql: &str) -> sqlx::Result<()> {
+        self.in_transaction = true;
+        DB::TransactionManager::begin(&mut self.connection, Some(text(sql))).await
+    }
+
+    pub(super) async fn commit(&mut self) -> sqlx::Result<()> {
+        self.is_broken = true;
+        let result = DB::TransactionManager::commit(&mut self.connection).await;
+        self.is_broken = result.as_ref().is_err_and(breaks_the_connection::<DB>);
+        result
+    }
+
+    /// Rolls back the transaction and any that are nested in it.
+    pub(super) async fn roll_back(&mut self) -> sqlx::Result<()> {
+        while self.transaction_depth() > 0 {
+            DB::TransactionManager::rollback(&mut self.connection).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn transaction_depth(&self) -> usize {
+        DB::TransactionManager::get_transaction_depth(&self.connection)
+    }
+
+    /// Runs statements that have no parameters. Empty text is not sent.
+    pub(super) async fn fetch_text(&mut self, sql: impl Into<String>) -> sqlx::Result<Vec<DB::Row>> {
+        let sql = sql.into();
+        if sql.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.is_broken = true;
+        let result = DB::fetch(&mut self.connection, Sql::Text(sql)).await;
+        self.is_broken = result.as_ref().is_err_and(breaks_the_connection::<DB>);
+        result
+    }
+
+    pub(super) async fn execute(&mut self, statement: &Statement, values: Values<'_>) -> sqlx::Result<u64> {
         let mut tries = 0;
         loop {
-            let result = if !self.statements.prepared && params.iter().any(|param| matches!(param, Param::Record(_))) {
-                self.execute_unnamed(statement, params).await
+            let sql = self.start(statement, values);
+            let result = if matches!(sql, Sql::Unnamed(..)) && !self.in_transaction {
+                self.execute_in_a_transaction(sql).await
             } else {
-                let (sql, params) = self.start(statement, params);
-                DB::execute(&mut self.connection, sql, params).await
+                DB::execute(&mut self.connection, sql).await
             };
-            if !self.repeats(&result, &mut tries) {
+            if !self.should_repeat(&result, &mut tries) {
                 return result;
             }
         }
     }
 
-    async fn execute_unnamed(&mut self, statement: &Statement, params: &[Param<'_>]) -> sqlx::Result<u64> {
-        self.in_statement = true;
-        if self.in_transaction {
-            return DB::execute_unnamed(&mut self.connection, statement.prepared.clone(), params).await;
-        }
-        let mut transaction = self.connection.begin().await?;
-        let changed = DB::execute_unnamed(&mut transaction, statement.prepared.clone(), params).await?;
+    async fn execute_in_a_transaction(&mut self, sql: Sql<'_>) -> sqlx::Result<u64> {
+        let mut transaction = sqlx::Connection::begin(&mut *self.connection).await?;
+        let changed = DB::execute(&mut transaction, sql).await?;
         transaction.commit().await.map(|()| changed)
     }
 
+    /// Runs a statement that selects one entry or none, and gives it with its owner.
     pub(super) async fn fetch(
         &mut self,
         statement: &Statement,
-        params: &[Param<'_>],
-    ) -> Result<Option<Row>, StoreError> {
+        values: Values<'_>,
+    ) -> Result<Option<(Entry, Owner)>, StoreError> {
         let mut tries = 0;
         loop {
-            let (sql, params) = self.start(statement, params);
-            let result = DB::fetch(&mut self.connection, sql, params).await;
-            if !self.repeats(&result, &mut tries) {
-                return result.and_then(|rows| rows.first().map(DB::decode).transpose()).map_err(failure);
+            let sql = self.start(statement, values);
+            let result = DB::fetch(&mut self.connection, sql).await;
+            if !self.should_repeat(&result, &mut tries) {
+                return result.map_err(failure)?.first().map(decode_entry::<DB>).transpose();
             }
         }
     }
 
-    fn start<'a>(&mut self, statement: &Statement, params: &'a [Param<'a>]) -> (SqlStr, &'a [Param<'a>]) {
-        self.in_statement = true;
-        if self.statements.prepared {
-            (statement.prepared.clone(), params)
-        } else {
-            (trusted(statement.inlined::<DB>(params)), &[])
+    fn start<'a>(&mut self, statement: &'a Statement, values: Values<'a>) -> Sql<'a> {
+        self.is_broken = true;
+        match values.record {
+            _ if self.statements.prepared => Sql::Prepared(&statement.prepared, statement.bind(values)),
+            // A record is never written into a statement's text, which sqlx logs.
+            Some(_) => Sql::Unnamed(&statement.prepared, statement.bind(values)),
+            None => Sql::Text(statement.inlined::<DB::Dialect>(values)),
         }
     }
 
     /// A serialization failure or a deadlock undoes a lone statement, which can then run again.
-    fn repeats<T>(&mut self, result: &sqlx::Result<T>, tries: &mut usize) -> bool {
-        self.in_statement = result.as_ref().is_err_and(|error| {
-            matches!(error, sqlx::Error::Io(_) | sqlx::Error::Protocol(_)) || DB::is_read_only(error)
-        });
+    fn should_repeat<T>(&mut self, result: &sqlx::Result<T>, tries: &mut usize) -> bool {
+        self.is_broken = result.as_ref().is_err_and(breaks_the_connection::<DB>);
         *tries += 1;
-        let state = result.as_ref().err().and_then(|error| error.as_database_error()?.code());
-        matches!(state.as_deref(), Some("40001" | "40P01")) && !self.in_transaction && *tries < MAX_STATEMENT_TRIES
+        result.as_ref().is_err_and(is_conflict) && !self.in_transaction && *tries < MAX_STATEMENT_TRIES
     }
 
-    pub(super) async fn row(&mut self, id: &RecordId) -> Result<Option<Row>, StoreError> {
-        self.fetch(&self.statements.clone().lookup, &[bytes(id.as_bytes())]).await
+    pub(super) async fn lookup(&mut self, id: &RecordId) -> Result<Option<(Entry, Owner)>, StoreError> {
+        self.fetch(&self.statements.clone().lookup, Values::id(id)).await
     }
 
     /// Writes the claim's row where there is none, an expired one, or a lapsed one of `dead_owner`.
-    pub(crate) async fn put(
+    pub(super) async fn put(
         &mut self,
         claim: &Claim,
         record: Option<&[u8]>,
         dead_owner: Option<Owner>,
     ) -> Result<bool, StoreError> {
-        let (statements, row) = (self.statements.clone(), row_params(claim, record));
-        let inserted = match self.execute(&statements.insert, &row).await {
+        let (statements, dead_owner) =
+            (self.statements.clone(), dead_owner.as_ref().map(|owner| &owner.as_bytes()[..]));
+        let values = Values { record, dead_owner, ..Values::claim(claim) };
+        let inserted = match self.execute(&statements.insert, values).await {
             Err(sqlx::Error::Database(error)) if error.is_unique_violation() => 0,
             result => result.map_err(failure)?,
         };
-        let dead_owner = [Param::Bytes(dead_owner.as_ref().map(|owner| &owner.as_bytes()[..]))];
-        Ok(inserted > 0
-            || self.execute(&statements.replace, &[&row[..], &dead_owner].concat()).await.map_err(failure)? > 0)
+        Ok(inserted > 0 || self.execute(&statements.replace, values).await.map_err(failure)? > 0)
     }
 
-    pub(crate) async fn fits(&mut self, record: &[u8]) -> Result<bool, StoreError> {
-        self.in_statement = true;
-        let fits = DB::fits(&mut self.connection, record.len()).await.map_err(failure)?;
-        self.in_statement = false;
-        Ok(fits)
-    }
-
-    pub(crate) async fn begin(
-        &mut self,
-        id: Option<&RecordId>,
-        isolation: Option<Isolation>,
-        lease: Duration,
-    ) -> Result<Begun, StoreError> {
-        self.in_transaction = true;
-        DB::begin(&mut self.connection, &self.statements, id, isolation, lease).await.map_err(failure)
-    }
-
-    /// Makes the connection fit for the pool again, after its transaction has ended.
-    pub(crate) async fn reset(&mut self, id: Option<&RecordId>) -> Result<(), StoreError> {
-        DB::reset(&mut self.connection, &self.statements, id).await.map_err(failure)?;
-        self.in_transaction = false;
-        Ok(())
+    /// Whether the server takes this record. MySQL answers a larger one by dropping the connection.
+    pub(super) async fn fits(&mut self, record: &[u8]) -> Result<bool, StoreError> {
+        if record.len() <= ALWAYS_FITS {
+            return Ok(true);
+        }
+        let rows = self.fetch_text(DB::Dialect::SELECT_MAX_PACKET).await.map_err(failure)?;
+        let max_packet = rows.first().map_or(Ok(None), |row| DB::integer(row, 0)).map_err(failure)?;
+        Ok(record.len() <= MAX_RECORD && max_packet.is_none_or(|max| (record.len() + PACKET_OVERHEAD) as i64 <= max))
     }
 }
 
-impl<DB: Dialect> Drop for Session<DB> {
+impl<DB: Driver> Drop for Session<DB> {
     fn drop(&mut self) {
-        // The pool would wait for the abandoned reply, for ever if the peer is gone.
-        if self.in_transaction || (self.in_statement && !DB::EMBEDDED) {
+        // Otherwise the pool would wait for the outstanding reply, for ever if the server is gone.
+        if self.in_transaction || (self.is_broken && !DB::Dialect::IS_EMBEDDED) {
             self.connection.close_on_drop();
         }
     }
 }
 
-pub(super) fn bytes(bytes: &[u8]) -> Param<'_> {
-    Param::Bytes(Some(bytes))
+/// Reads the columns that `Statements::lookup` selects.
+pub(super) fn decode_entry<DB: Driver>(row: &DB::Row) -> Result<(Entry, Owner), StoreError> {
+    let bytes = |column| DB::bytes(row, column).map_err(failure);
+    let fingerprint =
+        Fingerprint::from_bytes(bytes(0)?.unwrap_or_default()[..].try_into().map_err(StoreError::corrupt)?);
+    let owner = Owner::from_bytes(bytes(1)?.unwrap_or_default()[..].try_into().map_err(StoreError::corrupt)?);
+    let unfinished = State::unfinished(owner, DB::integer(row, 2).map_err(failure)? > Some(0));
+    Ok((Entry::new(fingerprint, bytes(3)?.map_or(unfinished, |record| State::Completed(record.into()))), owner))
 }
 
-/// The parameters of `insert`.
-pub(super) fn row_params<'a>(claim: &'a Claim, record: Option<&'a [u8]>) -> [Param<'a>; 6] {
-    [
-        bytes(claim.fingerprint.as_bytes()),
-        bytes(claim.owner.as_bytes()),
-        Param::Millis(millis(claim.lease)),
-        Param::Millis(millis(claim.retention())),
-        record.map_or(Param::Bytes(None), Param::Record),
-        bytes(claim.id.as_bytes()),
-    ]
+pub(super) fn is_conflict(error: &sqlx::Error) -> bool {
+    matches!(sql_state(error).as_deref(), Some("40001" | "40P01"))
 }
 
-pub(crate) fn failure(error: sqlx::Error) -> StoreError {
+fn breaks_the_connection<DB: Driver>(error: &sqlx::Error) -> bool {
+    matches!(error, sqlx::Error::Io(_) | sqlx::Error::Protocol(_)) || DB::is_read_only(error)
+}
+
+pub(super) fn failure(error: sqlx::Error) -> StoreError {
     if matches!(error, sqlx::Error::ColumnDecode { .. }) { StoreError::corrupt(error) } else { StoreError::new(error) }
 }

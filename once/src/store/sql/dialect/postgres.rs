@@ -2,35 +2,29 @@
 
 use std::time::Duration;
 
-use sqlx::postgres::{PgRow, PgTransactionManager};
-use sqlx::{PgConnection, Postgres, Row};
-use sqlx_core::transaction::TransactionManager;
-
-use super::dialect::{Begun, Dialect, Driver, SAVEPOINT, driver, level, trusted};
-use super::session::bytes;
-use super::statements::Statements;
+use super::{Begin, BeginOptions, Dialect, SAVEPOINT, level};
 use crate::format::FramedHash;
 use crate::{Isolation, RecordId};
-
-/// The advisory lock that migrations take turns at: "once" in ASCII.
-const MIGRATION_LOCK: i64 = 0x6f6e_6365;
 
 /// The work may change these with `SET LOCAL`, as row-level security does.
 const SAVE_SETTINGS: &str = "set_config('once.role', current_setting('role'), true), \
     set_config('once.path', current_setting('search_path'), true)";
 
-driver!(Postgres);
+#[derive(Debug)]
+pub struct Postgres;
 
 impl Dialect for Postgres {
-    const NOW: &'static str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
+    // `IF NOT EXISTS` alone fails when two sessions race. The number is "once" in ASCII.
+    const LOCK_MIGRATIONS: &str = "SELECT pg_advisory_xact_lock(1869505381);";
+    const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
 
-    const USE_STORE_SETTINGS: &'static str = "SELECT set_config('once.work_role', current_setting('role'), true), \
+    const USE_STORE_SETTINGS: &str = "SELECT set_config('once.work_role', current_setting('role'), true), \
         set_config('once.work_path', current_setting('search_path'), true), \
         set_config('role', current_setting('once.role'), true), \
         set_config('search_path', current_setting('once.path'), true) \
         WHERE current_setting('role') <> current_setting('once.role') \
         OR current_setting('search_path') <> current_setting('once.path')";
-    const USE_WORK_SETTINGS: &'static str = "SELECT set_config('role', current_setting('once.work_role'), true), \
+    const USE_WORK_SETTINGS: &str = "SELECT set_config('role', current_setting('once.work_role'), true), \
         set_config('search_path', current_setting('once.work_path'), true)";
 
     fn placeholder(position: usize) -> String {
@@ -56,13 +50,6 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         )
     }
 
-    async fn create(connection: &mut PgConnection, schema: String) -> sqlx::Result<()> {
-        // `IF NOT EXISTS` alone fails when two sessions race. One message is one transaction.
-        Self::execute(connection, trusted(format!("SELECT pg_advisory_xact_lock({MIGRATION_LOCK}); {schema}")), &[])
-            .await
-            .map(drop)
-    }
-
     fn lookup_or_insert(table: &str, lookup: &str, row: &str, columns: &str) -> Option<String> {
         // A replay only reads: the upsert would lock its row even when it changes nothing.
         // No table name starts with an underscore, so these cannot hide it.
@@ -82,52 +69,29 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         )
     }
 
-    async fn begin(
-        connection: &mut PgConnection,
-        statements: &Statements,
-        id: Option<&RecordId>,
-        isolation: Option<Isolation>,
-        lease: Duration,
-    ) -> sqlx::Result<Begun> {
-        let begin = format!("BEGIN {}; {}", isolation.map_or("", level), keepalives(lease));
-        let Some(id) = id else {
-            PgTransactionManager::begin(connection, Some(trusted(format!("{begin}; {SAVEPOINT}")))).await?;
-            return Ok(Begun::KEYLESS);
+    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions) -> Begin {
+        let begin = format!("BEGIN {}; {}", options.isolation.map_or("", level), keepalives(options.lease));
+        let Some((id, lookup)) = key else {
+            return Begin { begin: format!("{begin}; {SAVEPOINT}"), ..Begin::default() };
         };
-        let lock = lock(&statements.table, id);
-        let lookup = statements.lookup.inlined::<Self>(&[bytes(id.as_bytes())]);
-        if matches!(isolation, None | Some(Isolation::ReadCommitted)) {
-            PgTransactionManager::begin(connection, Some(trusted(begin))).await?;
+        let lock = lock(table, id);
+        let try_lock = format!("SELECT {lock}::int::bigint, {SAVE_SETTINGS}");
+        if matches!(options.isolation, None | Some(Isolation::ReadCommitted)) {
             // The lookup is a later statement, so that it sees what the lock's last holder committed.
-            let rows =
-                Self::fetch(connection, trusted(format!("SELECT {lock}, {SAVE_SETTINGS}; {lookup}; {SAVEPOINT}")), &[])
-                    .await?;
-            return Ok(Begun { locked: is_locked(&rows)?, row: rows.get(1).map(Self::decode).transpose()? });
+            return Begin { begin, after: format!("{try_lock}; {lookup}; {SAVEPOINT}"), checks: 1, ..Begin::default() };
         }
-
         // At higher levels a lookup in the transaction would use a snapshot from before the lock,
         // and its predicate lock would make unrelated keys fail each other. So the lookup comes
         // first, and a trial insert, which sees past the snapshot, confirms that the key is free.
-        let row = Self::fetch(connection, trusted(lookup), &[]).await?.first().map(Self::decode).transpose()?;
-        if row.as_ref().is_some_and(|row| row.record.is_some()) {
-            return Ok(Begun { locked: false, row });
-        }
-        PgTransactionManager::begin(connection, Some(trusted(begin))).await?;
-        let (table, now, id) = (&statements.table, Self::NOW, Self::bytes_literal(&id.to_string()));
-        let trial = format!(
-            "SELECT {lock}, {SAVE_SETTINGS}; {SAVEPOINT}; \
+        let (now, id) = (Self::NOW, Self::bytes_literal(&id.to_string()));
+        let after = format!(
+            "{try_lock}; {SAVEPOINT}; \
              INSERT INTO \"{table}\" AS _old (id, fingerprint, owner, lease_until, expires_at) \
              SELECT {id}, '', '', 0, 0 WHERE {lock} ON CONFLICT (id) DO UPDATE SET lease_until = 0 \
-             WHERE _old.expires_at <= {now} OR (_old.record IS NULL AND _old.lease_until <= {now}) RETURNING true; \
+             WHERE _old.expires_at <= {now} OR (_old.record IS NULL AND _old.lease_until <= {now}) RETURNING 1::bigint; \
              ROLLBACK TO {SAVEPOINT}"
         );
-        match Self::fetch(connection, trusted(trial), &[]).await {
-            Ok(rows) => Ok(Begun { locked: is_locked(&rows)? && rows.len() == 2, row }),
-            Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some("40001") => {
-                Ok(Begun { locked: false, row })
-            }
-            Err(error) => Err(error),
-        }
+        Begin { before: lookup, begin, after, checks: 2 }
     }
 }
 
@@ -141,10 +105,6 @@ fn lock(table: &str, id: &RecordId) -> String {
     format!(
         "(pg_try_advisory_xact_lock_shared({key}) AND pg_try_advisory_xact_lock({key} # '\"{table}\"'::regclass::oid::bigint))"
     )
-}
-
-fn is_locked(rows: &[PgRow]) -> sqlx::Result<bool> {
-    rows.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)
 }
 
 /// Has the server notice a client that is gone in about a lease. By default it holds the lock for

@@ -1,0 +1,112 @@
+//! The ticket of work whose writes commit together with its record.
+
+use std::sync::Arc;
+
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::{Admission, CallSettings, ClaimRequest, Engine, Ticket, WorkResult};
+use crate::observe::Incident;
+use crate::store::transaction::{BeginOptions, OpenTransaction, TransactionStore};
+use crate::store::{Claim, ClaimOutcome, Owner};
+use crate::{ConfigError, Error, RecordId};
+
+/// An open transaction on the store `S`.
+#[allow(missing_debug_implementations)]
+pub struct Transaction<S: TransactionStore> {
+    open: S::Transaction,
+    interrupt_guard: InterruptGuard,
+}
+
+/// Reports an interruption if it is dropped while it still has an id.
+struct InterruptGuard {
+    engine: Arc<Engine>,
+    id: Option<RecordId>,
+}
+
+impl Drop for InterruptGuard {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.engine.monitor.incident(Incident::Interrupted, id);
+        }
+    }
+}
+
+/// Dropped once the transaction has ended. Until then the key is locked, and `drain` waits.
+struct WakeOnDrop {
+    engine: Arc<Engine>,
+    id: Option<RecordId>,
+    _drain_token: TaskTrackerToken,
+}
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.id.inspect(|id| self.engine.waiters.wake(id));
+    }
+}
+
+impl<S: TransactionStore> Transaction<S> {
+    async fn begin(
+        engine: &Arc<Engine>,
+        claim: Option<Claim>,
+        settings: &CallSettings,
+    ) -> Result<(ClaimOutcome, Option<Self>), Error> {
+        let store: &S = engine.capabilities.transactions().ok_or_else(|| {
+            let problem =
+                format!("lends a {0} connection, so its `Once` needs the {0} store of that database", S::NAME);
+            ConfigError::new("transaction", problem)
+        })?;
+        let (id, timeout) = (claim.map(|claim| claim.id), engine.monitor.store_timeout);
+        let begin = store.begin(claim, BeginOptions { isolation: settings.isolation, lease: settings.lease, timeout });
+        let (outcome, open) =
+            engine.monitor.call(if id.is_some() { "claim" } else { "begin" }, Box::pin(begin)).await?;
+        let ticket = open.map(|mut open| {
+            open.keep_until_ended(Box::new(WakeOnDrop {
+                engine: engine.clone(),
+                id,
+                _drain_token: engine.tasks.token(),
+            }));
+            Self { open, interrupt_guard: InterruptGuard { engine: engine.clone(), id } }
+        });
+        Ok((outcome, ticket))
+    }
+}
+
+impl<S: TransactionStore> Ticket for Transaction<S> {
+    type Connection = <S::Transaction as OpenTransaction>::Connection;
+
+    async fn claim(engine: &Arc<Engine>, request: &ClaimRequest) -> Result<Admission<Self>, Error> {
+        let (outcome, ticket) =
+            Self::begin(engine, Some(request.claim(Owner::random())), &request.call_settings).await?;
+        Admission::of(outcome, engine, request.id, || ticket)
+    }
+
+    async fn keyless(engine: &Arc<Engine>, settings: &CallSettings) -> Result<Self, Error> {
+        Self::begin(engine, None, settings).await?.1.ok_or(Error::InProgress)
+    }
+
+    fn has_key(&self) -> bool {
+        self.interrupt_guard.id.is_some()
+    }
+
+    fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send {
+        self.open.lend_connection()
+    }
+
+    // Until the commit, losing the result undoes the work too, so there is nothing to note.
+    fn work_done(&mut self) {}
+
+    async fn settle(self, result: WorkResult) -> Result<(), Error> {
+        let Self { mut open, mut interrupt_guard } = self;
+        let (id, monitor) = (interrupt_guard.id.take(), &interrupt_guard.engine.monitor);
+        let keep_writes = matches!(result, WorkResult::Succeeded(_));
+        let mut committed = Ok(());
+        if let WorkResult::Succeeded(record) | WorkResult::Declined(record) = result {
+            committed = monitor.call("commit", Box::pin(open.commit(record, keep_writes))).await;
+        }
+        Box::pin(open.end()).await;
+        if let (Err(_), Some(id)) = (&committed, id) {
+            monitor.incident(Incident::CompletionFailed, id);
+        }
+        committed.map_err(Error::Commit)
+    }
+}

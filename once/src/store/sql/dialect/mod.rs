@@ -1,0 +1,96 @@
+//! The text of every statement, for each database. Nothing here does I/O.
+
+#[cfg(feature = "mysql")]
+pub(super) mod mysql;
+mod params;
+#[cfg(feature = "postgres")]
+pub(super) mod postgres;
+#[cfg(feature = "sqlite")]
+pub(super) mod sqlite;
+mod statements;
+
+pub(super) use self::params::{Statement, Value, Values};
+pub(super) use self::statements::{SWEEP_BATCH, Statements};
+use crate::RecordId;
+use crate::store::transaction::BeginOptions;
+
+/// Set before the work, so that a final "no" can undo its writes and keep the lock.
+const SAVEPOINT: &str = "SAVEPOINT once_work";
+
+/// What differs between the databases. An empty statement is one that a database does not need.
+pub trait Dialect {
+    /// The server's clock, in milliseconds since 1970.
+    const NOW: &str;
+    const QUOTE: char = '"';
+    const BEGIN: &str = "BEGIN";
+    /// Ends an `INSERT` so that an existing id is no error, where the database can say so.
+    const SKIP_DUPLICATE: &str = " ON CONFLICT (id) DO NOTHING";
+    /// The database is in this process and has one writer. Closing a connection may lose it all.
+    const IS_EMBEDDED: bool = false;
+    /// Makes other instances' migrations wait until this transaction ends.
+    const LOCK_MIGRATIONS: &str = "";
+    /// Gives a row if statements on this connection do not commit by themselves.
+    const SELECT_IF_NO_AUTOCOMMIT: &str = "";
+    /// Gives the size of the largest statement that the server takes.
+    const SELECT_MAX_PACKET: &str = "";
+    /// Gives the database's path, if it is a file.
+    const SELECT_FILE: &str = "";
+    /// Returns to the role and schema that the transaction began with, and gives a row if they had changed.
+    const USE_STORE_SETTINGS: &str = "";
+    /// Undoes that, for the triggers that run at the commit.
+    const USE_WORK_SETTINGS: &str = "";
+
+    fn placeholder(_position: usize) -> String {
+        "?".to_owned()
+    }
+
+    fn bytes_literal(hex: &str) -> String {
+        format!("X'{hex}'")
+    }
+
+    fn schema(table: &str) -> String;
+
+    /// A claim in one statement, where the database has one. It returns no row if it lost a race.
+    fn lookup_or_insert(_table: &str, _lookup: &str, _row: &str, _columns: &str) -> Option<String> {
+        None
+    }
+
+    /// Deletes the rows that `batch`, a `WHERE` clause with an order and a limit, selects.
+    fn sweep(table: &str, batch: &str) -> String;
+
+    /// `key` is the id, and the statement that looks it up.
+    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions) -> Begin;
+
+    /// Undoes what `begin` did to the connection, after its transaction has ended.
+    fn reset(_table: &str, _id: Option<&RecordId>) -> String {
+        String::new()
+    }
+
+    /// Fails if the transaction has ended. `RELEASE` also fails in one that PostgreSQL has aborted,
+    /// where `COMMIT` would roll back and report success.
+    fn end_work(keep_writes: bool, has_key: bool) -> String {
+        let verb = if keep_writes { "RELEASE" } else { "ROLLBACK TO" };
+        format!("{verb} {SAVEPOINT}; {}", if has_key { Self::USE_STORE_SETTINGS } else { "" })
+    }
+}
+
+/// The messages that lock a key, look it up, and leave a transaction open at [`SAVEPOINT`].
+///
+/// Among the rows of `before` and `after`, one with four columns is the key's entry. Each other
+/// row is a check, which passes if it starts with 1. The key is locked if `checks` of them pass.
+#[derive(Debug, Default)]
+pub struct Begin {
+    pub before: String,
+    pub begin: String,
+    pub after: String,
+    pub checks: usize,
+}
+
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+fn level(isolation: crate::Isolation) -> &'static str {
+    match isolation {
+        crate::Isolation::ReadCommitted => "ISOLATION LEVEL READ COMMITTED",
+        crate::Isolation::RepeatableRead => "ISOLATION LEVEL REPEATABLE READ",
+        crate::Isolation::Serializable => "ISOLATION LEVEL SERIALIZABLE",
+    }
+}

@@ -1,0 +1,61 @@
+//! The dialect of MySQL and MariaDB.
+
+use super::{Begin, BeginOptions, Dialect, SAVEPOINT, level};
+use crate::RecordId;
+
+#[derive(Debug)]
+pub struct MySql;
+
+impl Dialect for MySql {
+    const SELECT_IF_NO_AUTOCOMMIT: &str = "SELECT 1 FROM DUAL WHERE @@autocommit = 0";
+    const SELECT_MAX_PACKET: &str = "SELECT CAST(@@max_allowed_packet AS SIGNED)";
+    // `UNIX_TIMESTAMP(NOW())` would be an hour off while the session's zone repeats an hour.
+    const NOW: &str = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)";
+    const QUOTE: char = '`';
+    // `INSERT IGNORE` would also turn other errors into warnings.
+    const SKIP_DUPLICATE: &str = "";
+
+    fn schema(table: &str) -> String {
+        format!(
+            "CREATE TABLE IF NOT EXISTS `{table}` (
+    id BINARY(32) PRIMARY KEY,
+    fingerprint BINARY(32) NOT NULL,
+    owner BINARY(16) NOT NULL,
+    lease_until BIGINT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    record LONGBLOB,
+    KEY `{table}_expires_at` (expires_at)
+) ENGINE = InnoDB;
+"
+        )
+    }
+
+    fn sweep(table: &str, batch: &str) -> String {
+        format!("DELETE FROM {table} WHERE {batch}")
+    }
+
+    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions) -> Begin {
+        let level =
+            options.isolation.map(|isolation| format!("SET TRANSACTION {};", level(isolation))).unwrap_or_default();
+        Begin {
+            checks: usize::from(key.is_some()),
+            // The lookup comes before the transaction, in which it would fix the snapshot or lock a gap.
+            before: key
+                .map(|(id, lookup)| format!("SELECT GET_LOCK({}, 0); {lookup}", lock_name(table, id)))
+                .unwrap_or_default(),
+            // A deadlock ends the whole transaction. With autocommit off, the work's later writes do not commit either.
+            begin: format!("SET autocommit = 0; {level} START TRANSACTION; {SAVEPOINT}"),
+            after: String::new(),
+        }
+    }
+
+    fn reset(table: &str, id: Option<&RecordId>) -> String {
+        let unlock = id.map(|id| format!("; DO RELEASE_LOCK({})", lock_name(table, id))).unwrap_or_default();
+        format!("SET autocommit = 1{unlock}")
+    }
+}
+
+/// Lock names hold for the whole server, and have at most 64 characters.
+fn lock_name(table: &str, id: &RecordId) -> String {
+    format!("SHA2(CONCAT(DATABASE(), '.{table}.{id}'), 256)")
+}

@@ -1,0 +1,120 @@
+//! Statements with named parameters: write `{Id}` in a `format!`, and pass [`Values`] to run it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Dialect;
+use crate::RecordId;
+use crate::store::{Claim, millis};
+
+/// Comes before a parameter's number in a template. No SQL has it.
+const MARK: char = '\0';
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Param {
+    Id,
+    Fingerprint,
+    Owner,
+    Lease,
+    Retention,
+    Ttl,
+    Record,
+    /// The owner whose lapsed lease may be taken over.
+    DeadOwner,
+}
+
+impl Param {
+    const ALL: [Self; 8] = [
+        Self::Id,
+        Self::Fingerprint,
+        Self::Owner,
+        Self::Lease,
+        Self::Retention,
+        Self::Ttl,
+        Self::Record,
+        Self::DeadOwner,
+    ];
+}
+
+impl fmt::Display for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{MARK}{}", char::from(*self as u8 + b'a'))
+    }
+}
+
+/// A parameter's value. None is ever a caller's text.
+#[derive(Debug, Clone, Copy)]
+pub enum Value<'a> {
+    Bytes(Option<&'a [u8]>),
+    Millis(i64),
+}
+
+/// The values of one call. Any that it lacks is null.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Values<'a> {
+    pub(crate) id: Option<&'a RecordId>,
+    pub(crate) claim: Option<&'a Claim>,
+    pub(crate) record: Option<&'a [u8]>,
+    pub(crate) dead_owner: Option<&'a [u8]>,
+}
+
+impl<'a> Values<'a> {
+    pub(crate) fn id(id: &'a RecordId) -> Self {
+        Self { id: Some(id), ..Self::default() }
+    }
+
+    pub(crate) fn claim(claim: &'a Claim) -> Self {
+        Self { claim: Some(claim), ..Self::id(&claim.id) }
+    }
+
+    fn get(self, param: Param) -> Value<'a> {
+        match (param, self.claim) {
+            (Param::Id, _) => Value::Bytes(self.id.map(|id| &id.as_bytes()[..])),
+            (Param::Record, _) => Value::Bytes(self.record),
+            (Param::DeadOwner, _) => Value::Bytes(self.dead_owner),
+            (Param::Fingerprint, Some(claim)) => Value::Bytes(Some(claim.fingerprint.as_bytes())),
+            (Param::Owner, Some(claim)) => Value::Bytes(Some(claim.owner.as_bytes())),
+            (Param::Lease, Some(claim)) => Value::Millis(millis(claim.lease)),
+            (Param::Retention, Some(claim)) => Value::Millis(millis(claim.retention())),
+            (Param::Ttl, Some(claim)) => Value::Millis(millis(claim.ttl)),
+            (_, None) => Value::Bytes(None),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Statement {
+    template: String,
+    params: Vec<Param>,
+    /// With the database's placeholders.
+    pub(crate) prepared: Arc<str>,
+}
+
+impl Statement {
+    pub(super) fn new<D: Dialect>(template: String) -> Self {
+        let param = |piece: &str| Param::ALL[usize::from(piece.as_bytes()[0] - b'a')];
+        let params = template.split(MARK).skip(1).map(param).collect();
+        Self { prepared: fill(&template, (1..).map(D::placeholder)).into(), template, params }
+    }
+
+    /// The values in the order of the placeholders.
+    pub(crate) fn bind<'a>(&self, values: Values<'a>) -> Vec<Value<'a>> {
+        self.params.iter().map(|param| values.get(*param)).collect()
+    }
+
+    /// The statement with its values written out, as numbers and hex digits.
+    pub(crate) fn inlined<D: Dialect>(&self, values: Values<'_>) -> String {
+        let literals = self.bind(values).into_iter().map(|value| match value {
+            Value::Bytes(Some(bytes)) => D::bytes_literal(&hex::encode(bytes)),
+            Value::Bytes(None) => "NULL".to_owned(),
+            Value::Millis(millis) => millis.to_string(),
+        });
+        fill(&self.template, literals)
+    }
+}
+
+fn fill(template: &str, values: impl Iterator<Item = String>) -> String {
+    let mut pieces = template.split(MARK);
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.zip(values).fold(first, |text, (piece, value)| text + &value + &piece[1..])
+}

@@ -1,0 +1,125 @@
+//! Runs statements through sqlx. What to run, and what an answer means, is decided elsewhere.
+
+use sqlx::query::Query;
+use sqlx::{AssertSqlSafe, Database, Executor, Row, SqlSafeStr, SqlStr};
+
+use super::dialect::{self, Dialect, Value};
+
+/// A database that [`SqlStore`](super::SqlStore) supports. It cannot be implemented elsewhere.
+pub trait Driver: Database {
+    type Dialect: Dialect;
+
+    /// Runs a statement, and counts the rows that it changed.
+    fn execute(connection: &mut Self::Connection, sql: Sql<'_>) -> impl Future<Output = sqlx::Result<u64>> + Send;
+
+    fn fetch(
+        connection: &mut Self::Connection,
+        sql: Sql<'_>,
+    ) -> impl Future<Output = sqlx::Result<Vec<Self::Row>>> + Send;
+
+    fn bytes(row: &Self::Row, column: usize) -> sqlx::Result<Option<Vec<u8>>>;
+
+    fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>>;
+
+    /// Whether the server refused a write because it is not the primary, as after a failover.
+    fn is_read_only(error: &sqlx::Error) -> bool {
+        sql_state(error).is_some_and(|state| state == "25006")
+    }
+
+    /// Makes every commit on this connection fail, or undoes that. Only SQLite needs it.
+    fn block_commits(
+        _connection: &mut Self::Connection,
+        _block: bool,
+    ) -> impl Future<Output = sqlx::Result<()>> + Send {
+        async { Ok(()) }
+    }
+}
+
+/// A statement's text comes from `dialect`: its own pieces, a validated table name, numbers and hex digits.
+#[derive(Debug)]
+pub enum Sql<'a> {
+    /// One or more statements with no parameters.
+    Text(String),
+    Prepared(&'a std::sync::Arc<str>, Vec<Value<'a>>),
+    /// Prepared for this call only. Behind a pooler that needs a transaction around it.
+    Unnamed(&'a std::sync::Arc<str>, Vec<Value<'a>>),
+}
+
+pub(super) fn text(sql: impl Into<String>) -> SqlStr {
+    AssertSqlSafe(sql.into()).into_sql_str()
+}
+
+pub(super) fn sql_state(error: &sqlx::Error) -> Option<std::borrow::Cow<'_, str>> {
+    error.as_database_error()?.code()
+}
+
+/// sqlx's bounds do not carry through generic code, so the same methods are written for each database.
+macro_rules! driver {
+    ($database:ty, $dialect:ty $(, $($own_methods:tt)*)?) => {
+        const _: () = {
+            fn query(sql: &std::sync::Arc<str>, values: Vec<Value<'_>>) -> Query<'static, $database, <$database as Database>::Arguments> {
+                values.into_iter().fold(sqlx::query(AssertSqlSafe(sql.clone())), |query, value| match value {
+                    Value::Bytes(bytes) => query.bind(bytes),
+                    Value::Millis(millis) => query.bind(millis),
+                })
+            }
+
+            impl Driver for $database {
+                type Dialect = $dialect;
+
+                async fn execute(connection: &mut Self::Connection, sql: Sql<'_>) -> sqlx::Result<u64> {
+                    let call = match sql {
+                        Sql::Text(sql) => connection.execute(text(sql)),
+                        Sql::Prepared(sql, values) => connection.execute(query(sql, values)),
+                        Sql::Unnamed(sql, values) => connection.execute(query(sql, values).persistent(false)),
+                    };
+                    Ok(call.await?.rows_affected())
+                }
+
+                async fn fetch(connection: &mut Self::Connection, sql: Sql<'_>) -> sqlx::Result<Vec<Self::Row>> {
+                    let call = match sql {
+                        Sql::Text(sql) => connection.fetch_all(text(sql)),
+                        Sql::Prepared(sql, values) => connection.fetch_all(query(sql, values)),
+                        Sql::Unnamed(sql, values) => connection.fetch_all(query(sql, values).persistent(false)),
+                    };
+                    call.await
+                }
+
+                fn bytes(row: &Self::Row, column: usize) -> sqlx::Result<Option<Vec<u8>>> {
+                    row.try_get(column)
+                }
+
+                fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>> {
+                    row.try_get(column)
+                }
+
+                $($($own_methods)*)?
+            }
+        };
+    };
+}
+
+#[cfg(feature = "postgres")]
+driver!(sqlx::Postgres, dialect::postgres::Postgres);
+
+#[cfg(feature = "mysql")]
+driver! {
+    sqlx::MySql, dialect::mysql::MySql,
+
+    fn is_read_only(error: &sqlx::Error) -> bool {
+        // ER_OPTION_PREVENTS_STATEMENT, ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION, ER_READ_ONLY_MODE
+        let error = error.as_database_error().and_then(|error| error.try_downcast_ref::<sqlx::mysql::MySqlDatabaseError>());
+        error.is_some_and(|error| [1290, 1792, 1836].contains(&error.number()))
+    }
+}
+
+#[cfg(feature = "sqlite")]
+driver! {
+    sqlx::Sqlite, dialect::sqlite::Sqlite,
+
+    async fn block_commits(connection: &mut Self::Connection, block: bool) -> sqlx::Result<()> {
+        let mut handle = connection.lock_handle().await?;
+        if block { handle.set_commit_hook(|| false) } else { handle.remove_commit_hook() }
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+//! The work's writes and its record in one database transaction.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::{Connection, Row};
+use sqlx_core::transaction::TransactionManager;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::SqlStore;
+use super::dialect::{Dialect, Values};
+use super::driver::Driver;
+use super::session::{Session, decode_entry, failure, is_conflict};
+use crate::format::record;
+use crate::store::transaction::{BeginOptions, OpenTransaction, TransactionStore};
+use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, Store, StoreError};
+use crate::{RecordId, background};
+
+#[allow(missing_debug_implementations)]
+pub struct SqlTransaction<DB: Driver> {
+    /// Shared with the work while it runs.
+    session: Arc<Mutex<Session<DB>>>,
+    claim: Option<Claim>,
+    /// The owner of the lapsed lease whose row the record replaces.
+    dead_owner: Option<Owner>,
+    timeout: Duration,
+    /// `None` once the transaction has ended.
+    locks: Option<LocalLocks<DB>>,
+}
+
+/// What a transaction holds within this process.
+struct LocalLocks<DB: Driver> {
+    store: SqlStore<DB>,
+    running: Option<RecordId>,
+    _writer: Option<OwnedMutexGuard<()>>,
+    _guard: Option<Box<dyn Send + Sync>>,
+}
+
+impl<DB: Driver> Drop for LocalLocks<DB> {
+    fn drop(&mut self) {
+        self.running.inspect(|id| _ = self.store.local.running.lock().remove(id));
+    }
+}
+
+impl<DB: Driver> TransactionStore for SqlStore<DB> {
+    const NAME: &'static str = DB::NAME;
+    type Transaction = SqlTransaction<DB>;
+
+    async fn begin(
+        &self,
+        claim: Option<Claim>,
+        options: BeginOptions,
+    ) -> Result<(ClaimOutcome, Option<Self::Transaction>), StoreError> {
+        let (id, is_embedded) = (claim.map(|claim| claim.id), DB::Dialect::IS_EMBEDDED);
+        if id.is_some_and(|id| self.local.running.lock().contains(&id)) {
+            return Ok((ClaimOutcome::InProgress, None));
+        }
+        // A replay need not wait for the one writer.
+        if let Some(claim) = claim.filter(|_| is_embedded)
+            && let Some(outcome) = self.lookup(&claim.id).await?.map(|entry| claim.judge(entry))
+            && !outcome.is_won()
+        {
+            return Ok((outcome, None));
+        }
+        let _writer = if is_embedded { Some(self.local.writer.clone().lock_owned().await) } else { None };
+        let locks = LocalLocks { store: self.clone(), running: None, _writer, _guard: None };
+        let session = Arc::new(Mutex::new(self.session().await?));
+        let mut transaction =
+            SqlTransaction { session, claim, dead_owner: None, timeout: options.timeout, locks: Some(locks) };
+
+        let (is_locked, entry) =
+            lock_and_look_up(&mut *transaction.session.lock().await, id.as_ref(), &options).await?;
+        let entry = entry.map(|entry| self.with_heartbeat(entry));
+        if let Some(State::Interrupted(owner)) = entry.as_ref().map(|entry| &entry.state) {
+            transaction.dead_owner = Some(*owner);
+        }
+        let outcome = claim.zip(entry).map_or(ClaimOutcome::Acquired, |(claim, entry)| claim.judge(entry));
+        if !(outcome.is_won() && is_locked) {
+            transaction.end().await;
+            return Ok((if outcome.is_won() { ClaimOutcome::InProgress } else { outcome }, None));
+        }
+        self.local.running.lock().extend(id);
+        transaction.locks.iter_mut().for_each(|locks| locks.running = id);
+        Ok((outcome, Some(transaction)))
+    }
+}
+
+/// Sends the dialect's [`Begin`](super::dialect::Begin). Returns whether the key is locked, and its entry.
+async fn lock_and_look_up<DB: Driver>(
+    session: &mut Session<DB>,
+    id: Option<&RecordId>,
+    options: &BeginOptions,
+) -> Result<(bool, Option<Entry>), StoreError> {
+    let key = id.map(|id| (id, session.statements.lookup.inlined::<DB::Dialect>(Values::id(id))));
+    let messages = DB::Dialect::begin(&session.statements.table, key, options);
+    let is_entry = |row: &&DB::Row| row.len() == 4;
+    let entry = |rows: &[DB::Row]| rows.iter().find(is_entry).map(|row| Ok(decode_entry::<DB>(row)?.0)).transpose();
+
+    session.in_transaction = true;
+    let mut rows = session.fetch_text(messages.before).await.map_err(failure)?;
+    if let Some(entry @ Entry { state: State::Completed(_), .. }) = entry(&rows)? {
+        return Ok((false, Some(entry)));
+    }
+    session.begin(&messages.begin).await.map_err(failure)?;
+    // Some errors make SQLite end the whole transaction. The work's later writes must not commit by themselves.
+    DB::block_commits(&mut session.connection, true).await.map_err(failure)?;
+    match session.fetch_text(messages.after).await {
+        // Another attempt has recorded the key meanwhile. No check passes.
+        Err(error) if is_conflict(&error) => {}
+        after => rows.extend(after.map_err(failure)?),
+    }
+    let passed = rows.iter().filter(|row| !is_entry(row) && matches!(DB::integer(row, 0), Ok(Some(1)))).count();
+    entry(&rows).map(|entry| (passed == messages.checks, entry))
+}
+
+impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
+    type Connection = OwnedMutexGuard<Session<DB>>;
+
+    fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send {
+        self.session.clone().lock_owned()
+    }
+
+    fn keep_until_ended(&mut self, guard: Box<dyn Send + Sync>) {
+        if let Some(locks) = &mut self.locks {
+            locks._guard = Some(guard);
+        }
+    }
+
+    async fn commit(&mut self, mut record: Vec<u8>, keep_writes: bool) -> Result<(), StoreError> {
+        let session = &mut *self.session.lock().await;
+        if DB::Dialect::IS_EMBEDDED {
+            // Waits for the connection's thread, which may still have to roll back a nested transaction.
+            session.connection.ping().await.map_err(failure)?;
+        }
+        if session.transaction_depth() != 1 {
+            session.is_broken = true;
+            return Err(StoreError::new("the work left a nested transaction open, or ended its own"));
+        }
+        let changed_settings =
+            session.fetch_text(DB::Dialect::end_work(keep_writes, self.claim.is_some())).await.map_err(failure)?;
+        if let Some(claim) = self.claim {
+            if !session.fits(&record).await? {
+                record = record::not_replayable();
+            }
+            // The primary key is the last guard. The second try is for an expired row that was swept in between.
+            let (claim, record) = (claim.lapsed(), Some(&record[..]));
+            if !(session.put(&claim, record, self.dead_owner).await?
+                || session.put(&claim, record, self.dead_owner).await?)
+            {
+                return Err(StoreError::new("another attempt recorded this key first"));
+            }
+        }
+        if !changed_settings.is_empty() {
+            session.fetch_text(DB::Dialect::USE_WORK_SETTINGS).await.map_err(failure)?;
+        }
+        DB::block_commits(&mut session.connection, false).await.map_err(failure)?;
+        session.commit().await.map_err(failure)
+    }
+
+    /// Waits for the rollback, so that a prompt retry finds the key free.
+    async fn end(mut self) {
+        let is_usable = !self.session.lock().await.is_broken;
+        let rollback = roll_back_and_reset(&self.session, self.claim);
+        if is_usable && matches!(tokio::time::timeout(self.timeout, rollback).await, Ok(Ok(()))) {
+            self.locks = None;
+        }
+    }
+}
+
+async fn roll_back_and_reset<DB: Driver>(session: &Mutex<Session<DB>>, claim: Option<Claim>) -> sqlx::Result<()> {
+    let session = &mut *session.lock().await;
+    session.roll_back().await?;
+    DB::block_commits(&mut session.connection, false).await?;
+    session.fetch_text(DB::Dialect::reset(&session.statements.table, claim.as_ref().map(|claim| &claim.id))).await?;
+    session.in_transaction = false;
+    Ok(())
+}
+
+impl<DB: Driver> Drop for SqlTransaction<DB> {
+    fn drop(&mut self) {
+        let (Some(locks), Ok(runtime)) = (self.locks.take(), background::runtime()) else { return };
+        let (session, claim) = (self.session.clone(), self.claim);
+        runtime.spawn(async move {
+            // A server's connection may be midway through a statement, so it is closed, which rolls back.
+            if DB::Dialect::IS_EMBEDDED {
+                // After a cancelled commit, sqlx expects this call, and would ignore the next user's.
+                DB::TransactionManager::start_rollback(&mut session.lock().await.connection);
+                let _ = roll_back_and_reset(&session, claim).await;
+            }
+            drop((session, locks));
+        });
+    }
+}

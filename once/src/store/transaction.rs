@@ -1,0 +1,55 @@
+//! What the engine needs of a store to run work in a transaction.
+
+use std::time::Duration;
+
+use super::{Claim, ClaimOutcome, StoreError};
+
+/// The isolation level of a `transaction`. SQLite is always serializable.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Isolation {
+    /// `READ COMMITTED`
+    ReadCommitted,
+    /// `REPEATABLE READ`
+    RepeatableRead,
+    /// `SERIALIZABLE`
+    Serializable,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct BeginOptions {
+    pub isolation: Option<Isolation>,
+    /// How soon the server should notice that this process is gone.
+    pub lease: Duration,
+    /// The deadline of each clean-up step, after which the connection is closed instead.
+    pub timeout: Duration,
+}
+
+pub trait TransactionStore: Send + Sync + 'static {
+    /// The database's name, for messages.
+    const NAME: &'static str;
+    type Transaction: OpenTransaction;
+
+    /// Tries the claim, if there is one. There is a transaction unless the claim was refused.
+    fn begin(
+        &self,
+        claim: Option<Claim>,
+        options: BeginOptions,
+    ) -> impl Future<Output = Result<(ClaimOutcome, Option<Self::Transaction>), StoreError>> + Send;
+}
+
+/// Dropping it rolls it back.
+pub trait OpenTransaction: Send + Sync + 'static {
+    type Connection: Send + 'static;
+
+    fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send;
+
+    /// Keeps `guard` until the transaction has ended, which can be after this value is dropped.
+    fn keep_until_ended(&mut self, guard: Box<dyn Send + Sync>);
+
+    /// Commits the claim's record, with or without the work's writes.
+    fn commit(&mut self, record: Vec<u8>, keep_writes: bool) -> impl Future<Output = Result<(), StoreError>> + Send;
+
+    /// Rolls back unless committed, and frees the key and the connection.
+    fn end(self) -> impl Future<Output = ()> + Send;
+}
