@@ -135,7 +135,7 @@ impl Options {
             }
             "skip" => return Err(Error::new(name.span(), "list the arguments in brackets: `skip(mailer, db)`")),
             "require_key" if !input.peek(Token![=]) => self.require_key = Some(true),
-            _ if input.parse::<Option<Token![=]>>()?.is_some() => self.parse_value(&text, input)?,
+            _ if input.parse::<Option<Token![=]>>()?.is_some() => self.parse_value(&name, input)?,
             _ => return Err(Error::new(name.span(), format!("`{name}` needs a value: `{name} = ...`"))),
         }
         let mut tokens = TokenStream::new();
@@ -164,8 +164,8 @@ impl Options {
         }
     }
 
-    fn parse_value(&mut self, name: &str, input: ParseStream) -> Result<()> {
-        match name {
+    fn parse_value(&mut self, name: &Ident, input: ParseStream) -> Result<()> {
+        match &*name.to_string() {
             "ttl" => self.ttl = Some(literal::duration(input, false)?),
             "lease" => self.lease = Some(literal::duration(input, false)?),
             "wait" => self.wait = Some(literal::duration(input, true)?),
@@ -199,7 +199,8 @@ impl Options {
             "store_if" => self.store_if = Some(input.parse()?),
             "key" => self.key = Some(input.parse()?),
             "codec" => self.codec = Some(input.parse()?),
-            _ => self.store_err = Some(input.parse()?),
+            "store_err" => self.store_err = Some(input.parse()?),
+            _ => return Err(Error::new(name.span(), "this option is listed in `OPTIONS`, but `parse_value` lacks it")),
         }
         Ok(())
     }
