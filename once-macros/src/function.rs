@@ -58,7 +58,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     Ok(quote!(#item #marker))
 }
 
-/// The expression that settles the call's identity, and an item that it needs beside the function.
+/// The expression that makes the call's id and fingerprint, and an item that it needs beside the function.
 fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
     let krate = options.krate();
     let function = item.sig.ident.unraw();

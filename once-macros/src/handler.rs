@@ -121,15 +121,15 @@ struct Arguments {
     heads: Vec<Renamed>,
     last: Option<Renamed>,
     /// `once` reads the last argument, so it is extracted at once and counts as a head.
-    early: bool,
+    extracts_first: bool,
 }
 
 impl Arguments {
     fn new(options: &Options, item: &Function) -> Self {
         let mut heads = Renamed::all(item);
-        let early = heads.last().is_some_and(|last| is_read(last, [&options.once]));
-        let last = if early { None } else { heads.pop() };
-        Self { heads, last, early }
+        let extracts_first = heads.last().is_some_and(|last| is_read(last, [&options.once]));
+        let last = if extracts_first { None } else { heads.pop() };
+        Self { heads, last, extracts_first }
     }
 
     fn all(&self) -> impl Iterator<Item = &Renamed> {
@@ -175,7 +175,7 @@ impl Arguments {
     ) -> syn::punctuated::Punctuated<syn::FnArg, syn::Token![,]> {
         let mut heads: Vec<_> =
             self.heads.iter().map(|head| (head.name.to_token_stream(), head.argument.ty.to_token_stream())).collect();
-        let last = match (&self.last, heads.pop_if(|_| self.early)) {
+        let last = match (&self.last, heads.pop_if(|_| self.extracts_first)) {
             (_, Some((name, ty))) => quote!(#private::ExtractedFirst(#name, #guarded): #private::ExtractedFirst<#ty>),
             (Some(Renamed { argument: syn::PatType { ty, .. }, .. }), None) => quote!(#guarded: #private::Guarded<#ty>),
             (None, None) => quote!(#guarded: #private::Guarded<()>),

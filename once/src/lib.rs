@@ -39,6 +39,8 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod background;
+// What is `pub` in the engine is so only for generated code, and is hidden from the docs.
+#[allow(missing_docs, missing_debug_implementations)]
 mod engine;
 mod error;
 mod format;

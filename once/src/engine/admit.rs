@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Admission, ClaimRequest, Engine, Ticket};
+use super::{Admission, Admitted, ClaimRequest, Engine, Ticket};
 use crate::Error;
 use crate::observe::Outcome;
 
@@ -14,12 +14,12 @@ const SLOWEST_POLL: Duration = Duration::from_millis(250);
 
 impl Engine {
     /// Claims the key, waiting for it if the settings say so. `request.id` may change to an older id.
-    pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Result<Admission<K>, Error> {
+    pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
         let first_try = match request.older {
             None => K::claim(self, request).await,
-            Some(_) => Box::pin(self.claim_under_any_identity(request)).await,
+            Some(_) => Box::pin(self.claim_or_older(request)).await,
         };
-        let settings = &request.call_settings;
+        let settings = &request.settings;
         match first_try {
             Err(Error::InProgress) if !settings.wait.is_zero() => Box::pin(self.wait(request)).await,
             Err(Error::Store(_)) if settings.fail_open => {
@@ -31,10 +31,7 @@ impl Engine {
     }
 
     /// Claims the key, or finds the entry that this call made under an earlier id or fingerprint.
-    async fn claim_under_any_identity<K: Ticket>(
-        self: &Arc<Self>,
-        request: &mut ClaimRequest,
-    ) -> Result<Admission<K>, Error> {
+    async fn claim_or_older<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
         if let Some(id) = request.older.as_mut().and_then(|older| older.id.take())
             && self.monitor.call("lookup", self.store.lookup(&id)).await?.is_some()
         {
@@ -45,7 +42,7 @@ impl Engine {
             match K::claim(self, &ClaimRequest { fingerprint, older: None, ..*request }).await {
                 Err(Error::Mismatch) => {}
                 // After a mismatch the key is known to be in use, so `fail_open` must not run it.
-                Err(Error::Store(_)) if request.call_settings.fail_open && fingerprint != request.fingerprint => {
+                Err(Error::Store(_)) if request.settings.fail_open && fingerprint != request.fingerprint => {
                     return Err(Error::InProgress);
                 }
                 admission => return admission,
@@ -57,14 +54,14 @@ impl Engine {
     /// Claims again and again while the key is in progress, for as long as `wait` allows.
     ///
     /// `fail_open` does not apply: this caller is known to be a duplicate.
-    async fn wait<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Result<Admission<K>, Error> {
-        let deadline = Instant::now() + request.call_settings.wait;
+    async fn wait<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
+        let deadline = Instant::now() + request.settings.wait;
         let waiter = self.waiters.register(request.id);
         let mut pause = FIRST_POLL;
         loop {
             // Listen before claiming, so that work which ends in between still wakes this waiter.
             let ended = waiter.as_ref().map(|waiter| waiter.ended());
-            match (self.claim_under_any_identity(request).await, ended) {
+            match (self.claim_or_older(request).await, ended) {
                 (Err(Error::InProgress), Some(ended)) if Instant::now() < deadline => {
                     let _ = tokio::time::timeout_at(deadline.min(Instant::now() + pause), ended).await;
                     pause = SLOWEST_POLL.min(pause * 2);

@@ -11,17 +11,14 @@ use crate::{Error, OnInterrupt};
 
 /// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
 // Boxed, because it moves from future to future.
-#[derive(Debug)]
 pub struct Lease(Option<Box<ActiveClaim>>);
 
-#[derive(Debug)]
 struct ActiveClaim {
     engine: Arc<Engine>,
     claim: Claim,
     progress: Progress,
 }
 
-#[derive(Debug)]
 enum Progress {
     Working,
     /// The work is done, and its record is not made yet.

@@ -19,7 +19,7 @@ pub use self::lease::Lease;
 pub(crate) use self::monitor::{Monitor, OutcomeCounter};
 pub(crate) use self::settings::{CallSettings, check_duration};
 pub use self::settings::{Options, checked};
-pub(crate) use self::ticket::{Admission, ClaimRequest, Ticket, WorkResult};
+pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, Ticket, WorkResult};
 pub use self::transaction::Transaction;
 use self::waiters::Waiters;
 use crate::ConfigError;
@@ -55,12 +55,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(
-        config: Config,
-        store: Arc<dyn ErasedStore>,
-        mut capabilities: Capabilities,
-    ) -> Result<Self, ConfigError> {
-        let Config { defaults, monitor, max_waiters, max_key_len } = config;
+    pub(crate) fn new(config: Config, store: Arc<dyn ErasedStore>) -> Result<Self, ConfigError> {
+        let (Config { defaults, monitor, max_waiters, max_key_len }, mut capabilities) = (config, store.capabilities());
         defaults.check()?;
         check_duration("store_timeout", monitor.store_timeout)?;
         if max_key_len == 0 {
@@ -70,19 +66,9 @@ impl Engine {
         // A closed tracker still takes tasks; closing it lets `wait` return when it is empty.
         let tasks = TaskTracker::new();
         tasks.close();
-        let remote = (!capabilities.is_inline)
-            .then(|| Remote::new(store.clone(), monitor.clone(), tasks.clone()))
-            .transpose()?;
-        Ok(Self {
-            store,
-            defaults,
-            monitor,
-            max_key_len,
-            tasks,
-            waiters: Waiters::new(max_waiters),
-            capabilities,
-            remote,
-        })
+        let remote = || Remote::new(store.clone(), monitor.clone(), tasks.clone()).map(Arc::new);
+        let (remote, waiters) = ((!capabilities.is_inline).then(remote).transpose()?, Waiters::new(max_waiters));
+        Ok(Self { store, defaults, monitor, max_key_len, tasks, waiters, capabilities, remote })
     }
 
     pub(crate) async fn sweep(&self) -> Result<u64, StoreError> {
@@ -96,11 +82,5 @@ impl Engine {
         if let Some(used_bytes) = &self.capabilities.used_bytes {
             self.monitor.emit(|| Event::Memory { bytes: used_bytes() });
         }
-    }
-}
-
-impl std::fmt::Debug for Engine {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Engine").field("defaults", &self.defaults).finish_non_exhaustive()
     }
 }

@@ -4,8 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::observe::{Event, Incident, Observer, Outcome};
-use crate::store::StoreError;
+use crate::store::{StoreError, StoreResult};
 use crate::{Error, RecordId};
+
+/// The name of a store call, in logs and metrics.
+type Name = &'static str;
 
 #[derive(Clone)]
 pub(crate) struct Monitor {
@@ -37,61 +40,41 @@ impl Monitor {
     }
 
     /// Makes a store call under `store_timeout`.
-    pub(crate) async fn call<T>(
-        &self,
-        operation: &'static str,
-        call: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
-        self.timed(operation, within(self.store_timeout, call)).await
+    pub(crate) async fn call<T>(&self, name: Name, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
+        self.timed(name, within(self.store_timeout, call)).await
     }
 
-    pub(crate) async fn timed<T>(
-        &self,
-        operation: &'static str,
-        call: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
+    pub(crate) async fn timed<T>(&self, name: Name, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
         let started = self.start();
-        self.stop(operation, started, call.await)
+        self.stop(name, started, call.await)
     }
 
-    pub(crate) fn timed_inline<T>(
-        &self,
-        operation: &'static str,
-        call: impl FnOnce() -> Result<T, StoreError>,
-    ) -> Result<T, StoreError> {
+    pub(crate) fn timed_inline<T>(&self, name: Name, call: impl FnOnce() -> StoreResult<T>) -> StoreResult<T> {
         let started = self.start();
-        self.stop(operation, started, call())
+        self.stop(name, started, call())
     }
 
-    /// Reads the clock only if someone is watching.
+    /// Reads the clock only if there is an observer.
     fn start(&self) -> Option<Instant> {
         self.observer.as_ref().map(|_| Instant::now())
     }
 
-    fn stop<T>(
-        &self,
-        operation: &'static str,
-        started: Option<Instant>,
-        result: Result<T, StoreError>,
-    ) -> Result<T, StoreError> {
+    fn stop<T>(&self, name: Name, started: Option<Instant>, result: StoreResult<T>) -> StoreResult<T> {
         if let Some(started) = started {
-            self.emit(|| Event::StoreCall { operation, elapsed: started.elapsed(), failed: result.is_err() });
+            self.emit(|| Event::StoreCall { operation: name, elapsed: started.elapsed(), failed: result.is_err() });
         }
         if let Err(error) = &result {
-            tracing::warn!(operation, error = error as &dyn std::error::Error, "idempotency store call failed");
+            tracing::warn!(operation = name, error = error as &dyn std::error::Error, "idempotency store call failed");
         }
         result
     }
 }
 
-pub(super) async fn within<T>(
-    deadline: Duration,
-    call: impl Future<Output = Result<T, StoreError>>,
-) -> Result<T, StoreError> {
+pub(super) async fn within<T>(deadline: Duration, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
     tokio::time::timeout(deadline, call).await.map_err(StoreError::new)?
 }
 
-/// Counts running work when it ends, however it ends, as the last outcome it was given.
+/// Counts a call when it is dropped, so that a panic or a cancellation is counted too.
 pub(crate) struct OutcomeCounter<'a> {
     monitor: &'a Monitor,
     pub(crate) outcome: Option<Outcome>,

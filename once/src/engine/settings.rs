@@ -9,7 +9,6 @@ const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 
 /// An item's overrides, as its attribute writes them.
 #[derive(Debug, Clone, Copy, Default)]
-#[allow(missing_docs)]
 pub struct Options {
     pub ttl: Option<Duration>,
     pub lease: Option<Duration>,
@@ -94,7 +93,6 @@ const fn is_in_range(duration: Duration) -> bool {
 }
 
 /// Checks of the constants in an attribute. They run in the compiler, so a panic is a compile error.
-#[allow(missing_docs)]
 pub mod checked {
     use super::{Duration, is_in_range};
 

@@ -15,7 +15,7 @@ use crate::{Error, Fingerprint, RecordId};
 pub struct ClaimRequest {
     pub(crate) id: RecordId,
     pub(crate) fingerprint: Fingerprint,
-    pub(crate) call_settings: CallSettings,
+    pub(crate) settings: CallSettings,
     pub(super) older: Option<Box<OlderIdentity>>,
 }
 
@@ -31,22 +31,24 @@ impl ClaimRequest {
         id: RecordId,
         older_id: Option<RecordId>,
         fingerprints: Fingerprints,
-        call_settings: CallSettings,
+        settings: CallSettings,
     ) -> Self {
         let Fingerprints { current, older } = fingerprints;
         let older = (older_id.is_some() || !older.is_empty())
             .then(|| Box::new(OlderIdentity { id: older_id, fingerprints: older }));
-        Self { id, fingerprint: current, call_settings, older }
+        Self { id, fingerprint: current, settings, older }
     }
 
     pub(crate) fn claim(&self, owner: Owner) -> Claim {
-        let CallSettings { lease, ttl, on_interrupt, .. } = self.call_settings;
+        let CallSettings { lease, ttl, on_interrupt, .. } = self.settings;
         Claim { id: self.id, fingerprint: self.fingerprint, owner, lease, ttl, on_interrupt }
     }
 }
 
+/// A claim's result: an admission, or a refusal.
+pub(crate) type Admitted<K> = Result<Admission<K>, Error>;
+
 /// What a claim that was not refused leads to.
-#[derive(Debug)]
 pub enum Admission<K> {
     /// Run the work, and count it as this outcome.
     Run(K, Outcome),
@@ -56,12 +58,12 @@ pub enum Admission<K> {
 
 impl<K> Admission<K> {
     /// Turns a store's answer into the engine's. `ticket` is called if the key was won.
-    pub(crate) fn of(
+    pub(super) fn of(
         outcome: ClaimOutcome,
         engine: &Engine,
         id: RecordId,
         ticket: impl FnOnce() -> Option<K>,
-    ) -> Result<Self, Error> {
+    ) -> Admitted<K> {
         let run = || ticket().map(|ticket| Self::Run(ticket, Outcome::Acquired)).ok_or(Error::InProgress);
         match outcome {
             ClaimOutcome::Acquired => run(),
@@ -78,7 +80,6 @@ impl<K> Admission<K> {
 }
 
 /// How the work ended.
-#[derive(Debug)]
 pub enum WorkResult {
     /// Keep its writes and this record.
     Succeeded(Vec<u8>),
@@ -94,10 +95,7 @@ pub trait Ticket: Sized + Send + Sync + 'static {
     type Connection: Send + 'static;
 
     /// Makes one attempt at the key.
-    fn claim(
-        engine: &Arc<Engine>,
-        request: &ClaimRequest,
-    ) -> impl Future<Output = Result<Admission<Self>, Error>> + Send;
+    fn claim(engine: &Arc<Engine>, request: &ClaimRequest) -> impl Future<Output = Admitted<Self>> + Send;
 
     /// A ticket for work that runs unguarded. It records nothing.
     fn keyless(engine: &Arc<Engine>, settings: &CallSettings) -> impl Future<Output = Result<Self, Error>> + Send;

@@ -6,14 +6,13 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Admission, CallSettings, ClaimRequest, Engine, Ticket, WorkResult};
 use crate::observe::Incident;
-use crate::store::transaction::{BeginOptions, OpenTransaction, TransactionStore};
-use crate::store::{Claim, ClaimOutcome, Owner};
+use crate::store::transaction::{BeginOptions, Begun, OpenTransaction, TransactionStore};
+use crate::store::{Claim, Owner};
 use crate::{ConfigError, Error, RecordId};
 
 /// An open transaction on the store `S`.
-#[allow(missing_debug_implementations)]
 pub struct Transaction<S: TransactionStore> {
-    open: S::Transaction,
+    open: S::Open,
     interrupt_guard: InterruptGuard,
 }
 
@@ -45,11 +44,7 @@ impl Drop for WakeOnDrop {
 }
 
 impl<S: TransactionStore> Transaction<S> {
-    async fn begin(
-        engine: &Arc<Engine>,
-        claim: Option<Claim>,
-        settings: &CallSettings,
-    ) -> Result<(ClaimOutcome, Option<Self>), Error> {
+    async fn begin(engine: &Arc<Engine>, claim: Option<Claim>, settings: &CallSettings) -> Result<Begun<Self>, Error> {
         let store: &S = engine.capabilities.transactions().ok_or_else(|| {
             let problem =
                 format!("lends a {0} connection, so its `Once` needs the {0} store of that database", S::NAME);
@@ -72,11 +67,10 @@ impl<S: TransactionStore> Transaction<S> {
 }
 
 impl<S: TransactionStore> Ticket for Transaction<S> {
-    type Connection = <S::Transaction as OpenTransaction>::Connection;
+    type Connection = <S::Open as OpenTransaction>::Connection;
 
     async fn claim(engine: &Arc<Engine>, request: &ClaimRequest) -> Result<Admission<Self>, Error> {
-        let (outcome, ticket) =
-            Self::begin(engine, Some(request.claim(Owner::random())), &request.call_settings).await?;
+        let (outcome, ticket) = Self::begin(engine, Some(request.claim(Owner::random())), &request.settings).await?;
         Admission::of(outcome, engine, request.id, || ticket)
     }
 

@@ -24,7 +24,7 @@ impl Waiters {
         Self { max, total: AtomicUsize::new(0), by_id: Mutex::default() }
     }
 
-    /// A place among the waiters, unless all are taken.
+    /// Adds a waiter, unless there are `max` already.
     pub(super) fn register(&self, id: RecordId) -> Option<Waiter<'_>> {
         let mut by_id = self.by_id.lock();
         if self.total.load(SeqCst) >= self.max {

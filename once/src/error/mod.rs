@@ -5,7 +5,7 @@ mod store;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use self::store::StoreError;
-use crate::observe::Outcome;
+pub(crate) use self::store::StoreResult;
 
 /// Any error, boxed: what a [`Codec`](crate::codec::Codec) or a store's driver reports.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -70,24 +70,23 @@ impl Error {
         matches!(self, Self::InProgress | Self::Store(_) | Self::Commit(_))
     }
 
-    pub(crate) fn outcome(&self) -> Outcome {
+    /// The serialized form, which `store_err` may store.
+    fn name(&self) -> &'static str {
         match self {
-            Self::InProgress => Outcome::InProgress,
-            Self::Mismatch => Outcome::Mismatch,
-            Self::OutcomeUnknown => Outcome::OutcomeUnknown,
-            Self::InvalidKey(_) => Outcome::InvalidKey,
-            Self::InvalidScope => Outcome::InvalidScope,
-            Self::Store(_) | Self::Commit(_) => Outcome::StoreUnavailable,
-            Self::Codec(_) | Self::RecordUnreadable => Outcome::RecordUnreadable,
-            Self::Fingerprint(_) | Self::Config(_) => Outcome::Misconfigured,
+            Self::InProgress => "in_progress",
+            Self::Mismatch => "mismatch",
+            Self::OutcomeUnknown => "outcome_unknown",
+            Self::InvalidScope => "invalid_scope",
+            _ => "other",
         }
     }
 }
 
-/// The variant's name alone. With `Deserialize`, this lets an error enum that wraps this one use `store_err`.
+/// The variant's name, or `"other"` if it has a cause. With `Deserialize`, this lets an error enum
+/// that wraps this one use `store_err`.
 impl Serialize for Error {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.outcome().as_str())
+        serializer.serialize_str(self.name())
     }
 }
 
@@ -97,7 +96,7 @@ impl<'de> Deserialize<'de> for Error {
         let name = String::deserialize(deserializer)?;
         [Self::InProgress, Self::Mismatch, Self::OutcomeUnknown, Self::InvalidScope]
             .into_iter()
-            .find(|error| error.outcome().as_str() == name)
+            .find(|error| error.name() == name)
             .ok_or_else(|| serde::de::Error::custom("this `once::Error` cannot be restored without its cause"))
     }
 }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use crate::BoxError;
 
+pub(crate) type StoreResult<T> = Result<T, StoreError>;
+
 /// A store call failed. The driver's error is its [`source`](std::error::Error::source).
 #[derive(Debug)]
 pub struct StoreError {

@@ -1,4 +1,4 @@
-//! SHA-256 over fields that cannot run into each other.
+//! SHA-256 over fields with their lengths, so that `("ab", "c")` and `("a", "bc")` differ.
 
 use sha2::{Digest, Sha256};
 

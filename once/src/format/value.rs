@@ -45,7 +45,8 @@ impl ser::Error for SerializeError {
     }
 }
 
-type Written = Result<(), SerializeError>;
+type Hashed<T = ()> = Result<T, SerializeError>;
+type Name = &'static str;
 
 const END: u8 = b'.';
 
@@ -60,28 +61,28 @@ impl Hasher {
         Self { hash: FramedHash::default(), compare }
     }
 
-    fn open_struct(&mut self) -> Result<Struct<'_>, SerializeError> {
+    fn open_struct(&mut self) -> Hashed<Struct<'_>> {
         self.hash.tag(if self.compare == Compare::Content { b'c' } else { b'{' });
         Ok(Struct { parent: self, fields: Vec::new() })
     }
 
-    fn tag(&mut self, tag: u8) -> Written {
+    fn tag(&mut self, tag: u8) -> Hashed {
         self.hash.tag(tag);
         Ok(())
     }
 
-    fn text(&mut self, tag: u8, text: impl AsRef<[u8]>) -> Written {
+    fn text(&mut self, tag: u8, text: impl AsRef<[u8]>) -> Hashed {
         self.hash.tag(tag).field(text);
         Ok(())
     }
 
-    fn open(&mut self, tag: u8) -> Result<&mut Self, SerializeError> {
+    fn open(&mut self, tag: u8) -> Hashed<&mut Self> {
         self.hash.tag(tag);
         Ok(self)
     }
 
     /// Integers hash by value, so widening a field keeps old fingerprints valid.
-    fn integer(&mut self, sign: u8, magnitude: u128) -> Written {
+    fn integer(&mut self, sign: u8, magnitude: u128) -> Hashed {
         match u8::try_from(magnitude) {
             // Byte vectors arrive one integer at a time.
             Ok(byte) => self.hash.fixed([sign, 1, byte]),
@@ -93,7 +94,7 @@ impl Hasher {
 
 macro_rules! widen {
     ($($method:ident($narrow:ty) => $wide:ident,)*) => {$(
-        fn $method(self, value: $narrow) -> Written {
+        fn $method(self, value: $narrow) -> Hashed {
             self.$wide(value.into())
         }
     )*};
@@ -122,111 +123,93 @@ impl<'a> ser::Serializer for &'a mut Hasher {
         serialize_f32(f32) => serialize_f64,
     }
 
-    fn serialize_bool(self, value: bool) -> Written {
+    fn serialize_bool(self, value: bool) -> Hashed {
         self.tag(if value { b'T' } else { b'F' })
     }
 
-    fn serialize_i128(self, value: i128) -> Written {
+    fn serialize_i128(self, value: i128) -> Hashed {
         self.integer(if value < 0 { b'-' } else { b'+' }, value.unsigned_abs())
     }
 
-    fn serialize_u128(self, value: u128) -> Written {
+    fn serialize_u128(self, value: u128) -> Hashed {
         self.integer(b'+', value)
     }
 
-    fn serialize_f64(self, value: f64) -> Written {
+    fn serialize_f64(self, value: f64) -> Hashed {
         // Adding zero turns -0.0 into 0.0, which it equals. NaN has many bit patterns.
         let bits = if value.is_nan() { u64::MAX } else { (value + 0.0).to_bits() };
         self.hash.tag(b'f').fixed(bits.to_be_bytes());
         Ok(())
     }
 
-    fn serialize_char(self, value: char) -> Written {
+    fn serialize_char(self, value: char) -> Hashed {
         self.serialize_str(value.encode_utf8(&mut [0; 4]))
     }
 
-    fn serialize_str(self, value: &str) -> Written {
+    fn serialize_str(self, value: &str) -> Hashed {
         self.text(b's', value)
     }
 
-    fn serialize_bytes(self, value: &[u8]) -> Written {
+    fn serialize_bytes(self, value: &[u8]) -> Hashed {
         self.text(b'b', value)
     }
 
-    fn serialize_none(self) -> Written {
+    fn serialize_none(self) -> Hashed {
         self.tag(b'N')
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Written {
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Hashed {
         value.serialize(self.open(b'S')?)
     }
 
-    fn serialize_unit(self) -> Written {
+    fn serialize_unit(self) -> Hashed {
         self.tag(b'u')
     }
 
-    fn serialize_unit_struct(self, name: &'static str) -> Written {
-        // Its name is all that it has, and may be all that tells two gateways apart.
+    fn serialize_unit_struct(self, name: Name) -> Hashed {
+        // The name is hashed, so that marker types such as `Card` and `Invoice` differ.
         self.text(b'U', name)
     }
 
-    fn serialize_unit_variant(self, name: &'static str, index: u32, variant: &'static str) -> Written {
+    fn serialize_unit_variant(self, name: Name, index: u32, variant: Name) -> Hashed {
         self.serialize_newtype_variant(name, index, variant, &())
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Written {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Hashed {
         value.serialize(self)
     }
 
-    fn serialize_newtype_variant<T: Serialize + ?Sized>(
-        self,
-        _: &'static str,
-        _: u32,
-        variant: &'static str,
-        value: &T,
-    ) -> Written {
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(self, _: Name, _: u32, variant: Name, value: &T) -> Hashed {
         self.text(b'v', variant)?;
         value.serialize(self)
     }
 
-    fn serialize_seq(self, _: Option<usize>) -> Result<Self, SerializeError> {
+    fn serialize_seq(self, _: Option<usize>) -> Hashed<Self> {
         self.open(b'[')
     }
 
-    fn serialize_tuple(self, _: usize) -> Result<Self, SerializeError> {
+    fn serialize_tuple(self, _: usize) -> Hashed<Self> {
         self.open(b'[')
     }
 
-    fn serialize_tuple_struct(self, _: &'static str, _: usize) -> Result<Self, SerializeError> {
+    fn serialize_tuple_struct(self, _: Name, _: usize) -> Hashed<Self> {
         self.open(b'[')
     }
 
-    fn serialize_tuple_variant(
-        self,
-        _: &'static str,
-        _: u32,
-        variant: &'static str,
-        _: usize,
-    ) -> Result<Self, SerializeError> {
+    fn serialize_tuple_variant(self, _: Name, _: u32, variant: Name, _: usize) -> Hashed<Self> {
         self.text(b'v', variant)?;
         self.open(b'[')
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Result<Map<'a>, SerializeError> {
+    fn serialize_map(self, _: Option<usize>) -> Hashed<Map<'a>> {
         Ok(Map { entry: Hasher::new(self.compare), parent: self, entries: Vec::new() })
     }
 
-    fn serialize_struct(self, _: &'static str, _: usize) -> Result<Struct<'a>, SerializeError> {
+    fn serialize_struct(self, _: Name, _: usize) -> Hashed<Struct<'a>> {
         self.open_struct()
     }
 
-    fn serialize_struct_variant(
-        self,
-        _: &'static str,
-        _: u32,
-        variant: &'static str,
-        _: usize,
-    ) -> Result<Struct<'a>, SerializeError> {
+    fn serialize_struct_variant(self, _: Name, _: u32, variant: Name, _: usize) -> Hashed<Struct<'a>> {
         self.text(b'v', variant)?;
         self.open_struct()
     }
@@ -238,11 +221,11 @@ macro_rules! sequences {
             type Ok = ();
             type Error = SerializeError;
 
-            fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
+            fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Hashed {
                 value.serialize(&mut **self)
             }
 
-            fn end(self) -> Written {
+            fn end(self) -> Hashed {
                 self.tag(END)
             }
         }
@@ -259,7 +242,7 @@ sequences! {
 /// Under [`Compare::Content`], hashes each field alone and sorts those that are not `None` by name.
 struct Struct<'a> {
     parent: &'a mut Hasher,
-    fields: Vec<(&'static str, [u8; 32])>,
+    fields: Vec<(Name, [u8; 32])>,
 }
 
 macro_rules! structs {
@@ -268,7 +251,7 @@ macro_rules! structs {
             type Ok = ();
             type Error = SerializeError;
 
-            fn serialize_field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Written {
+            fn serialize_field<T: Serialize + ?Sized>(&mut self, name: Name, value: &T) -> Hashed {
                 static NONE: LazyLock<[u8; 32]> = LazyLock::new(|| FramedHash::default().tag(b'N').finish());
                 if self.parent.compare == Compare::Bytes {
                     self.parent.text(b's', name)?;
@@ -280,7 +263,7 @@ macro_rules! structs {
                 Ok(())
             }
 
-            fn end(mut self) -> Written {
+            fn end(mut self) -> Hashed {
                 self.fields.sort_by_key(|(name, _)| *name);
                 for (name, digest) in self.fields {
                     self.parent.hash.tag(b's').field(name).fixed(digest);
@@ -304,17 +287,17 @@ impl ser::SerializeMap for Map<'_> {
     type Ok = ();
     type Error = SerializeError;
 
-    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Written {
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Hashed {
         key.serialize(&mut self.entry)
     }
 
-    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Hashed {
         value.serialize(&mut self.entry)?;
         self.entries.push(self.entry.hash.finish());
         Ok(())
     }
 
-    fn end(mut self) -> Written {
+    fn end(mut self) -> Hashed {
         self.entries.sort_unstable();
         self.parent.text(b'm', self.entries.as_flattened())
     }

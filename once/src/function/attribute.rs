@@ -13,7 +13,6 @@ use crate::format::input::Text;
 use crate::{Compare, ConfigError, Error, Once};
 
 /// One annotated function.
-#[derive(Debug)]
 pub struct AnnotatedFunction {
     name: &'static str,
     location: &'static str,
@@ -33,7 +32,7 @@ impl AnnotatedFunction {
         (once, compare)
     }
 
-    /// Settles which call this is.
+    /// Works out the call's id.
     pub fn prepare(
         &self,
         options: &Options,
@@ -69,13 +68,9 @@ impl AnnotatedFunction {
     note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
 )]
 pub trait Fallible {
-    /// The `Ok` type.
     type Value;
-    /// The `Err` type.
     type Failure;
-    /// Shows the type as the `Result` that it is.
     fn into_result(self) -> Result<Self::Value, Self::Failure>;
-    /// The way back.
     fn from_result(result: Result<Self::Value, Self::Failure>) -> Self;
 }
 
@@ -101,7 +96,6 @@ impl<T, E> Fallible for Result<T, E> {
     note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
 )]
 pub trait CarriesRefusal {
-    /// `From::from`.
     fn from_refusal(error: Error) -> Self;
 }
 

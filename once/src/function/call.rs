@@ -22,11 +22,11 @@ pub struct Execution<T, E> {
     pub replayed: bool,
 }
 
-/// A call whose identity is settled, and which no longer borrows its arguments.
+/// A call's id and fingerprint. It borrows nothing, so the arguments can then move into the work.
 #[derive(Debug)]
 pub struct PreparedCall {
     once: Once,
-    claim_request: ClaimRequest,
+    request: ClaimRequest,
 }
 
 impl PreparedCall {
@@ -39,16 +39,16 @@ impl PreparedCall {
         fingerprints: Result<Fingerprints, Error>,
     ) -> Result<Self, Error> {
         let engine = once.engine();
-        let call_settings = engine.defaults.with(options);
+        let settings = engine.defaults.with(options);
         let identify = || {
-            call_settings.check()?;
+            settings.check()?;
             let key = key.as_key()?;
             check_key_length(key.as_bytes(), engine.max_key_len)?;
             let scope = scope.map(Text::as_scope).transpose()?;
             Ok((RecordId::new(Namespace::Function(name?), scope, key), fingerprints?))
         };
         let (id, fingerprints) = identify().inspect_err(|error: &Error| engine.monitor.count(error.outcome()))?;
-        Ok(Self { once, claim_request: ClaimRequest::new(id, None, fingerprints, call_settings) })
+        Ok(Self { once, request: ClaimRequest::new(id, None, fingerprints, settings) })
     }
 }
 
@@ -59,10 +59,10 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
     errors: &impl ErrorPolicy<E>,
     work: impl FnOnce(K::Connection) -> F,
 ) -> Result<Execution<T, E>, Error> {
-    let PreparedCall { once, mut claim_request } = call?;
-    let (engine, id) = (once.engine(), claim_request.id);
+    let PreparedCall { once, mut request } = call?;
+    let (engine, id) = (once.engine(), request.id);
     let mut counter = OutcomeCounter::new(&engine.monitor, None);
-    let admission = engine.admit::<K>(&mut claim_request).await;
+    let admission = engine.admit::<K>(&mut request).await;
     Context::note_call(id, admission.as_ref().is_err_and(Error::is_retryable));
     let mut ticket = match admission.map_err(|error| counter.refuse(error))? {
         Admission::Run(ticket, outcome) => {

@@ -1,5 +1,6 @@
 //! The front end for plain async functions: the attribute's support, and the executor.
 
+#[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod attribute;
 pub(crate) mod call;
 pub mod codec;

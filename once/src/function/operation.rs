@@ -175,13 +175,7 @@ impl<C, P> Operation<C, P> {
         C: Codec<T>,
         P: ErrorPolicy<E>,
     {
-        let call = match self.target.options.on_interrupt {
-            Some(OnInterrupt::Hold) => {
-                let problem = "an interrupted transaction rolls back, so there is nothing to hold";
-                Err(ConfigError::new("on_interrupt", problem).into())
-            }
-            _ => self.prepare(key, input, true),
-        };
+        let call = self.prepare(key, input, true);
         self.run::<X::Ticket, _, _, _>(call, |mut connection| async move { work(X::borrow(&mut connection)).await })
     }
 
@@ -193,8 +187,12 @@ impl<C, P> Operation<C, P> {
     ) -> Result<PreparedCall, Error> {
         let Target { once, name, scope, options } = &self.target;
         let options = &Options { transaction, ..*options };
-        let name =
-            if name.is_empty() { Err(ConfigError::new("name", "must not be empty").into()) } else { Ok(&**name) };
+        if transaction && options.on_interrupt == Some(OnInterrupt::Hold) {
+            let problem = "an interrupted transaction rolls back, so there is nothing to hold";
+            return Err(ConfigError::new("on_interrupt", problem).into());
+        }
+        let name = Some(&**name).filter(|name| !name.is_empty());
+        let name = name.ok_or_else(|| ConfigError::new("name", "must not be empty").into());
         let fingerprints = Arguments::new(once.engine().defaults.with(options).compare).and(input).finish();
         PreparedCall::new(once.clone(), name, options, &text(key), scope.as_ref(), fingerprints)
     }

@@ -9,13 +9,16 @@ use foldhash::quality::RandomState;
 use serde::de::value::Error;
 use serde::ser::{self, Serialize};
 
-pub(super) fn is_same_value<T: Serialize>(original: &T, decoded: &T) -> Result<bool, Error> {
+pub(super) fn is_same_value<T: Serialize>(original: &T, decoded: &T) -> Hashed<bool> {
     let state = RandomState::default();
     let digest = original.serialize(Digester(&state))?;
     // Two variants of an untagged enum can look alike to serde. `Some(None)` may become `None`.
     let is_same_variant = digest == NONE || discriminant(original) == discriminant(decoded);
     Ok(is_same_variant && digest == decoded.serialize(Digester(&state))?)
 }
+
+type Hashed<T = u64> = Result<T, Error>;
+type Name = &'static str;
 
 const NONE: u64 = 0;
 const UNIT: u64 = 1;
@@ -24,18 +27,18 @@ const UNIT: u64 = 1;
 struct Digester<'a>(&'a RandomState);
 
 impl<'a> Digester<'a> {
-    fn leaf(self, value: impl Hash) -> Result<u64, Error> {
+    fn leaf(self, value: impl Hash) -> Hashed {
         Ok(self.0.hash_one(value))
     }
 
-    fn compound(self, name: impl Hash) -> Result<Compound<'a>, Error> {
+    fn compound(self, name: impl Hash) -> Hashed<Compound<'a>> {
         Ok(Compound { digester: self, digest: self.0.hash_one(name), key: 0 })
     }
 }
 
 macro_rules! leaves {
     ($($method:ident($type:ty),)*) => {$(
-        fn $method(self, value: $type) -> Result<u64, Error> {
+        fn $method(self, value: $type) -> Hashed {
             self.leaf((stringify!($type), value))
         }
     )*};
@@ -58,88 +61,70 @@ impl<'a> ser::Serializer for Digester<'a> {
         serialize_u8(u8), serialize_u16(u16), serialize_u32(u32), serialize_u64(u64), serialize_u128(u128),
     }
 
-    fn serialize_f32(self, value: f32) -> Result<u64, Error> {
+    fn serialize_f32(self, value: f32) -> Hashed {
         self.leaf(("f32", value.to_bits()))
     }
 
-    fn serialize_f64(self, value: f64) -> Result<u64, Error> {
+    fn serialize_f64(self, value: f64) -> Hashed {
         self.leaf(("f64", value.to_bits()))
     }
 
-    fn serialize_none(self) -> Result<u64, Error> {
+    fn serialize_none(self) -> Hashed {
         Ok(NONE)
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<u64, Error> {
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Hashed {
         match value.serialize(self)? {
             NONE | UNIT => Ok(NONE),
             digest => self.leaf(("Some", digest)),
         }
     }
 
-    fn serialize_unit(self) -> Result<u64, Error> {
+    fn serialize_unit(self) -> Hashed {
         Ok(UNIT)
     }
 
-    fn serialize_unit_struct(self, name: &'static str) -> Result<u64, Error> {
+    fn serialize_unit_struct(self, name: Name) -> Hashed {
         self.leaf(("unit struct", name))
     }
 
-    fn serialize_unit_variant(self, name: &'static str, index: u32, _: &'static str) -> Result<u64, Error> {
+    fn serialize_unit_variant(self, name: Name, index: u32, _: Name) -> Hashed {
         self.leaf((name, index))
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &'static str, value: &T) -> Result<u64, Error> {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: Name, value: &T) -> Hashed {
         self.leaf((name, value.serialize(self)?))
     }
 
-    fn serialize_newtype_variant<T: Serialize + ?Sized>(
-        self,
-        name: &'static str,
-        index: u32,
-        _: &'static str,
-        value: &T,
-    ) -> Result<u64, Error> {
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(self, name: Name, index: u32, _: Name, value: &T) -> Hashed {
         self.leaf((name, index, value.serialize(self)?))
     }
 
-    fn serialize_seq(self, _: Option<usize>) -> Result<Compound<'a>, Error> {
+    fn serialize_seq(self, _: Option<usize>) -> Hashed<Compound<'a>> {
         self.compound("sequence")
     }
 
-    fn serialize_tuple(self, _: usize) -> Result<Compound<'a>, Error> {
+    fn serialize_tuple(self, _: usize) -> Hashed<Compound<'a>> {
         self.compound("tuple")
     }
 
-    fn serialize_tuple_struct(self, name: &'static str, _: usize) -> Result<Compound<'a>, Error> {
+    fn serialize_tuple_struct(self, name: Name, _: usize) -> Hashed<Compound<'a>> {
         self.compound(name)
     }
 
-    fn serialize_tuple_variant(
-        self,
-        name: &'static str,
-        index: u32,
-        _: &'static str,
-        _: usize,
-    ) -> Result<Compound<'a>, Error> {
+    fn serialize_tuple_variant(self, name: Name, index: u32, _: Name, _: usize) -> Hashed<Compound<'a>> {
         self.compound((name, index))
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Result<Compound<'a>, Error> {
+    fn serialize_map(self, _: Option<usize>) -> Hashed<Compound<'a>> {
         self.compound("map")
     }
 
-    fn serialize_struct(self, name: &'static str, _: usize) -> Result<Compound<'a>, Error> {
+    fn serialize_struct(self, name: Name, _: usize) -> Hashed<Compound<'a>> {
         self.compound(name)
     }
 
-    fn serialize_struct_variant(
-        self,
-        name: &'static str,
-        index: u32,
-        _: &'static str,
-        _: usize,
-    ) -> Result<Compound<'a>, Error> {
+    fn serialize_struct_variant(self, name: Name, index: u32, _: Name, _: usize) -> Hashed<Compound<'a>> {
         self.compound((name, index))
     }
 }
@@ -153,7 +138,7 @@ struct Compound<'a> {
 }
 
 impl Compound<'_> {
-    fn add<T: Serialize + ?Sized>(&mut self, key: impl Hash, value: &T) -> Result<(), Error> {
+    fn add<T: Serialize + ?Sized>(&mut self, key: impl Hash, value: &T) -> Hashed<()> {
         let member = self.digester.leaf((key, value.serialize(self.digester)?))?;
         self.digest = self.digest.wrapping_add(member);
         Ok(())
@@ -171,12 +156,12 @@ macro_rules! compounds {
             type Ok = u64;
             type Error = Error;
 
-            fn $method<T: Serialize + ?Sized>(&mut $this, $($name: &'static str,)? value: &T) -> Result<(), Error> {
+            fn $method<T: Serialize + ?Sized>(&mut $this, $($name: Name,)? value: &T) -> Hashed<()> {
                 let key = $key;
                 $this.add(key, value)
             }
 
-            fn end(self) -> Result<u64, Error> {
+            fn end(self) -> Hashed {
                 self.digester.leaf(self.digest)
             }
         }
@@ -196,16 +181,16 @@ impl ser::SerializeMap for Compound<'_> {
     type Ok = u64;
     type Error = Error;
 
-    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<(), Error> {
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Hashed<()> {
         self.key = key.serialize(self.digester)?;
         Ok(())
     }
 
-    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Hashed<()> {
         self.add(self.key, value)
     }
 
-    fn end(self) -> Result<u64, Error> {
+    fn end(self) -> Hashed {
         self.digester.leaf(self.digest)
     }
 }

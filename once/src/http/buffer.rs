@@ -74,7 +74,7 @@ impl Buffer {
         with_trailers(data, self.trailers.map(|trailers| *trailers))
     }
 
-    /// The body as it would have been: these frames, what cut them short, and the rest.
+    /// Puts the body together again: the frames read, then the frame or error that stopped the read, then the rest.
     pub(crate) fn resume(mut self, error: ReadError, rest: Body) -> Body {
         let (next, rest) = match error {
             ReadError::TooLarge(data) => (Ok(Frame::data(data)), Some(rest)),
@@ -98,7 +98,7 @@ pub(crate) fn with_trailers(data: Bytes, trailers: Option<HeaderMap>) -> Body {
 }
 
 struct Frames {
-    /// Last out first.
+    /// In reverse order, so that `pop` gives the next.
     queued: Vec<Result<Frame<Bytes>, axum::Error>>,
     rest: Option<Body>,
 }

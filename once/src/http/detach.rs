@@ -13,10 +13,10 @@ use tracing::{Instrument, Span};
 use super::layer::handover::Handover;
 use crate::Once;
 
-/// Work that has had to wait, and so may be left behind.
+/// Made when work first returns `Pending`, since from then on its caller can drop it unfinished.
 pub(crate) struct DetachHandle {
     span: Span,
-    /// Taken while the client is still there: a server can stop just before it drops a handler.
+    /// Taken early: otherwise `drain` could return between the server's stop and its dropping a handler.
     drain_token: TaskTrackerToken,
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct Detachable<'a, F: Future + Send + 'static> {
     work: Option<Pin<Box<F>>>,
     detach_handle: Option<DetachHandle>,
     once: &'a Once,
-    /// Work whose claim has been handed over is no longer ours to keep alive.
+    /// Once an annotated handler has taken the request over, the layer must not detach it.
     handover: Option<&'a Handover>,
 }
 

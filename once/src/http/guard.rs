@@ -1,22 +1,15 @@
-//! The steps before the work, which the attribute and the layer share.
+//! The settings in force for one request. `request/` and `response/` add the steps before and after its handler.
 
-use axum::body::Body;
-use axum::extract::Request;
 use axum::http::HeaderName;
 use axum::http::request::Parts;
 use axum::response::Response;
 
 use super::Rejection;
-use super::buffer::{Buffer, ReadError, is_length_limit, known_length};
-use super::request::fingerprint;
-use super::request::key;
-use super::request::key::Key;
+use super::request::key::{self, Key};
 use super::response::replay;
-use crate::engine::{Admission, CallSettings, ClaimRequest, Options};
-use crate::format::Fingerprints;
-use crate::format::input::Text;
+use crate::engine::{Admission, Admitted, CallSettings, Options};
 use crate::observe::Outcome;
-use crate::{Compare, Error, Namespace, Once, RecordId};
+use crate::{Compare, Error, Once};
 
 /// A handler's overrides, as its attribute writes them.
 #[derive(Debug)]
@@ -27,23 +20,6 @@ pub struct HandlerOptions {
     pub header: Option<HeaderName>,
     pub max_body: Option<usize>,
     pub max_response: Option<usize>,
-}
-
-/// A request, which is kept in a box because it would otherwise be copied at every step.
-pub(crate) struct BoxedRequest {
-    pub(crate) head: Parts,
-    pub(crate) body: Body,
-}
-
-impl BoxedRequest {
-    pub(crate) fn new(request: Request) -> Box<Self> {
-        let (head, body) = request.into_parts();
-        Box::new(Self { head, body })
-    }
-
-    pub(crate) fn into_request(self) -> Request {
-        Request::from_parts(self.head, self.body)
-    }
 }
 
 /// The settings in force for one request.
@@ -66,7 +42,7 @@ impl<'a> Guard<'a> {
         Self { once, options: &NONE, store_if: None }
     }
 
-    pub(crate) fn call_settings(&self) -> CallSettings {
+    pub(crate) fn settings(&self) -> CallSettings {
         self.once.engine().defaults.with(&self.options.common)
     }
 
@@ -83,48 +59,12 @@ impl<'a> Guard<'a> {
         }
     }
 
-    /// Reads what the request itself says of its identity, and leaves its body to be read again.
-    /// `overridden` names the parts that a handler supplies.
-    pub(crate) async fn identity(
-        &self,
-        key: Key,
-        BoxedRequest { head, body }: &mut BoxedRequest,
-        overridden: OverriddenParts,
-    ) -> Result<RequestIdentity, Rejection> {
-        let settings = self.once.http();
-        let limit = self.options.max_body.unwrap_or(settings.max_body);
-        if known_length(&head.headers, body).is_some_and(|length| length > limit as u64) {
-            return Err(Rejection::request_too_large(limit));
-        }
-        let mut buffer = Buffer::default();
-        buffer.fill(body, limit).await.map_err(|error| match error {
-            ReadError::TooLarge(_) => Rejection::request_too_large(limit),
-            ReadError::Broken(error) if is_length_limit(&error) => Rejection::request_cut_by_a_limit(),
-            ReadError::Broken(_) => Rejection::request_unreadable(),
-        })?;
-
-        let scope = settings.scope.as_ref().filter(|_| !overridden.scope).and_then(|scope| scope(head));
-        // A scope says who the caller is. Without one, only the same credentials get the result.
-        let credentials = (!overridden.scope && scope.is_none()).then_some(&settings.credentials);
-        let fingerprints = fingerprint::of(
-            head,
-            credentials,
-            (!overridden.fingerprint).then(|| buffer.data()),
-            self.call_settings().compare,
-        );
-        *body = buffer.into_body();
-        Ok(RequestIdentity { key, scope: scope.map(Text::from), fingerprints })
-    }
-
     /// The ticket to run with, or the response to give instead.
-    pub(crate) fn ticket_or_response<K>(
-        &self,
-        admission: Result<Admission<K>, Error>,
-    ) -> Result<(K, Outcome), Response> {
+    pub(crate) fn ticket_or_response<K>(&self, admission: Admitted<K>) -> Result<(K, Outcome), Response> {
         let replay = match admission {
             Ok(Admission::Run(ticket, outcome)) => return Ok((ticket, outcome)),
             Ok(Admission::Replay(record)) => replay::replay(record, self.once.http()),
-            Err(Error::Mismatch) if self.call_settings().compare == Compare::Bytes => Err(Rejection::bytes_differ()),
+            Err(Error::Mismatch) if self.settings().compare == Compare::Bytes => Err(Rejection::bytes_differ()),
             Err(error) => Err(error.into()),
         };
         Err(match replay {
@@ -140,46 +80,5 @@ impl<'a> Guard<'a> {
         let rejection = rejection.into();
         self.once.engine().monitor.count(rejection.outcome());
         rejection.render(Some(self.once.http()))
-    }
-}
-
-/// Which parts of its identity a handler's options supply.
-#[derive(Debug, Clone, Copy, Default)]
-#[allow(missing_docs)]
-pub struct OverriddenParts {
-    pub scope: bool,
-    pub fingerprint: bool,
-}
-
-/// The values of a handler's `scope` and `fingerprint`.
-#[derive(Debug, Default)]
-#[allow(missing_docs)]
-pub struct ScopeAndFingerprint {
-    pub scope: Option<Text>,
-    pub fingerprint: Option<Result<Fingerprints, Error>>,
-}
-
-/// A request's identity, before its handler's extractors have had their say.
-pub(crate) struct RequestIdentity {
-    key: Key,
-    scope: Option<Text>,
-    fingerprints: Fingerprints,
-}
-
-impl RequestIdentity {
-    pub(crate) fn finish(
-        self,
-        namespace: Namespace<'_>,
-        supplied: ScopeAndFingerprint,
-        call_settings: CallSettings,
-    ) -> Result<ClaimRequest, Error> {
-        let scope = supplied.scope.or(self.scope);
-        let scope = scope.as_ref().map(Text::as_scope).transpose()?;
-        let id_of = |key: &[u8]| RecordId::of_bytes(namespace, scope, key);
-        let fingerprints = match supplied.fingerprint {
-            Some(value) => fingerprint::joined(self.fingerprints, &value?),
-            None => self.fingerprints,
-        };
-        Ok(ClaimRequest::new(id_of(&self.key.text), self.key.folded.as_deref().map(id_of), fingerprints, call_settings))
     }
 }

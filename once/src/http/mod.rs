@@ -2,6 +2,7 @@
 //!
 //! Handlers and [`IdempotencyLayer`](crate::IdempotencyLayer) share everything here.
 
+#[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod axum;
 mod buffer;
 mod builder;

@@ -41,7 +41,7 @@ pub(crate) struct Settings {
     pub(crate) replay_header_if: Callback<HeaderName, bool>,
     pub(crate) on_rejection: Option<Callback<Rejection, Response>>,
     pub(crate) compression_warning: std::sync::Once,
-    /// A setter's complaint, kept for `build`.
+    /// An invalid value given to the builder, which `build` reports.
     pub(crate) config_error: Option<ConfigError>,
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Once, Shared, context};
 use crate::engine::{Config, Engine, ErasedStore};
 use crate::observe::Observer;
-use crate::store::{Capabilities, MemoryStore, Store};
+use crate::store::{MemoryStore, Store};
 use crate::{Compare, ConfigError, OnInterrupt};
 
 /// Builds a [`Once`]. Its settings are the defaults, which an attribute can override for its item.
@@ -22,27 +22,15 @@ use crate::{Compare, ConfigError, OnInterrupt};
 #[must_use]
 pub struct OnceBuilder {
     config: Config,
-    store: Option<ChosenStore>,
+    store: Option<Arc<dyn ErasedStore>>,
     #[cfg(feature = "axum")]
     pub(crate) http: crate::http::settings::Settings,
-}
-
-struct ChosenStore {
-    store: Arc<dyn ErasedStore>,
-    capabilities: Capabilities,
-    is_shared: bool,
-}
-
-impl ChosenStore {
-    fn new(store: impl Store) -> Self {
-        Self { capabilities: store.capabilities(), is_shared: store.is_shared(), store: Arc::new(store) }
-    }
 }
 
 impl OnceBuilder {
     /// Where records are kept; a new [`MemoryStore`] by default.
     pub fn store(mut self, store: impl Store) -> Self {
-        self.store = Some(ChosenStore::new(store));
+        self.store = Some(Arc::new(store));
         self
     }
 
@@ -115,14 +103,12 @@ impl OnceBuilder {
     /// # Errors
     /// If a setting cannot work. The error names it.
     pub fn build(self) -> Result<Once, ConfigError> {
-        let ChosenStore { store, capabilities, is_shared } =
-            self.store.unwrap_or_else(|| ChosenStore::new(MemoryStore::new()));
         let once = Once(Arc::new(Shared {
             #[cfg(feature = "axum")]
             http: self.http.checked()?,
-            engine: Arc::new(Engine::new(self.config, store, capabilities)?),
+            engine: Arc::new(Engine::new(self.config, self.store.unwrap_or_else(|| Arc::new(MemoryStore::new())))?),
         }));
-        if is_shared {
+        if once.engine().store.is_shared() {
             context::forbid_default();
         }
         Ok(once)

@@ -129,7 +129,7 @@ impl Once {
         TASK.try_with(|context| context.once.clone()).ok()
     }
 
-    /// The task's or the process's instance, without bringing the default into being.
+    /// The task's or the process's instance, without creating the default.
     #[cfg(feature = "axum")]
     pub(crate) fn configured() -> Option<Self> {
         Self::of_task().or_else(|| match PROCESS.get()? {

@@ -15,7 +15,7 @@
 
 use std::time::Duration;
 
-use crate::RecordId;
+use crate::{Error, RecordId};
 
 #[cfg(feature = "opentelemetry")]
 mod opentelemetry;
@@ -70,93 +70,87 @@ pub enum Event {
     },
 }
 
-/// The kinds of [`Event::Incident`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Incident {
-    /// Running work panicked or was cancelled.
-    Interrupted,
-    /// Running work found that its claim was gone. The work goes on.
-    LeaseLost,
-    /// Work starts again under a key whose owner stopped renewing its lease.
-    Takeover,
-    /// The work's record could not be written at the first try, or its commit failed.
-    CompletionFailed,
+macro_rules! named_enum {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name { $($(#[$variant_doc])* $variant,)* }
+
+        impl $name {
+            /// The name used in logs and metrics.
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$variant => $text,)* }
+            }
+        }
+    };
 }
 
-impl Incident {
-    /// The name used in logs and metrics.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Interrupted => "interrupted",
-            Self::LeaseLost => "lease_lost",
-            Self::Takeover => "takeover",
-            Self::CompletionFailed => "completion_failed",
-        }
+named_enum! {
+    /// The kinds of [`Event::Incident`].
+    Incident {
+        /// Running work panicked or was cancelled.
+        Interrupted = "interrupted",
+        /// Running work found that its claim was gone. The work goes on.
+        LeaseLost = "lease_lost",
+        /// Work starts again under a key whose owner stopped renewing its lease.
+        Takeover = "takeover",
+        /// The work's record could not be written at the first try, or its commit failed.
+        CompletionFailed = "completion_failed",
     }
 }
 
-/// How a request or a function call ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Outcome {
-    /// It claimed its key and ran.
-    Acquired,
-    /// It got the first result.
-    Replayed,
-    /// It had no key, an unguarded method, or a route that opts out.
-    Bypassed,
-    /// It ran unguarded, because the store was down and `fail_open` is set.
-    FailedOpen,
-    /// The first attempt was still running.
-    InProgress,
-    /// The key belongs to a different request.
-    Mismatch,
-    /// A key was required and none was sent.
-    MissingKey,
-    /// The key was malformed.
-    InvalidKey,
-    /// The scope was empty.
-    InvalidScope,
-    /// The request body was over `max_body`.
-    RequestTooLarge,
-    /// The request body broke off.
-    RequestUnreadable,
-    /// The response was over `max_response`.
-    ResponseTooLarge,
-    /// The first response was an event stream, an upgrade, or a stream that broke.
-    NotReplayable,
-    /// The key is held after an interruption.
-    OutcomeUnknown,
-    /// The store was down, slow or full, or a commit failed.
-    StoreUnavailable,
-    /// The stored record could not be read.
-    RecordUnreadable,
-    /// `once` is set up wrongly.
-    Misconfigured,
+named_enum! {
+    /// How a request or a function call ended.
+    Outcome {
+        /// It claimed its key and ran.
+        Acquired = "acquired",
+        /// It got the first result.
+        Replayed = "replayed",
+        /// It had no key, an unguarded method, or a route that opts out.
+        Bypassed = "bypassed",
+        /// It ran unguarded, because the store was down and `fail_open` is set.
+        FailedOpen = "failed_open",
+        /// The first attempt was still running.
+        InProgress = "in_progress",
+        /// The key belongs to a different request.
+        Mismatch = "mismatch",
+        /// A key was required and none was sent.
+        MissingKey = "missing_key",
+        /// The key was malformed.
+        InvalidKey = "invalid_key",
+        /// The scope was empty.
+        InvalidScope = "invalid_scope",
+        /// The request body was over `max_body`.
+        RequestTooLarge = "request_too_large",
+        /// The request body broke off.
+        RequestUnreadable = "request_unreadable",
+        /// The response was over `max_response`.
+        ResponseTooLarge = "response_too_large",
+        /// The first response was an event stream, an upgrade, or a stream that broke.
+        NotReplayable = "not_replayable",
+        /// The key is held after an interruption.
+        OutcomeUnknown = "outcome_unknown",
+        /// The store was down, slow or full, or a commit failed.
+        StoreUnavailable = "store_unavailable",
+        /// The stored record could not be read.
+        RecordUnreadable = "record_unreadable",
+        /// `once` is set up wrongly.
+        Misconfigured = "misconfigured",
+    }
 }
 
-impl Outcome {
-    /// The name used in logs and metrics.
-    pub fn as_str(self) -> &'static str {
+impl Error {
+    pub(crate) fn outcome(&self) -> Outcome {
         match self {
-            Self::Acquired => "acquired",
-            Self::Replayed => "replayed",
-            Self::Bypassed => "bypassed",
-            Self::FailedOpen => "failed_open",
-            Self::InProgress => "in_progress",
-            Self::Mismatch => "mismatch",
-            Self::MissingKey => "missing_key",
-            Self::InvalidKey => "invalid_key",
-            Self::InvalidScope => "invalid_scope",
-            Self::RequestTooLarge => "request_too_large",
-            Self::RequestUnreadable => "request_unreadable",
-            Self::ResponseTooLarge => "response_too_large",
-            Self::NotReplayable => "not_replayable",
-            Self::OutcomeUnknown => "outcome_unknown",
-            Self::StoreUnavailable => "store_unavailable",
-            Self::RecordUnreadable => "record_unreadable",
-            Self::Misconfigured => "misconfigured",
+            Self::InProgress => Outcome::InProgress,
+            Self::Mismatch => Outcome::Mismatch,
+            Self::OutcomeUnknown => Outcome::OutcomeUnknown,
+            Self::InvalidKey(_) => Outcome::InvalidKey,
+            Self::InvalidScope => Outcome::InvalidScope,
+            Self::Store(_) | Self::Commit(_) => Outcome::StoreUnavailable,
+            Self::Codec(_) | Self::RecordUnreadable => Outcome::RecordUnreadable,
+            Self::Fingerprint(_) | Self::Config(_) => Outcome::Misconfigured,
         }
     }
 }

@@ -31,6 +31,7 @@ pub use self::sql::SqlStore;
 pub use self::sql::SqliteStore;
 use crate::RecordId;
 pub use crate::error::StoreError;
+pub(crate) use crate::error::StoreResult;
 
 /// Keeps one [`Entry`] for each [`RecordId`].
 ///

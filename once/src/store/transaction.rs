@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Claim, ClaimOutcome, StoreError};
+use super::{Claim, ClaimOutcome, StoreResult};
 
 /// The isolation level of a `transaction`. SQLite is always serializable.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,17 +25,19 @@ pub struct BeginOptions {
     pub timeout: Duration,
 }
 
+/// The answer to a claim, and the transaction unless the claim was refused.
+pub(crate) type Begun<T> = (ClaimOutcome, Option<T>);
+
 pub trait TransactionStore: Send + Sync + 'static {
     /// The database's name, for messages.
     const NAME: &'static str;
-    type Transaction: OpenTransaction;
+    type Open: OpenTransaction;
 
-    /// Tries the claim, if there is one. There is a transaction unless the claim was refused.
     fn begin(
         &self,
         claim: Option<Claim>,
         options: BeginOptions,
-    ) -> impl Future<Output = Result<(ClaimOutcome, Option<Self::Transaction>), StoreError>> + Send;
+    ) -> impl Future<Output = StoreResult<Begun<Self::Open>>> + Send;
 }
 
 /// Dropping it rolls it back.
@@ -48,7 +50,7 @@ pub trait OpenTransaction: Send + Sync + 'static {
     fn keep_until_ended(&mut self, guard: Box<dyn Send + Sync>);
 
     /// Commits the claim's record, with or without the work's writes.
-    fn commit(&mut self, record: Vec<u8>, keep_writes: bool) -> impl Future<Output = Result<(), StoreError>> + Send;
+    fn commit(&mut self, record: Vec<u8>, keep_writes: bool) -> impl Future<Output = StoreResult<()>> + Send;
 
     /// Rolls back unless committed, and frees the key and the connection.
     fn end(self) -> impl Future<Output = ()> + Send;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::subject::{Checked, LONG, MEDIUM, SHORT, StoreUnderTest, expect, fresh, holder, replay, rival, stranger};
+use super::subject::{
+    Checked, LONG, MEDIUM, SHORT, StoreUnderTest, expect, fresh, holding_retry, other_input, replay, retry,
+};
 use crate::store::ClaimOutcome::{Acquired, InProgress, Interrupted, Mismatch, TakenOver};
 use crate::store::{Claim, Entry, State, Store};
 use crate::{OnInterrupt, RecordId};
@@ -43,8 +45,8 @@ cases! {
 
 async fn a_running_key_refuses_others(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.acquired(LONG, LONG).await?;
-    s.answers("a retry", &rival(&claim), InProgress).await?;
-    s.answers("other input", &stranger(&claim), Mismatch).await?;
+    s.answers("a retry", &retry(&claim), InProgress).await?;
+    s.answers("other input", &other_input(&claim), Mismatch).await?;
     expect("lookup", s.0.lookup(&claim.id).await?, Some(Entry::new(claim.fingerprint, State::Running(claim.owner))))
 }
 
@@ -72,7 +74,7 @@ async fn ids_that_differ_in_one_bit_are_apart(s: StoreUnderTest<impl Store>) -> 
     for last in [b'A', b'a', b' ', 0] {
         let mut id = *claim.id.as_bytes();
         id[31] = last;
-        s.answers("a claim on a similar id", &Claim { id: RecordId::from_bytes(id), ..rival(&claim) }, Acquired)
+        s.answers("a claim on a similar id", &Claim { id: RecordId::from_bytes(id), ..retry(&claim) }, Acquired)
             .await?;
     }
     Ok(())
@@ -82,7 +84,7 @@ async fn any_record_comes_back_whole(s: StoreUnderTest<impl Store>) -> Checked {
     for len in [0, 1, 256, 1 << 20] {
         let record: Vec<u8> = (0..=u8::MAX).cycle().take(len).collect();
         let claim = s.completed(LONG, &record).await?;
-        expect(&format!("a claim replays {len} bytes"), s.0.claim(&rival(&claim)).await? == replay(&record), true)?;
+        expect(&format!("a claim replays {len} bytes"), s.0.claim(&retry(&claim)).await? == replay(&record), true)?;
         expect("lookup", s.state(&claim).await?, Some(State::Completed(record.into())))?;
     }
     Ok(())
@@ -90,20 +92,20 @@ async fn any_record_comes_back_whole(s: StoreUnderTest<impl Store>) -> Checked {
 
 async fn the_fingerprint_survives_completion(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.completed(LONG, b"done").await?;
-    s.answers("other input", &stranger(&claim), Mismatch).await?;
+    s.answers("other input", &other_input(&claim), Mismatch).await?;
     expect("lookup", s.0.lookup(&claim.id).await?.map(|entry| entry.fingerprint), Some(claim.fingerprint))
 }
 
 async fn only_the_owner_can_renew_complete_or_release(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.acquired(LONG, LONG).await?;
-    is_powerless(&s, &rival(&claim)).await?;
+    changes_nothing(&s, &retry(&claim)).await?;
     expect("the entry", s.state(&claim).await?, Some(State::Running(claim.owner)))?;
     let unclaimed = fresh(LONG, LONG);
-    is_powerless(&s, &unclaimed).await?;
+    changes_nothing(&s, &unclaimed).await?;
     expect("a key that nobody claimed", s.state(&unclaimed).await?, None)
 }
 
-async fn is_powerless(s: &StoreUnderTest<impl Store>, claim: &Claim) -> Checked {
+async fn changes_nothing(s: &StoreUnderTest<impl Store>, claim: &Claim) -> Checked {
     expect("renew without the key", s.0.renew(claim).await?, false)?;
     expect("complete without the key", s.0.complete(claim, b"not mine").await?, false)?;
     Ok(s.0.release(claim).await?)
@@ -118,13 +120,13 @@ async fn a_repeated_call_recognises_its_own_token(s: StoreUnderTest<impl Store>)
     for _ in 0..ROUNDS {
         expect("complete", s.0.complete(&claim, b"done").await?, true)?;
     }
-    s.answers("a retry", &rival(&claim), replay(b"done")).await
+    s.answers("a retry", &retry(&claim), replay(b"done")).await
 }
 
 async fn a_released_key_is_free(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.acquired(LONG, LONG).await?;
     s.0.release(&claim).await?;
-    let next = stranger(&claim);
+    let next = other_input(&claim);
     s.answers("other input, after the release", &next, Acquired).await?;
     s.0.release(&claim).await?;
     expect("the entry, after the old release is sent again", s.state(&claim).await?, Some(State::Running(next.owner)))
@@ -135,35 +137,35 @@ async fn a_completed_entry_does_not_change(s: StoreUnderTest<impl Store>) -> Che
     s.0.complete(&claim, b"second").await?;
     expect("renew", s.0.renew(&claim).await?, false)?;
     s.0.release(&claim).await?;
-    is_powerless(&s, &rival(&claim)).await?;
-    s.answers("a retry", &rival(&claim), replay(b"first")).await
+    changes_nothing(&s, &retry(&claim)).await?;
+    s.answers("a retry", &retry(&claim), replay(b"first")).await
 }
 
 async fn a_lapsed_lease_is_held_or_taken_over(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.interrupted().await?;
-    s.answers("a retry that holds", &holder(&claim), Interrupted).await?;
-    s.answers("other input", &stranger(&claim), Mismatch).await?;
-    let heir = rival(&claim);
-    s.answers("a retry", &heir, TakenOver).await?;
-    expect("the entry", s.state(&claim).await?, Some(State::Running(heir.owner)))?;
-    expect("a renewal for no time", s.0.renew(&heir.lapsed()).await?, true)?;
-    s.answers("a retry that holds, straight after it", &holder(&claim), Interrupted).await
+    s.answers("a retry that holds", &holding_retry(&claim), Interrupted).await?;
+    s.answers("other input", &other_input(&claim), Mismatch).await?;
+    let new_owner = retry(&claim);
+    s.answers("a retry", &new_owner, TakenOver).await?;
+    expect("the entry", s.state(&claim).await?, Some(State::Running(new_owner.owner)))?;
+    expect("a renewal for no time", s.0.renew(&new_owner.lapsed()).await?, true)?;
+    s.answers("a retry that holds, straight after it", &holding_retry(&claim), Interrupted).await
 }
 
 async fn a_replaced_owner_is_refused(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.interrupted().await?;
-    let heir = rival(&claim);
-    s.answers("a retry", &heir, TakenOver).await?;
-    is_powerless(&s, &claim).await?;
-    expect("the heir's complete", s.0.complete(&heir, b"heir").await?, true)?;
-    is_powerless(&s, &claim).await?;
-    s.answers("a later retry", &rival(&claim), replay(b"heir")).await
+    let new_owner = retry(&claim);
+    s.answers("a retry", &new_owner, TakenOver).await?;
+    changes_nothing(&s, &claim).await?;
+    expect("the new owner's complete", s.0.complete(&new_owner, b"new_owner").await?, true)?;
+    changes_nothing(&s, &claim).await?;
+    s.answers("a later retry", &retry(&claim), replay(b"new_owner")).await
 }
 
 async fn a_late_owner_that_was_not_replaced_still_counts(s: StoreUnderTest<impl Store>) -> Checked {
     let claim = s.interrupted().await?;
     expect("complete", s.0.complete(&claim, b"late").await?, true)?;
-    s.answers("a retry", &rival(&claim), replay(b"late")).await
+    s.answers("a retry", &retry(&claim), replay(b"late")).await
 }
 
 async fn a_renewal_restarts_lease_and_retention(s: StoreUnderTest<impl Store>) -> Checked {
@@ -171,14 +173,14 @@ async fn a_renewal_restarts_lease_and_retention(s: StoreUnderTest<impl Store>) -
     s.reaches(&claim, Some(State::Interrupted(claim.owner))).await?;
     expect("renew", s.0.renew(&Claim { lease: LONG, ..claim }).await?, true)?;
     tokio::time::sleep(MEDIUM + SHORT).await;
-    s.answers("a retry, past the first retention", &rival(&claim), InProgress).await
+    s.answers("a retry, past the first retention", &retry(&claim), InProgress).await
 }
 
 async fn an_expired_entry_is_absent(s: StoreUnderTest<impl Store>) -> Checked {
     for claim in [s.completed(SHORT, b"old").await?, s.acquired(SHORT, SHORT).await?] {
         s.reaches(&claim, None).await?;
-        is_powerless(&s, &claim).await?;
-        let next = Claim { on_interrupt: OnInterrupt::Hold, ..stranger(&claim) };
+        changes_nothing(&s, &claim).await?;
+        let next = Claim { on_interrupt: OnInterrupt::Hold, ..other_input(&claim) };
         s.answers("other input", &next, Acquired).await?;
         expect(
             "the entry",
@@ -187,7 +189,7 @@ async fn an_expired_entry_is_absent(s: StoreUnderTest<impl Store>) -> Checked {
         )?;
         expect("complete", s.0.complete(&next, b"new").await?, true)?;
         tokio::time::sleep(SHORT * 2).await;
-        s.answers("a retry, past the old TTL", &rival(&next), replay(b"new")).await?;
+        s.answers("a retry, past the old TTL", &retry(&next), replay(b"new")).await?;
     }
     Ok(())
 }
@@ -197,7 +199,7 @@ async fn the_ttl_counts_from_completion(s: StoreUnderTest<impl Store>) -> Checke
     tokio::time::sleep(MEDIUM).await;
     expect("complete", s.0.complete(&claim, b"done").await?, true)?;
     // This retry's own TTL is long, and must not extend the entry's.
-    s.answers("a retry, a TTL after the claim", &rival(&claim), replay(b"done")).await?;
+    s.answers("a retry, a TTL after the claim", &retry(&claim), replay(b"done")).await?;
     s.reaches(&claim, None).await
 }
 
@@ -205,7 +207,7 @@ async fn remove_deletes_an_entry_in_any_state(s: StoreUnderTest<impl Store>) -> 
     for claim in [s.acquired(LONG, LONG).await?, s.interrupted().await?, s.completed(LONG, b"done").await?] {
         expect("remove", s.0.remove(&claim.id).await?, true)?;
         expect("remove, again", s.0.remove(&claim.id).await?, false)?;
-        s.answers("other input", &stranger(&claim), Acquired).await?;
+        s.answers("other input", &other_input(&claim), Acquired).await?;
     }
     Ok(())
 }
@@ -214,7 +216,7 @@ async fn sweep_keeps_live_entries(s: StoreUnderTest<impl Store>) -> Checked {
     let (running, held, done) =
         (s.acquired(LONG, SHORT).await?, s.interrupted().await?, s.completed(LONG, b"done").await?);
     s.0.sweep().await?;
-    s.answers("a retry of running work", &rival(&running), InProgress).await?;
-    s.answers("a retry of held work", &holder(&held), Interrupted).await?;
-    s.answers("a retry of completed work", &rival(&done), replay(b"done")).await
+    s.answers("a retry of running work", &retry(&running), InProgress).await?;
+    s.answers("a retry of held work", &holding_retry(&held), Interrupted).await?;
+    s.answers("a retry of completed work", &retry(&done), replay(b"done")).await
 }

@@ -1,4 +1,4 @@
-//! What the contract's cases are written in.
+//! Helpers for the contract's cases.
 
 use std::error::Error;
 use std::fmt::Debug;
@@ -9,9 +9,9 @@ use crate::format::FramedHash;
 use crate::store::{Claim, ClaimOutcome, Owner, State, Store, StoreError};
 use crate::{Fingerprint, OnInterrupt, RecordId};
 
-/// Does not pass within a case.
+/// A time that never runs out within a case.
 pub(super) const LONG: Duration = Duration::from_secs(120);
-/// Passes within a case. No case counts on it not having passed yet.
+/// A time that runs out within a case, perhaps before the very next call.
 pub(super) const SHORT: Duration = Duration::from_millis(40);
 /// Long enough for a slow store to take a second call before it passes.
 pub(super) const MEDIUM: Duration = Duration::from_secs(1);
@@ -46,18 +46,18 @@ pub(super) fn fresh(lease: Duration, ttl: Duration) -> Claim {
 }
 
 /// A retry of `claim`.
-pub(super) fn rival(claim: &Claim) -> Claim {
+pub(super) fn retry(claim: &Claim) -> Claim {
     Claim::new(claim.id, claim.fingerprint, LONG, LONG)
 }
 
 /// A retry that does not take over.
-pub(super) fn holder(claim: &Claim) -> Claim {
-    Claim { on_interrupt: OnInterrupt::Hold, ..rival(claim) }
+pub(super) fn holding_retry(claim: &Claim) -> Claim {
+    Claim { on_interrupt: OnInterrupt::Hold, ..retry(claim) }
 }
 
 /// Another request under the same key.
-pub(super) fn stranger(claim: &Claim) -> Claim {
-    Claim { fingerprint: Fingerprint::from_bytes(random_digest()), ..rival(claim) }
+pub(super) fn other_input(claim: &Claim) -> Claim {
+    Claim { fingerprint: Fingerprint::from_bytes(random_digest()), ..retry(claim) }
 }
 
 pub(super) fn replay(record: &[u8]) -> ClaimOutcome {
@@ -104,13 +104,13 @@ impl<S: Store> StoreUnderTest<S> {
 
     /// Sends many retries of `claim` at once, and checks that one wins and the rest are told to wait.
     pub(super) async fn one_wins(&self, claim: &Claim, win: ClaimOutcome) -> Checked {
-        const RIVALS: usize = 32;
+        const RETRIES: usize = 32;
         let send = |_| {
-            let (store, claim) = (self.0.clone(), rival(claim));
+            let (store, claim) = (self.0.clone(), retry(claim));
             tokio::spawn(async move { store.claim(&claim).await })
         };
         let mut unrefused = Vec::new();
-        for task in (0..RIVALS).map(send).collect::<Vec<_>>() {
+        for task in (0..RETRIES).map(send).collect::<Vec<_>>() {
             unrefused.extend(Some(task.await??).filter(|outcome| *outcome != ClaimOutcome::InProgress));
         }
         expect("the answers other than InProgress", unrefused, vec![win])

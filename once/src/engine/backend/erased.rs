@@ -4,13 +4,15 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use crate::RecordId;
-use crate::store::{Claim, ClaimOutcome, Entry, Store, StoreError};
+use crate::store::{Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
 
 macro_rules! erased_store {
     ($($method:ident($($argument:ident: &$type:ty),*) -> $output:ty;)*) => {
         pub(crate) trait ErasedStore: Send + Sync {
             $(fn $method<'a>(&'a self, $($argument: &'a $type),*) -> BoxFuture<'a, Result<$output, StoreError>>;)*
 
+            fn is_shared(&self) -> bool;
+            fn capabilities(&self) -> Capabilities;
             // The calls that every request makes, without a box, for a store that never waits.
             fn claim_now(&self, claim: &Claim) -> Option<Result<ClaimOutcome, StoreError>>;
             fn complete_now(&self, claim: &Claim, record: &[u8]) -> Option<Result<bool, StoreError>>;
@@ -20,6 +22,14 @@ macro_rules! erased_store {
             $(fn $method<'a>(&'a self, $($argument: &'a $type),*) -> BoxFuture<'a, Result<$output, StoreError>> {
                 Box::pin(Store::$method(self, $($argument),*))
             })*
+
+            fn is_shared(&self) -> bool {
+                Store::is_shared(self)
+            }
+
+            fn capabilities(&self) -> Capabilities {
+                Store::capabilities(self)
+            }
 
             fn claim_now(&self, claim: &Claim) -> Option<Result<ClaimOutcome, StoreError>> {
                 Store::claim(self, claim).now_or_never()

@@ -9,7 +9,6 @@ pub(crate) use self::erased::ErasedStore;
 pub(super) use self::remote::Remote;
 
 /// The write that ends a claim.
-#[derive(Debug)]
 pub(crate) enum FinalWrite {
     Complete(Vec<u8>),
     Release,

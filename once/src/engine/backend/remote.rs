@@ -14,7 +14,7 @@ use crate::engine::Monitor;
 use crate::engine::monitor::within;
 use crate::format::record;
 use crate::observe::Incident;
-use crate::store::{Claim, ClaimOutcome, StoreError};
+use crate::store::{Claim, ClaimOutcome, StoreResult};
 use crate::{ConfigError, OnInterrupt, background};
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
@@ -36,23 +36,13 @@ pub(crate) struct Remote {
 }
 
 impl Remote {
-    pub(crate) fn new(
-        store: Arc<dyn ErasedStore>,
-        monitor: Monitor,
-        tasks: TaskTracker,
-    ) -> Result<Arc<Self>, ConfigError> {
-        Ok(Arc::new(Self {
-            store,
-            monitor,
-            runtime: background::runtime()?,
-            renewals: Renewals::default(),
-            tasks,
-            unanswered_claims: Arc::new(Semaphore::new(MAX_UNANSWERED_CLAIMS)),
-        }))
+    pub(crate) fn new(store: Arc<dyn ErasedStore>, monitor: Monitor, tasks: TaskTracker) -> Result<Self, ConfigError> {
+        let (runtime, unanswered_claims) = (background::runtime()?, Arc::new(Semaphore::new(MAX_UNANSWERED_CLAIMS)));
+        Ok(Self { store, monitor, runtime, renewals: Renewals::default(), tasks, unanswered_claims })
     }
 
     /// Claims the key. A claim that is won is renewed until [`end`](Self::end).
-    pub(crate) async fn claim(self: &Arc<Self>, claim: Claim) -> Result<ClaimOutcome, StoreError> {
+    pub(crate) async fn claim(self: &Arc<Self>, claim: Claim) -> StoreResult<ClaimOutcome> {
         let sent = Instant::now();
         let store = self.store.clone();
         // Work that runs in this instance is alive, even if its renewals are not getting through.
@@ -78,12 +68,7 @@ impl Remote {
     }
 
     /// Makes one try at a claim's last write.
-    pub(crate) async fn end(
-        &self,
-        claim: &Claim,
-        write: &mut FinalWrite,
-        deadline: Duration,
-    ) -> Result<(), StoreError> {
+    pub(crate) async fn end(&self, claim: &Claim, write: &mut FinalWrite, deadline: Duration) -> StoreResult<()> {
         match write {
             FinalWrite::Complete(record) => {
                 self.renewals.note_completing(claim);
@@ -123,12 +108,12 @@ impl Remote {
     }
 
     /// Takes the key back if the store has lost it, as a restart can. Returns whether it is ours.
-    pub(crate) async fn reclaim(&self, claim: &Claim) -> Result<bool, StoreError> {
+    pub(crate) async fn reclaim(&self, claim: &Claim) -> StoreResult<bool> {
         let outcome = self.monitor.call("claim", self.store.claim(&claim.without_takeover())).await?;
         Ok(outcome == ClaimOutcome::Acquired)
     }
 
-    async fn complete(&self, claim: &Claim, record: &[u8], deadline: Duration) -> Result<(), StoreError> {
+    async fn complete(&self, claim: &Claim, record: &[u8], deadline: Duration) -> StoreResult<()> {
         let write = || self.monitor.timed("complete", within(deadline, self.store.complete(claim, record)));
         if !write().await? {
             if self.renewals.first_loss(claim) {
@@ -179,11 +164,11 @@ impl Remote {
 struct ReleaseOnDrop<'a> {
     remote: &'a Arc<Remote>,
     claim: Option<Claim>,
-    call: Option<BoxFuture<'static, Result<ClaimOutcome, StoreError>>>,
+    call: Option<BoxFuture<'static, StoreResult<ClaimOutcome>>>,
 }
 
 impl ReleaseOnDrop<'_> {
-    async fn answer(&mut self) -> Result<ClaimOutcome, StoreError> {
+    async fn answer(&mut self) -> StoreResult<ClaimOutcome> {
         let Some(call) = &mut self.call else { return Ok(ClaimOutcome::InProgress) };
         let answer = call.await;
         self.call = None;

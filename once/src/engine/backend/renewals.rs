@@ -13,9 +13,9 @@ use crate::RecordId;
 use crate::observe::Incident;
 use crate::store::{Claim, Owner, StoreError};
 
-/// Renewals to a lease, so that one or two can fail.
+/// A lease is renewed three times within its length, so it survives one or two failures.
 const RENEWALS_PER_LEASE: u32 = 3;
-/// A failed renewal is repeated after this part of the lease. Renewals due that soon go together.
+/// A failed renewal is repeated after a twelfth of the lease. Renewals due that soon are sent at once.
 const RETRIES_PER_LEASE: u32 = 12;
 
 struct Renewal {
@@ -54,7 +54,7 @@ impl Renewals {
         self.0.lock().by_id.contains_key(id)
     }
 
-    /// Notes that running work has lost its claim. Returns whether that is news.
+    /// Notes that running work has lost its claim. Returns whether that is the first time.
     pub(super) fn first_loss(&self, claim: &Claim) -> bool {
         let mut schedule = self.0.lock();
         schedule
@@ -136,7 +136,7 @@ impl Remote {
         if self.monitor.call("renew", self.store.renew(claim)).await? || !self.renewals.is_running(claim) {
             return Ok(());
         }
-        // A renewal also fails when it crosses the work's own completion, which is no loss.
+        // A renewal also fails if the work's own completion reached the store first. That is no loss.
         if !self.renewals.is_completing(claim) && self.renewals.first_loss(claim) {
             self.monitor.incident(Incident::LeaseLost, claim.id);
         }

@@ -1,7 +1,6 @@
 //! The extractors that stand in an annotated handler's signature.
 
 use std::convert::Infallible;
-use std::fmt;
 use std::marker::PhantomData;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
@@ -12,13 +11,12 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
 use crate::Once;
-use crate::http::guard::BoxedRequest;
 use crate::http::layer::handover::Handover;
+use crate::http::request::BoxedRequest;
 use crate::instance::Context;
 use crate::observe::Outcome;
 
 /// Runs before a guarded handler's own extractors, and takes the request over from the layer.
-#[derive(Debug)]
 pub struct Annotated;
 
 impl<S: Sync> FromRequestParts<S> for Annotated {
@@ -31,7 +29,6 @@ impl<S: Sync> FromRequestParts<S> for Annotated {
 }
 
 /// Does the same for a handler that opts out.
-#[derive(Debug)]
 pub struct OptedOut(Option<Once>);
 
 impl<S: Sync> FromRequestParts<S> for OptedOut {
@@ -72,8 +69,7 @@ impl<T> Guarded<T> {
     }
 }
 
-/// Keeps `Guarded` apart from axum's blanket impl, and passes on the marker that `T` needs.
-#[derive(Debug)]
+/// The marker type of `Guarded`'s `FromRequest` impl. With `M` itself, that would overlap axum's blanket impl.
 pub struct Via<M>(PhantomData<M>);
 
 impl<S, M, T> FromRequest<S, Via<M>> for Guarded<T>
@@ -97,14 +93,7 @@ where
     }
 }
 
-impl<T> fmt::Debug for Guarded<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guarded").finish_non_exhaustive()
-    }
-}
-
 /// A last extractor that `once = ...` reads. It runs first, since the instance says how to read the body.
-#[derive(Debug)]
 pub struct ExtractedFirst<T>(pub T, pub Guarded<()>);
 
 impl<S, T> FromRequest<S> for ExtractedFirst<T>
@@ -123,17 +112,14 @@ where
 }
 
 /// Asks, by autoref specialisation, whether `T` only parses the body and so can be skipped on a replay.
-#[derive(Debug)]
 pub struct Probe<T>(PhantomData<T>);
 
 impl<T> Probe<T> {
-    /// The probe for `T`.
     pub const NEW: Self = Self(PhantomData);
 }
 
 /// Answers for the extractors that check nothing about the caller.
 pub trait OnlyParses {
-    /// Yes.
     fn only_parses(&self) -> bool {
         true
     }
@@ -147,7 +133,6 @@ impl OnlyParses for Probe<()> {}
 
 /// Answers for every other extractor, which may check credentials or a signature.
 pub trait MayCheck {
-    /// No.
     fn only_parses(&self) -> bool {
         false
     }

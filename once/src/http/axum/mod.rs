@@ -13,7 +13,8 @@ pub use self::extract::{Annotated, ExtractedFirst, Guarded, MayCheck, OnlyParses
 use crate::engine::{OutcomeCounter, Ticket, WorkResult};
 use crate::http::detach::Detachable;
 use crate::http::guard::Guard;
-pub use crate::http::guard::{HandlerOptions, OverriddenParts, ScopeAndFingerprint};
+pub use crate::http::guard::HandlerOptions;
+pub use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::instance::Context;
 use crate::observe::Outcome;
 use crate::{Compare, Error, Namespace, Once};
@@ -47,7 +48,6 @@ impl<R> fmt::Debug for Reply<R> {
     note = "for a handler, return a type that implements `IntoResponse`"
 )]
 pub trait HandlerOutput {
-    /// `IntoResponse::into_response`.
     fn respond(self) -> Response;
 }
 
@@ -59,16 +59,12 @@ impl<R: IntoResponse> HandlerOutput for R {
 }
 
 /// Evaluates `scope` and `fingerprint` over the head arguments `H` and, if they read it, the last.
-#[derive(Debug)]
-#[allow(missing_docs)]
 pub enum Evaluate<H, T> {
     FromHeads(fn(&H, Compare) -> ScopeAndFingerprint),
     FromAll(fn(&H, &T, Compare) -> ScopeAndFingerprint),
 }
 
 /// One call of an annotated handler, with head arguments `H` and last argument `T`.
-#[derive(Debug)]
-#[allow(missing_docs)]
 pub struct Handler<H, T> {
     pub options: &'static HandlerOptions,
     pub once: Option<Once>,
@@ -107,7 +103,7 @@ where
 
         let Some(key) = guard.key(&last.request.head).map_err(|rejection| guard.reject(rejection))? else {
             let last = last.run().await?;
-            let ticket = K::keyless(engine, &guard.call_settings()).await.map_err(|error| guard.reject(error))?;
+            let ticket = K::keyless(engine, &guard.settings()).await.map_err(|error| guard.reject(error))?;
             let mut counter = OutcomeCounter::new(&engine.monitor, Some(Outcome::Bypassed));
             let connection = ticket.lend_connection().await;
             let response = Context::new(once.clone(), None).over(pin!(work(heads, last, connection))).await.respond();
@@ -121,7 +117,7 @@ where
 
         let identity =
             guard.identity(key, &mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
-        let compare = guard.call_settings().compare;
+        let compare = guard.settings().compare;
         let (supplied, last) = match evaluate {
             Evaluate::FromHeads(evaluate) if last_only_parses => (evaluate(&heads, compare), Last::Deferred(last)),
             // Any other extractor may check who is calling, so it runs before a replay is served.
@@ -134,10 +130,8 @@ where
                 (evaluate(&heads, &last, compare), Last::Extracted(last))
             }
         };
-        let mut claim_request = identity
-            .finish(Namespace::Handlers, supplied, guard.call_settings())
-            .map_err(|error| guard.reject(error))?;
-        let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(&mut claim_request).await)?;
+        let mut claim = identity.finish(Namespace::Handlers, supplied).map_err(|error| guard.reject(error))?;
+        let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(&mut claim).await)?;
 
         let owned = once.clone();
         let work = async move {
@@ -159,8 +153,6 @@ where
             };
             Guard { once: &owned, options, store_if }.record(ticket, response, &mut counter).await
         };
-        Ok(Detachable::new(&once, None, Box::pin(Context::new(once.clone(), Some(claim_request.id)).over(work)))
-            .await
-            .into())
+        Ok(Detachable::new(&once, None, Box::pin(Context::new(once.clone(), Some(claim.id)).over(work))).await.into())
     }
 }

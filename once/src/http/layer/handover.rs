@@ -15,10 +15,9 @@ use crate::engine::{Lease, Monitor, Ticket, WorkResult};
 use crate::observe::Outcome;
 
 /// The layer's claim on a request, as an extension.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub(crate) struct Handover(Arc<Slot>);
 
-#[derive(Debug)]
 struct Slot {
     lease: Mutex<Option<Lease>>,
     accepted: AtomicBool,

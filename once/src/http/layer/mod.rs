@@ -25,7 +25,9 @@ use self::routes::{Route, Routes};
 use self::unrouted::Unrouted;
 use crate::engine::{Admission, Lease, OutcomeCounter, WorkResult};
 use crate::http::detach::Detachable;
-use crate::http::guard::{BoxedRequest, Guard, OverriddenParts, ScopeAndFingerprint};
+use crate::http::guard::Guard;
+use crate::http::request::BoxedRequest;
+use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
 use crate::instance::Context;
 use crate::observe::Outcome;
@@ -194,14 +196,13 @@ where
     // Under another layer, the one nearest the handler decides.
     Handover::free(&mut request.head).await;
     let identity = guard.identity(key, &mut request, OverriddenParts::default()).await;
-    let mut claim_request = match identity
-        .and_then(|identity| Ok(identity.finish(Namespace::Layer, ScopeAndFingerprint::default(), engine.defaults)?))
-    {
-        Ok(claim_request) => claim_request,
+    let no_overrides = ScopeAndFingerprint::default();
+    let mut claim = match identity.and_then(|identity| Ok(identity.finish(Namespace::Layer, no_overrides)?)) {
+        Ok(claim) => claim,
         Err(rejection) => return Ok(guard.reject(rejection)),
     };
     let mut first_request = route.as_ref().and_then(Route::first_request);
-    let admission = engine.admit::<Lease>(&mut claim_request).await;
+    let admission = engine.admit::<Lease>(&mut claim).await;
     if let Some(known) = route.as_ref().filter(|_| !matches!(admission, Ok(Admission::Run(..)))) {
         // The claim in the way may be one that an annotated handler is about to free.
         if first_request.take().is_some() {
@@ -220,9 +221,9 @@ where
     let unrouted = Unrouted::of(&request.head);
     let handover = Handover::new(lease, Some(config.routes.clone()), route);
     request.head.extensions.insert(handover.clone());
-    let (offered, once) = (handover.clone(), config.once.clone());
+    let (sent, once) = (handover.clone(), config.once.clone());
     let work = async move {
-        let handover_guard = HandoverGuard { handover: &offered, monitor: &once.engine().monitor, outcome };
+        let handover_guard = HandoverGuard { handover: &sent, monitor: &once.engine().monitor, outcome };
         let mut call = pin!(inner.call(request.into_request()));
         let result = poll_fn(|cx| {
             let poll = call.as_mut().poll(cx);
@@ -243,7 +244,7 @@ where
         };
         let reached_no_handler = match unrouted {
             Some(unrouted) => Box::pin(unrouted.found_no_route(&response)).await,
-            None => offered.answered_before_the_handler(response.status()),
+            None => sent.answered_before_the_handler(response.status()),
         };
         if reached_no_handler {
             lease.end(WorkResult::Failed).await;
@@ -252,10 +253,6 @@ where
         }
         Ok(response)
     };
-    Detachable::new(
-        &config.once,
-        Some(&handover),
-        Box::pin(Context::new(config.once.clone(), Some(claim_request.id)).over(work)),
-    )
-    .await
+    let work = Box::pin(Context::new(config.once.clone(), Some(claim.id)).over(work));
+    Detachable::new(&config.once, Some(&handover), work).await
 }

@@ -28,7 +28,7 @@ impl Guard<'_> {
         let limit = self.options.max_response.unwrap_or(settings.max_response);
         let keep = if succeeded(status) { WorkResult::Succeeded } else { WorkResult::Declined };
         let is_final = match succeeded(status) {
-            // To roll back a transaction and still report its success would be a lie.
+            // A success must commit, whatever `store_if` says: the client is told that its writes were made.
             true if self.options.common.transaction => true,
             false if Context::has_refused_call() => false,
             _ => self.store_if.map_or_else(|| (settings.store_if)(&response), |is_final| is_final(&response)),
@@ -37,7 +37,7 @@ impl Guard<'_> {
             ticket.work_done();
         }
 
-        let work_result = match known_length(response.headers(), response.body()) {
+        let result = match known_length(response.headers(), response.body()) {
             _ if !ticket.has_key() && succeeded(status) => WorkResult::Succeeded(Vec::new()),
             _ if !ticket.has_key() || !is_final => WorkResult::Failed,
             _ if is_live(&response) => keep(record::not_replayable()),
@@ -63,12 +63,12 @@ impl Guard<'_> {
             // A transaction cannot stay open at the pace of a client.
             None if self.options.common.transaction => keep(record::not_replayable()),
             None => {
-                let headers = response.headers().clone();
-                return response
-                    .map(|body| Body::new(Tee::new(self.once.clone(), ticket, status, headers, body, limit)));
+                let (head, body) = response.into_parts();
+                let tee = Tee::new(self.once.clone(), ticket, &head, body, limit);
+                return Response::from_parts(head, Body::new(tee));
             }
         };
-        match ticket.settle(work_result).await {
+        match ticket.settle(result).await {
             Ok(()) => response,
             Err(error) => self.replace(error.into(), counter),
         }

@@ -14,7 +14,7 @@ use crate::http::settings::Settings;
 /// Room for the usual few headers, so that the record is allocated once.
 const HEAD_ESTIMATE: usize = 128;
 
-/// Marks in a field list. Any other first byte would be a later format's.
+/// The first byte of each item in a list of headers.
 const END: u8 = 0;
 const FIELD: u8 = 1;
 /// Stands for `content-type: application/json`, which nearly every record has.

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, StatusCode, response::Parts};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -32,7 +32,7 @@ pub(crate) struct Tee {
     source: Body,
     /// Shared with the task that ends the copy if the client stops reading.
     copying: SharedCopy,
-    /// The frame that ended the copy waits for the record, so a client that saw it gets a replay.
+    /// The last frame is held back until the record is stored, so a client that saw it gets a replay.
     recording: Option<(BoxFuture<'static, ()>, Next)>,
     _idle_timer: Option<AbortOnDropHandle<()>>,
 }
@@ -41,8 +41,7 @@ struct ResponseCopy {
     once: Once,
     /// Owns the ticket, whatever its type.
     store_record: Box<dyn FnOnce(Vec<u8>) -> BoxFuture<'static, ()> + Send>,
-    status: StatusCode,
-    headers: HeaderMap,
+    head: (StatusCode, HeaderMap),
     buffer: Buffer,
     limit: usize,
     /// When the client last got something. `None` while it is waiting for the source.
@@ -50,21 +49,22 @@ struct ResponseCopy {
 }
 
 impl ResponseCopy {
-    /// Takes note of what the source gave. Returns the record, once it is known.
+    /// Copies what the source gave. Returns the record, once it is known.
     fn see(&mut self, next: &Next) -> Option<Vec<u8>> {
+        let (status, headers) = &self.head;
         match next {
             Some(Err(_)) => return Some(record::not_replayable()),
             Some(Ok(frame)) => {
                 if let Some(data) = frame.data_ref() {
                     let copied = self.buffer.push(Frame::data(data.clone()), self.limit);
-                    return copied.err().map(|_| replay::too_large(self.status));
+                    return copied.err().map(|_| replay::too_large(*status));
                 }
                 // Nothing follows trailers, and hyper does not ask.
                 self.buffer.trailers = frame.trailers_ref().cloned().map(Box::new);
             }
             None => {}
         }
-        Some(replay::encode(self.status, &self.headers, &self.buffer, self.once.http()))
+        Some(replay::encode(*status, headers, &self.buffer, self.once.http()))
     }
 
     /// Reads the rest for a client that has left, so that its retry gets all of it.
@@ -80,25 +80,11 @@ impl ResponseCopy {
 }
 
 impl Tee {
-    pub(crate) fn new(
-        once: Once,
-        ticket: impl Ticket,
-        status: StatusCode,
-        headers: HeaderMap,
-        source: Body,
-        limit: usize,
-    ) -> Self {
+    pub(crate) fn new(once: Once, ticket: impl Ticket, head: &Parts, source: Body, limit: usize) -> Self {
         let (detach_handle, idle_limit) = (DetachHandle::new(&once), once.http().detached_limit);
         let store_record = Box::new(|record| ticket.settle(WorkResult::Succeeded(record)).map(drop).boxed());
-        let copy = ResponseCopy {
-            once,
-            store_record,
-            status,
-            headers,
-            buffer: Buffer::default(),
-            limit,
-            unread_since: Some(Instant::now()),
-        };
+        let (head, unread_since) = ((head.status, head.headers.clone()), Some(Instant::now()));
+        let copy = ResponseCopy { once, store_record, head, buffer: Buffer::default(), limit, unread_since };
         let copying = Arc::new(Mutex::new(Some((Box::new(copy), detach_handle))));
         let timer = Handle::try_current().map(|runtime| runtime.spawn(end_when_unread(copying.clone(), idle_limit)));
         Self { source, copying, recording: None, _idle_timer: timer.ok().map(AbortOnDropHandle::new) }
@@ -108,7 +94,7 @@ impl Tee {
 /// A client that stays connected and reads nothing would keep its key in progress for ever.
 async fn end_when_unread(copying: SharedCopy, limit: Duration) {
     let mut pause = limit;
-    let (copy, _pending) = loop {
+    let (copy, _detach_handle) = loop {
         tokio::time::sleep(pause).await;
         let mut copying = copying.lock();
         let Some((copy, _)) = &*copying else { return };

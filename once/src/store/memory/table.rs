@@ -21,7 +21,7 @@ use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, StoreError};
 use crate::{Fingerprint, RecordId};
 
 const SHARDS: usize = 64;
-/// More than one, so that expiry outpaces the writes that pay for it.
+/// Each write also deletes this many expired entries. More than one, so that a backlog shrinks.
 const EXPIRED_PER_WRITE: usize = 4;
 const EXPIRED_PER_SWEEP_STEP: usize = 256;
 

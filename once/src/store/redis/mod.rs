@@ -109,7 +109,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
             ClaimOutcome::InProgress => {}
             outcome => return Ok(outcome),
         }
-        // Only now does it matter whether the owner's lease is live.
+        // Another owner has the key. A script checks whether its lease has lapsed, and takes over if so.
         let arguments = (running, retention, claim.on_interrupt == OnInterrupt::Retry);
         let found = scripts::CLAIM.run(&self.link, &key, arguments).await?;
         Ok(entry(found)?.map_or(ClaimOutcome::Acquired, |entry| claim.judge(entry)))

@@ -11,7 +11,7 @@ use crate::store::{Claim, Entry, Owner, State, StoreError, millis};
 const VERSION: u8 = 1;
 const RUNNING: u8 = b'R';
 const COMPLETED: u8 = b'C';
-/// The scripts have this number, and the offsets within it, written out.
+/// The length before the tail. The Lua in `scripts.rs` repeats this number and the offsets within it.
 pub(super) const HEAD: usize = 50;
 
 pub(super) fn running(claim: &Claim) -> Vec<u8> {

@@ -10,7 +10,7 @@ use super::session::{Session, failure};
 use crate::RecordId;
 use crate::store::{Capabilities, Claim, ClaimOutcome, Entry, State, Store, StoreError};
 
-/// Races that a claim may lose in a row before it answers "in progress".
+/// A claim starts again if another writer changes its row in between. After this many, it is "in progress".
 const MAX_CLAIM_RACES: usize = 3;
 
 impl<DB: Driver> SqlStore<DB> {
@@ -18,11 +18,9 @@ impl<DB: Driver> SqlStore<DB> {
     async fn renewal_session(&self) -> Result<Session<DB>, StoreError> {
         let options = || (*self.pool.connect_options()).clone();
         let renewals = self.local.renewals.get_or_init(|| {
-            let settings = self.pool.options().clone().min_connections(0).max_connections(2);
-            settings
-                .acquire_timeout(Duration::from_secs(1))
-                .idle_timeout(Duration::from_secs(60))
-                .connect_lazy_with(options())
+            let sized = self.pool.options().clone().min_connections(0).max_connections(2);
+            let timed = sized.acquire_timeout(Duration::from_secs(1)).idle_timeout(Duration::from_secs(60));
+            timed.connect_lazy_with(options())
         });
         // The caller may have rotated its credentials.
         renewals.set_connect_options(options());

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use sqlx::{Database, Pool};
 
 use self::dialect::{Dialect, Statements};
-use self::driver::Driver;
+use self::driver::{Driver, Sql};
 use self::heartbeat::Heartbeats;
 use self::session::{Session, failure};
 use super::{Entry, State, StoreError};
@@ -122,10 +122,8 @@ impl<DB: Driver> SqlStore<DB> {
         let probe = RecordId::from_bytes([0; 32]);
         let mut session = self.session().await?;
         if session.lookup(&probe).await.is_err() {
-            session.begin(DB::Dialect::BEGIN).await.map_err(failure)?;
-            session.fetch_text(DB::Dialect::LOCK_MIGRATIONS.to_owned() + &self.schema()).await.map_err(failure)?;
-            session.commit().await.map_err(failure)?;
-            session.in_transaction = false;
+            let migration = DB::Dialect::LOCK_MIGRATIONS.to_owned() + &self.schema();
+            session.send_in_a_transaction(Sql::Text(migration)).await.map_err(failure)?;
             session.lookup(&probe).await?;
         }
         Ok(())

@@ -7,8 +7,8 @@ use sqlx::pool::PoolConnection;
 use sqlx_core::transaction::TransactionManager;
 
 use super::dialect::{Dialect, Statement, Statements, Values};
-use super::driver::{Driver, Sql, sql_state, text};
-use crate::store::{Claim, Entry, Owner, State, StoreError};
+use super::driver::{Driver, Reply, Sql, sql_state, text};
+use crate::store::{Claim, Entry, Owner, State, StoreError, StoreResult};
 use crate::{Fingerprint, RecordId};
 
 /// Tries at a statement that fails with a deadlock or a serialization failure.
@@ -19,6 +19,9 @@ const MAX_RECORD: usize = 256 << 20;
 const ALWAYS_FITS: usize = 512 << 10;
 /// Room in a packet for the statement's other parameters.
 const PACKET_OVERHEAD: usize = 1024;
+
+/// An entry, and the owner that wrote it.
+type Found = (Entry, Owner);
 
 #[derive(Debug)]
 pub struct Session<DB: Driver> {
@@ -31,7 +34,7 @@ pub struct Session<DB: Driver> {
 
 impl<DB: Driver> Session<DB> {
     /// Takes a connection that is alive and commits each statement, and discards those that do not.
-    pub(super) async fn open(pool: &Pool<DB>, statements: &Arc<Statements>) -> Result<Self, StoreError> {
+    pub(super) async fn open(pool: &Pool<DB>, statements: &Arc<Statements>) -> StoreResult<Self> {
         let mut discards_left = pool.size();
         loop {
             let connection = pool.acquire().await.map_err(failure)?;
@@ -47,7 +50,7 @@ impl<DB: Driver> Session<DB> {
 
     /// Rolls back a transaction that the connection's last user left open, as a cancelled `begin()`
     /// can. A claim written inside it would never commit, and the work would run again.
-    async fn check_autocommit(&mut self) -> Result<(), StoreError> {
+    async fn check_autocommit(&mut self) -> StoreResult<()> {
         // sqlx shows the server's transaction status in one way only: `begin` fails if none is open afterwards.
         match DB::TransactionManager::begin(&mut self.connection, Some(text("SELECT 1"))).await {
             Err(sqlx::Error::BeginFailed) => {}
@@ -95,67 +98,53 @@ impl<DB: Driver> Session<DB> {
         if sql.is_empty() {
             return Ok(Vec::new());
         }
+        Ok(self.send(Sql::Text(sql)).await?.rows)
+    }
+
+    /// Runs a statement, and counts the rows that it changed.
+    pub(super) async fn execute(&mut self, statement: &Statement, values: Values<'_>) -> sqlx::Result<u64> {
+        Ok(self.run(statement, values).await?.changed)
+    }
+
+    /// Runs a statement that selects one entry or none, and gives it with its owner.
+    pub(super) async fn fetch(&mut self, statement: &Statement, values: Values<'_>) -> StoreResult<Option<Found>> {
+        self.run(statement, values).await.map_err(failure)?.rows.first().map(decode_entry::<DB>).transpose()
+    }
+
+    async fn run(&mut self, statement: &Statement, values: Values<'_>) -> sqlx::Result<Reply<DB>> {
+        let (named, mut tries) = (self.statements.prepared, 1);
+        loop {
+            let prepared = || Sql::Prepared { text: statement.prepared.clone(), values: statement.bind(values), named };
+            let result = match values.record {
+                // Values may be written into the text, but never a record: sqlx logs the text.
+                None if !named => self.send(Sql::Text(statement.inlined::<DB::Dialect>(values))).await,
+                Some(_) if !named && !self.in_transaction => self.send_in_a_transaction(prepared()).await,
+                _ => self.send(prepared()).await,
+            };
+            // A serialization failure or a deadlock undoes a lone statement, which can then run again.
+            if !result.as_ref().is_err_and(is_conflict) || self.in_transaction || tries == MAX_STATEMENT_TRIES {
+                return result;
+            }
+            tries += 1;
+        }
+    }
+
+    pub(super) async fn send_in_a_transaction(&mut self, sql: Sql<'_>) -> sqlx::Result<Reply<DB>> {
+        self.begin(DB::Dialect::BEGIN).await?;
+        let reply = self.send(sql).await?;
+        self.commit().await?;
+        self.in_transaction = false;
+        Ok(reply)
+    }
+
+    async fn send(&mut self, sql: Sql<'_>) -> sqlx::Result<Reply<DB>> {
         self.is_broken = true;
-        let result = DB::fetch(&mut self.connection, Sql::Text(sql)).await;
+        let result = DB::run(&mut self.connection, sql).await;
         self.is_broken = result.as_ref().is_err_and(breaks_the_connection::<DB>);
         result
     }
 
-    pub(super) async fn execute(&mut self, statement: &Statement, values: Values<'_>) -> sqlx::Result<u64> {
-        let mut tries = 0;
-        loop {
-            let sql = self.start(statement, values);
-            let result = if matches!(sql, Sql::Unnamed(..)) && !self.in_transaction {
-                self.execute_in_a_transaction(sql).await
-            } else {
-                DB::execute(&mut self.connection, sql).await
-            };
-            if !self.should_repeat(&result, &mut tries) {
-                return result;
-            }
-        }
-    }
-
-    async fn execute_in_a_transaction(&mut self, sql: Sql<'_>) -> sqlx::Result<u64> {
-        let mut transaction = sqlx::Connection::begin(&mut *self.connection).await?;
-        let changed = DB::execute(&mut transaction, sql).await?;
-        transaction.commit().await.map(|()| changed)
-    }
-
-    /// Runs a statement that selects one entry or none, and gives it with its owner.
-    pub(super) async fn fetch(
-        &mut self,
-        statement: &Statement,
-        values: Values<'_>,
-    ) -> Result<Option<(Entry, Owner)>, StoreError> {
-        let mut tries = 0;
-        loop {
-            let sql = self.start(statement, values);
-            let result = DB::fetch(&mut self.connection, sql).await;
-            if !self.should_repeat(&result, &mut tries) {
-                return result.map_err(failure)?.first().map(decode_entry::<DB>).transpose();
-            }
-        }
-    }
-
-    fn start<'a>(&mut self, statement: &'a Statement, values: Values<'a>) -> Sql<'a> {
-        self.is_broken = true;
-        match values.record {
-            _ if self.statements.prepared => Sql::Prepared(&statement.prepared, statement.bind(values)),
-            // A record is never written into a statement's text, which sqlx logs.
-            Some(_) => Sql::Unnamed(&statement.prepared, statement.bind(values)),
-            None => Sql::Text(statement.inlined::<DB::Dialect>(values)),
-        }
-    }
-
-    /// A serialization failure or a deadlock undoes a lone statement, which can then run again.
-    fn should_repeat<T>(&mut self, result: &sqlx::Result<T>, tries: &mut usize) -> bool {
-        self.is_broken = result.as_ref().is_err_and(breaks_the_connection::<DB>);
-        *tries += 1;
-        result.as_ref().is_err_and(is_conflict) && !self.in_transaction && *tries < MAX_STATEMENT_TRIES
-    }
-
-    pub(super) async fn lookup(&mut self, id: &RecordId) -> Result<Option<(Entry, Owner)>, StoreError> {
+    pub(super) async fn lookup(&mut self, id: &RecordId) -> StoreResult<Option<Found>> {
         self.fetch(&self.statements.clone().lookup, Values::id(id)).await
     }
 
@@ -165,7 +154,7 @@ impl<DB: Driver> Session<DB> {
         claim: &Claim,
         record: Option<&[u8]>,
         dead_owner: Option<Owner>,
-    ) -> Result<bool, StoreError> {
+    ) -> StoreResult<bool> {
         let (statements, dead_owner) =
             (self.statements.clone(), dead_owner.as_ref().map(|owner| &owner.as_bytes()[..]));
         let values = Values { record, dead_owner, ..Values::claim(claim) };
@@ -177,7 +166,7 @@ impl<DB: Driver> Session<DB> {
     }
 
     /// Whether the server takes this record. MySQL answers a larger one by dropping the connection.
-    pub(super) async fn fits(&mut self, record: &[u8]) -> Result<bool, StoreError> {
+    pub(super) async fn fits(&mut self, record: &[u8]) -> StoreResult<bool> {
         if record.len() <= ALWAYS_FITS {
             return Ok(true);
         }
@@ -197,7 +186,7 @@ impl<DB: Driver> Drop for Session<DB> {
 }
 
 /// Reads the columns that `Statements::lookup` selects.
-pub(super) fn decode_entry<DB: Driver>(row: &DB::Row) -> Result<(Entry, Owner), StoreError> {
+pub(super) fn decode_entry<DB: Driver>(row: &DB::Row) -> StoreResult<Found> {
     let bytes = |column| DB::bytes(row, column).map_err(failure);
     let fingerprint =
         Fingerprint::from_bytes(bytes(0)?.unwrap_or_default()[..].try_into().map_err(StoreError::corrupt)?);

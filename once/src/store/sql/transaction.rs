@@ -12,8 +12,8 @@ use super::dialect::{Dialect, Values};
 use super::driver::Driver;
 use super::session::{Session, decode_entry, failure, is_conflict};
 use crate::format::record;
-use crate::store::transaction::{BeginOptions, OpenTransaction, TransactionStore};
-use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, Store, StoreError};
+use crate::store::transaction::{BeginOptions, Begun, OpenTransaction, TransactionStore};
+use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, Store, StoreError, StoreResult};
 use crate::{RecordId, background};
 
 #[allow(missing_debug_implementations)]
@@ -44,13 +44,9 @@ impl<DB: Driver> Drop for LocalLocks<DB> {
 
 impl<DB: Driver> TransactionStore for SqlStore<DB> {
     const NAME: &'static str = DB::NAME;
-    type Transaction = SqlTransaction<DB>;
+    type Open = SqlTransaction<DB>;
 
-    async fn begin(
-        &self,
-        claim: Option<Claim>,
-        options: BeginOptions,
-    ) -> Result<(ClaimOutcome, Option<Self::Transaction>), StoreError> {
+    async fn begin(&self, claim: Option<Claim>, options: BeginOptions) -> StoreResult<Begun<Self::Open>> {
         let (id, is_embedded) = (claim.map(|claim| claim.id), DB::Dialect::IS_EMBEDDED);
         if id.is_some_and(|id| self.local.running.lock().contains(&id)) {
             return Ok((ClaimOutcome::InProgress, None));
@@ -90,7 +86,7 @@ async fn lock_and_look_up<DB: Driver>(
     session: &mut Session<DB>,
     id: Option<&RecordId>,
     options: &BeginOptions,
-) -> Result<(bool, Option<Entry>), StoreError> {
+) -> StoreResult<(bool, Option<Entry>)> {
     let key = id.map(|id| (id, session.statements.lookup.inlined::<DB::Dialect>(Values::id(id))));
     let messages = DB::Dialect::begin(&session.statements.table, key, options);
     let is_entry = |row: &&DB::Row| row.len() == 4;
@@ -126,7 +122,7 @@ impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
         }
     }
 
-    async fn commit(&mut self, mut record: Vec<u8>, keep_writes: bool) -> Result<(), StoreError> {
+    async fn commit(&mut self, mut record: Vec<u8>, keep_writes: bool) -> StoreResult<()> {
         let session = &mut *self.session.lock().await;
         if DB::Dialect::IS_EMBEDDED {
             // Waits for the connection's thread, which may still have to roll back a nested transaction.

@@ -1,6 +1,8 @@
 //! Runs statements through sqlx. What to run, and what an answer means, is decided elsewhere.
 
-use sqlx::query::Query;
+use std::sync::Arc;
+
+use futures_util::TryStreamExt;
 use sqlx::{AssertSqlSafe, Database, Executor, Row, SqlSafeStr, SqlStr};
 
 use super::dialect::{self, Dialect, Value};
@@ -9,13 +11,8 @@ use super::dialect::{self, Dialect, Value};
 pub trait Driver: Database {
     type Dialect: Dialect;
 
-    /// Runs a statement, and counts the rows that it changed.
-    fn execute(connection: &mut Self::Connection, sql: Sql<'_>) -> impl Future<Output = sqlx::Result<u64>> + Send;
-
-    fn fetch(
-        connection: &mut Self::Connection,
-        sql: Sql<'_>,
-    ) -> impl Future<Output = sqlx::Result<Vec<Self::Row>>> + Send;
+    /// Runs a statement to its end.
+    fn run(connection: &mut Self::Connection, sql: Sql<'_>) -> impl Future<Output = sqlx::Result<Reply<Self>>> + Send;
 
     fn bytes(row: &Self::Row, column: usize) -> sqlx::Result<Option<Vec<u8>>>;
 
@@ -27,10 +24,7 @@ pub trait Driver: Database {
     }
 
     /// Makes every commit on this connection fail, or undoes that. Only SQLite needs it.
-    fn block_commits(
-        _connection: &mut Self::Connection,
-        _block: bool,
-    ) -> impl Future<Output = sqlx::Result<()>> + Send {
+    fn block_commits(_: &mut Self::Connection, _block: bool) -> impl Future<Output = sqlx::Result<()>> + Send {
         async { Ok(()) }
     }
 }
@@ -40,9 +34,14 @@ pub trait Driver: Database {
 pub enum Sql<'a> {
     /// One or more statements with no parameters.
     Text(String),
-    Prepared(&'a std::sync::Arc<str>, Vec<Value<'a>>),
-    /// Prepared for this call only. Behind a pooler that needs a transaction around it.
-    Unnamed(&'a std::sync::Arc<str>, Vec<Value<'a>>),
+    /// Unless it is `named`, it is prepared for this call only. Behind a pooler that needs a transaction.
+    Prepared { text: Arc<str>, values: Vec<Value<'a>>, named: bool },
+}
+
+#[derive(Debug)]
+pub struct Reply<DB: Database> {
+    pub(super) changed: u64,
+    pub(super) rows: Vec<DB::Row>,
 }
 
 pub(super) fn text(sql: impl Into<String>) -> SqlStr {
@@ -56,46 +55,37 @@ pub(super) fn sql_state(error: &sqlx::Error) -> Option<std::borrow::Cow<'_, str>
 /// sqlx's bounds do not carry through generic code, so the same methods are written for each database.
 macro_rules! driver {
     ($database:ty, $dialect:ty $(, $($own_methods:tt)*)?) => {
-        const _: () = {
-            fn query(sql: &std::sync::Arc<str>, values: Vec<Value<'_>>) -> Query<'static, $database, <$database as Database>::Arguments> {
-                values.into_iter().fold(sqlx::query(AssertSqlSafe(sql.clone())), |query, value| match value {
-                    Value::Bytes(bytes) => query.bind(bytes),
-                    Value::Millis(millis) => query.bind(millis),
-                })
+        impl Driver for $database {
+            type Dialect = $dialect;
+
+            async fn run(connection: &mut Self::Connection, sql: Sql<'_>) -> sqlx::Result<Reply<Self>> {
+                let mut results = match sql {
+                    Sql::Text(sql) => connection.fetch_many(text(sql)),
+                    Sql::Prepared { text, values, named } => {
+                        let query = sqlx::query(AssertSqlSafe(text)).persistent(named);
+                        connection.fetch_many(values.into_iter().fold(query, |query, value| match value {
+                            Value::Bytes(bytes) => query.bind(bytes),
+                            Value::Millis(millis) => query.bind(millis),
+                        }))
+                    }
+                };
+                let mut reply = Reply { changed: 0, rows: Vec::new() };
+                while let Some(result) = results.try_next().await? {
+                    result.either(|done| reply.changed += done.rows_affected(), |row| reply.rows.push(row));
+                }
+                Ok(reply)
             }
 
-            impl Driver for $database {
-                type Dialect = $dialect;
-
-                async fn execute(connection: &mut Self::Connection, sql: Sql<'_>) -> sqlx::Result<u64> {
-                    let call = match sql {
-                        Sql::Text(sql) => connection.execute(text(sql)),
-                        Sql::Prepared(sql, values) => connection.execute(query(sql, values)),
-                        Sql::Unnamed(sql, values) => connection.execute(query(sql, values).persistent(false)),
-                    };
-                    Ok(call.await?.rows_affected())
-                }
-
-                async fn fetch(connection: &mut Self::Connection, sql: Sql<'_>) -> sqlx::Result<Vec<Self::Row>> {
-                    let call = match sql {
-                        Sql::Text(sql) => connection.fetch_all(text(sql)),
-                        Sql::Prepared(sql, values) => connection.fetch_all(query(sql, values)),
-                        Sql::Unnamed(sql, values) => connection.fetch_all(query(sql, values).persistent(false)),
-                    };
-                    call.await
-                }
-
-                fn bytes(row: &Self::Row, column: usize) -> sqlx::Result<Option<Vec<u8>>> {
-                    row.try_get(column)
-                }
-
-                fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>> {
-                    row.try_get(column)
-                }
-
-                $($($own_methods)*)?
+            fn bytes(row: &Self::Row, column: usize) -> sqlx::Result<Option<Vec<u8>>> {
+                row.try_get(column)
             }
-        };
+
+            fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>> {
+                row.try_get(column)
+            }
+
+            $($($own_methods)*)?
+        }
     };
 }
 

@@ -1,0 +1,79 @@
+//! Turns a request into the id and fingerprint that the engine claims.
+
+use super::key::Key;
+use super::{BoxedRequest, fingerprint};
+use crate::engine::{CallSettings, ClaimRequest};
+use crate::format::Fingerprints;
+use crate::format::input::Text;
+use crate::http::Rejection;
+use crate::http::buffer::{Buffer, ReadError, is_length_limit, known_length};
+use crate::http::guard::Guard;
+use crate::{Error, Namespace, RecordId};
+
+impl Guard<'_> {
+    /// Reads what the request itself says of its identity, and leaves its body to be read again.
+    /// `overridden` names the parts that a handler supplies.
+    pub(crate) async fn identity(
+        &self,
+        key: Key,
+        BoxedRequest { head, body }: &mut BoxedRequest,
+        overridden: OverriddenParts,
+    ) -> Result<RequestIdentity, Rejection> {
+        let settings = self.once.http();
+        let limit = self.options.max_body.unwrap_or(settings.max_body);
+        if known_length(&head.headers, body).is_some_and(|length| length > limit as u64) {
+            return Err(Rejection::request_too_large(limit));
+        }
+        let mut buffer = Buffer::default();
+        buffer.fill(body, limit).await.map_err(|error| match error {
+            ReadError::TooLarge(_) => Rejection::request_too_large(limit),
+            ReadError::Broken(error) if is_length_limit(&error) => Rejection::request_cut_by_a_limit(),
+            ReadError::Broken(_) => Rejection::request_unreadable(),
+        })?;
+
+        let scope = settings.scope.as_ref().filter(|_| !overridden.scope).and_then(|scope| scope(head));
+        // A scope says who the caller is. Without one, only the same credentials get the result.
+        let credentials = (!overridden.scope && scope.is_none()).then_some(&settings.credentials);
+        let compared_body = (!overridden.fingerprint).then(|| buffer.data());
+        let fingerprints = fingerprint::of(head, credentials, compared_body, self.settings().compare);
+        *body = buffer.into_body();
+        Ok(RequestIdentity { key, scope: scope.map(Text::from), fingerprints, settings: self.settings() })
+    }
+}
+
+/// Which parts of its identity a handler's options supply.
+#[derive(Debug, Clone, Copy, Default)]
+#[allow(missing_docs)]
+pub struct OverriddenParts {
+    pub scope: bool,
+    pub fingerprint: bool,
+}
+
+/// The values of a handler's `scope` and `fingerprint`.
+#[derive(Debug, Default)]
+#[allow(missing_docs)]
+pub struct ScopeAndFingerprint {
+    pub scope: Option<Text>,
+    pub fingerprint: Option<Result<Fingerprints, Error>>,
+}
+
+/// A request's identity, still without the `scope` and `fingerprint` that its handler may supply.
+pub(crate) struct RequestIdentity {
+    key: Key,
+    scope: Option<Text>,
+    fingerprints: Fingerprints,
+    settings: CallSettings,
+}
+
+impl RequestIdentity {
+    pub(crate) fn finish(self, namespace: Namespace<'_>, supplied: ScopeAndFingerprint) -> Result<ClaimRequest, Error> {
+        let scope = supplied.scope.or(self.scope);
+        let scope = scope.as_ref().map(Text::as_scope).transpose()?;
+        let id_of = |key: &[u8]| RecordId::of_bytes(namespace, scope, key);
+        let fingerprints = match supplied.fingerprint {
+            Some(value) => fingerprint::joined(self.fingerprints, &value?),
+            None => self.fingerprints,
+        };
+        Ok(ClaimRequest::new(id_of(&self.key.text), self.key.folded.as_deref().map(id_of), fingerprints, self.settings))
+    }
+}
