@@ -40,3 +40,25 @@ fn no_example_keeps_its_records_in_an_in_memory_sqlite_database() {
         assert!(!fs::read_to_string(root().join(page)).unwrap().contains("\"sqlite::memory:"), "{page}");
     }
 }
+
+/// The rule of `docs/architecture.md`: a module names only those after it in this list.
+#[test]
+fn imports_run_one_way() {
+    const ORDER: [&[&str]; 5] = [&["http", "function"], &["instance"], &["engine"], &["store"], &["format"]];
+    fn source(directory: &Path) -> String {
+        let paths = fs::read_dir(directory).unwrap().map(|file| file.unwrap().path());
+        paths.map(|path| if path.is_dir() { source(&path) } else { fs::read_to_string(path).unwrap() }).collect()
+    }
+    for (level, modules) in ORDER.iter().enumerate() {
+        for module in *modules {
+            let source = source(&root().join("once/src").join(module));
+            let mut code = source.lines().filter(|line| !line.trim_start().starts_with("//"));
+            // The one exception: a `Once` owns the settings of the HTTP front end.
+            let is_backwards = |line: &&str| {
+                ORDER[..level].concat().iter().any(|earlier| line.contains(&format!("crate::{earlier}")))
+                    && !(*module == "instance" && line.contains("crate::http::settings::Settings"))
+            };
+            assert_eq!(code.find(is_backwards), None, "in {module}");
+        }
+    }
+}
