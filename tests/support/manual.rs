@@ -20,6 +20,7 @@ pages! {
     comparing: "docs/comparing.md",
     format: "docs/format.md",
     functions: "docs/functions.md",
+    getting_started: "docs/getting-started.md",
     guarantees: "docs/guarantees.md",
     handlers: "docs/handlers.md",
     openapi: "docs/openapi.md",
