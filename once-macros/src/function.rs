@@ -83,10 +83,14 @@ fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
         }
     };
     let (common, once) = (tokens::common_options(options), tokens::instance(options));
+    let generics = &item.sig.generics;
     // A `const` item is checked even by `cargo check`, but it cannot name `Self` or a generic parameter.
-    let is_generic =
-        item.sig.generics.type_params().map(|parameter| &parameter.ident).any(|name| mentions(&common, name))
-            || mentions(&common, &format_ident!("Self"));
+    let is_generic = (generics
+        .type_params()
+        .map(|parameter| &parameter.ident)
+        .chain(generics.const_params().map(|parameter| &parameter.ident)))
+    .any(|name| mentions(&common, name))
+        || mentions(&common, &format_ident!("Self"));
     let common = match is_generic {
         true => quote!(&const { #common }),
         false => quote!({ const __ONCE_OPTIONS: #krate::__private::Options = #common; &__ONCE_OPTIONS }),
@@ -132,7 +136,7 @@ impl BoxedMethod {
         let mut output = Output(None);
         output.visit_type(&item.output());
         let mut body = future.block.clone();
-        // It binds each argument anew, and one that only an option reads is not unused.
+        // `async_trait` rebinds each argument. Do not warn of one that only an option reads.
         for statement in &mut body.stmts {
             if let Stmt::Local(local) = statement
                 && local.init.as_ref().is_some_and(|init| matches!(*init.expr, Expr::Path(_)))

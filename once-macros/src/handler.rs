@@ -1,7 +1,7 @@
 //! Expands `#[idempotent]` on an axum handler.
 //!
 //! The head arguments stay extractors, so authentication runs before every replay. The last is
-//! wrapped, to keep the request. The number of arguments stays too, which `debug_handler` relies on.
+//! wrapped, to keep the request. The number of arguments changes only with `transaction` or with none.
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote, quote_spanned};
@@ -93,7 +93,7 @@ fn settings(options: &Options) -> TokenStream {
     }}
 }
 
-/// axum checks a generic handler where it is routed, but its work may move to a task from in here.
+/// Adds `Send` and lifetime bounds to a generic handler, since its work may be spawned.
 fn bound_generics(item: &mut Function, private: &TokenStream) {
     let parameters: Vec<Ident> = item.sig.generics.type_params().map(|parameter| parameter.ident.clone()).collect();
     let is_generic = |ty: &Type| parameters.iter().any(|parameter| mentions(ty, parameter));
@@ -120,7 +120,7 @@ fn bound_generics(item: &mut Function, private: &TokenStream) {
 struct Arguments {
     heads: Vec<Renamed>,
     last: Option<Renamed>,
-    /// `once` reads the last argument, so it is extracted at once and counts as a head.
+    /// `once = ..` reads the last argument, so it is extracted early, as a head.
     extracts_first: bool,
 }
 

@@ -10,13 +10,13 @@ use crate::options::Options;
 use crate::syntax::cannot_be_extractor;
 use crate::tokens::{self, Renamed, local};
 
-/// Pairs the first argument with an extractor that tells the layer to let go.
+/// Pairs the first argument with an extractor that frees the layer's claim.
 pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> TokenStream {
     let is_helper = item.sig.asyncness.is_none()
         || item.sig.receiver().is_some()
         || item.typed_arguments().any(|argument| cannot_be_extractor(&argument.ty));
     if is_helper {
-        // No layer will call it, so leaving its block's guard is all there is to do.
+        // Not a handler: this only exempts it from its block's attribute.
         return item.into_token_stream();
     }
     if let Some(deferred) = tokens::deferred(Kind::OptOut, options, &item) {

@@ -83,7 +83,7 @@ impl<K> Admission<K> {
 pub enum WorkResult {
     /// Keep its writes and this record.
     Succeeded(Vec<u8>),
-    /// It gave a final "no": keep this record, and undo its writes where that is possible.
+    /// A final error: keep this record, and undo its writes where that is possible.
     Declined(Vec<u8>),
     /// Free the key, and undo its writes where that is possible.
     Failed,

@@ -40,7 +40,7 @@ impl Context {
         Self { once, id, refused_calls: RefCell::default() }
     }
 
-    /// Another instance, for the work that is already running in this task.
+    /// A context for `once` that keeps this task's record id.
     pub(crate) fn within_task(once: Once) -> Self {
         Self::new(once, TASK.try_with(|context| context.id).ok().flatten())
     }

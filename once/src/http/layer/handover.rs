@@ -62,7 +62,7 @@ impl Handover {
 
     /// Takes note of a response that no annotated handler gave. Returns whether it can only be
     /// middleware's, because the route's handler is annotated.
-    pub(crate) fn answered_before_the_handler(&self, status: StatusCode) -> bool {
+    pub(crate) fn note_unannotated_answer(&self, status: StatusCode) -> bool {
         let Some(route) = &self.0.route else { return false };
         if status.is_success() {
             route.note_plain();
@@ -71,7 +71,7 @@ impl Handover {
     }
 }
 
-/// The layer's own end of a [`Handover`]. The claim ends with it, even if a copy of the request's
+/// Drops the lease left in a [`Handover`], which ends the claim even if a copy of the request's
 /// extensions lives on somewhere.
 pub(crate) struct HandoverGuard<'a> {
     pub(crate) handover: &'a Handover,

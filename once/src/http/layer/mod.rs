@@ -86,7 +86,7 @@ impl IdempotencyLayer {
 }
 
 impl Config {
-    /// Calls `inner` without guarding. `routes` is `None` if the layer has nothing to learn from this request.
+    /// Calls `inner` without guarding. `routes` is `None` for an excepted path or an unguarded method.
     fn pass<S: Service<Request>>(
         &self,
         inner: &mut S,
@@ -175,7 +175,7 @@ impl<F: Future<Output = Result<R, E>>, R: IntoResponse, E> Future for Unguarded<
         if let Some((handover, once)) = this.watched.take_if(|(handover, _)| !handover.is_accepted()) {
             once.engine().monitor.count(Outcome::Bypassed);
             if let Ok(response) = &result {
-                handover.answered_before_the_handler(response.status());
+                handover.note_unannotated_answer(response.status());
             }
         }
         Poll::Ready(result)
@@ -244,7 +244,7 @@ where
         };
         let reached_no_handler = match unrouted {
             Some(unrouted) => Box::pin(unrouted.found_no_route(&response)).await,
-            None => sent.answered_before_the_handler(response.status()),
+            None => sent.note_unannotated_answer(response.status()),
         };
         if reached_no_handler {
             lease.end(WorkResult::Failed).await;

@@ -137,7 +137,7 @@ impl Route {
         }
     }
 
-    /// Counts a request that may be the first to show what this route is.
+    /// Counts a request while the route's kind is `UNKNOWN`.
     pub(crate) fn first_request(self: &Arc<Self>) -> Option<FirstRequest> {
         (self.kind.load(Ordering::Acquire) == UNKNOWN).then(|| {
             self.first_requests.send_modify(|requests| requests.under_way += 1);
@@ -145,7 +145,7 @@ impl Route {
         })
     }
 
-    /// Waits, for at most `limit`, until no first request is about to show what this route is.
+    /// Waits up to `limit` until a first request has polled the inner service, or none is left.
     pub(crate) async fn settled(&self, limit: Duration) {
         let mut requests = self.first_requests.subscribe();
         let settled = requests.wait_for(|requests| requests.one_has_arrived || requests.under_way == 0);

@@ -26,7 +26,7 @@ impl Unrouted {
     }
 
     async fn went_to_a_fallback(self) -> bool {
-        // axum keeps the prefix of a `nest_service` private, but puts it before the next router's pattern.
+        // Detects `nest_service`: axum hides its prefix, but prepends it to the pattern of this probe route.
         static NEXT_ROUTER: LazyLock<Router> = LazyLock::new(|| {
             let has_prefix =
                 async |route: MatchedPath| if route.as_str() == "/" { StatusCode::NOT_FOUND } else { StatusCode::OK };
