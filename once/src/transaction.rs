@@ -25,7 +25,7 @@ macro_rules! sqlx_connections {
             type Ticket = crate::__private::Transaction<crate::store::SqlStore<sqlx::$database>>;
 
             fn borrow(lent: &mut <Self::Ticket as Ticket>::Connection) -> &mut Self {
-                &mut lent.connection
+                lent.connection()
             }
         }
     )*};

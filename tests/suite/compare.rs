@@ -147,7 +147,7 @@ async fn a_store_failure_after_a_mismatch_does_not_fail_open(front: Front) {
     let (app, mut faults) =
         (front.app(content().store(store.clone()).fail_open(true)), [None, Some(Fault::Refuse)].into_iter());
     store.plan(move |_| faults.next().flatten());
-    assert_eq!((post("/").key("k").json("[1]").to(&app).await.status, app.work.runs()), (409, 0));
+    assert_eq!((post("/").key("k").json("[1]").to(&app).await.status, app.work.runs()), (503, 0));
 }
 
 #[derive(Serialize)]

@@ -35,16 +35,13 @@ impl Engine {
         if let Some(id) = request.older.as_mut().and_then(|older| older.id.take())
             && self.monitor.call("lookup", self.store.lookup(&id)).await?.is_some()
         {
-            request.id = id;
+            // The key is known to be in use, so `fail_open` must not run it.
+            (request.id, request.settings.fail_open) = (id, false);
         }
         let older = request.older.as_ref().map_or(&[][..], |older| &older.fingerprints);
         for &fingerprint in std::iter::once(&request.fingerprint).chain(older) {
             match K::claim(self, &ClaimRequest { fingerprint, older: None, ..*request }).await {
-                Err(Error::Mismatch) => {}
-                // After a mismatch the key is known to be in use, so `fail_open` must not run it.
-                Err(Error::Store(_)) if request.settings.fail_open && fingerprint != request.fingerprint => {
-                    return Err(Error::InProgress);
-                }
+                Err(Error::Mismatch) => request.settings.fail_open = false,
                 admission => return admission,
             }
         }

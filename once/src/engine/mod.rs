@@ -66,7 +66,7 @@ impl Engine {
         // A closed tracker still takes tasks; closing it lets `wait` return when it is empty.
         let tasks = TaskTracker::new();
         tasks.close();
-        let remote = || Remote::new(store.clone(), monitor.clone(), tasks.clone()).map(Arc::new);
+        let remote = || Remote::new(store.clone(), &capabilities, monitor.clone(), tasks.clone()).map(Arc::new);
         let (remote, waiters) = ((!capabilities.is_inline).then(remote).transpose()?, Waiters::new(max_waiters));
         Ok(Self { store, defaults, monitor, max_key_len, tasks, waiters, capabilities, remote })
     }

@@ -3,6 +3,7 @@
 //! [`MemoryStore`] is the default, and serves one process. The features `redis`, `postgres`,
 //! `sqlite` and `mysql` each add a store that many processes can share.
 
+pub(crate) mod batch;
 mod capabilities;
 pub(crate) mod claim;
 mod memory;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 pub use bytes::Bytes;
 
+pub use self::batch::Batch;
 pub use self::capabilities::Capabilities;
 pub use self::claim::{Claim, ClaimOutcome, Entry, Owner, State};
 pub use self::memory::{Clock, ManualClock, MemoryStore, MemoryStoreBuilder};
@@ -71,6 +73,12 @@ pub trait Store: Send + Sync + 'static {
         async { Ok(0) }
     }
 
+    /// Makes what it can of several calls at once. The engine makes the rest one at a time, so
+    /// only a wrapper around a built-in store has a reason to implement this.
+    fn batch(&self, _batch: &mut Batch) -> impl Future<Output = Result<(), StoreError>> + Send {
+        async { Ok(()) }
+    }
+
     /// Whether other processes see these records. Once a process has such a store, falling back
     /// to the default memory store is an error.
     fn is_shared(&self) -> bool {
@@ -101,6 +109,7 @@ impl<S: Store> Store for Arc<S> {
         lookup(id: &RecordId) -> Option<Entry>;
         remove(id: &RecordId) -> bool;
         sweep() -> u64;
+        batch(batch: &mut Batch) -> ();
     }
 
     fn is_shared(&self) -> bool {

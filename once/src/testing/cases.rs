@@ -5,6 +5,9 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use super::batches::{
+    a_batch_agrees_with_single_calls, a_batch_may_hold_one_id_twice, batches_in_opposite_orders_do_not_deadlock,
+};
 use super::subject::{
     Checked, LONG, MEDIUM, SHORT, StoreUnderTest, expect, fresh, holding_retry, other_input, replay, retry,
 };
@@ -41,6 +44,9 @@ cases! {
     the_ttl_counts_from_completion,
     remove_deletes_an_entry_in_any_state,
     sweep_keeps_live_entries,
+    a_batch_agrees_with_single_calls,
+    a_batch_may_hold_one_id_twice,
+    batches_in_opposite_orders_do_not_deadlock,
 }
 
 async fn a_running_key_refuses_others(s: StoreUnderTest<impl Store>) -> Checked {

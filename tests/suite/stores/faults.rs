@@ -22,7 +22,7 @@ on_stores! {
     a_store_cut_off_after_the_side_effect_gets_the_record_later: redis, cluster, postgres, mysql, sqlite;
     a_restarted_store_keeps_its_keys: redis, cluster, postgres, mysql;
     a_lost_reply_neither_sticks_nor_runs_again: redis, cluster, postgres, mysql;
-    an_exhausted_pool_does_not_cost_the_lease: postgres, mysql, sqlite;
+    an_exhausted_pool_costs_neither_the_lease_nor_other_keys: postgres, mysql, sqlite;
     a_flushed_script_cache_goes_unnoticed: redis, cluster;
     a_running_key_that_the_store_lost_is_still_recorded: redis, cluster;
     a_corrupt_record_is_a_500: redis, cluster, postgres, mysql, sqlite;
@@ -161,18 +161,18 @@ async fn a_lost_reply_neither_sticks_nor_runs_again(kind: Kind) {
     }
 }
 
-async fn an_exhausted_pool_does_not_cost_the_lease(kind: Kind) {
+async fn an_exhausted_pool_costs_neither_the_lease_nor_other_keys(kind: Kind) {
     let pair = Pair::start(kind, Setup { lease: LEASE, ..Setup::SHORT_TIMEOUT }).await;
     let first = pair.begin_on_a("/greedy").await;
     let started = Instant::now();
     while started.elapsed() < LEASE * 3 {
-        post("/work").key("other").to(pair.a).await.assert_problem(503, UNAVAILABLE);
+        assert_eq!(post("/work").key("other").to(pair.a).await.status, 200);
         post("/greedy").key("k").to(pair.b).await.assert_problem(409, IN_PROGRESS);
     }
     let first = pair.finish_on_a(first).await;
     post("/drain").to(pair.a).await;
     post("/greedy").key("k").to(pair.b).await.assert_replay(first.text());
-    assert_eq!((pair.count("run"), settled(pair.a, "other").await.status), (1, 200));
+    assert_eq!(pair.count("run"), 2);
 }
 
 async fn a_flushed_script_cache_goes_unnoticed(kind: Kind) {

@@ -36,7 +36,9 @@ async fn a_claim_is_never_written_inside_a_transaction_that_the_application_left
                 }
             });
         };
-        leave_open().await;
+        if state != "opened during the work" {
+            leave_open().await;
+        }
         let work_that_leaks = async || {
             if state == "opened during the work" {
                 leave_open().await;
@@ -45,6 +47,9 @@ async fn a_claim_is_never_written_inside_a_transaction_that_the_application_left
         };
         assert_eq!(once.operation("op").execute(state, &(), work_that_leaks).await.unwrap(), run, "{state}");
         assert_eq!(call(&other, state, &work).await.unwrap(), run, "{state}");
+        // `forget` uses the application's pool, as claims do when the store cannot open its own connections.
+        let id = once::RecordId::new(once::Namespace::Function("op"), None, state);
+        assert!(once.forget(id).await.unwrap() && other.inspect(id).await.unwrap().is_none(), "{state}");
     }
 }
 
@@ -91,15 +96,21 @@ async fn connections_that_the_server_closed_while_idle_are_replaced(kind: Kind) 
 
 async fn connections_to_a_primary_that_became_read_only_are_replaced(kind: Kind) {
     let (server, work) = (Server::start(kind).await, Work::default());
-    let opened = Opened::new(&server.url(), 1).await;
-    // Only the open connection is read-only, as if the address now led to another server.
-    let demote = if kind == Kind::MySql {
-        "SET SESSION TRANSACTION READ ONLY"
-    } else {
-        "SET default_transaction_read_only = on"
+    Opened::new(&server.url(), 1).await;
+    macro_rules! on {
+        ($database:ty, $demote:literal) => {{
+            // Only the first connection is read-only, as if the address now led to another server.
+            let is_first = std::sync::atomic::AtomicBool::new(true);
+            let options = sqlx::pool::PoolOptions::<$database>::new().after_connect(move |connection, _| {
+                let sql = if is_first.swap(false, std::sync::atomic::Ordering::SeqCst) { $demote } else { "SELECT 1" };
+                Box::pin(async move { connection.execute(sql).await.map(drop) })
+            });
+            Once::builder().store(SqlStore::new(options.connect_lazy(&server.url()).unwrap()))
+        }};
+    }
+    let builder = match kind {
+        Kind::MySql => on!(sqlx::MySql, "SET SESSION TRANSACTION READ ONLY"),
+        _ => on!(sqlx::Postgres, "SET default_transaction_read_only = on"),
     };
-    with_sql!(opened, |_, pool| drop(pool.execute(demote).await.unwrap()));
-    let once = opened.builder().build().unwrap();
-    assert!(matches!(call(&once, "k", &work).await, Err(Error::Store(_))));
-    assert_eq!(call(&once, "k", &work).await.unwrap(), 1);
+    assert_eq!(call(&builder.store_timeout(Duration::from_secs(20)).build().unwrap(), "k", &work).await.unwrap(), 1);
 }

@@ -112,7 +112,8 @@ async fn a_server_without_autocommit_is_refused(kind: Kind) {
 
 async fn no_record_is_in_the_statement_log(kind: Kind) {
     let (server, logs) = (Server::start(kind).await, Logs::default());
-    let operation = Opened::new(&server.url(), 2).await.builder().build().unwrap().operation("op");
+    let opened = Opened::new(&server.url(), 2).await;
+    let operation = opened.builder().build().unwrap().operation("op");
     let secret = || Ok::<_, Error>("secret".to_owned());
     let calls = async {
         for _ in 0..2 {
@@ -127,6 +128,9 @@ async fn no_record_is_in_the_statement_log(kind: Kind) {
         }
     };
     logs.capture(calls).await;
+    // Batches run on another thread, so the contract suite makes some here. Its records are bytes 0, 1, 2 and so on.
+    with_sql!(opened, |store, _| logs.capture(once::testing::check_store(store)).await.unwrap());
+    assert_eq!(logs.count("0001020304050607"), 0);
     assert!(logs.count("once_records") > 0 && logs.count("replayed") == 2);
     assert_eq!((logs.count("secret"), logs.count(&hex::encode("secret"))), (0, 0));
 }

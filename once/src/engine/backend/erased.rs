@@ -4,13 +4,14 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use crate::RecordId;
-use crate::store::{Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
+use crate::store::{Batch, Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
 
 macro_rules! erased_store {
     ($($method:ident($($argument:ident: &$type:ty),*) -> $output:ty;)*) => {
         pub(crate) trait ErasedStore: Send + Sync {
             $(fn $method<'a>(&'a self, $($argument: &'a $type),*) -> BoxFuture<'a, Result<$output, StoreError>>;)*
 
+            fn batch<'a>(&'a self, batch: &'a mut Batch) -> BoxFuture<'a, Result<(), StoreError>>;
             fn is_shared(&self) -> bool;
             fn capabilities(&self) -> Capabilities;
             // The calls that every request makes, without a box, for a store that never waits.
@@ -22,6 +23,10 @@ macro_rules! erased_store {
             $(fn $method<'a>(&'a self, $($argument: &'a $type),*) -> BoxFuture<'a, Result<$output, StoreError>> {
                 Box::pin(Store::$method(self, $($argument),*))
             })*
+
+            fn batch<'a>(&'a self, batch: &'a mut Batch) -> BoxFuture<'a, Result<(), StoreError>> {
+                Box::pin(Store::batch(self, batch))
+            }
 
             fn is_shared(&self) -> bool {
                 Store::is_shared(self)

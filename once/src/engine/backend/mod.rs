@@ -1,7 +1,10 @@
 //! Keeps leases in a store: `inline` for one that answers at once, `remote` for any other.
 
+mod claims;
 mod erased;
+mod final_writes;
 pub(super) mod inline;
+mod queue;
 mod remote;
 mod renewals;
 

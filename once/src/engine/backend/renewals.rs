@@ -121,7 +121,7 @@ impl Remote {
 
     async fn renew_and_reschedule(self: Arc<Self>, claim: Claim) {
         let sent = Instant::now();
-        let due = match self.renew(&claim).await {
+        let due = match self.renew_or_reclaim(&claim).await {
             Ok(()) => sent + claim.lease / RENEWALS_PER_LEASE,
             Err(_) => Instant::now() + claim.lease / RETRIES_PER_LEASE,
         };
@@ -132,8 +132,8 @@ impl Remote {
         }
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<(), StoreError> {
-        if self.monitor.call("renew", self.store.renew(claim)).await? || !self.renewals.is_running(claim) {
+    async fn renew_or_reclaim(self: &Arc<Self>, claim: &Claim) -> Result<(), StoreError> {
+        if self.renew(claim).await? || !self.renewals.is_running(claim) {
             return Ok(());
         }
         // A renewal also fails if the work's own completion reached the store first. That is no loss.
@@ -142,7 +142,7 @@ impl Remote {
         }
         if self.reclaim(claim).await? && !self.renewals.is_running(claim) {
             // The work ended meanwhile, so nobody else would free this claim.
-            self.monitor.call("release", self.store.release(claim)).await?;
+            self.release(claim).await?;
         }
         Ok(())
     }

@@ -13,11 +13,13 @@ use redis::io::tcp::TcpSettings;
 use redis::{Client, IntoConnectionInfo};
 
 use self::link::{Reconnecting, failure};
-use super::{Claim, ClaimOutcome, Entry, Store, StoreError, millis};
+use super::{Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError, millis};
 use crate::{OnInterrupt, RecordId};
 
 /// The default of `proto-max-bulk-len`. Past it, the server drops the connection.
 const MAX_VALUE: usize = 512 << 20;
+/// Commands of one kind in flight. The connection pipelines them: none waits for the reply to another.
+const PIPELINE_DEPTH: usize = 1024;
 const PREFIX: &str = "once:";
 /// How long a renewal waits for its own connection before it tries the main one.
 const RENEWAL_CONNECTION_TIMEOUT: Duration = Duration::from_millis(500);
@@ -149,6 +151,10 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
         // A repeated `DEL` could delete a later claim, so it is the `EXISTS` that finds a stale connection.
         self.link.send::<bool>(&redis::Cmd::exists(self.key(id))).await.map_err(failure)?;
         self.link.send_once(&redis::Cmd::del(self.key(id))).await.map_err(failure)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { concurrency: Some(PIPELINE_DEPTH), ..Capabilities::default() }
     }
 }
 

@@ -6,12 +6,12 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::pin::pin;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use crate::store::{Claim, Owner};
+use crate::store::{Claim, Owner, StoreError, StoreResult};
 
-const TOUCHES_PER_LEASE: u32 = 6;
+const TOUCHES_PER_LEASE: u32 = 3;
+const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub(super) struct Heartbeats {
@@ -27,18 +27,27 @@ impl Heartbeats {
         is_in_the_future(fs::metadata(self.file(owner)))
     }
 
-    /// Keeps the claim's lease alive for as long as `renewal` takes, and for a lease after that.
-    pub(super) async fn during<T>(&self, claim: &Claim, renewal: impl Future<Output = T>) -> T {
-        let mut renewal = pin!(renewal);
-        loop {
-            if let Err(error) = self.touch(claim) {
+    /// Keeps the claims' leases alive, and gives `renewal` a part of a lease to get the write lock.
+    /// If it does not, the engine tries again soon, with every lease that is due by then.
+    pub(super) async fn during<'a, T>(
+        &self,
+        claims: impl IntoIterator<Item = &'a Claim>,
+        renewal: impl Future<Output = StoreResult<T>>,
+    ) -> StoreResult<T> {
+        let mut shortest = Duration::MAX;
+        for claim in claims {
+            if claim.lease.is_zero() {
+                self.clear(claim.owner);
+            } else if let Err(error) = self.touch(claim) {
                 tracing::warn!(%error, "cannot write beside the database; a long write transaction may cost a lease");
-                return renewal.await;
-            }
-            if let Ok(result) = tokio::time::timeout(claim.lease / TOUCHES_PER_LEASE, &mut renewal).await {
-                return result;
+                break;
+            } else {
+                shortest = shortest.min(claim.lease);
             }
         }
+        tokio::time::timeout((shortest / TOUCHES_PER_LEASE).max(SHORTEST_WAIT), renewal)
+            .await
+            .map_err(StoreError::new)?
     }
 
     pub(super) fn clear(&self, owner: Owner) {

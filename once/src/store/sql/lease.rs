@@ -1,67 +1,47 @@
 //! [`Store`] on a SQL table. Every write is one statement that checks its own precondition.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
+
+use futures_util::TryFutureExt;
 
 use super::SqlStore;
 use super::dialect::{Dialect, SWEEP_BATCH, Values};
-use super::driver::Driver;
-use super::session::{Session, failure};
+use super::driver::{Driver, sql_state};
+use super::session::{ConnectionState, Session, decode_entry, failure};
 use crate::RecordId;
-use crate::store::{Capabilities, Claim, ClaimOutcome, Entry, State, Store, StoreError};
+use crate::store::batch::CallKind;
+use crate::store::{Batch, Capabilities, Claim, ClaimOutcome, Entry, State, Store, StoreError, StoreResult};
 
 /// A claim starts again if another writer changes its row in between. After this many, it is "in progress".
 const MAX_CLAIM_RACES: usize = 3;
 
+/// Runs `$call`, which must be safe to repeat, on a connection of `$pool`. If that had died while it
+/// was idle, others may have too, so it goes on to the next.
+macro_rules! on_own_connection {
+    ($store:ident.$pool:ident, |$session:ident| $call:expr) => {
+        async {
+            let mut repeats_left = DB::Dialect::CONNECTIONS;
+            loop {
+                let mut $session = $store.own_session(&$store.local.$pool).await?;
+                match $call.await {
+                    Err(_) if $session.state == ConnectionState::Broken && repeats_left > 0 => repeats_left -= 1,
+                    result => return result,
+                }
+            }
+        }
+    };
+}
+
 impl<DB: Driver> SqlStore<DB> {
-    /// A connection that does not wait behind handlers, nor depend on their runtime.
-    async fn renewal_session(&self) -> Result<Session<DB>, StoreError> {
-        let options = || (*self.pool.connect_options()).clone();
-        let renewals = self.local.renewals.get_or_init(|| {
-            let sized = self.pool.options().clone().min_connections(0).max_connections(2);
-            let timed = sized.acquire_timeout(Duration::from_secs(1)).idle_timeout(Duration::from_secs(60));
-            timed.connect_lazy_with(options())
-        });
-        // The caller may have rotated its credentials.
-        renewals.set_connect_options(options());
-        Session::open(renewals, &self.statements).await
-    }
-
-    fn clear_heartbeat(&self, claim: &Claim) {
-        if let Some(heartbeats) = self.heartbeats() {
-            heartbeats.clear(claim.owner);
-        }
-    }
-
-    async fn renew_row(&self, claim: &Claim) -> Result<bool, StoreError> {
-        if !self.pool.is_closed()
-            && let Ok(session) = self.renewal_session().await
-            && let Ok(renewed) = self.renew_on(session, claim).await
-        {
-            return Ok(renewed);
-        }
-        // The server may allow no more connections.
-        self.renew_on(self.session().await?, claim).await
-    }
-
-    async fn renew_on(&self, mut session: Session<DB>, claim: &Claim) -> Result<bool, StoreError> {
-        // MySQL can be set to count only rows that changed, and a repeat may change none.
-        Ok(session.execute(&self.statements.renew, Values::claim(claim)).await.map_err(failure)? > 0
-            || matches!(own_state(&mut session, claim).await?, Some(State::Running(_) | State::Interrupted(_))))
-    }
-}
-
-/// The entry's state, if the entry is this claim's.
-async fn own_state<DB: Driver>(session: &mut Session<DB>, claim: &Claim) -> Result<Option<State>, StoreError> {
-    Ok(session.lookup(&claim.id).await?.filter(|(_, owner)| *owner == claim.owner).map(|(entry, _)| entry.state))
-}
-
-impl<DB: Driver> Store for SqlStore<DB> {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        let mut session = self.session().await?;
+    async fn claim_on(&self, session: &mut Session<DB>, claim: &Claim) -> StoreResult<ClaimOutcome> {
         for _ in 0..MAX_CLAIM_RACES {
             let found = match &self.statements.lookup_or_insert {
-                Some(both) => session.fetch(both, Values::claim(claim)).await?,
+                Some(both) => match session.run(both, Values::claim(claim)).await {
+                    // `lock_timeout`: another session is writing this key's row.
+                    Err(error) if sql_state(&error).is_some_and(|state| state == "55P03") => break,
+                    reply => reply.map_err(failure)?.rows.first().map(decode_entry::<DB>).transpose()?,
+                },
                 None => match session.lookup(&claim.id).await? {
                     None if session.put(claim, None, None).await? => return Ok(ClaimOutcome::Acquired),
                     found => found,
@@ -76,34 +56,73 @@ impl<DB: Driver> Store for SqlStore<DB> {
         Ok(ClaimOutcome::InProgress)
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
-        match self.heartbeats() {
-            Some(heartbeats) if !claim.lease.is_zero() => heartbeats.during(claim, self.renew_row(claim)).await,
-            _ => {
-                self.clear_heartbeat(claim);
-                self.renew_row(claim).await
-            }
-        }
+    async fn renew_on(&self, session: &mut Session<DB>, claim: &Claim) -> StoreResult<bool> {
+        // MySQL can be set to count only rows that changed, and a repeat may change none.
+        Ok(session.execute(&self.statements.renew, Values::claim(claim)).await.map_err(failure)? > 0
+            || matches!(own_state(session, claim).await?, Some(State::Running(_) | State::Interrupted(_))))
     }
 
-    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
-        let mut session = self.session().await?;
+    async fn complete_on(&self, session: &mut Session<DB>, claim: &Claim, record: &[u8]) -> StoreResult<bool> {
         if !session.fits(record).await? {
             return Err(StoreError::too_large("the record is larger than the database takes in one statement"));
         }
         let values = Values { record: Some(record), ..Values::claim(claim) };
         let updated = session.execute(&self.statements.complete, values).await.map_err(failure)?;
         self.clear_heartbeat(claim);
-        Ok(updated > 0 || matches!(own_state(&mut session, claim).await?, Some(State::Completed(_))))
+        Ok(updated > 0 || matches!(own_state(session, claim).await?, Some(State::Completed(_))))
+    }
+
+    fn clear_heartbeat(&self, claim: &Claim) {
+        if let Some(heartbeats) = self.heartbeats() {
+            heartbeats.clear(claim.owner);
+        }
+    }
+}
+
+/// The entry's state, if the entry is this claim's.
+async fn own_state<DB: Driver>(session: &mut Session<DB>, claim: &Claim) -> StoreResult<Option<State>> {
+    Ok(session.lookup(&claim.id).await?.filter(|(_, owner)| *owner == claim.owner).map(|(entry, _)| entry.state))
+}
+
+impl<DB: Driver> Store for SqlStore<DB> {
+    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+        on_own_connection!(self.own, |session| self.claim_on(&mut session, claim)).await
+    }
+
+    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
+        let renewal = on_own_connection!(self.own, |session| self.renew_on(&mut session, claim));
+        match self.heartbeats() {
+            Some(heartbeats) => heartbeats.during([claim], renewal).await,
+            None => renewal.await,
+        }
+    }
+
+    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
+        on_own_connection!(self.own, |session| self.complete_on(&mut session, claim, record)).await
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
         self.clear_heartbeat(claim);
-        self.session().await?.execute(&self.statements.release, Values::claim(claim)).await.map(drop).map_err(failure)
+        let (release, values) = (&self.statements.release, Values::claim(claim));
+        on_own_connection!(self.own, |session| session.execute(release, values).map_err(failure)).await.map(drop)
+    }
+
+    async fn batch(&self, batch: &mut Batch) -> Result<(), StoreError> {
+        if batch.kind != CallKind::Renew {
+            batch.calls.iter().for_each(|call| self.clear_heartbeat(&call.claim));
+            return on_own_connection!(self.own, |session| session.batch(batch)).await;
+        }
+        let claims: Vec<_> = batch.calls.iter().map(|call| call.claim).collect();
+        let renewal = on_own_connection!(self.renewals, |session| session.batch(batch));
+        match self.heartbeats() {
+            Some(heartbeats) => heartbeats.during(&claims, renewal).await,
+            None => renewal.await,
+        }
     }
 
     async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        Ok(self.session().await?.lookup(id).await?.map(|(entry, _)| self.with_heartbeat(entry)))
+        let found = on_own_connection!(self.own, |session| session.lookup(id)).await?;
+        Ok(found.map(|(entry, _)| self.with_heartbeat(entry)))
     }
 
     async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
@@ -111,7 +130,13 @@ impl<DB: Driver> Store for SqlStore<DB> {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { transactions: Some(Arc::new(self.clone())), ..Capabilities::default() }
+        let has_arrays = self.statements.batches.iter().all(Option::is_some);
+        Capabilities {
+            batched: if has_arrays { &CallKind::ALL } else { &[CallKind::Renew, CallKind::Release] },
+            concurrency: Some(DB::Dialect::CONCURRENCY),
+            transactions: Some(Arc::new(self.clone())),
+            ..Capabilities::default()
+        }
     }
 
     async fn sweep(&self) -> Result<u64, StoreError> {

@@ -1,28 +1,36 @@
 //! The SQL stores: one table and one set of steps, in three dialects.
 
+mod batch;
 mod dialect;
 mod driver;
 mod heartbeat;
 mod lease;
+mod pools;
 mod session;
 mod transaction;
 
 use std::collections::HashSet;
 use std::fmt;
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 use sqlx::{Database, Pool};
 
 use self::dialect::{Dialect, Statements};
 use self::driver::{Driver, Sql};
 use self::heartbeat::Heartbeats;
+use self::pools::{OwnPool, QueuedPool, RENEWAL_CONNECTIONS};
 use self::session::{Session, failure};
 use super::{Entry, State, StoreError};
 use crate::{ConfigError, RecordId};
 
 /// Leaves room for the index's suffix within PostgreSQL's 63 bytes.
 const MAX_TABLE_NAME: usize = 48;
+const OWN_CONNECTION_WAIT: Duration = Duration::from_millis(250);
 
 /// Keeps records in PostgreSQL.
 ///
@@ -60,17 +68,18 @@ pub type MySqlStore = SqlStore<sqlx::MySql>;
 /// `PostgresStore`, `SqliteStore` or `MySqlStore`.
 ///
 /// Call [`migrate`](Self::migrate) at start-up, and [`Once::sweep_every`](crate::Once::sweep_every)
-/// to delete expired rows. Renewals use up to two connections beside the pool, so that they do not
-/// wait behind handlers; they are opened only when work outlasts a third of its lease.
+/// to delete expired rows. Leases use a few connections beside the pool, with its settings, so that
+/// they do not wait behind handlers: at most 14 on PostgreSQL, and 18 on MySQL and SQLite.
 pub struct SqlStore<DB: Database> {
-    pool: Pool<DB>,
     statements: Arc<Statements>,
     local: Arc<Local<DB>>,
 }
 
 /// What a store's clones share within their process.
 struct Local<DB: Database> {
-    renewals: OnceLock<Pool<DB>>,
+    application: QueuedPool<DB>,
+    own: OwnPool<DB>,
+    renewals: OwnPool<DB>,
     /// Set by the first session, and `None` unless the database is a file.
     heartbeats: OnceLock<Option<Heartbeats>>,
     /// Keys in an open transaction, whose duplicates need no connection to be refused.
@@ -87,12 +96,14 @@ impl<DB: Driver> SqlStore<DB> {
 
     fn with(pool: Pool<DB>, statements: Statements) -> Self {
         let local = Local {
-            renewals: OnceLock::new(),
+            application: QueuedPool::new(pool),
+            own: OwnPool::new(DB::Dialect::CONNECTIONS),
+            renewals: OwnPool::new(RENEWAL_CONNECTIONS),
             heartbeats: OnceLock::new(),
             running: Mutex::default(),
             writer: Arc::default(),
         };
-        Self { pool, statements: Arc::new(statements), local: Arc::new(local) }
+        Self { statements: Arc::new(statements), local: Arc::new(local) }
     }
 
     /// Uses another table.
@@ -105,7 +116,7 @@ impl<DB: Driver> SqlStore<DB> {
             let problem = format!("{name:?} must be 1 to {MAX_TABLE_NAME} of a-z, 0-9 and _, and start with a letter");
             return Err(ConfigError::new("table", problem));
         }
-        Ok(Self::with(self.pool, Statements::new::<DB::Dialect>(name, self.statements.prepared)))
+        Ok(Self::with(self.pool().clone(), Statements::new::<DB::Dialect>(name, self.statements.prepared)))
     }
 
     /// The statements that create the table and its index, for your own migrations.
@@ -129,14 +140,37 @@ impl<DB: Driver> SqlStore<DB> {
         Ok(())
     }
 
+    fn pool(&self) -> &Pool<DB> {
+        &self.local.application.pool
+    }
+
+    /// A connection of the application's pool.
     async fn session(&self) -> Result<Session<DB>, StoreError> {
-        let mut session = Session::open(&self.pool, &self.statements).await?;
+        let mut session = Session::checked(&self.local.application, &self.statements).await?;
         if self.local.heartbeats.get().is_none() {
             let rows = session.fetch_text(DB::Dialect::SELECT_FILE).await.map_err(failure)?;
             let file = rows.first().map_or(Ok(None), |row| DB::bytes(row, 0)).map_err(failure)?;
             self.local.heartbeats.get_or_init(|| file.map(|file| Heartbeats::beside(&String::from_utf8_lossy(&file))));
         }
         Ok(session)
+    }
+
+    /// A connection of `own`, or of the application's pool if none comes soon: the server may allow no more.
+    async fn own_session(&self, own: &OwnPool<DB>) -> Result<Session<DB>, StoreError> {
+        if DB::Dialect::IS_EMBEDDED && self.local.heartbeats.get().is_none() {
+            self.session().await?;
+        }
+        // Another connection to a database that is not a file may lead to another, empty one.
+        if self.pool().is_closed() || (DB::Dialect::IS_EMBEDDED && self.heartbeats().is_none()) {
+            return self.session().await;
+        }
+        let own = pin!(Session::own(own.get(self.pool()), &self.statements));
+        let fallback = pin!(tokio::time::sleep(OWN_CONNECTION_WAIT).then(|()| self.session().boxed()));
+        match select(own, fallback).await {
+            Either::Left((Err(_), _)) => self.session().await,
+            Either::Right((Err(_), own)) => own.await,
+            Either::Left((session, _)) | Either::Right((session, _)) => session,
+        }
     }
 
     fn heartbeats(&self) -> Option<&Heartbeats> {
@@ -162,13 +196,16 @@ impl PostgresStore {
     /// before 1.21 or without `max_prepared_statements`.
     #[must_use]
     pub fn prepared_statements(self, prepared: bool) -> Self {
-        Self::with(self.pool, Statements::new::<dialect::postgres::Postgres>(&self.statements.table, prepared))
+        Self::with(
+            self.pool().clone(),
+            Statements::new::<dialect::postgres::Postgres>(&self.statements.table, prepared),
+        )
     }
 }
 
 impl<DB: Database> Clone for SqlStore<DB> {
     fn clone(&self) -> Self {
-        Self { pool: self.pool.clone(), statements: self.statements.clone(), local: self.local.clone() }
+        Self { statements: self.statements.clone(), local: self.local.clone() }
     }
 }
 

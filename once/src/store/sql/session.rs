@@ -1,15 +1,18 @@
 //! One pooled connection, and the steps that leases and transactions share.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use sqlx::Pool;
+use sqlx::Connection;
 use sqlx::pool::PoolConnection;
 use sqlx_core::transaction::TransactionManager;
 
+use self::ConnectionState::{AwaitingReply, Broken, Ready};
 use super::dialect::{Dialect, Statement, Statements, Values};
 use super::driver::{Driver, Reply, Sql, sql_state, text};
+use super::pools::QueuedPool;
 use crate::store::{Claim, Entry, Owner, State, StoreError, StoreResult};
-use crate::{Fingerprint, RecordId};
+use crate::{Fingerprint, RecordId, background};
 
 /// Tries at a statement that fails with a deadlock or a serialization failure.
 const MAX_STATEMENT_TRIES: usize = 8;
@@ -19,40 +22,61 @@ const MAX_RECORD: usize = 256 << 20;
 const ALWAYS_FITS: usize = 512 << 10;
 /// Room in a packet for the statement's other parameters.
 const PACKET_OVERHEAD: usize = 1024;
+const LATE_REPLY_WAIT: Duration = Duration::from_secs(10);
 
 /// An entry, and the owner that wrote it.
 type Found = (Entry, Owner);
 
 #[derive(Debug)]
 pub struct Session<DB: Driver> {
-    pub(crate) connection: PoolConnection<DB>,
+    /// `None` only while it is dropped.
+    connection: Option<PoolConnection<DB>>,
     pub(super) statements: Arc<Statements>,
-    /// A reply is outstanding, or an error has made the connection useless.
-    pub(super) is_broken: bool,
+    pub(super) state: ConnectionState,
     pub(super) in_transaction: bool,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum ConnectionState {
+    Ready,
+    AwaitingReply,
+    /// It has died, or leads to a server that is no longer the primary.
+    Broken,
+}
+
 impl<DB: Driver> Session<DB> {
+    pub(super) async fn open(pool: &QueuedPool<DB>, statements: &Arc<Statements>) -> StoreResult<Self> {
+        let connection = Some(pool.acquire().await.map_err(failure)?);
+        Ok(Self { connection, statements: statements.clone(), state: Ready, in_transaction: false })
+    }
+
+    /// Takes a connection that only the store has used.
+    pub(super) async fn own(pool: &QueuedPool<DB>, statements: &Arc<Statements>) -> StoreResult<Self> {
+        let mut session = Self::open(pool, statements).await?;
+        session.check_autocommit().await.map(|()| session)
+    }
+
     /// Takes a connection that is alive and commits each statement, and discards those that do not.
-    pub(super) async fn open(pool: &Pool<DB>, statements: &Arc<Statements>) -> StoreResult<Self> {
-        let mut discards_left = pool.size();
+    pub(super) async fn checked(pool: &QueuedPool<DB>, statements: &Arc<Statements>) -> StoreResult<Self> {
+        let mut discards_left = pool.pool.size();
         loop {
-            let connection = pool.acquire().await.map_err(failure)?;
-            let mut session =
-                Self { connection, statements: statements.clone(), is_broken: true, in_transaction: false };
-            match session.check_autocommit().await {
-                Ok(()) => return Ok(session),
-                Err(error) if discards_left == 0 => return Err(error),
-                Err(_) => (discards_left, session.is_broken) = (discards_left - 1, true),
-            }
+            let mut session = Self::open(pool, statements).await?;
+            let Err(error) = session.end_foreign_transaction().await else { return Ok(session) };
+            session.state = Broken;
+            discards_left = discards_left.checked_sub(1).ok_or(error)?;
         }
+    }
+
+    pub(crate) fn connection(&mut self) -> &mut DB::Connection {
+        self.connection.as_mut().expect("only `drop` takes the connection")
     }
 
     /// Rolls back a transaction that the connection's last user left open, as a cancelled `begin()`
     /// can. A claim written inside it would never commit, and the work would run again.
-    async fn check_autocommit(&mut self) -> StoreResult<()> {
+    async fn end_foreign_transaction(&mut self) -> StoreResult<()> {
+        self.state = AwaitingReply;
         // sqlx shows the server's transaction status in one way only: `begin` fails if none is open afterwards.
-        match DB::TransactionManager::begin(&mut self.connection, Some(text("SELECT 1"))).await {
+        match DB::TransactionManager::begin(self.connection(), Some(text("SELECT 1"))).await {
             Err(sqlx::Error::BeginFailed) => {}
             Ok(()) | Err(sqlx::Error::InvalidSavePointStatement) => {
                 tracing::warn!("a pooled connection was left inside a transaction; rolling it back");
@@ -60,7 +84,11 @@ impl<DB: Driver> Session<DB> {
             }
             Err(error) => return Err(failure(error)),
         }
-        self.is_broken = false;
+        self.state = Ready;
+        self.check_autocommit().await
+    }
+
+    async fn check_autocommit(&mut self) -> StoreResult<()> {
         if self.fetch_text(DB::Dialect::SELECT_IF_NO_AUTOCOMMIT).await.map_err(failure)?.is_empty() {
             return Ok(());
         }
@@ -70,26 +98,27 @@ impl<DB: Driver> Session<DB> {
     /// sqlx must know of the transaction, so that the work's own `begin()` makes a savepoint.
     pub(super) async fn begin(&mut self, sql: &str) -> sqlx::Result<()> {
         self.in_transaction = true;
-        DB::TransactionManager::begin(&mut self.connection, Some(text(sql))).await
+        self.state = AwaitingReply;
+        let result = DB::TransactionManager::begin(self.connection(), Some(text(sql))).await;
+        self.note_reply(result)
     }
 
     pub(super) async fn commit(&mut self) -> sqlx::Result<()> {
-        self.is_broken = true;
-        let result = DB::TransactionManager::commit(&mut self.connection).await;
-        self.is_broken = result.as_ref().is_err_and(breaks_the_connection::<DB>);
-        result
+        self.state = AwaitingReply;
+        let result = DB::TransactionManager::commit(self.connection()).await;
+        self.note_reply(result)
     }
 
     /// Rolls back the transaction and any that are nested in it.
     pub(super) async fn roll_back(&mut self) -> sqlx::Result<()> {
         while self.transaction_depth() > 0 {
-            DB::TransactionManager::rollback(&mut self.connection).await?;
+            DB::TransactionManager::rollback(self.connection()).await?;
         }
         Ok(())
     }
 
-    pub(super) fn transaction_depth(&self) -> usize {
-        DB::TransactionManager::get_transaction_depth(&self.connection)
+    pub(super) fn transaction_depth(&mut self) -> usize {
+        DB::TransactionManager::get_transaction_depth(self.connection())
     }
 
     /// Runs statements that have no parameters. Empty text is not sent.
@@ -111,14 +140,16 @@ impl<DB: Driver> Session<DB> {
         self.run(statement, values).await.map_err(failure)?.rows.first().map(decode_entry::<DB>).transpose()
     }
 
-    async fn run(&mut self, statement: &Statement, values: Values<'_>) -> sqlx::Result<Reply<DB>> {
+    pub(super) async fn run(&mut self, statement: &Statement, values: Values<'_>) -> sqlx::Result<Reply<DB>> {
         let (named, mut tries) = (self.statements.prepared, 1);
         loop {
-            let prepared = || Sql::Prepared { text: statement.prepared.clone(), values: statement.bind(values), named };
-            let result = match values.record {
+            let statements = self.statements.clone();
+            let prepared =
+                || Sql::Prepared { text: statements.text_to_prepare(statement), values: statement.bind(values), named };
+            let result = match values.has_record() {
                 // Values may be written into the text, but never a record: sqlx logs the text.
-                None if !named => self.send(Sql::Text(statement.inlined::<DB::Dialect>(values))).await,
-                Some(_) if !named && !self.in_transaction => self.send_in_a_transaction(prepared()).await,
+                false if !named => self.send(Sql::Text(statement.inlined::<DB::Dialect>(values))).await,
+                true if !named && !self.in_transaction => self.send_in_a_transaction(prepared()).await,
                 _ => self.send(prepared()).await,
             };
             // A serialization failure or a deadlock undoes a lone statement, which can then run again.
@@ -138,9 +169,13 @@ impl<DB: Driver> Session<DB> {
     }
 
     async fn send(&mut self, sql: Sql<'_>) -> sqlx::Result<Reply<DB>> {
-        self.is_broken = true;
-        let result = DB::run(&mut self.connection, sql).await;
-        self.is_broken = result.as_ref().is_err_and(breaks_the_connection::<DB>);
+        self.state = AwaitingReply;
+        let result = DB::run(self.connection(), sql).await;
+        self.note_reply(result)
+    }
+
+    fn note_reply<T>(&mut self, result: sqlx::Result<T>) -> sqlx::Result<T> {
+        self.state = if result.as_ref().is_err_and(breaks_the_connection::<DB>) { Broken } else { Ready };
         result
     }
 
@@ -178,9 +213,18 @@ impl<DB: Driver> Session<DB> {
 
 impl<DB: Driver> Drop for Session<DB> {
     fn drop(&mut self) {
-        // Otherwise the pool would wait for the outstanding reply, for ever if the server is gone.
-        if self.in_transaction || (self.is_broken && !DB::Dialect::IS_EMBEDDED) {
-            self.connection.close_on_drop();
+        let Some(mut connection) = self.connection.take() else { return };
+        if self.in_transaction || (self.state == Broken && !DB::Dialect::IS_EMBEDDED) {
+            connection.close_on_drop();
+        } else if let (AwaitingReply, false, Ok(runtime)) =
+            (self.state, DB::Dialect::IS_EMBEDDED, background::runtime())
+        {
+            // A slow reply is no reason to lose the connection, but the pool would wait for it for ever.
+            runtime.spawn(async move {
+                if !matches!(tokio::time::timeout(LATE_REPLY_WAIT, connection.ping()).await, Ok(Ok(()))) {
+                    connection.close_on_drop();
+                }
+            });
         }
     }
 }
@@ -199,8 +243,11 @@ pub(super) fn is_conflict(error: &sqlx::Error) -> bool {
     matches!(sql_state(error).as_deref(), Some("40001" | "40P01"))
 }
 
+/// PostgreSQL ends a session with a state that starts with 57P.
 fn breaks_the_connection<DB: Driver>(error: &sqlx::Error) -> bool {
-    matches!(error, sqlx::Error::Io(_) | sqlx::Error::Protocol(_)) || DB::is_read_only(error)
+    matches!(error, sqlx::Error::Io(_) | sqlx::Error::Protocol(_))
+        || DB::is_read_only(error)
+        || sql_state(error).is_some_and(|state| state.starts_with("57P"))
 }
 
 pub(super) fn failure(error: sqlx::Error) -> StoreError {

@@ -1,5 +1,6 @@
 //! The work's writes and its record in one database transaction.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,11 +11,14 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use super::SqlStore;
 use super::dialect::{Dialect, Values};
 use super::driver::Driver;
-use super::session::{Session, decode_entry, failure, is_conflict};
+use super::session::{ConnectionState, Session, decode_entry, failure, is_conflict};
 use crate::format::record;
 use crate::store::transaction::{BeginOptions, Begun, OpenTransaction, TransactionStore};
 use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, Store, StoreError, StoreResult};
 use crate::{RecordId, background};
+
+/// How long a keyed transaction waits for a connection before it looks for a record on another.
+const POOL_WAIT: Duration = Duration::from_millis(100);
 
 #[allow(missing_debug_implementations)]
 pub struct SqlTransaction<DB: Driver> {
@@ -51,21 +55,22 @@ impl<DB: Driver> TransactionStore for SqlStore<DB> {
         if id.is_some_and(|id| self.local.running.lock().contains(&id)) {
             return Ok((ClaimOutcome::InProgress, None));
         }
-        // A replay need not wait for the one writer.
-        if let Some(claim) = claim.filter(|_| is_embedded)
+        // A replay need not wait for the one writer, nor for a pool that slow work has filled.
+        let mut open = pin!(self.open(claim, options));
+        let mut opened = None;
+        if !is_embedded {
+            opened = tokio::time::timeout(POOL_WAIT.min(options.timeout / 4), &mut open).await.ok();
+        }
+        if let Some(claim) = claim.filter(|_| opened.is_none())
             && let Some(outcome) = self.lookup(&claim.id).await?.map(|entry| claim.judge(entry))
             && !outcome.is_won()
         {
             return Ok((outcome, None));
         }
-        let _writer = if is_embedded { Some(self.local.writer.clone().lock_owned().await) } else { None };
-        let locks = LocalLocks { store: self.clone(), running: None, _writer, _guard: None };
-        let session = Arc::new(Mutex::new(self.session().await?));
-        let mut transaction =
-            SqlTransaction { session, claim, dead_owner: None, timeout: options.timeout, locks: Some(locks) };
-
-        let (is_locked, entry) =
-            lock_and_look_up(&mut *transaction.session.lock().await, id.as_ref(), &options).await?;
+        let (mut transaction, is_locked, entry) = match opened {
+            Some(opened) => opened?,
+            None => open.await?,
+        };
         let entry = entry.map(|entry| self.with_heartbeat(entry));
         if let Some(State::Interrupted(owner)) = entry.as_ref().map(|entry| &entry.state) {
             transaction.dead_owner = Some(*owner);
@@ -78,6 +83,32 @@ impl<DB: Driver> TransactionStore for SqlStore<DB> {
         self.local.running.lock().extend(id);
         transaction.locks.iter_mut().for_each(|locks| locks.running = id);
         Ok((outcome, Some(transaction)))
+    }
+}
+
+impl<DB: Driver> SqlStore<DB> {
+    /// Takes a connection and begins. Also returns whether the key is locked, and its entry.
+    async fn open(
+        &self,
+        claim: Option<Claim>,
+        options: BeginOptions,
+    ) -> StoreResult<(SqlTransaction<DB>, bool, Option<Entry>)> {
+        let _writer = if DB::Dialect::IS_EMBEDDED { Some(self.local.writer.clone().lock_owned().await) } else { None };
+        let locks = Some(LocalLocks { store: self.clone(), running: None, _writer, _guard: None });
+        let session = Arc::new(Mutex::new(self.session().await?));
+        let transaction = SqlTransaction { session, claim, dead_owner: None, timeout: options.timeout, locks };
+        let begin = async move {
+            let id = claim.map(|claim| claim.id);
+            let (is_locked, entry) =
+                lock_and_look_up(&mut *transaction.session.lock().await, id.as_ref(), &options).await?;
+            Ok((transaction, is_locked, entry))
+        };
+        let abandoned = async |begun: StoreResult<(SqlTransaction<DB>, _, _)>| {
+            if let Ok((transaction, ..)) = begun {
+                transaction.end().await;
+            }
+        };
+        background::finish_anyway(options.lease, begin, abandoned).await
     }
 }
 
@@ -99,7 +130,7 @@ async fn lock_and_look_up<DB: Driver>(
     }
     session.begin(&messages.begin).await.map_err(failure)?;
     // Some errors make SQLite end the whole transaction. The work's later writes must not commit by themselves.
-    DB::block_commits(&mut session.connection, true).await.map_err(failure)?;
+    DB::block_commits(session.connection(), true).await.map_err(failure)?;
     match session.fetch_text(messages.after).await {
         // Another attempt has recorded the key meanwhile. No check passes.
         Err(error) if is_conflict(&error) => {}
@@ -126,10 +157,10 @@ impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
         let session = &mut *self.session.lock().await;
         if DB::Dialect::IS_EMBEDDED {
             // Waits for the connection's thread, which may still have to roll back a nested transaction.
-            session.connection.ping().await.map_err(failure)?;
+            session.connection().ping().await.map_err(failure)?;
         }
         if session.transaction_depth() != 1 {
-            session.is_broken = true;
+            session.state = ConnectionState::Broken;
             return Err(StoreError::new("the work left a nested transaction open, or ended its own"));
         }
         let changed_settings =
@@ -149,13 +180,13 @@ impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
         if !changed_settings.is_empty() {
             session.fetch_text(DB::Dialect::USE_WORK_SETTINGS).await.map_err(failure)?;
         }
-        DB::block_commits(&mut session.connection, false).await.map_err(failure)?;
+        DB::block_commits(session.connection(), false).await.map_err(failure)?;
         session.commit().await.map_err(failure)
     }
 
     /// Waits for the rollback, so that a prompt retry finds the key free.
     async fn end(mut self) {
-        let is_usable = !self.session.lock().await.is_broken;
+        let is_usable = self.session.lock().await.state == ConnectionState::Ready;
         let rollback = roll_back_and_reset(&self.session, self.claim);
         if is_usable && matches!(tokio::time::timeout(self.timeout, rollback).await, Ok(Ok(()))) {
             self.locks = None;
@@ -166,7 +197,7 @@ impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
 async fn roll_back_and_reset<DB: Driver>(session: &Mutex<Session<DB>>, claim: Option<Claim>) -> sqlx::Result<()> {
     let session = &mut *session.lock().await;
     session.roll_back().await?;
-    DB::block_commits(&mut session.connection, false).await?;
+    DB::block_commits(session.connection(), false).await?;
     session.fetch_text(DB::Dialect::reset(&session.statements.table, claim.as_ref().map(|claim| &claim.id))).await?;
     session.in_transaction = false;
     Ok(())
@@ -180,7 +211,7 @@ impl<DB: Driver> Drop for SqlTransaction<DB> {
             // A server's connection may be midway through a statement, so it is closed, which rolls back.
             if DB::Dialect::IS_EMBEDDED {
                 // After a cancelled commit, sqlx expects this call, and would ignore the next user's.
-                DB::TransactionManager::start_rollback(&mut session.lock().await.connection);
+                DB::TransactionManager::start_rollback(session.lock().await.connection());
                 let _ = roll_back_and_reset(&session, claim).await;
             }
             drop((session, locks));

@@ -12,6 +12,7 @@ mod statements;
 pub(super) use self::params::{Statement, Value, Values};
 pub(super) use self::statements::{SWEEP_BATCH, Statements};
 use crate::RecordId;
+use crate::store::batch::CallKind;
 use crate::store::transaction::BeginOptions;
 
 /// Set before the work, so that a final "no" can undo its writes and keep the lock.
@@ -27,6 +28,12 @@ pub trait Dialect {
     const SKIP_DUPLICATE: &str = " ON CONFLICT (id) DO NOTHING";
     /// The database is in this process and has one writer. Closing a connection may lose it all.
     const IS_EMBEDDED: bool = false;
+    /// Connections of the store's own, beside those for renewals.
+    const CONNECTIONS: u32 = 16;
+    /// Single calls of one kind at a time. Claims and completions together must leave room for batches.
+    const CONCURRENCY: usize = 8;
+    /// Ends a `SELECT` so that it locks its rows, and leaves out those that another session has locked.
+    const LOCK_OR_SKIP: &str = " FOR UPDATE SKIP LOCKED";
     /// Makes other instances' migrations wait until this transaction ends.
     const LOCK_MIGRATIONS: &str = "";
     /// Gives a row if statements on this connection do not commit by themselves.
@@ -52,6 +59,12 @@ pub trait Dialect {
 
     /// A claim in one statement, where the database has one. It returns no row if it lost a race.
     fn lookup_or_insert(_table: &str, _lookup: &str, _row: &str, _columns: &str) -> Option<String> {
+        None
+    }
+
+    /// A statement for a whole batch, where the database has arrays. The rows of a claim batch are
+    /// entries, with the id as a fifth column. Those of any other are the id and owner of each call that is done.
+    fn batch(_table: &str, _kind: CallKind) -> Option<String> {
         None
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Dialect;
 use crate::RecordId;
+use crate::store::batch::Call;
 use crate::store::{Claim, millis};
 
 /// Comes before a parameter's number in a template. No SQL has it.
@@ -43,10 +44,12 @@ impl fmt::Display for Param {
 }
 
 /// A parameter's value. None is ever a caller's text.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub enum Value<'a> {
     Bytes(Option<&'a [u8]>),
     Millis(i64),
+    BytesArray(Vec<&'a [u8]>),
+    MillisArray(Vec<i64>),
 }
 
 /// The values of one call. Any that it lacks is null.
@@ -56,6 +59,8 @@ pub(crate) struct Values<'a> {
     pub(crate) claim: Option<&'a Claim>,
     pub(crate) record: Option<&'a [u8]>,
     pub(crate) dead_owner: Option<&'a [u8]>,
+    /// With this, each parameter is an array that has an element for each call.
+    pub(crate) batch: Option<&'a [Call]>,
 }
 
 impl<'a> Values<'a> {
@@ -67,7 +72,26 @@ impl<'a> Values<'a> {
         Self { claim: Some(claim), ..Self::id(&claim.id) }
     }
 
+    pub(crate) fn has_record(self) -> bool {
+        self.record.is_some() || self.batch.is_some_and(|calls| calls.iter().any(|call| !call.record.is_empty()))
+    }
+
+    fn get_array(calls: &'a [Call], param: Param) -> Value<'a> {
+        let (mut bytes, mut millis) = (Vec::new(), Vec::new());
+        for call in calls {
+            match (Self { record: Some(&call.record), ..Self::claim(&call.claim) }).get(param) {
+                Value::Bytes(element) => bytes.extend(element),
+                Value::Millis(element) => millis.push(element),
+                Value::BytesArray(_) | Value::MillisArray(_) => {}
+            }
+        }
+        if millis.is_empty() { Value::BytesArray(bytes) } else { Value::MillisArray(millis) }
+    }
+
     fn get(self, param: Param) -> Value<'a> {
+        if let Some(calls) = self.batch {
+            return Self::get_array(calls, param);
+        }
         match (param, self.claim) {
             (Param::Id, _) => Value::Bytes(self.id.map(|id| &id.as_bytes()[..])),
             (Param::Record, _) => Value::Bytes(self.record),
@@ -104,12 +128,20 @@ impl Statement {
 
     /// The statement with its values written out, as numbers and hex digits.
     pub(crate) fn inlined<D: Dialect>(&self, values: Values<'_>) -> String {
-        let literals = self.bind(values).into_iter().map(|value| match value {
-            Value::Bytes(Some(bytes)) => D::bytes_literal(&hex::encode(bytes)),
-            Value::Bytes(None) => "NULL".to_owned(),
-            Value::Millis(millis) => millis.to_string(),
-        });
-        fill(&self.template, literals)
+        fill(&self.template, self.bind(values).into_iter().map(literal::<D>))
+    }
+}
+
+fn literal<D: Dialect>(value: Value<'_>) -> String {
+    let array = |elements: Vec<Value<'_>>| {
+        format!("ARRAY[{}]", elements.into_iter().map(literal::<D>).collect::<Vec<_>>().join(","))
+    };
+    match value {
+        Value::Bytes(Some(bytes)) => D::bytes_literal(&hex::encode(bytes)),
+        Value::Bytes(None) => "NULL".to_owned(),
+        Value::Millis(millis) => millis.to_string(),
+        Value::BytesArray(elements) => array(elements.into_iter().map(|bytes| Value::Bytes(Some(bytes))).collect()),
+        Value::MillisArray(elements) => array(elements.into_iter().map(Value::Millis).collect()),
     }
 }
 

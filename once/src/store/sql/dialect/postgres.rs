@@ -2,13 +2,18 @@
 
 use std::time::Duration;
 
+use super::params::Param::{Fingerprint, Id, Lease, Owner, Record, Retention, Ttl};
 use super::{Begin, BeginOptions, Dialect, SAVEPOINT, level};
 use crate::format::FramedHash;
+use crate::store::batch::CallKind;
 use crate::{Isolation, RecordId};
 
 /// The work may change these with `SET LOCAL`, as row-level security does.
 const SAVE_SETTINGS: &str = "set_config('once.role', current_setting('role'), true), \
     set_config('once.path', current_setting('search_path'), true)";
+
+/// A condition that is always true. An insert cannot skip a row that another session is writing, so it gives up soon.
+const SHORT_LOCK_WAIT: &str = "(SELECT set_config('lock_timeout', '200ms', true)) IS NOT NULL";
 
 #[derive(Debug)]
 pub struct Postgres;
@@ -16,6 +21,8 @@ pub struct Postgres;
 impl Dialect for Postgres {
     // `IF NOT EXISTS` alone fails when two sessions race. The number is "once" in ASCII.
     const LOCK_MIGRATIONS: &str = "SELECT pg_advisory_xact_lock(1869505381);";
+    const CONNECTIONS: u32 = 12;
+    const CONCURRENCY: usize = 4;
     const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
 
     const USE_STORE_SETTINGS: &str = "SELECT set_config('once.work_role', current_setting('role'), true), \
@@ -54,13 +61,58 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         // A replay only reads: the upsert would lock its row even when it changes nothing.
         // No table name starts with an underscore, so these cannot hide it.
         Some(format!(
-            "WITH _found AS ({lookup}), _won AS (INSERT INTO {table} AS _old {row} WHERE NOT EXISTS (SELECT FROM _found) \
+            "WITH _found AS ({lookup}), _won AS (INSERT INTO {table} AS _old {row} WHERE NOT EXISTS (SELECT FROM _found) AND {SHORT_LOCK_WAIT} \
              ON CONFLICT (id) DO UPDATE SET fingerprint = excluded.fingerprint, owner = excluded.owner, \
              lease_until = excluded.lease_until, expires_at = excluded.expires_at, record = NULL \
              WHERE _old.expires_at <= {now} RETURNING {columns}) \
              SELECT * FROM _found UNION ALL SELECT * FROM _won",
             now = Self::NOW
         ))
+    }
+
+    fn batch(table: &str, kind: CallKind) -> Option<String> {
+        let now = Self::NOW;
+        // Subqueries hide the arrays' lengths, so that the server settles on one plan for all.
+        let calls = |columns: &str, arrays: &[String]| {
+            let arrays: String = arrays.iter().map(|array| format!(", (SELECT {array})")).collect();
+            format!(
+                "WITH _call (id, owner{columns}) AS (SELECT * FROM unnest((SELECT {Id}), (SELECT {Owner}){arrays}))"
+            )
+        };
+        let leases = [format!("{Lease}"), format!("{Retention}")];
+        let running = format!(
+            "FROM {table} WHERE id = _call.id AND owner = _call.owner AND record IS NULL AND expires_at > {now}"
+        );
+        // Skipping locked rows means that no batch waits for another session, so none can deadlock.
+        let locked = format!(
+            "_call, LATERAL (SELECT {running} FOR UPDATE SKIP LOCKED) _locked WHERE _row.id = _call.id RETURNING _row.id, _row.owner"
+        );
+        Some(match kind {
+            CallKind::Renew => format!(
+                "{} UPDATE {table} _row SET lease_until = {now} + lease, expires_at = {now} + retention FROM {locked}",
+                calls(", lease, retention", &leases)
+            ),
+            CallKind::Complete => format!(
+                "{} UPDATE {table} _row SET record = result, expires_at = {now} + ttl FROM {locked}",
+                calls(", result, ttl", &[format!("{Record}"), format!("{Ttl}")])
+            ),
+            CallKind::Release => format!(
+                "{}, _gone AS (DELETE FROM {table} _row USING {locked}) \
+                 SELECT * FROM _gone UNION ALL SELECT id, owner FROM _call WHERE (SELECT 1 {running}) IS NULL",
+                calls("", &[])
+            ),
+            // Inserts go in order of id, so that two instances cannot deadlock. The last row has the table's size.
+            CallKind::Claim => format!(
+                "{}, _won AS (INSERT INTO {table} (id, owner, fingerprint, lease_until, expires_at) \
+                 SELECT id, owner, fingerprint, {now} + lease, {now} + retention FROM _call WHERE {SHORT_LOCK_WAIT} \
+                 ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING fingerprint, owner, lease_until - {now}, record, id) \
+                 SELECT * FROM _won \
+                 UNION ALL SELECT fingerprint, owner, lease_until - {now}, record, id FROM {table} \
+                 WHERE id = ANY (ARRAY (SELECT id FROM _call EXCEPT SELECT id FROM _won)) AND expires_at > {now} \
+                 UNION ALL SELECT NULL, NULL, pg_relation_size('{table}'), NULL, NULL",
+                calls(", lease, retention, fingerprint", &[&leases[..], &[format!("{Fingerprint}")]].concat())
+            ),
+        })
     }
 
     fn sweep(table: &str, batch: &str) -> String {

@@ -9,6 +9,7 @@ pub struct Sqlite;
 impl Dialect for Sqlite {
     // A plain `BEGIN` that has read does not wait for the write lock: it fails at once.
     const BEGIN: &str = "BEGIN IMMEDIATE";
+    const LOCK_OR_SKIP: &str = "";
     const SELECT_FILE: &str = "SELECT CAST(file AS BLOB) FROM pragma_database_list WHERE name = 'main' AND file <> ''";
     const NOW: &str = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)";
     const IS_EMBEDDED: bool = true;

@@ -1,7 +1,11 @@
 //! The statements that all three databases understand. Times are milliseconds since 1970.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use super::params::Param::{DeadOwner, Fingerprint, Id, Lease, Owner, Record, Retention, Ttl};
 use super::{Dialect, Statement};
+use crate::store::batch::{Call, CallKind};
 
 /// Rows that one statement of a sweep deletes.
 pub(crate) const SWEEP_BATCH: u64 = 1000;
@@ -22,6 +26,11 @@ pub(crate) struct Statements {
     pub(crate) release: Statement,
     pub(crate) remove: Statement,
     pub(crate) sweep: Statement,
+    /// By `CallKind`.
+    pub(crate) batches: [Option<Statement>; CallKind::ALL.len()],
+    size_class: AtomicU32,
+    /// How often `size_class` has changed.
+    plan_generation: AtomicU32,
 }
 
 impl Statements {
@@ -39,6 +48,9 @@ impl Statements {
             prepared,
             lookup_or_insert: D::lookup_or_insert(&table, &lookup, &format!("{written} SELECT {values}"), &read)
                 .map(statement),
+            batches: CallKind::ALL.map(|kind| D::batch(&table, kind).map(statement)),
+            size_class: AtomicU32::new(0),
+            plan_generation: AtomicU32::new(0),
             lookup: statement(lookup),
             insert: statement(format!("INSERT INTO {table} {written} VALUES ({values}){}", D::SKIP_DUPLICATE)),
             replace: statement(format!(
@@ -52,6 +64,32 @@ impl Statements {
             release: statement(format!("DELETE FROM {table} WHERE {running}")),
             remove: statement(format!("DELETE FROM {table} WHERE {live}")),
             sweep: statement(D::sweep(&table, &format!("expires_at <= {now} ORDER BY expires_at LIMIT {SWEEP_BATCH}"))),
+        }
+    }
+
+    /// Selects the id and owner of each running entry that `calls` name.
+    pub(crate) fn select_running<D: Dialect>(&self, calls: &[Call], lock: bool) -> String {
+        let ids: Vec<_> = calls.iter().map(|call| D::bytes_literal(&call.claim.id.to_string())).collect();
+        let (quote, table, now, lock) = (D::QUOTE, &self.table, D::NOW, if lock { D::LOCK_OR_SKIP } else { "" });
+        format!(
+            "SELECT id, owner FROM {quote}{table}{quote} WHERE id IN ({}) AND record IS NULL AND expires_at > {now}{lock}",
+            ids.join(",")
+        )
+    }
+
+    /// PostgreSQL keeps a plan that it made for an empty table, which scans every row, until the
+    /// next `ANALYZE`. So statements are prepared anew whenever the table has grown fourfold, up to 16 MiB.
+    pub(crate) fn note_table_size(&self, bytes: i64) {
+        let class = bytes.clamp(16 << 10, 16 << 20).ilog(4);
+        if self.size_class.swap(class, Relaxed) != class {
+            self.plan_generation.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub(crate) fn text_to_prepare(&self, statement: &Statement) -> Arc<str> {
+        match self.plan_generation.load(Relaxed) {
+            0 => statement.prepared.clone(),
+            generation => format!("{} -- plan {generation}", statement.prepared).into(),
         }
     }
 }

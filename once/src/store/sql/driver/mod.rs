@@ -54,7 +54,7 @@ pub(super) fn sql_state(error: &sqlx::Error) -> Option<std::borrow::Cow<'_, str>
 
 /// sqlx's bounds do not carry through generic code, so the same methods are written for each database.
 macro_rules! driver {
-    ($database:ty, $dialect:ty $(, $($own_methods:tt)*)?) => {
+    ($database:ty, $dialect:ty, $bind_array:expr $(, $($own_methods:tt)*)?) => {
         impl Driver for $database {
             type Dialect = $dialect;
 
@@ -66,6 +66,7 @@ macro_rules! driver {
                         connection.fetch_many(values.into_iter().fold(query, |query, value| match value {
                             Value::Bytes(bytes) => query.bind(bytes),
                             Value::Millis(millis) => query.bind(millis),
+                            array => $bind_array(query, array),
                         }))
                     }
                 };
@@ -90,11 +91,23 @@ macro_rules! driver {
 }
 
 #[cfg(feature = "postgres")]
-driver!(sqlx::Postgres, dialect::postgres::Postgres);
+driver!(sqlx::Postgres, dialect::postgres::Postgres, bind_postgres_array);
+
+#[cfg(feature = "postgres")]
+type Query<DB> = sqlx::query::Query<'static, DB, <DB as Database>::Arguments>;
+
+#[cfg(feature = "postgres")]
+fn bind_postgres_array(query: Query<sqlx::Postgres>, array: Value<'_>) -> Query<sqlx::Postgres> {
+    match array {
+        Value::BytesArray(elements) => query.bind(elements),
+        Value::MillisArray(elements) => query.bind(elements),
+        Value::Bytes(_) | Value::Millis(_) => query,
+    }
+}
 
 #[cfg(feature = "mysql")]
 driver! {
-    sqlx::MySql, dialect::mysql::MySql,
+    sqlx::MySql, dialect::mysql::MySql, |query, _no_arrays| query,
 
     fn is_read_only(error: &sqlx::Error) -> bool {
         // ER_OPTION_PREVENTS_STATEMENT, ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION, ER_READ_ONLY_MODE
@@ -105,7 +118,7 @@ driver! {
 
 #[cfg(feature = "sqlite")]
 driver! {
-    sqlx::Sqlite, dialect::sqlite::Sqlite,
+    sqlx::Sqlite, dialect::sqlite::Sqlite, |query, _no_arrays| query,
 
     async fn block_commits(connection: &mut Self::Connection, block: bool) -> sqlx::Result<()> {
         let mut handle = connection.lock_handle().await?;

@@ -1,0 +1,85 @@
+//! Batches on a SQL table. Anything but the common case is left unanswered, for a single call.
+
+use std::collections::{HashMap, HashSet};
+
+use super::dialect::{Dialect, Statement, Values};
+use super::driver::Driver;
+use super::session::{ConnectionState, Session, decode_entry, failure};
+use crate::store::batch::{Answer, Batch, Call, CallKind};
+use crate::store::{ClaimOutcome, StoreResult};
+
+type IdsAndOwners = HashSet<(Vec<u8>, Vec<u8>)>;
+
+impl<DB: Driver> Session<DB> {
+    pub(super) async fn batch(&mut self, Batch { kind, calls }: &mut Batch) -> StoreResult<()> {
+        let statements = self.statements.clone();
+        let result = match (&statements.batches[*kind as usize], *kind) {
+            (Some(statement), CallKind::Claim) => self.claim_all(statement, calls).await,
+            (Some(statement), _) => self.write_all(statement, calls).await,
+            (None, CallKind::Renew | CallKind::Release) => self.write_each(*kind, calls).await,
+            (None, CallKind::Claim | CallKind::Complete) => Ok(()),
+        };
+        match result {
+            // The server undid the batch, perhaps because of one row. Single calls will show which.
+            Err(sqlx::Error::Database(_)) if self.state != ConnectionState::Broken => Ok(()),
+            result => result.map_err(failure),
+        }
+    }
+
+    async fn claim_all(&mut self, statement: &Statement, calls: &mut [Call]) -> sqlx::Result<()> {
+        let mut entries = HashMap::with_capacity(calls.len());
+        for row in self.run(statement, Values { batch: Some(calls), ..Values::default() }).await?.rows {
+            match DB::bytes(&row, 4)? {
+                Some(id) => entries.extend(decode_entry::<DB>(&row).ok().map(|(entry, _)| (id, entry))),
+                None => self.statements.note_table_size(DB::integer(&row, 2)?.unwrap_or_default()),
+            }
+        }
+        for call in calls {
+            // There is no entry where the row has expired, is damaged, or was written during the statement.
+            let outcome = entries.get(&call.claim.id.as_bytes()[..]).map(|entry| call.claim.judge(entry.clone()));
+            call.answer = outcome.filter(|outcome| *outcome != ClaimOutcome::TakenOver).map(Answer::Claimed);
+        }
+        Ok(())
+    }
+
+    async fn write_all(&mut self, statement: &Statement, calls: &mut [Call]) -> sqlx::Result<()> {
+        let done =
+            ids_and_owners::<DB>(self.run(statement, Values { batch: Some(calls), ..Values::default() }).await?.rows)?;
+        calls.iter_mut().for_each(|call| call.answer = is_among(call, &done).then_some(Answer::Done));
+        Ok(())
+    }
+
+    /// Without arrays: one transaction, which locks the rows that are free and writes them in one message.
+    async fn write_each(&mut self, kind: CallKind, calls: &mut [Call]) -> sqlx::Result<()> {
+        let statements = self.statements.clone();
+        let select = |lock| statements.select_running::<DB::Dialect>(calls, lock);
+        let statement = if kind == CallKind::Renew { &statements.renew } else { &statements.release };
+        // A release of an entry that is not running is done already.
+        let running = match kind {
+            CallKind::Release => Some(ids_and_owners::<DB>(self.fetch_text(select(false)).await?)?),
+            _ => None,
+        };
+        self.begin(DB::Dialect::BEGIN).await?;
+        let locked = ids_and_owners::<DB>(self.fetch_text(select(true)).await?)?;
+        let writes = calls.iter().filter(|call| is_among(call, &locked));
+        let writes = writes.map(|call| statement.inlined::<DB::Dialect>(Values::claim(&call.claim)));
+        self.fetch_text(writes.collect::<Vec<_>>().join(";")).await?;
+        self.commit().await?;
+        self.in_transaction = false;
+        for call in calls {
+            let is_done = is_among(call, &locked) || running.as_ref().is_some_and(|running| !is_among(call, running));
+            call.answer = is_done.then_some(Answer::Done);
+        }
+        Ok(())
+    }
+}
+
+fn ids_and_owners<DB: Driver>(rows: Vec<DB::Row>) -> sqlx::Result<IdsAndOwners> {
+    rows.iter()
+        .map(|row| Ok((DB::bytes(row, 0)?.unwrap_or_default(), DB::bytes(row, 1)?.unwrap_or_default())))
+        .collect()
+}
+
+fn is_among(Call { claim, .. }: &Call, rows: &IdsAndOwners) -> bool {
+    rows.contains(&(claim.id.as_bytes().to_vec(), claim.owner.as_bytes().to_vec()))
+}
