@@ -105,3 +105,58 @@ fn a_value_that_survives_the_compact_form_is_stored_in_it() {
     assert_eq!(MessagePack.encode(&ADDRESS).unwrap(), compact);
     assert_eq!(Codec::<IpAddr>::decode(&MessagePack, compact).unwrap(), ADDRESS);
 }
+
+#[derive(Serialize, Deserialize)]
+struct Node {
+    next: Option<Box<Node>>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Tree {
+    Leaf,
+    Branch(Vec<Tree>),
+}
+
+async fn nests_to_1000_and_is_refused_at_20000<T: Serialize + DeserializeOwned>(
+    calls: usize,
+    nested: impl Fn(usize) -> T,
+) {
+    // Never dropped, since that recurses too.
+    let (shallow, deep) = (nested(1000), std::mem::ManuallyDrop::new(nested(20_000)));
+    for compare in [once::Compare::Bytes, once::Compare::Content] {
+        let (operation, work) = (Once::builder().compare(compare).build().unwrap().operation("op"), Work::default());
+        let call = async |key, input: &T, depth| {
+            let result = operation.execute(key, input, async || Ok::<_, Error>((work.run().await, nested(depth)).1));
+            result.await.map(std::mem::forget)
+        };
+        assert!(matches!(call("argument", &deep, 0).await, Err(Error::Fingerprint(_))));
+        for _ in 0..calls {
+            call("both", &shallow, 1000).await.unwrap();
+        }
+        let results = [call("result", &shallow, 20_000).await, call("result", &shallow, 20_000).await];
+        assert!(matches!(results, [Ok(()), Err(Error::Codec(_))]));
+        assert_eq!(work.runs(), 2);
+    }
+}
+
+async fn deep_values(calls: usize) {
+    nests_to_1000_and_is_refused_at_20000(calls, |depth| {
+        (0..depth).fold(None, |next, _| Some(Box::new(Node { next })))
+    })
+    .await;
+    nests_to_1000_and_is_refused_at_20000(calls, |depth| {
+        (0..depth).fold(Tree::Leaf, |tree, _| Tree::Branch(vec![tree]))
+    })
+    .await;
+    let json = |depth| (0..depth).fold(serde_json::Value::Null, |value, _| serde_json::Value::Array(vec![value]));
+    nests_to_1000_and_is_refused_at_20000(calls, json).await;
+}
+
+#[test]
+fn a_value_that_nests_too_deep_is_an_error_and_is_not_run_again() {
+    // A first call fits in a Tokio worker's stack. In an unoptimised build its replay needs more.
+    for (calls, stack) in [(1, 2 << 20), (2, 8 << 20)] {
+        let run = move || tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(deep_values(calls));
+        std::thread::Builder::new().stack_size(stack).spawn(run).unwrap().join().unwrap();
+    }
+}

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use serde::ser::{self, Serialize};
 
+use super::depth::{Depth, Nesting};
 use super::{Compare, Fingerprint, FramedHash};
 use crate::Error;
 
@@ -54,11 +55,25 @@ const END: u8 = b'.';
 struct Hasher {
     hash: FramedHash,
     compare: Compare,
+    depth: Depth,
 }
 
 impl Hasher {
     fn new(compare: Compare) -> Self {
-        Self { hash: FramedHash::default(), compare }
+        Self { hash: FramedHash::default(), compare, depth: Depth::default() }
+    }
+
+    /// A hasher for a member of the value that this one is at. Boxed, to keep deep values off the stack.
+    fn for_member(&self) -> Box<Self> {
+        Box::new(Self { depth: self.depth, ..Self::new(self.compare) })
+    }
+
+    fn nested<T: Serialize + ?Sized>(&mut self, nesting: Nesting, value: &T) -> Hashed {
+        let depth = self.depth;
+        self.depth = depth.enter(nesting)?;
+        value.serialize(&mut *self)?;
+        self.depth = depth;
+        Ok(())
     }
 
     fn open_struct(&mut self) -> Hashed<Struct<'_>> {
@@ -159,7 +174,7 @@ impl<'a> ser::Serializer for &'a mut Hasher {
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Hashed {
-        value.serialize(self.open(b'S')?)
+        self.open(b'S')?.nested(Nesting::Some, value)
     }
 
     fn serialize_unit(self) -> Hashed {
@@ -176,12 +191,12 @@ impl<'a> ser::Serializer for &'a mut Hasher {
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Hashed {
-        value.serialize(self)
+        self.nested(Nesting::Newtype, value)
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(self, _: Name, _: u32, variant: Name, value: &T) -> Hashed {
         self.text(b'v', variant)?;
-        value.serialize(self)
+        self.nested(Nesting::Newtype, value)
     }
 
     fn serialize_seq(self, _: Option<usize>) -> Hashed<Self> {
@@ -202,7 +217,7 @@ impl<'a> ser::Serializer for &'a mut Hasher {
     }
 
     fn serialize_map(self, _: Option<usize>) -> Hashed<Map<'a>> {
-        Ok(Map { entry: Hasher::new(self.compare), parent: self, entries: Vec::new() })
+        Ok(Map { entry: self.for_member(), parent: self, entries: Vec::new() })
     }
 
     fn serialize_struct(self, _: Name, _: usize) -> Hashed<Struct<'a>> {
@@ -222,7 +237,7 @@ macro_rules! sequences {
             type Error = SerializeError;
 
             fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Hashed {
-                value.serialize(&mut **self)
+                self.nested(Nesting::Member, value)
             }
 
             fn end(self) -> Hashed {
@@ -255,10 +270,10 @@ macro_rules! structs {
                 static NONE: LazyLock<[u8; 32]> = LazyLock::new(|| FramedHash::default().tag(b'N').finish());
                 if self.parent.compare == Compare::Bytes {
                     self.parent.text(b's', name)?;
-                    return value.serialize(&mut *self.parent);
+                    return self.parent.nested(Nesting::Member, value);
                 }
-                let mut field = Hasher::new(Compare::Content);
-                value.serialize(&mut field)?;
+                let mut field = self.parent.for_member();
+                field.nested(Nesting::Member, value)?;
                 self.fields.extend(Some((name, field.hash.finish())).filter(|(_, digest)| *digest != *NONE));
                 Ok(())
             }
@@ -279,7 +294,7 @@ structs!(SerializeStruct, SerializeStructVariant);
 /// Hashes each entry alone and sorts the digests, so that iteration order does not count.
 struct Map<'a> {
     parent: &'a mut Hasher,
-    entry: Hasher,
+    entry: Box<Hasher>,
     entries: Vec<[u8; 32]>,
 }
 
@@ -288,11 +303,11 @@ impl ser::SerializeMap for Map<'_> {
     type Error = SerializeError;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Hashed {
-        key.serialize(&mut self.entry)
+        self.entry.nested(Nesting::Member, key)
     }
 
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Hashed {
-        value.serialize(&mut self.entry)?;
+        self.entry.nested(Nesting::Member, value)?;
         self.entries.push(self.entry.hash.finish());
         Ok(())
     }

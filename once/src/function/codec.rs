@@ -23,7 +23,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use super::errors::{ErrorPolicy, KeepErrors, ReleaseErrors};
-use super::round_trip::is_same_value;
+use super::round_trip::Original;
 use crate::BoxError;
 
 /// Encodes and decodes results of type `T`.
@@ -60,12 +60,13 @@ const HUMAN_READABLE: u8 = 0xc1;
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned> Codec<T> for MessagePack {
     fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
-        verified(self, value, rmp_serde::to_vec_named(value)?).or_else(|_| {
+        let original = Original::new(value)?;
+        verified(self, &original, rmp_serde::to_vec_named(value)?).or_else(|_| {
             // Inside `untagged`, `tag` and `flatten`, serde reads only the human-readable form of a
             // type that has two, such as an IP address.
             let mut bytes = vec![HUMAN_READABLE];
             value.serialize(&mut rmp_serde::Serializer::new(&mut bytes).with_struct_map().with_human_readable())?;
-            verified(self, value, bytes)
+            verified(self, &original, bytes)
         })
     }
 
@@ -88,7 +89,7 @@ pub struct Json;
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
     fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
-        verified(self, value, serde_json::to_vec(value)?)
+        verified(self, &Original::new(value)?, serde_json::to_vec(value)?)
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<T, BoxError> {
@@ -96,9 +97,13 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
     }
 }
 
-/// Passes `bytes` on only if a retry would decode them to `value`.
-fn verified<T: Serialize>(codec: &impl Codec<T>, value: &T, bytes: Vec<u8>) -> Result<Vec<u8>, BoxError> {
-    if is_same_value(value, &codec.decode(&bytes)?)? {
+/// Passes `bytes` on only if a retry would decode them to the original.
+fn verified<T: Serialize>(
+    codec: &(impl Codec<T> + Sync),
+    original: &Original<T>,
+    bytes: Vec<u8>,
+) -> Result<Vec<u8>, BoxError> {
+    if original.is_same_as(|| codec.decode(&bytes))? {
         Ok(bytes)
     } else {
         Err("the value would be decoded as another".into())

@@ -2,19 +2,58 @@
 //!
 //! Both are hashed as serde presents them, with every type's name and width. Nothing here is stored.
 
+use std::cell::Cell;
 use std::hash::{BuildHasher, Hash};
-use std::mem::discriminant;
+use std::mem::{Discriminant, discriminant};
+use std::thread;
 
 use foldhash::quality::RandomState;
 use serde::de::value::Error;
 use serde::ser::{self, Serialize};
 
-pub(super) fn is_same_value<T: Serialize>(original: &T, decoded: &T) -> Hashed<bool> {
-    let state = RandomState::default();
-    let digest = original.serialize(Digester(&state))?;
-    // Two variants of an untagged enum can look alike to serde. `Some(None)` may become `None`.
-    let is_same_variant = digest == NONE || discriminant(original) == discriminant(decoded);
-    Ok(is_same_variant && digest == decoded.serialize(Digester(&state))?)
+use crate::BoxError;
+use crate::format::depth::{Depth, Nesting};
+
+/// Past this depth a result is decoded on a thread with `LARGE_STACK`. Unoptimised, a decoder takes
+/// kilobytes for each level, and to abort before the record is written would run the work again.
+const SHALLOW: u16 = 64;
+const LARGE_STACK: usize = 32 << 20;
+
+/// What a result must still be after it is decoded.
+pub(super) struct Original<T> {
+    state: RandomState,
+    digest: u64,
+    variant: Discriminant<T>,
+    is_deep: bool,
+}
+
+impl<T: Serialize> Original<T> {
+    /// Fails for a value that nests too deep to be encoded safely.
+    pub(super) fn new(value: &T) -> Hashed<Self> {
+        let (state, is_deep) = (RandomState::default(), Cell::new(false));
+        let digest = value.serialize(Digester { state: &state, depth: Depth::default(), is_deep: &is_deep })?;
+        Ok(Self { state, digest, variant: discriminant(value), is_deep: is_deep.get() })
+    }
+
+    pub(super) fn is_same_as(&self, decode: impl FnOnce() -> Result<T, BoxError> + Send) -> Result<bool, BoxError> {
+        let compare = || {
+            let decoded = decode()?;
+            let digest = decoded.serialize(Digester {
+                state: &self.state,
+                depth: Depth::default(),
+                is_deep: &Cell::default(),
+            })?;
+            // Two variants of an untagged enum can look alike to serde. `Some(None)` may become `None`.
+            Ok(digest == self.digest && (digest == NONE || discriminant(&decoded) == self.variant))
+        };
+        if !self.is_deep {
+            return compare();
+        }
+        thread::scope(|scope| {
+            let thread = thread::Builder::new().stack_size(LARGE_STACK).spawn_scoped(scope, compare)?;
+            thread.join().map_err(|_| "decoding panicked")?
+        })
+    }
 }
 
 type Hashed<T = u64> = Result<T, Error>;
@@ -24,15 +63,24 @@ const NONE: u64 = 0;
 const UNIT: u64 = 1;
 
 #[derive(Clone, Copy)]
-struct Digester<'a>(&'a RandomState);
+struct Digester<'a> {
+    state: &'a RandomState,
+    depth: Depth,
+    is_deep: &'a Cell<bool>,
+}
 
 impl<'a> Digester<'a> {
     fn leaf(self, value: impl Hash) -> Hashed {
-        Ok(self.0.hash_one(value))
+        Ok(self.state.hash_one(value))
+    }
+
+    fn nested<T: Serialize + ?Sized>(self, nesting: Nesting, value: &T) -> Hashed {
+        self.is_deep.set(self.is_deep.get() || self.depth.levels > SHALLOW);
+        value.serialize(Self { depth: self.depth.enter(nesting)?, ..self })
     }
 
     fn compound(self, name: impl Hash) -> Hashed<Compound<'a>> {
-        Ok(Compound { digester: self, digest: self.0.hash_one(name), key: 0 })
+        Ok(Compound { digester: self, digest: self.state.hash_one(name), key: 0 })
     }
 }
 
@@ -74,7 +122,7 @@ impl<'a> ser::Serializer for Digester<'a> {
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Hashed {
-        match value.serialize(self)? {
+        match self.nested(Nesting::Some, value)? {
             NONE | UNIT => Ok(NONE),
             digest => self.leaf(("Some", digest)),
         }
@@ -93,11 +141,11 @@ impl<'a> ser::Serializer for Digester<'a> {
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: Name, value: &T) -> Hashed {
-        self.leaf((name, value.serialize(self)?))
+        self.leaf((name, self.nested(Nesting::Newtype, value)?))
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(self, name: Name, index: u32, _: Name, value: &T) -> Hashed {
-        self.leaf((name, index, value.serialize(self)?))
+        self.leaf((name, index, self.nested(Nesting::Newtype, value)?))
     }
 
     fn serialize_seq(self, _: Option<usize>) -> Hashed<Compound<'a>> {
@@ -139,7 +187,7 @@ struct Compound<'a> {
 
 impl Compound<'_> {
     fn add<T: Serialize + ?Sized>(&mut self, key: impl Hash, value: &T) -> Hashed<()> {
-        let member = self.digester.leaf((key, value.serialize(self.digester)?))?;
+        let member = self.digester.leaf((key, self.digester.nested(Nesting::Member, value)?))?;
         self.digest = self.digest.wrapping_add(member);
         Ok(())
     }
@@ -182,7 +230,7 @@ impl ser::SerializeMap for Compound<'_> {
     type Error = Error;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Hashed<()> {
-        self.key = key.serialize(self.digester)?;
+        self.key = self.digester.nested(Nesting::Member, key)?;
         Ok(())
     }
 
