@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Runtime;
 use uuid::Uuid;
 
 use crate::arms::{App, Arm, layered};
-use crate::{median, one_thread, table};
+use crate::{median, one_thread, table, two_workers};
 
 const ROUNDS: usize = 51;
 const REQUESTS: usize = 2000;
@@ -49,8 +49,7 @@ fn leftover_runs(runtime: &Runtime) -> usize {
 }
 
 pub fn requests() {
-    let two_workers = Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
-    for (title, runtime, tasks) in [("one thread", one_thread(), 1), ("two workers, 16 tasks", two_workers, 16)] {
+    for (title, runtime, tasks) in [("one thread", one_thread(), 1), ("two workers, 16 tasks", two_workers(), 16)] {
         let mut apps = ARMS.map(|arm| runtime.block_on(arm.build(None)));
         let mut rounds = vec![[[0.0; ARMS.len()]; 3]; ROUNDS];
         for (round, [first, replay, keyless]) in rounds.iter_mut().enumerate() {

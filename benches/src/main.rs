@@ -2,6 +2,7 @@
 
 mod arms;
 mod compare;
+mod executor;
 mod footprint;
 mod in_process;
 mod over_http;
@@ -35,6 +36,10 @@ enum Benchmark {
     Redis,
     /// The PostgreSQL store, under wrk
     Postgres,
+    /// The executor on PostgreSQL beside dbos, with 1, 16 and 64 callers, or as many as given
+    Executor { callers: Vec<usize> },
+    /// The executor on PostgreSQL with an empty table, 10,000 rows and a million
+    TableSize,
     /// Five minutes of steady load with a short TTL
     Soak,
     #[command(hide = true)]
@@ -47,7 +52,21 @@ enum Benchmark {
 
 fn main() {
     use Benchmark::*;
-    let all = || vec![Soak, Requests, Scale, Memory, Bodies, Compare, Http, Redis, Postgres];
+    let all = || {
+        vec![
+            Soak,
+            Requests,
+            Scale,
+            Memory,
+            Bodies,
+            Compare,
+            Http,
+            Redis,
+            Postgres,
+            Executor { callers: vec![] },
+            TableSize,
+        ]
+    };
     for benchmark in Arguments::parse().benchmark.map_or_else(all, |one| vec![one]) {
         match benchmark {
             Requests => in_process::requests(),
@@ -59,6 +78,8 @@ fn main() {
             Http => one_thread().block_on(over_http::memory()),
             Redis => one_thread().block_on(over_http::redis()),
             Postgres => one_thread().block_on(over_http::postgres()),
+            Executor { callers } => two_workers().block_on(executor::beside_dbos(callers)),
+            TableSize => two_workers().block_on(executor::table_sizes()),
             Serve { arm, url } => one_thread().block_on(over_http::serve(arm, url)),
             Fill { arm } => one_thread().block_on(footprint::fill(arm)),
             Upload { mib } => one_thread().block_on(footprint::upload(mib)),
@@ -68,6 +89,10 @@ fn main() {
 
 fn one_thread() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+fn two_workers() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap()
 }
 
 /// This program again, for what needs a process to itself.
