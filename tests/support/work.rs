@@ -25,8 +25,13 @@ impl Work {
             *runs += 1;
             run = *runs;
         });
-        self.held.subscribe().wait_for(|held| !held).await.unwrap();
+        self.pass().await;
         run
+    }
+
+    /// Waits at the gate, with no side effect.
+    pub async fn pass(&self) {
+        self.held.subscribe().wait_for(|held| !held).await.unwrap();
     }
 
     /// [`run`](Self::run), as the text `run 1`.

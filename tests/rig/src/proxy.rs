@@ -1,6 +1,7 @@
 //! A TCP proxy that fails on request.
 
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -23,6 +24,7 @@ pub struct Proxy {
     pub address: SocketAddr,
     link: watch::Sender<Link>,
     upstream: Arc<Mutex<SocketAddr>>,
+    accepted: Arc<AtomicUsize>,
     trap: Trap,
     task: JoinHandle<()>,
 }
@@ -33,14 +35,21 @@ impl Proxy {
         let (address, (link, watched), trap) =
             (listener.local_addr().unwrap(), watch::channel(Link::Up), Trap::default());
         let upstream = Arc::new(Mutex::new(upstream));
-        let (shared, target) = (trap.clone(), upstream.clone());
+        let accepted = Arc::<AtomicUsize>::default();
+        let (shared, target, count) = (trap.clone(), upstream.clone(), accepted.clone());
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
+                count.fetch_add(1, Ordering::Relaxed);
                 connections.spawn(relay(client, *target.lock().unwrap(), watched.clone(), shared.clone()));
             }
         });
-        Self { address, link, upstream, trap, task }
+        Self { address, link, upstream, accepted, trap, task }
+    }
+
+    /// How many connections clients have opened.
+    pub fn connections(&self) -> usize {
+        self.accepted.load(Ordering::Relaxed)
     }
 
     /// Sends new connections to another server, as after a change in DNS. Open ones stay.

@@ -1,6 +1,8 @@
+mod batches;
 mod contract;
 mod faults;
 mod golden;
+mod load;
 mod pools;
 mod redis;
 mod sql;
