@@ -85,6 +85,7 @@ impl Remote {
             for more_urgent in self.lanes[..kind as usize].iter().filter_map(|lane| lane.queue.as_ref()) {
                 more_urgent.has_no_backlog().await;
             }
+            let _turn = if kind == CallKind::Renew { None } else { Some(self.batch_turn.lock().await) };
             let (calls, callers) = queue.take();
             if calls.is_empty() {
                 return;

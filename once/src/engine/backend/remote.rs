@@ -1,7 +1,7 @@
 //! Calls to a store that can be slow, fail, or apply a call and lose the reply.
 //!
 //! A call goes into a batch if the store takes batches of its kind (`queue`). Otherwise, or if the
-//! batch leaves it unanswered, it is made alone. Each kind has its own limit, so none waits for another.
+//! batch leaves it unanswered, it is made alone. Each kind has its own limit on single calls.
 
 use std::sync::Arc;
 
@@ -33,6 +33,8 @@ pub(crate) struct Remote {
     pub(super) tasks: TaskTracker,
     pub(super) renewals: Renewals,
     pub(super) open_claims: Arc<Semaphore>,
+    /// Batches other than renewals take turns. Each is then larger, and a statement costs little more for it.
+    pub(super) batch_turn: tokio::sync::Mutex<()>,
     pub(super) lanes: [Lane; CallKind::ALL.len()],
 }
 
@@ -57,7 +59,7 @@ impl Remote {
             retries: Semaphore::new(MAX_RETRYING),
         });
         let (runtime, open_claims) = (background::runtime()?, Arc::new(Semaphore::new(MAX_OPEN_CLAIMS)));
-        Ok(Self { store, monitor, runtime, tasks, renewals: Renewals::default(), open_claims, lanes })
+        Ok(Self { store, monitor, runtime, tasks, renewals: Renewals::default(), open_claims, batch_turn: Default::default(), lanes })
     }
 
     pub(super) fn lane(&self, kind: CallKind) -> &Lane {
