@@ -8,6 +8,7 @@ use once_tests::{Kind, Opened, Server, Sql, Work, on_stores, with_sql};
 use sqlx::{AssertSqlSafe, Connection, Executor};
 
 on_stores! {
+    a_transaction_never_commits_what_the_application_left_open: postgres;
     a_claim_is_never_written_inside_a_transaction_that_the_application_left_open: postgres, mysql, sqlite;
     a_connection_whose_autocommit_was_turned_off_loses_no_claim: mysql;
     connections_that_the_server_closed_while_idle_are_replaced: postgres, mysql;
@@ -113,4 +114,17 @@ async fn connections_to_a_primary_that_became_read_only_are_replaced(kind: Kind)
         _ => on!(sqlx::Postgres, "SET default_transaction_read_only = on"),
     };
     assert_eq!(call(&builder.store_timeout(Duration::from_secs(20)).build().unwrap(), "k", &work).await.unwrap(), 1);
+}
+
+async fn a_transaction_never_commits_what_the_application_left_open(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let (opened, sql) = (Opened::new(&server.url(), 1).await, Sql::connect(&server.url()).await);
+    sql.run("CREATE TABLE abandoned (n INTEGER)").await;
+    let operation = opened.builder().build().unwrap().operation("op");
+    for _ in 0..2 {
+        with_sql!(opened, |_, pool| drop(pool.execute("BEGIN; INSERT INTO abandoned VALUES (1)").await.unwrap()));
+        let book = async |_: &mut sqlx::PgConnection| Ok::<_, Error>(work.run().await);
+        assert_eq!(operation.execute_in_transaction("k", &(), book).await.unwrap(), 1);
+    }
+    assert_eq!(sql.number("SELECT COUNT(*) FROM abandoned").await, 0);
 }

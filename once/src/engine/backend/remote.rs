@@ -59,7 +59,16 @@ impl Remote {
             retries: Semaphore::new(MAX_RETRYING),
         });
         let (runtime, open_claims) = (background::runtime()?, Arc::new(Semaphore::new(MAX_OPEN_CLAIMS)));
-        Ok(Self { store, monitor, runtime, tasks, renewals: Renewals::default(), open_claims, batch_turn: Default::default(), lanes })
+        Ok(Self {
+            store,
+            monitor,
+            runtime,
+            tasks,
+            renewals: Renewals::default(),
+            open_claims,
+            batch_turn: Default::default(),
+            lanes,
+        })
     }
 
     pub(super) fn lane(&self, kind: CallKind) -> &Lane {

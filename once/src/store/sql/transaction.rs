@@ -56,7 +56,13 @@ impl<DB: Driver> TransactionStore for SqlStore<DB> {
             return Ok((ClaimOutcome::InProgress, None));
         }
         // A replay need not wait for the one writer, nor for a pool that slow work has filled.
-        let mut open = pin!(self.open(claim, options));
+        let mut open = pin!(async {
+            match self.open(claim, options, DB::Dialect::BEGIN_CHECKS_CONNECTION).await {
+                // The connection may have been dead, or inside a transaction. This time it is checked first.
+                Err(_) if DB::Dialect::BEGIN_CHECKS_CONNECTION => Box::pin(self.open(claim, options, false)).await,
+                opened => opened,
+            }
+        });
         let mut opened = None;
         if !is_embedded {
             opened = tokio::time::timeout(POOL_WAIT.min(options.timeout / 4), &mut open).await.ok();
@@ -92,15 +98,20 @@ impl<DB: Driver> SqlStore<DB> {
         &self,
         claim: Option<Claim>,
         options: BeginOptions,
+        unchecked: bool,
     ) -> StoreResult<(SqlTransaction<DB>, bool, Option<Entry>)> {
         let _writer = if DB::Dialect::IS_EMBEDDED { Some(self.local.writer.clone().lock_owned().await) } else { None };
         let locks = Some(LocalLocks { store: self.clone(), running: None, _writer, _guard: None });
-        let session = Arc::new(Mutex::new(self.session().await?));
+        let session = if unchecked {
+            Session::open(&self.local.application, &self.statements).await
+        } else {
+            self.session().await
+        };
+        let session = Arc::new(Mutex::new(session?));
         let transaction = SqlTransaction { session, claim, dead_owner: None, timeout: options.timeout, locks };
         let begin = async move {
-            let id = claim.map(|claim| claim.id);
             let (is_locked, entry) =
-                lock_and_look_up(&mut *transaction.session.lock().await, id.as_ref(), &options).await?;
+                lock_and_look_up(&mut *transaction.session.lock().await, claim.as_ref(), &options).await?;
             Ok((transaction, is_locked, entry))
         };
         let abandoned = async |begun: StoreResult<(SqlTransaction<DB>, _, _)>| {
@@ -115,10 +126,11 @@ impl<DB: Driver> SqlStore<DB> {
 /// Sends the dialect's [`Begin`](super::dialect::Begin). Returns whether the key is locked, and its entry.
 async fn lock_and_look_up<DB: Driver>(
     session: &mut Session<DB>,
-    id: Option<&RecordId>,
+    claim: Option<&Claim>,
     options: &BeginOptions,
 ) -> StoreResult<(bool, Option<Entry>)> {
-    let key = id.map(|id| (id, session.statements.lookup.inlined::<DB::Dialect>(Values::id(id))));
+    let statements = session.statements.clone();
+    let key = claim.map(|claim| (&claim.id, statements.lookup.inlined::<DB::Dialect>(Values::claim(claim))));
     let messages = DB::Dialect::begin(&session.statements.table, key, options);
     let is_entry = |row: &&DB::Row| row.len() == 4;
     let entry = |rows: &[DB::Row]| rows.iter().find(is_entry).map(|row| Ok(decode_entry::<DB>(row)?.0)).transpose();
@@ -131,6 +143,16 @@ async fn lock_and_look_up<DB: Driver>(
     session.begin(&messages.begin).await.map_err(failure)?;
     // Some errors make SQLite end the whole transaction. The work's later writes must not commit by themselves.
     DB::block_commits(session.connection(), true).await.map_err(failure)?;
+    if let (true, Some(select), Some(claim)) = (messages.selects_after_lock, &statements.select_after_lock, claim) {
+        let row = session.run(select, Values::claim(claim)).await.map_err(failure)?.rows.pop();
+        let row = row.ok_or_else(|| failure(sqlx::Error::RowNotFound))?;
+        let [lease_left, is_locked, size] = [2, 4, 5].map(|column| DB::integer(&row, column).map_err(failure));
+        statements.note_table_size(size?.unwrap_or_default());
+        return Ok((
+            is_locked? == Some(1),
+            lease_left?.map(|_| decode_entry::<DB>(&row)).transpose()?.map(|(entry, _)| entry),
+        ));
+    }
     match session.fetch_text(messages.after).await {
         // Another attempt has recorded the key meanwhile. No check passes.
         Err(error) if is_conflict(&error) => {}

@@ -24,6 +24,8 @@ pub trait Dialect {
     const NOW: &str;
     const QUOTE: char = '"';
     const BEGIN: &str = "BEGIN";
+    /// Whether [`Begin`] fails on a connection that is inside a transaction, which spares asking first.
+    const BEGIN_CHECKS_CONNECTION: bool = false;
     /// Ends an `INSERT` so that an existing id is no error, where the database can say so.
     const SKIP_DUPLICATE: &str = " ON CONFLICT (id) DO NOTHING";
     /// The database is in this process and has one writer. Closing a connection may lose it all.
@@ -71,6 +73,11 @@ pub trait Dialect {
     /// Deletes the rows that `batch`, a `WHERE` clause with an order and a limit, selects.
     fn sweep(table: &str, batch: &str) -> String;
 
+    /// One row: the entry's columns, null if there is none, then 1 if the key is locked, and the table's size.
+    fn select_after_lock(_table: &str, _lookup: &str) -> Option<String> {
+        None
+    }
+
     /// `key` is the id, and the statement that looks it up.
     fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions) -> Begin;
 
@@ -82,8 +89,11 @@ pub trait Dialect {
     /// Fails if the transaction has ended. `RELEASE` also fails in one that PostgreSQL has aborted,
     /// where `COMMIT` would roll back and report success.
     fn end_work(keep_writes: bool, has_key: bool) -> String {
-        let verb = if keep_writes { "RELEASE" } else { "ROLLBACK TO" };
-        format!("{verb} {SAVEPOINT}; {}", if has_key { Self::USE_STORE_SETTINGS } else { "" })
+        match keep_writes {
+            true => format!("RELEASE {SAVEPOINT}; {}", if has_key { Self::USE_STORE_SETTINGS } else { "" }),
+            // This undoes the work's settings too.
+            false => format!("ROLLBACK TO {SAVEPOINT}"),
+        }
     }
 }
 
@@ -97,6 +107,8 @@ pub struct Begin {
     pub begin: String,
     pub after: String,
     pub checks: usize,
+    /// Whether the prepared `Dialect::select_after_lock` stands in for `after`.
+    pub selects_after_lock: bool,
 }
 
 #[cfg(any(feature = "postgres", feature = "mysql"))]

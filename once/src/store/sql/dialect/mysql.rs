@@ -45,7 +45,7 @@ impl Dialect for MySql {
                 .unwrap_or_default(),
             // A deadlock ends the whole transaction. With autocommit off, the work's later writes do not commit either.
             begin: format!("SET autocommit = 0; {level} START TRANSACTION; {SAVEPOINT}"),
-            after: String::new(),
+            ..Begin::default()
         }
     }
 

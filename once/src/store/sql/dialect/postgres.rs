@@ -1,11 +1,10 @@
 //! PostgreSQL's dialect.
 
-use std::time::Duration;
-
 use super::params::Param::{Fingerprint, Id, Lease, Owner, Record, Retention, Ttl};
 use super::{Begin, BeginOptions, Dialect, SAVEPOINT, level};
 use crate::format::FramedHash;
 use crate::store::batch::CallKind;
+use crate::store::millis;
 use crate::{Isolation, RecordId};
 
 /// The work may change these with `SET LOCAL`, as row-level security does.
@@ -15,6 +14,9 @@ const SAVE_SETTINGS: &str = "set_config('once.role', current_setting('role'), tr
 /// A condition that is always true. An insert cannot skip a row that another session is writing, so it gives up soon.
 const SHORT_LOCK_WAIT: &str = "(SELECT set_config('lock_timeout', '200ms', true)) IS NOT NULL";
 
+/// Divides by zero if the connection was already in a transaction, which its last user left open.
+const FAIL_UNLESS_NEW: &str = "1 / (statement_timestamp() = transaction_timestamp())::int";
+
 #[derive(Debug)]
 pub struct Postgres;
 
@@ -23,6 +25,7 @@ impl Dialect for Postgres {
     const LOCK_MIGRATIONS: &str = "SELECT pg_advisory_xact_lock(1869505381);";
     const CONNECTIONS: u32 = 12;
     const CONCURRENCY: usize = 4;
+    const BEGIN_CHECKS_CONNECTION: bool = true;
     const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
 
     const USE_STORE_SETTINGS: &str = "SELECT set_config('once.work_role', current_setting('role'), true), \
@@ -121,29 +124,38 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         )
     }
 
+    fn select_after_lock(table: &str, lookup: &str) -> Option<String> {
+        Some(format!(
+            "SELECT _entry.*, current_setting('once.locked')::bool::int::bigint, pg_relation_size('{table}'), {SAVE_SETTINGS}, {} \
+             FROM (SELECT) _one LEFT JOIN ({lookup}) _entry ON true",
+            watch_client(&Lease.to_string())
+        ))
+    }
+
     fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions) -> Begin {
-        let begin = format!("BEGIN {}; {}", options.isolation.map_or("", level), keepalives(options.lease));
+        let begin = format!("BEGIN {}; SELECT {FAIL_UNLESS_NEW}", options.isolation.map_or("", level));
+        let watching = || format!("{begin}, {}", watch_client(&format!("{}::bigint", millis(options.lease))));
         let Some((id, lookup)) = key else {
-            return Begin { begin: format!("{begin}; {SAVEPOINT}"), ..Begin::default() };
+            return Begin { begin: format!("{}; {SAVEPOINT}", watching()), ..Begin::default() };
         };
         let lock = lock(table, id);
-        let try_lock = format!("SELECT {lock}::int::bigint, {SAVE_SETTINGS}");
         if matches!(options.isolation, None | Some(Isolation::ReadCommitted)) {
             // The lookup is a later statement, so that it sees what the lock's last holder committed.
-            return Begin { begin, after: format!("{try_lock}; {lookup}; {SAVEPOINT}"), checks: 1, ..Begin::default() };
+            let begin = format!("{begin}, set_config('once.locked', {lock}::text, true); {SAVEPOINT}");
+            return Begin { begin, selects_after_lock: true, ..Begin::default() };
         }
         // At higher levels a lookup in the transaction would use a snapshot from before the lock,
         // and its predicate lock would make unrelated keys fail each other. So the lookup comes
         // first, and a trial insert, which sees past the snapshot, confirms that the key is free.
         let (now, id) = (Self::NOW, Self::bytes_literal(&id.to_string()));
         let after = format!(
-            "{try_lock}; {SAVEPOINT}; \
+            "SELECT {lock}::int::bigint, {SAVE_SETTINGS}; {SAVEPOINT}; \
              INSERT INTO \"{table}\" AS _old (id, fingerprint, owner, lease_until, expires_at) \
              SELECT {id}, '', '', 0, 0 WHERE {lock} ON CONFLICT (id) DO UPDATE SET lease_until = 0 \
              WHERE _old.expires_at <= {now} OR (_old.record IS NULL AND _old.lease_until <= {now}) RETURNING 1::bigint; \
              ROLLBACK TO {SAVEPOINT}"
         );
-        Begin { before: lookup, begin, after, checks: 2 }
+        Begin { before: lookup, begin: watching(), after, checks: 2, selects_after_lock: false }
     }
 }
 
@@ -161,15 +173,14 @@ fn lock(table: &str, id: &RecordId) -> String {
 
 /// Has the server notice a client that is gone in about a lease. By default it holds the lock for
 /// hours after a host vanishes, and to the end of the statement after a process dies.
-fn keepalives(lease: Duration) -> String {
-    let seconds = (lease.as_secs() / 4).clamp(1, 3600);
-    let (check_millis, timeout_millis) = ((lease.as_millis() / 4).clamp(10, 1000), seconds * 4000);
+fn watch_client(lease_millis: &str) -> String {
+    let seconds = format!("least(greatest({lease_millis} / 4000, 1), 3600)");
     // Servers before version 14 lack the check, and those on some other systems refuse it.
     format!(
-        "SET LOCAL tcp_keepalives_idle = {seconds}; SET LOCAL tcp_keepalives_interval = {seconds}; \
-         SET LOCAL tcp_keepalives_count = 3; \
-         SELECT set_config('client_connection_check_interval', '{check_millis}', true), \
-         set_config('tcp_user_timeout', '{timeout_millis}', true) \
-         WHERE current_setting('client_connection_check_interval', true) IS NOT NULL AND version() LIKE '%linux%'"
+        "set_config('tcp_keepalives_idle', {seconds}::text, true), set_config('tcp_keepalives_interval', {seconds}::text, true), \
+         set_config('tcp_keepalives_count', '3', true), \
+         CASE WHEN current_setting('client_connection_check_interval', true) IS NOT NULL AND strpos(version(), 'linux') > 0 \
+         THEN set_config('client_connection_check_interval', least(greatest({lease_millis} / 4, 10), 1000)::text, true) \
+         || set_config('tcp_user_timeout', ({seconds} * 4000)::text, true) END"
     )
 }

@@ -18,6 +18,7 @@ pub(crate) struct Statements {
     pub(crate) prepared: bool,
     pub(crate) lookup: Statement,
     pub(crate) lookup_or_insert: Option<Statement>,
+    pub(crate) select_after_lock: Option<Statement>,
     pub(crate) insert: Statement,
     /// Overwrites a row that has expired, or whose owner is dead.
     pub(crate) replace: Statement,
@@ -51,6 +52,7 @@ impl Statements {
             batches: CallKind::ALL.map(|kind| D::batch(&table, kind).map(statement)),
             size_class: AtomicU32::new(0),
             plan_generation: AtomicU32::new(0),
+            select_after_lock: D::select_after_lock(&table, &lookup).map(statement),
             lookup: statement(lookup),
             insert: statement(format!("INSERT INTO {table} {written} VALUES ({values}){}", D::SKIP_DUPLICATE)),
             replace: statement(format!(
