@@ -60,3 +60,16 @@ async fn a_wrapped_memory_store_is_called_inline_and_refuses_if_the_wrapper_wait
     gate.hold();
     assert!(matches!(call("b").await, Err(Error::Store(_))) && work.runs() == 1);
 }
+
+#[tokio::test]
+async fn a_wrapper_that_does_not_pass_batches_on_gets_each_call_alone() {
+    let (server, gate) = (Server::start(Kind::Sqlite).await, Work::default());
+    let Opened::Sqlite(store, _) = Opened::new(&server.url(), 1).await else { unreachable!() };
+    let (operation, work) =
+        (Once::builder().store(Gated(store, gate)).build().unwrap().operation("op"), Work::default());
+    let fails = async || Err::<(), _>((work.run().await, Error::InvalidScope).1);
+    for _ in 0..2 {
+        assert!(matches!(operation.execute("k", &(), fails).await, Err(Error::InvalidScope)));
+    }
+    assert_eq!(work.runs(), 2);
+}
