@@ -178,3 +178,12 @@ proptest! {
         prop_assert_eq!(one == other, uploads[0].1 == uploads[1].1);
     }
 }
+
+#[tokio::test]
+async fn a_store_failure_does_not_fail_open_for_a_record_under_a_folded_header() {
+    let store = once_tests::Faulty::default();
+    let app = Front::Attribute.app(Once::builder().store(store.clone()).fail_open(true));
+    post("/").key(r#""K, K""#).to(&app).await.assert_ran("run 1");
+    store.fail("claim", once_tests::Fault::Refuse);
+    assert_eq!((post("/").key("K, K").to(&app).await.status, app.work.runs()), (503, 1));
+}

@@ -118,11 +118,11 @@ async fn a_plan_made_for_an_empty_table_does_not_outlast_it(kind: Kind) {
     );
     sql.run("ALTER TABLE once_records SET (autovacuum_enabled = off); ANALYZE once_records").await;
     let call = async |key: usize| operation.execute(&key, &(), async || Ok::<_, Error>(())).await;
-    // One at a time, until the server has settled on its plans.
-    for key in 0..20 {
-        call(key).await.unwrap();
+    // A few at a time, until the server has settled on its plans.
+    for key in (0..60).step_by(3) {
+        join_all((key..key + 3).map(call)).await;
     }
-    for start in (20..ROWS).step_by(100) {
+    for start in (60..ROWS).step_by(100) {
         assert!(join_all((start..start + 100).map(call)).await.iter().all(Result::is_ok));
     }
     let scanned = table_statistic(&sql, "seq_tup_read", ROWS).await;

@@ -19,7 +19,7 @@ impl Remote {
         let sent = if runs_here { claim.without_takeover() } else { claim };
         let (mut outcome, mut guard) = self.monitor.call("claim", self.send_claim(sent)).await?;
         // If the answer was slow, the lease may have lapsed and been taken over. Check before the work begins.
-        let is_lost = outcome.is_won() && started.elapsed() > claim.lease / 2 && !self.renew(&claim).await?;
+        let is_lost = outcome.is_won() && started.elapsed() > claim.lease / 2 && !Box::pin(self.renew(&claim)).await?;
         if is_lost || (runs_here && outcome == ClaimOutcome::Interrupted) {
             outcome = ClaimOutcome::InProgress;
         } else if outcome.is_won() {
@@ -44,8 +44,9 @@ impl Remote {
         let permit = Some(self.open_claims.clone().try_acquire_owned().map_err(too_many)?);
         let mut guard = ReleaseOnDrop { remote: self.clone(), claim, may_have_landed: false, call: None, permit };
         let lane = self.lane(CallKind::Claim);
-        if let Some(queue) = &lane.queue {
-            let (answer, returned) = self.enqueue(CallKind::Claim, queue, Call::new(claim, &[]), Some(guard)).await;
+        if let Some(queue) = self.queue_for(CallKind::Claim) {
+            let (answer, returned) =
+                Box::pin(self.enqueue(CallKind::Claim, queue, Call::new(claim, &[]), Some(guard))).await;
             let answer = answer?;
             guard = returned.ok_or_else(|| StoreError::new("a batch lost its claim"))?;
             if let Some(Answer::Claimed(outcome)) = answer {

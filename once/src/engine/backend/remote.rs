@@ -75,11 +75,18 @@ impl Remote {
         &self.lanes[kind as usize]
     }
 
+    /// The queue that a call should join. The instance's only claim has nothing to share a batch with,
+    /// so it is claimed and completed from its caller's task, which spares two changes of thread.
+    pub(super) fn queue_for(&self, kind: CallKind) -> Option<&Queue> {
+        let is_alone = || MAX_OPEN_CLAIMS - self.open_claims.available_permits() + self.renewals.len() <= 1;
+        self.lane(kind).queue.as_ref().filter(|_| !(matches!(kind, CallKind::Claim | CallKind::Complete) && is_alone()))
+    }
+
     /// Sends a renewal, a completion or a release. Returns whether the entry was this claim's.
     pub(super) async fn write(self: &Arc<Self>, kind: CallKind, claim: &Claim, record: &[u8]) -> StoreResult<bool> {
         let lane = self.lane(kind);
-        if let Some(queue) = lane.queue.as_ref().filter(|_| record.len() <= MAX_BATCHED_RECORD)
-            && self.enqueue(kind, queue, Call::new(*claim, record), None).await.0?.is_some()
+        if let Some(queue) = self.queue_for(kind).filter(|_| record.len() <= MAX_BATCHED_RECORD)
+            && Box::pin(self.enqueue(kind, queue, Call::new(*claim, record), None)).await.0?.is_some()
         {
             return Ok(true);
         }

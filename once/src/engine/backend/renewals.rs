@@ -50,6 +50,10 @@ impl Renewals {
         }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.0.lock().by_owner.len()
+    }
+
     pub(super) fn runs_here(&self, id: &RecordId) -> bool {
         self.0.lock().by_id.contains_key(id)
     }

@@ -224,34 +224,32 @@ where
     let (sent, once) = (handover.clone(), config.once.clone());
     let work = async move {
         let handover_guard = HandoverGuard { handover: &sent, monitor: &once.engine().monitor, outcome };
-        let mut call = pin!(inner.call(request.into_request()));
-        let result = poll_fn(|cx| {
-            let poll = call.as_mut().poll(cx);
-            if let Some(first_request) = first_request.take() {
-                first_request.arrived();
-            }
-            poll.map_ok(IntoResponse::into_response)
-        })
-        .await;
+        // In a block, so that the call and the recording share their place in this future.
+        let result = {
+            let mut call = pin!(inner.call(request.into_request()));
+            poll_fn(|cx| {
+                let poll = call.as_mut().poll(cx);
+                if let Some(first_request) = first_request.take() {
+                    first_request.arrived();
+                }
+                poll.map_ok(IntoResponse::into_response)
+            })
+            .await
+        };
         let Some(lease) = handover_guard.handover.take() else { return result };
         let mut counter = OutcomeCounter::new(handover_guard.monitor, Some(outcome));
-        let mut response = match result {
-            Ok(response) => response,
-            Err(error) => {
-                lease.end(WorkResult::Failed).await;
-                return Err(error);
+        let reached_a_handler = match (&result, unrouted) {
+            (Err(_), _) => false,
+            (Ok(response), None) => !sent.note_unannotated_answer(response.status()),
+            (Ok(response), Some(unrouted)) => !unrouted.found_no_route(response),
+        };
+        match result {
+            Ok(response) if reached_a_handler => Ok(Guard::plain(&once).record(lease, response, &mut counter).await),
+            result => {
+                Box::pin(lease.end(WorkResult::Failed)).await;
+                result
             }
-        };
-        let reached_no_handler = match unrouted {
-            Some(unrouted) => Box::pin(unrouted.found_no_route(&response)).await,
-            None => sent.note_unannotated_answer(response.status()),
-        };
-        if reached_no_handler {
-            lease.end(WorkResult::Failed).await;
-        } else {
-            response = Guard::plain(&once).record(lease, response, &mut counter).await;
         }
-        Ok(response)
     };
     let work = Box::pin(Context::new(config.once.clone(), Some(claim.id)).over(work));
     Detachable::new(&config.once, Some(&handover), work).await

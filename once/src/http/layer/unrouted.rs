@@ -8,6 +8,7 @@ use axum::extract::{MatchedPath, OriginalUri, Request};
 use axum::http::request::Parts;
 use axum::http::{Extensions, StatusCode};
 use axum::response::Response;
+use futures_util::FutureExt;
 use tower_service::Service;
 
 /// The extensions of a request that has matched no route so far.
@@ -20,12 +21,11 @@ impl Unrouted {
 
     /// Any 404 of a fallback is "no such route". Where a router inside the layer may have found a
     /// handler, only a 404 like axum's own is: one with no body.
-    pub(crate) fn found_no_route(self, response: &Response) -> impl Future<Output = bool> + use<> {
-        let (is_404, is_empty) = (response.status() == StatusCode::NOT_FOUND, response.body().is_end_stream());
-        async move { is_404 && (is_empty || self.went_to_a_fallback().await) }
+    pub(crate) fn found_no_route(self, response: &Response) -> bool {
+        response.status() == StatusCode::NOT_FOUND && (response.body().is_end_stream() || self.went_to_a_fallback())
     }
 
-    async fn went_to_a_fallback(self) -> bool {
+    fn went_to_a_fallback(self) -> bool {
         // Detects `nest_service`: axum hides its prefix, but prepends it to the pattern of this probe route.
         static NEXT_ROUTER: LazyLock<Router> = LazyLock::new(|| {
             let has_prefix =
@@ -35,7 +35,7 @@ impl Unrouted {
         let is_in_a_router = self.0.get::<OriginalUri>().is_some();
         let mut request = Request::new(Body::empty());
         *request.extensions_mut() = self.0;
-        let Ok(response) = NEXT_ROUTER.clone().call(request).await;
-        is_in_a_router && response.status() == StatusCode::NOT_FOUND
+        let answer = NEXT_ROUTER.clone().call(request).now_or_never();
+        is_in_a_router && matches!(answer, Some(Ok(response)) if response.status() == StatusCode::NOT_FOUND)
     }
 }

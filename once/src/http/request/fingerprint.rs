@@ -52,6 +52,9 @@ pub(crate) fn of(
         (Fingerprint::from_bytes(hash.finish()), skipped_a_cookie)
     };
     let (current, skipped_a_cookie) = under(compare, false);
+    if compare == Compare::Bytes && !skipped_a_cookie {
+        return Fingerprints { current, older: Vec::new() };
+    }
     let as_bytes = (compare != Compare::Bytes).then(|| under(Compare::Bytes, false).0);
     let version_1 = skipped_a_cookie.then(|| under(Compare::Bytes, true).0);
     Fingerprints::new(current, as_bytes.into_iter().chain(version_1))
