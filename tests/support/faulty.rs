@@ -16,6 +16,8 @@ pub enum Fault {
     Repeat,
     /// The call waits until the plan changes.
     Stall,
+    /// The call is applied, and its reply waits until the plan changes.
+    StallReply,
 }
 
 type Plan = Box<dyn FnMut(&str) -> Option<Fault> + Send>;
@@ -61,6 +63,7 @@ impl Faulty {
                 None | Some(Fault::Repeat) => return call().await,
                 Some(Fault::Refuse | Fault::LoseReply) => return Err(StoreError::new("secret-host:6379 is down")),
                 Some(Fault::Stall) => changed.await,
+                Some(Fault::StallReply) => return (call().await, changed.await).0,
             }
         }
     }
