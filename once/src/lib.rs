@@ -20,6 +20,7 @@
 //! | Guard a handler, a function or a block of them | [`#[idempotent]`](idempotent) |
 //! | Guard a whole router | `IdempotencyLayer`, with [`#[no_idempotency]`](no_idempotency) for exceptions |
 //! | Guard a closure | [`Once::operation`] |
+//! | Resume work that has several effects | [`step()`], [`step_at_most_once`], [`step_in_transaction`] |
 //! | Choose a store and defaults | [`Once::builder`], [`store`] |
 //! | Pass a key on to another service | [`derived_key`] |
 //! | Count outcomes | [`observe`] |
@@ -35,7 +36,7 @@
 //! | `json` | A JSON codec for function results |
 //! | `opentelemetry` | Metrics |
 //! | `utoipa`, `aide` | OpenAPI documents |
-//! | `testing` | The contract suite for your own store |
+//! | `testing` | Crash points for your own steps, and the contract suite for your own store |
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod background;
@@ -51,6 +52,7 @@ mod instance;
 pub mod observe;
 #[cfg(any(feature = "utoipa", feature = "aide"))]
 pub mod openapi;
+mod step;
 pub mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -93,6 +95,7 @@ pub use self::function::{Execution, Operation, codec};
 #[doc(inline)]
 pub use self::http::layer::IdempotencyLayer;
 pub use self::instance::{Once, OnceBuilder, Sweeper, derived_key};
+pub use self::step::{Step, TransactionWork, step, step_at_most_once, step_in_transaction};
 pub use self::store::claim::OnInterrupt;
 pub use self::store::transaction::Isolation;
 pub use self::transaction::TransactionConnection;

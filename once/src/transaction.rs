@@ -1,6 +1,6 @@
 //! Joins each kind of connection to the store that lends it.
 
-use crate::engine::Ticket;
+use crate::engine::{StepTransaction, Ticket};
 
 /// A connection that `transaction` can lend: sqlx's `PgConnection`, `SqliteConnection` or
 /// `MySqlConnection`, each with its feature. It cannot be implemented elsewhere.
@@ -11,7 +11,7 @@ use crate::engine::Ticket;
 )]
 pub trait TransactionConnection {
     #[doc(hidden)]
-    type Ticket: Ticket;
+    type Ticket: StepTransaction;
 
     #[doc(hidden)]
     fn borrow(lent: &mut <Self::Ticket as Ticket>::Connection) -> &mut Self;

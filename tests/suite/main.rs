@@ -11,6 +11,7 @@ mod model;
 mod openapi;
 mod pair;
 mod release;
+mod steps;
 mod stores;
 mod telemetry;
 mod transactions;

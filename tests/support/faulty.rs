@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use once::RecordId;
-use once::store::{Claim, ClaimOutcome, Entry, MemoryStore, Store, StoreError};
+use once::store::{Bytes, Claim, ClaimOutcome, Entry, MemoryStore, Store, StoreError};
 use tokio::sync::Notify;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,5 +92,17 @@ impl Store for Faulty {
 
     async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
         self.call("remove", || self.inner.remove(id)).await
+    }
+
+    async fn append(&self, claim: &Claim, number: u32, entry: &[u8]) -> Result<bool, StoreError> {
+        self.call("append", || self.inner.append(claim, number, entry)).await
+    }
+
+    async fn journal(&self, id: &RecordId) -> Result<Vec<(u32, Bytes)>, StoreError> {
+        self.call("journal", || self.inner.journal(id)).await
+    }
+
+    async fn suspend(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.call("suspend", || self.inner.suspend(claim)).await
     }
 }

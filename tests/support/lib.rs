@@ -15,7 +15,7 @@ pub use self::faulty::{Fault, Faulty};
 pub use self::front::{App, Front, serve};
 pub use self::logs::Logs;
 pub use self::manual::PAGES;
-pub use self::stores::{Opened, Sql};
+pub use self::stores::{AnyStore, Opened, Sql};
 pub use self::work::Work;
 
 /// Property tests draw the same cases on every run.
@@ -70,5 +70,27 @@ macro_rules! on_stores {
         async fn $name() {
             super::$case($crate::Kind::$kind).await;
         }
+    };
+}
+
+/// Makes each `async fn case(store: &AnyStore)` part of one test for each store, memory included.
+#[macro_export]
+macro_rules! on_every_store {
+    ($($case:ident),* $(,)?) => {
+        async fn every_case(kind: impl Into<Option<$crate::Kind>>) {
+            let store = $crate::AnyStore::start(kind.into()).await;
+            $(
+                println!("case {}", stringify!($case));
+                Box::pin($case(&store)).await;
+            )*
+        }
+        $crate::on_stores! { every_case: redis, cluster, postgres, pgbouncer, mysql, sqlite; }
+
+        mod in_memory {$(
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn $case() {
+                super::$case(&$crate::AnyStore::start(None).await).await;
+            }
+        )*}
     };
 }

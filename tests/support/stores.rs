@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use once::store::{MySqlStore, PostgresStore, RedisStore, SqliteStore};
-use once::{Once, OnceBuilder};
+use once::store::{Claim, MemoryStore, MySqlStore, PostgresStore, RedisStore, SqliteStore, State, Store};
+use once::{Once, OnceBuilder, RecordId};
+use once_rig::{Kind, Server};
 use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
 use sqlx::pool::PoolOptions;
@@ -100,5 +101,43 @@ impl Sql {
 
     pub async fn number(&self, sql: &str) -> i64 {
         sqlx::raw_sql(AssertSqlSafe(sql)).fetch_one(&self.0).await.unwrap().get(0)
+    }
+}
+
+/// A store of any kind, for tests that only build instances on it.
+pub struct AnyStore {
+    memory: MemoryStore,
+    pub shared: Option<(Opened, Server)>,
+}
+
+impl AnyStore {
+    /// The memory store for `None`.
+    pub async fn start(kind: Option<Kind>) -> Self {
+        let mut shared = None;
+        if let Some(kind) = kind {
+            let server = Server::start(kind).await;
+            shared = Some((Opened::new(&server.url(), 8).await, server));
+        }
+        Self { memory: MemoryStore::new(), shared }
+    }
+
+    pub fn builder(&self) -> OnceBuilder {
+        self.shared.as_ref().map_or_else(|| Once::builder().store(self.memory.clone()), |(store, _)| store.builder())
+    }
+
+    /// Ends a running key's lease now, as if its owner had stopped renewing it.
+    pub async fn lapse(&self, id: RecordId) {
+        async fn lapse(store: impl Store, id: RecordId) {
+            let entry = store.lookup(&id).await.unwrap().unwrap();
+            let State::Running(owner) = entry.state else { panic!("{entry:?}") };
+            // Redis reads a lease from the time that the key has left beyond the TTL, here the default one.
+            let mut claim = Claim::new(id, entry.fingerprint, Duration::ZERO, Duration::from_secs(24 * 3600));
+            claim.owner = owner;
+            assert!(store.renew(&claim).await.unwrap());
+        }
+        match &self.shared {
+            Some((opened, _)) => with_store!(opened, |store| lapse(store, id).await),
+            None => lapse(self.memory.clone(), id).await,
+        }
     }
 }

@@ -40,7 +40,9 @@ impl Engine {
         }
         let older = request.older.as_ref().map_or(&[][..], |older| &older.fingerprints);
         for &fingerprint in std::iter::once(&request.fingerprint).chain(older) {
-            match K::claim(self, &ClaimRequest { fingerprint, older: None, ..*request }).await {
+            match K::claim(self, &ClaimRequest { fingerprint, name: request.name.clone(), older: None, ..*request })
+                .await
+            {
                 Err(Error::Mismatch) => request.settings.fail_open = false,
                 admission => return admission,
             }

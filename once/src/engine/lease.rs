@@ -1,72 +1,95 @@
 //! The ticket of work that runs under a lease.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::backend::{FinalWrite, inline};
-use super::{Admission, CallSettings, ClaimRequest, Engine, Ticket, WorkResult};
+use super::attempt::Start;
+use super::backend::{Ending, FinalWrite, Remote, inline};
+use super::{Admission, Attempt, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
 use crate::format::record;
 use crate::observe::Incident;
-use crate::store::{Claim, Owner};
+use crate::store::{Claim, ClaimOutcome, Owner};
 use crate::{Error, OnInterrupt};
 
 /// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
-// Boxed, because it moves from future to future.
-pub struct Lease(Option<Box<ActiveClaim>>);
-
-struct ActiveClaim {
-    engine: Arc<Engine>,
-    claim: Claim,
-    progress: Progress,
-}
-
-enum Progress {
-    Working,
-    /// The work is done, and its record is not made yet.
-    Done,
-    Writing(FinalWrite),
+pub struct Lease {
+    attempt: Option<Arc<Attempt>>,
+    /// Set while a remote store has not confirmed it.
+    ending: Option<Box<Ending>>,
 }
 
 impl Lease {
-    pub(crate) const KEYLESS: Self = Self(None);
+    pub(crate) const KEYLESS: Self = Self { attempt: None, ending: None };
+
+    fn admission(
+        engine: &Arc<Engine>,
+        request: &ClaimRequest,
+        (claim, outcome): (Claim, ClaimOutcome),
+        claimed_at: Option<Instant>,
+    ) -> Result<Admission<Self>, Error> {
+        let attempt = || Arc::new(Attempt::new(engine.clone(), claim, request.name.clone(), &outcome, claimed_at));
+        let lease = outcome.is_won().then(|| Self { attempt: Some(attempt()), ending: None });
+        Admission::of(outcome, engine, request.id, || lease)
+    }
 
     /// Ends the attempt. If the store does not take the write now, it is retried in the background.
-    pub(crate) async fn end(mut self, result: WorkResult) {
-        let Some(active) = &mut self.0 else { return };
-        // Noted first, so that dropping `self` makes the write if this future is cancelled or the store is inline.
-        active.progress = Progress::Writing(match result {
-            WorkResult::Succeeded(record) | WorkResult::Declined(record) => FinalWrite::Complete(record),
-            WorkResult::Failed => FinalWrite::Release,
-        });
-        let ActiveClaim { engine, claim, progress } = &mut **active;
-        if let (Some(remote), Progress::Writing(write)) = (&engine.remote, progress) {
-            if Box::pin(remote.end(claim, write, engine.monitor.store_timeout)).await.is_ok() {
-                engine.waiters.wake(&claim.id);
-                self.0 = None;
-            } else if matches!(write, FinalWrite::Complete(_)) {
-                engine.monitor.incident(Incident::CompletionFailed, claim.id);
+    ///
+    /// Returns whether the work's result may be delivered.
+    pub(crate) async fn end(mut self, result: WorkResult) -> bool {
+        let Some(attempt) = &self.attempt else { return true };
+        attempt.note_over();
+        let ending = match result {
+            WorkResult::Succeeded(record) | WorkResult::Declined(record) => FinalWrite::Complete(record).into(),
+            WorkResult::Failed => attempt.after_failure(),
+        };
+        let (engine, claim) = (&attempt.engine, attempt.final_claim());
+        let may_deliver = match &engine.remote {
+            None => inline::end(engine, &claim, &ending) || !attempt.has_steps(),
+            Some(remote) => {
+                // Noted first, so that dropping `self` makes the write if this future is cancelled.
+                let ending = self.ending.insert(Box::new(ending));
+                let Some(may_deliver) = Box::pin(end_remotely(remote, attempt, ending)).await else { return true };
+                may_deliver
             }
-        }
+        };
+        engine.waiters.wake(&attempt.claim.id);
+        self.attempt = None;
+        may_deliver
     }
+}
+
+/// Makes one try. If the store takes it, returns whether the work's result may be delivered.
+async fn end_remotely(remote: &Arc<Remote>, attempt: &Attempt, ending: &mut Ending) -> Option<bool> {
+    let (monitor, claim) = (&attempt.engine.monitor, attempt.final_claim());
+    let Ok(is_stored) = remote.end(&claim, ending, monitor.store_timeout).await else {
+        if matches!(ending.write, FinalWrite::Complete(_)) {
+            monitor.incident(Incident::CompletionFailed, claim.id);
+        }
+        return None;
+    };
+    // Once its key is another's, work with steps has no result of its own.
+    Some(is_stored || !attempt.has_steps())
 }
 
 impl Ticket for Lease {
     type Connection = ();
 
     async fn claim(engine: &Arc<Engine>, request: &ClaimRequest) -> Result<Admission<Self>, Error> {
-        let admission = |claim, outcome| {
-            let active = || Box::new(ActiveClaim { engine: engine.clone(), claim, progress: Progress::Working });
-            Admission::of(outcome, engine, request.id, || Some(Self(Some(active()))))
+        let admission = match &engine.remote {
+            None => Self::admission(engine, request, inline::claim(engine, request)?, None)?,
+            // Boxed, so that calls to an inline store have a small future.
+            Some(remote) => {
+                Box::pin(async {
+                    let (claim, sent) = (request.claim(Owner::random()), Instant::now());
+                    Self::admission(engine, request, (claim, remote.claim(claim).await?), Some(sent))
+                })
+                .await?
+            }
         };
-        let Some(remote) = &engine.remote else {
-            let (claim, outcome) = inline::claim(engine, request)?;
-            return admission(claim, outcome);
-        };
-        // Boxed, so that calls to an inline store have a small future.
-        Box::pin(async move {
-            let claim = request.claim(Owner::random());
-            admission(claim, remote.claim(claim).await?)
-        })
-        .await
+        if request.settings.on_interrupt == OnInterrupt::Retry {
+            return Ok(admission);
+        }
+        Box::pin(note_held_work(admission)).await
     }
 
     async fn keyless(_: &Arc<Engine>, _: &CallSettings) -> Result<Self, Error> {
@@ -74,42 +97,55 @@ impl Ticket for Lease {
     }
 
     fn has_key(&self) -> bool {
-        self.0.is_some()
+        self.attempt.is_some()
+    }
+
+    fn step_mode(&self) -> StepMode {
+        self.attempt.clone().map_or(StepMode::Unguarded, StepMode::Journaled)
     }
 
     async fn lend_connection(&self) {}
 
     fn work_done(&mut self) {
-        if let Some(active) = &mut self.0 {
-            active.progress = Progress::Done;
-        }
+        self.attempt.iter().for_each(|attempt| attempt.note_over());
     }
 
     async fn settle(self, result: WorkResult) -> Result<(), Error> {
-        self.end(result).await;
-        Ok(())
+        self.end(result).await.then_some(()).ok_or(Error::InProgress)
     }
+}
+
+/// Under `"hold"` an operator may have to settle the key, so its journal says what the work is.
+async fn note_held_work(mut admission: Admission<Lease>) -> Result<Admission<Lease>, Error> {
+    if let Admission::Run(Lease { attempt: Some(attempt), ending }, _) = &mut admission
+        && attempt.start == Start::New
+    {
+        // The work has not begun, so a caller that leaves now must not leave the key held.
+        *ending = Some(Box::new(FinalWrite::Release.into()));
+        attempt.writer().note_attempt().await;
+        *ending = None;
+    }
+    Ok(admission)
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(active) = self.0.take() else { return };
-        let ActiveClaim { engine, claim, progress } = *active;
-        let write = match progress {
-            Progress::Writing(write) => write,
-            Progress::Done => FinalWrite::Complete(record::not_replayable()),
-            Progress::Working => {
+        let Some(attempt) = self.attempt.take() else { return };
+        let (engine, claim) = (attempt.engine.clone(), attempt.final_claim());
+        let ending = match self.ending.take() {
+            Some(ending) => *ending,
+            // The work is done, but its record was never made.
+            None if attempt.is_over() => FinalWrite::Complete(record::not_replayable()).into(),
+            None => {
                 engine.monitor.incident(Incident::Interrupted, claim.id);
-                match claim.on_interrupt {
-                    OnInterrupt::Retry => FinalWrite::Release,
-                    OnInterrupt::Hold => FinalWrite::Hold,
-                }
+                attempt.after_interruption()
             }
         };
+        attempt.note_over();
         match engine.remote.clone() {
-            Some(remote) => remote.end_in_background(claim, write, move || engine.waiters.wake(&claim.id)),
+            Some(remote) => remote.end_in_background(claim, ending, move || engine.waiters.wake(&claim.id)),
             None => {
-                inline::end(&engine, &claim, &write);
+                inline::end(&engine, &claim, &ending);
                 engine.waiters.wake(&claim.id);
             }
         }

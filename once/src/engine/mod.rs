@@ -1,7 +1,9 @@
 //! Claim, run, renew, and record or release: written once, for every front end and store.
 
 mod admit;
+mod attempt;
 mod backend;
+mod journaling;
 mod lease;
 mod monitor;
 mod settings;
@@ -10,21 +12,26 @@ mod transaction;
 mod waiters;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use tokio_util::task::TaskTracker;
 
+pub(crate) use self::attempt::Attempt;
 pub(crate) use self::backend::ErasedStore;
 use self::backend::Remote;
+pub(crate) use self::journaling::JournalWriter;
 pub use self::lease::Lease;
 pub(crate) use self::monitor::{Monitor, OutcomeCounter};
 pub(crate) use self::settings::{CallSettings, check_duration};
 pub use self::settings::{Options, checked};
-pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, Ticket, WorkResult};
+pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, StepMode, Ticket, WorkName, WorkResult};
+pub(crate) use self::transaction::StepTransaction;
 pub use self::transaction::Transaction;
 use self::waiters::Waiters;
-use crate::ConfigError;
+use crate::format::journal::Journal;
 use crate::observe::Event;
 use crate::store::{Capabilities, StoreError};
+use crate::{ConfigError, Error, RecordId};
 
 /// The builder's settings that concern the engine.
 pub(crate) struct Config {
@@ -50,6 +57,8 @@ pub struct Engine {
     pub(crate) tasks: TaskTracker,
     pub(crate) waiters: Waiters,
     capabilities: Capabilities,
+    /// Whether the store has been seen to keep journals.
+    keeps_journals: AtomicBool,
     /// `None` for a store that is called inline.
     remote: Option<Arc<Remote>>,
 }
@@ -68,7 +77,17 @@ impl Engine {
         tasks.close();
         let remote = || Remote::new(store.clone(), &capabilities, monitor.clone(), tasks.clone()).map(Arc::new);
         let (remote, waiters) = ((!capabilities.is_inline).then(remote).transpose()?, Waiters::new(max_waiters));
-        Ok(Self { store, defaults, monitor, max_key_len, tasks, waiters, capabilities, remote })
+        Ok(Self {
+            store,
+            defaults,
+            monitor,
+            max_key_len,
+            tasks,
+            waiters,
+            capabilities,
+            keeps_journals: false.into(),
+            remote,
+        })
     }
 
     pub(crate) async fn sweep(&self) -> Result<u64, StoreError> {
@@ -76,6 +95,16 @@ impl Engine {
         let swept = self.monitor.timed("sweep", self.store.sweep()).await;
         self.report_memory();
         swept
+    }
+
+    pub(crate) async fn read_journal(&self, id: &RecordId) -> Result<Journal, Error> {
+        let entries = match &self.remote {
+            Some(remote) => remote.journal(id).await?,
+            None => self.monitor.timed("journal", self.store.journal(id)).await?,
+        };
+        let mut journal = Journal::default();
+        entries.into_iter().try_for_each(|(number, entry)| journal.read(number, entry))?;
+        Ok(journal)
     }
 
     fn report_memory(&self) {

@@ -60,10 +60,12 @@ impl Monitor {
     }
 
     fn stop<T>(&self, name: Name, started: Option<Instant>, result: StoreResult<T>) -> StoreResult<T> {
+        // A store that lacks a feature is not failing.
+        let failure = result.as_ref().err().filter(|error| !error.is_unsupported());
         if let Some(started) = started {
-            self.emit(|| Event::StoreCall { operation: name, elapsed: started.elapsed(), failed: result.is_err() });
+            self.emit(|| Event::StoreCall { operation: name, elapsed: started.elapsed(), failed: failure.is_some() });
         }
-        if let Err(error) = &result {
+        if let Some(error) = failure {
             tracing::warn!(operation = name, error = error as &dyn std::error::Error, "idempotency store call failed");
         }
         result

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{CallSettings, Engine};
+use super::{Attempt, CallSettings, Engine};
 use crate::format::Fingerprints;
+use crate::format::journal::Header;
 use crate::observe::{Incident, Outcome};
 use crate::store::{Claim, ClaimOutcome, Owner};
 use crate::{Error, Fingerprint, RecordId};
@@ -16,7 +17,31 @@ pub struct ClaimRequest {
     pub(crate) id: RecordId,
     pub(crate) fingerprint: Fingerprint,
     pub(crate) settings: CallSettings,
+    pub(super) name: WorkName,
     pub(super) older: Option<Box<OlderIdentity>>,
+}
+
+/// What a journal calls the work. It becomes text only if a journal is written.
+#[derive(Debug, Clone)]
+pub(crate) enum WorkName {
+    Function(&'static str),
+    Operation(Arc<str>),
+    /// Never the path itself, which may hold a user's data.
+    #[cfg(feature = "axum")]
+    Route(axum::http::Method, Option<axum::extract::MatchedPath>),
+}
+
+impl WorkName {
+    pub(super) fn first_header(&self) -> Header {
+        match self {
+            Self::Function(name) => Header::first(false, (*name).to_owned()),
+            Self::Operation(name) => Header::first(false, (**name).to_owned()),
+            #[cfg(feature = "axum")]
+            Self::Route(method, pattern) => {
+                Header::first(true, format!("{method} {}", pattern.as_ref().map_or("*", |pattern| pattern.as_str())))
+            }
+        }
+    }
 }
 
 /// How this same call may have been stored under earlier rules.
@@ -32,16 +57,26 @@ impl ClaimRequest {
         older_id: Option<RecordId>,
         fingerprints: Fingerprints,
         settings: CallSettings,
+        name: WorkName,
     ) -> Self {
         let Fingerprints { current, older } = fingerprints;
         let older = (older_id.is_some() || !older.is_empty())
             .then(|| Box::new(OlderIdentity { id: older_id, fingerprints: older }));
-        Self { id, fingerprint: current, settings, older }
+        Self { id, fingerprint: current, settings, name, older }
     }
 
     pub(crate) fn claim(&self, owner: Owner) -> Claim {
         let CallSettings { lease, ttl, on_interrupt, .. } = self.settings;
-        Claim { id: self.id, fingerprint: self.fingerprint, owner, lease, ttl, on_interrupt }
+        Claim {
+            id: self.id,
+            fingerprint: self.fingerprint,
+            owner,
+            lease,
+            ttl,
+            on_interrupt,
+            resumes: true,
+            has_journal: false,
+        }
     }
 }
 
@@ -66,7 +101,7 @@ impl<K> Admission<K> {
     ) -> Admitted<K> {
         let run = || ticket().map(|ticket| Self::Run(ticket, Outcome::Acquired)).ok_or(Error::InProgress);
         match outcome {
-            ClaimOutcome::Acquired => run(),
+            ClaimOutcome::Acquired | ClaimOutcome::Resumed => run(),
             ClaimOutcome::TakenOver => {
                 engine.monitor.incident(Incident::Takeover, id);
                 run()
@@ -89,6 +124,18 @@ pub enum WorkResult {
     Failed,
 }
 
+/// What becomes of a step.
+#[derive(Clone)]
+pub enum StepMode {
+    Journaled(Arc<Attempt>),
+    /// There is no key, so it just runs.
+    Unguarded,
+    /// Refused: the work is one transaction.
+    InTransaction,
+    /// Refused: this is no guarded work.
+    Outside,
+}
+
 /// Held while the work runs. Dropping it unsettled is an interruption.
 pub trait Ticket: Sized + Send + Sync + 'static {
     /// What the work is lent: the connection of a transaction, or `()`.
@@ -102,6 +149,9 @@ pub trait Ticket: Sized + Send + Sync + 'static {
 
     /// Whether a record will be stored.
     fn has_key(&self) -> bool;
+
+    /// How steps run in this ticket's work.
+    fn step_mode(&self) -> StepMode;
 
     /// What this gives must be dropped before [`settle`](Self::settle).
     fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send;

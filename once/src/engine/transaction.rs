@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Admission, CallSettings, ClaimRequest, Engine, Ticket, WorkResult};
+use super::{Admission, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
 use crate::observe::Incident;
 use crate::store::transaction::{BeginOptions, Begun, OpenTransaction, TransactionStore};
-use crate::store::{Claim, Owner};
+use crate::store::{Claim, Owner, StoreResult};
 use crate::{ConfigError, Error, RecordId};
 
 /// An open transaction on the store `S`.
@@ -82,6 +82,10 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
         self.interrupt_guard.id.is_some()
     }
 
+    fn step_mode(&self) -> StepMode {
+        StepMode::InTransaction
+    }
+
     fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send {
         self.open.lend_connection()
     }
@@ -102,5 +106,21 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
             monitor.incident(Incident::CompletionFailed, id);
         }
         committed.map_err(Error::Commit)
+    }
+}
+
+/// A transaction without a key of its own, as one step of work that has a lease.
+pub trait StepTransaction: Ticket {
+    /// Commits with an entry of `claim`'s journal. Returns false, and rolls back, if the store refuses the entry.
+    fn commit_step(self, claim: &Claim, number: u32, entry: &[u8]) -> impl Future<Output = StoreResult<bool>> + Send;
+}
+
+impl<S: TransactionStore> StepTransaction for Transaction<S> {
+    async fn commit_step(self, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
+        let Self { mut open, interrupt_guard } = self;
+        let commit = Box::pin(open.commit_step(claim, number, entry));
+        let committed = interrupt_guard.engine.monitor.call("commit", commit).await;
+        Box::pin(open.end()).await;
+        committed
     }
 }

@@ -12,7 +12,8 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why `once` answered in place of the work.
 ///
-/// After every variant but [`Commit`](Self::Commit), this call did not run the work.
+/// After every variant but [`Commit`](Self::Commit), this call did not run the work, or ran it only up to a
+/// [`step`](crate::step) that gave the error.
 /// With the `axum` feature it is also a response, so a handler can return it.
 ///
 /// ```
@@ -34,7 +35,8 @@ pub enum Error {
     /// The key was first used with other input.
     #[error("this idempotency key was first used with other input")]
     Mismatch,
-    /// An earlier call was interrupted, and `on_interrupt = "hold"` keeps its key.
+    /// An earlier call was interrupted, and `on_interrupt = "hold"` keeps its key. From
+    /// [`step_at_most_once`](crate::step_at_most_once): the step was begun, and has no result.
     #[error("an earlier call with this idempotency key was interrupted; its outcome is unknown")]
     OutcomeUnknown,
     /// The key cannot be used. The text names the cause.
@@ -103,7 +105,11 @@ impl<'de> Deserialize<'de> for Error {
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
-        if error.is_corrupt() { Self::RecordUnreadable } else { Self::Store(error) }
+        match error {
+            _ if error.is_corrupt() => Self::RecordUnreadable,
+            _ if error.is_unsupported() => ConfigError::new("store", error.to_string()).into(),
+            _ => Self::Store(error),
+        }
     }
 }
 

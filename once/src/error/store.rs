@@ -18,6 +18,7 @@ enum Kind {
     Unavailable,
     Corrupt,
     TooLarge,
+    Unsupported,
 }
 
 impl StoreError {
@@ -34,6 +35,21 @@ impl StoreError {
     /// The store can never hold this record. The engine stores "not replayable" in its place.
     pub fn too_large(cause: impl Into<BoxError>) -> Self {
         Self { kind: Kind::TooLarge, cause: cause.into() }
+    }
+
+    /// The store lacks what this call needs. `fix` reaches the caller as a configuration error.
+    pub(crate) fn unsupported(fix: impl Into<BoxError>) -> Self {
+        Self { kind: Kind::Unsupported, cause: fix.into() }
+    }
+
+    /// One failure, for each of the calls that it ended.
+    pub(crate) fn shared(error: std::sync::Arc<Self>) -> Self {
+        let cause = if error.is_unsupported() { error.cause.to_string().into() } else { error.clone().into() };
+        Self { kind: error.kind, cause }
+    }
+
+    pub(crate) fn is_unsupported(&self) -> bool {
+        self.kind == Kind::Unsupported
     }
 
     /// Whether this came from [`corrupt`](Self::corrupt).
@@ -53,6 +69,7 @@ impl fmt::Display for StoreError {
             Kind::Unavailable => "the store call failed",
             Kind::Corrupt => "the store holds an unreadable entry",
             Kind::TooLarge => "the record is too large for the store",
+            Kind::Unsupported => return self.cause.fmt(f),
         })
     }
 }

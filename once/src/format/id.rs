@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::digest::{FramedHash, digest_type};
-use crate::Error;
+use crate::{Error, Fingerprint};
 
 /// A set of keys that is kept apart from every other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,9 +49,20 @@ impl RecordId {
     ///
     /// After an interruption, use it to ask the other service whether the call arrived.
     pub fn derived_key(&self, label: &str) -> String {
-        let digest = FramedHash::default().tag(b'D').fixed(self.0).field(label).finish();
-        uuid::Builder::from_random_bytes(std::array::from_fn(|at| digest[at])).into_uuid().to_string()
+        as_uuid(FramedHash::default().tag(b'D').fixed(self.0).field(label).finish())
     }
+
+    /// What [`Step::key`](crate::Step::key) is for the step `name` of this record, whose
+    /// [`Entry`](crate::store::Entry) has `fingerprint`.
+    ///
+    /// After an interruption, use it to ask the other service whether the call arrived.
+    pub fn step_key(&self, fingerprint: &Fingerprint, name: &str) -> String {
+        as_uuid(FramedHash::default().tag(b'S').fixed(self.0).fixed(*fingerprint.as_bytes()).field(name).finish())
+    }
+}
+
+fn as_uuid(digest: [u8; 32]) -> String {
+    uuid::Builder::from_random_bytes(std::array::from_fn(|at| digest[at])).into_uuid().to_string()
 }
 
 /// The text was not 64 hex digits.

@@ -7,6 +7,7 @@ mod digest;
 mod fingerprint;
 mod id;
 pub(crate) mod input;
+pub(crate) mod journal;
 pub(crate) mod record;
 mod value;
 

@@ -21,6 +21,8 @@ pub(crate) enum Kind {
     Value = 3,
     /// A function's `Err` value.
     Error = 4,
+    /// Not a result: an entry of a journal.
+    JournalEntry = 5,
 }
 
 /// Builds a record around the payload that `write` appends, of about `size` bytes.
@@ -47,6 +49,7 @@ pub(crate) fn decode(mut record: Bytes) -> Result<(Kind, Bytes), Error> {
         [VERSION, 2, ..] => Kind::ResponseTooLarge,
         [VERSION, 3, ..] => Kind::Value,
         [VERSION, 4, ..] => Kind::Error,
+        [VERSION, 5, ..] => Kind::JournalEntry,
         _ => return Err(Error::RecordUnreadable),
     };
     record.truncate(content.len());

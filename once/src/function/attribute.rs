@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::call::{PreparedCall, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors};
-use crate::engine::{Options, Ticket};
+use crate::engine::{Options, Ticket, WorkName};
 use crate::format::Fingerprints;
 use crate::format::input::Text;
 use crate::{Compare, ConfigError, Error, Once};
@@ -42,7 +42,11 @@ impl AnnotatedFunction {
         fingerprints: Result<Fingerprints, Error>,
     ) -> Result<PreparedCall, Error> {
         let once = once?;
-        let name = self.registered.get_or_init(|| self.register()).clone().map(|()| self.name);
+        let name = self
+            .registered
+            .get_or_init(|| self.register())
+            .clone()
+            .map(|()| (self.name, WorkName::Function(self.name)));
         PreparedCall::new(once, name.map_err(Error::Config), options, &key, scope.as_ref(), fingerprints)
     }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::codec::{Codec, ErrorPolicy};
-use crate::engine::{Admission, ClaimRequest, Options, OutcomeCounter, Ticket, WorkResult};
+use crate::engine::{Admission, ClaimRequest, Options, OutcomeCounter, Ticket, WorkName, WorkResult};
 use crate::format::input::Text;
 use crate::format::record::{self, Kind};
 use crate::format::{Fingerprints, check_key_length};
@@ -32,7 +32,7 @@ pub struct PreparedCall {
 impl PreparedCall {
     pub(super) fn new(
         once: Once,
-        name: Result<&str, Error>,
+        name: Result<(&str, WorkName), Error>,
         options: &Options,
         key: &Text,
         scope: Option<&Text>,
@@ -45,10 +45,11 @@ impl PreparedCall {
             let key = key.as_key()?;
             check_key_length(key.as_bytes(), engine.max_key_len)?;
             let scope = scope.map(Text::as_scope).transpose()?;
-            Ok((RecordId::new(Namespace::Function(name?), scope, key), fingerprints?))
+            let (name, work_name) = name?;
+            Ok((RecordId::new(Namespace::Function(name), scope, key), fingerprints?, work_name))
         };
-        let (id, fingerprints) = identify().inspect_err(|error: &Error| engine.monitor.count(error.outcome()))?;
-        Ok(Self { once, request: ClaimRequest::new(id, None, fingerprints, settings) })
+        let (id, fingerprints, name) = identify().inspect_err(|error: &Error| engine.monitor.count(error.outcome()))?;
+        Ok(Self { once, request: ClaimRequest::new(id, None, fingerprints, settings, name) })
     }
 }
 
@@ -77,7 +78,7 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
     };
     let connection = ticket.lend_connection().await;
     let work = async { (work(connection).await, Context::has_refused_call()) };
-    let (result, has_refused_call) = Context::new(once.clone(), Some(id)).over(work).await;
+    let (result, has_refused_call) = Context::of_work(once.clone(), &request, &ticket).over(work).await;
     ticket.work_done();
     let work_result = match &result {
         Ok(value) => WorkResult::Succeeded(encode(id, Kind::Value, codec.encode(value))),
@@ -110,6 +111,6 @@ fn replay<T, E>(record: Bytes, codec: &impl Codec<T>, errors: &impl ErrorPolicy<
         (Kind::Value, bytes) => codec.decode(&bytes).map(Ok).map_err(Error::Codec),
         (Kind::Error, bytes) => errors.decode(&bytes).map(Err).map_err(Error::Codec),
         (Kind::NotReplayable, _) => Err(Error::Codec("the first call's result could not be stored".into())),
-        (Kind::Response | Kind::ResponseTooLarge, _) => Err(Error::RecordUnreadable),
+        (Kind::Response | Kind::ResponseTooLarge | Kind::JournalEntry, _) => Err(Error::RecordUnreadable),
     }
 }

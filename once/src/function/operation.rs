@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::call::{Execution, PreparedCall, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors, MessagePack, ReleaseErrors};
-use crate::engine::{Lease, Options, Ticket};
+use crate::engine::{Lease, Options, Ticket, WorkName};
 use crate::format::input::{Arguments, Text, text};
 use crate::{Compare, ConfigError, Error, Isolation, OnInterrupt, Once, TransactionConnection};
 
@@ -191,7 +191,7 @@ impl<C, P> Operation<C, P> {
             let problem = "an interrupted transaction rolls back, so there is nothing to hold";
             return Err(ConfigError::new("on_interrupt", problem).into());
         }
-        let name = Some(&**name).filter(|name| !name.is_empty());
+        let name = (!name.is_empty()).then(|| (&**name, WorkName::Operation(name.clone())));
         let name = name.ok_or_else(|| ConfigError::new("name", "must not be empty").into());
         let fingerprints = Arguments::new(once.engine().defaults.with(options).compare).and(input).finish();
         PreparedCall::new(once.clone(), name, options, &text(key), scope.as_ref(), fingerprints)

@@ -1,14 +1,16 @@
 //! The [`Once`] of the task and of the process.
 
-use std::cell::RefCell;
-use std::pin::pin;
+use std::cell::{OnceCell, RefCell};
+use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::task::Poll;
 
 use tokio::task::futures::TaskLocalFuture;
 
-use super::Once;
-use crate::{ConfigError, RecordId};
+use super::{Once, StepNames};
+use crate::engine::{ClaimRequest, StepMode, Ticket};
+use crate::{ConfigError, Fingerprint, RecordId};
 
 tokio::task_local! {
     static TASK: Context;
@@ -30,19 +32,50 @@ pub(super) fn forbid_default() {
 pub(crate) struct Context {
     once: Once,
     /// The record of the innermost guarded work, if it has a key.
-    id: Option<RecordId>,
-    /// The guarded functions that this work called and that were told to retry later.
+    key: Option<(RecordId, Fingerprint)>,
+    step_mode: StepMode,
+    /// Made by the first step.
+    step_names: OnceCell<Arc<StepNames>>,
+    /// The guarded functions that this work called and that were told to retry later, and its own id if a step was.
     refused_calls: RefCell<Vec<RecordId>>,
 }
 
+/// What a step needs of the work that it is in.
+pub(crate) struct StepContext {
+    pub(crate) once: Once,
+    pub(crate) key: Option<(RecordId, Fingerprint)>,
+    pub(crate) mode: StepMode,
+    pub(crate) names: Arc<StepNames>,
+}
+
 impl Context {
-    pub(crate) fn new(once: Once, id: Option<RecordId>) -> Self {
-        Self { once, id, refused_calls: RefCell::default() }
+    /// A context for work without a key.
+    pub(crate) fn new(once: Once, step_mode: StepMode) -> Self {
+        Self { once, key: None, step_mode, step_names: OnceCell::new(), refused_calls: RefCell::default() }
     }
 
-    /// A context for `once` that keeps this task's record id.
-    pub(crate) fn within_task(once: Once) -> Self {
-        Self::new(once, TASK.try_with(|context| context.id).ok().flatten())
+    pub(crate) fn of_work(once: Once, request: &ClaimRequest, ticket: &impl Ticket) -> Self {
+        Self { key: Some((request.id, request.fingerprint)), ..Self::new(once, ticket.step_mode()) }
+    }
+
+    /// A context for `once` that stays part of this task's work. If there is none, steps are as `step_mode` says.
+    pub(crate) fn within_task(once: Once, step_mode: StepMode) -> Self {
+        match Self::for_step().filter(|outer| !matches!(outer.mode, StepMode::Outside)) {
+            Some(StepContext { key, mode, names, .. }) => {
+                Self { key, step_names: names.into(), ..Self::new(once, mode) }
+            }
+            None => Self::new(once, step_mode),
+        }
+    }
+
+    pub(crate) fn for_step() -> Option<StepContext> {
+        let read = |context: &Self| StepContext {
+            once: context.once.clone(),
+            key: context.key,
+            mode: context.step_mode.clone(),
+            names: context.step_names.get_or_init(Arc::default).clone(),
+        };
+        TASK.try_with(read).ok()
     }
 
     /// Tells the work running in this task how its latest call of `id` ended.
@@ -59,8 +92,34 @@ impl Context {
         TASK.try_with(|context| !context.refused_calls.borrow().is_empty()).unwrap_or(false)
     }
 
-    pub(crate) fn over<F: Future>(self, work: F) -> TaskLocalFuture<Self, F> {
-        TASK.scope(self, work)
+    pub(crate) fn over<F: Future>(self, work: F) -> InContext<F> {
+        TASK.scope(self, NoteWaits { work })
+    }
+}
+
+pub(crate) type InContext<F> = TaskLocalFuture<Context, NoteWaits<F>>;
+
+pin_project_lite::pin_project! {
+    /// Tells the attempt when its work waits, since the key may then pass to another owner.
+    pub(crate) struct NoteWaits<F> {
+        #[pin]
+        work: F,
+    }
+}
+
+impl<F: Future> Future for NoteWaits<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut std::task::Context<'_>) -> Poll<F::Output> {
+        let poll = self.project().work.poll(cx);
+        if poll.is_pending() {
+            let _ = TASK.try_with(|context| {
+                if let StepMode::Journaled(attempt) = &context.step_mode {
+                    attempt.note_wait();
+                }
+            });
+        }
+        poll
     }
 }
 
@@ -95,7 +154,7 @@ impl Once {
     pub fn task_scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
         let once = self.clone();
         async move {
-            let mut scoped = pin!(Context::within_task(once).over(future));
+            let mut scoped = pin!(Context::within_task(once, StepMode::Outside).over(future));
             let output = scoped.as_mut().await;
             for id in scoped.take_value().into_iter().flat_map(|context| context.refused_calls.into_inner()) {
                 Context::note_call(id, true);
@@ -139,7 +198,7 @@ impl Once {
     }
 }
 
-/// An idempotency key to hand to another service, for the step that `label` names.
+/// An idempotency key to hand to another service, for the call that `label` names.
 ///
 /// It is the same on every attempt under one scope and key, and differs across scopes, keys and
 /// labels. It is shaped as a UUID, which most APIs accept. `None` outside guarded work, and in
@@ -158,5 +217,5 @@ impl Once {
 /// # Ok(()) }
 /// ```
 pub fn derived_key(label: &str) -> Option<String> {
-    TASK.try_with(|context| context.id).ok().flatten().map(|id| id.derived_key(label))
+    TASK.try_with(|context| context.key).ok().flatten().map(|(id, _)| id.derived_key(label))
 }

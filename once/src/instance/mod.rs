@@ -2,14 +2,18 @@
 
 mod builder;
 mod context;
+mod step_names;
 mod sweeper;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use self::builder::OnceBuilder;
-pub(crate) use self::context::Context;
+#[cfg(feature = "axum")]
+pub(crate) use self::context::InContext;
 pub use self::context::derived_key;
+pub(crate) use self::context::{Context, StepContext};
+pub(crate) use self::step_names::{NameInUse, StepNames};
 pub use self::sweeper::Sweeper;
 use crate::engine::Engine;
 use crate::store::Entry;

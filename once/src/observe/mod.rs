@@ -62,6 +62,12 @@ pub enum Event {
         /// The record, for [`Once::inspect`](crate::Once::inspect).
         id: RecordId,
     },
+    /// A [`step`](crate::step) ended. Its name may come from data, so it is left out.
+    #[non_exhaustive]
+    Step {
+        /// How it ended.
+        outcome: StepOutcome,
+    },
     /// The memory store's byte count, after it recorded a result or was swept.
     #[non_exhaustive]
     Memory {
@@ -137,6 +143,22 @@ named_enum! {
         RecordUnreadable = "record_unreadable",
         /// `once` is set up wrongly.
         Misconfigured = "misconfigured",
+    }
+}
+
+named_enum! {
+    /// How a [`step`](crate::step) ended.
+    StepOutcome {
+        /// It ran and succeeded.
+        Ran = "ran",
+        /// It got the value that an earlier attempt saved.
+        Replayed = "replayed",
+        /// It ran, and returned an error, panicked or was cancelled.
+        Failed = "failed",
+        /// It is an at-most-once step that an earlier try left without a result.
+        OutcomeUnknown = "outcome_unknown",
+        /// It could not start, or its value could not be saved or read.
+        Refused = "refused",
     }
 }
 

@@ -11,6 +11,7 @@ use super::{Event, Observer};
 /// |---|---|---|
 /// | `once.requests` | counter | `outcome` |
 /// | `once.incidents` | counter | `kind` |
+/// | `once.steps` | counter | `outcome` |
 /// | `once.store.duration` | histogram, seconds | `operation`, `failed` |
 /// | `once.memory.usage` | gauge, bytes | |
 ///
@@ -23,6 +24,7 @@ use super::{Event, Observer};
 pub struct OpenTelemetry {
     requests: Counter<u64>,
     incidents: Counter<u64>,
+    steps: Counter<u64>,
     store_duration: Histogram<f64>,
     memory: Gauge<u64>,
 }
@@ -39,6 +41,7 @@ impl OpenTelemetry {
                 .u64_counter("once.incidents")
                 .with_description("Interruptions, lost leases, takeovers and failed completions")
                 .build(),
+            steps: meter.u64_counter("once.steps").with_description("Steps, by outcome").build(),
             store_duration: meter
                 .f64_histogram("once.store.duration")
                 .with_description("Time taken by calls to the store")
@@ -65,6 +68,7 @@ impl Observer for OpenTelemetry {
                 elapsed.as_secs_f64(),
                 &[KeyValue::new("operation", operation), KeyValue::new("failed", failed)],
             ),
+            Event::Step { outcome } => self.steps.add(1, &[KeyValue::new("outcome", outcome.as_str())]),
             Event::Memory { bytes } => self.memory.record(bytes, &[]),
         }
     }

@@ -16,18 +16,21 @@ pub struct Batch {
 pub enum CallKind {
     Renew,
     Complete,
+    Append,
     Release,
     Claim,
 }
 
 impl CallKind {
-    pub(crate) const ALL: [Self; 4] = [Self::Renew, Self::Complete, Self::Release, Self::Claim];
+    pub(crate) const ALL: [Self; 5] = [Self::Renew, Self::Complete, Self::Append, Self::Release, Self::Claim];
 }
 
 pub(crate) struct Call {
     pub(crate) claim: Claim,
-    /// Empty unless this is a completion.
+    /// A completion's record or a journal's entry, and otherwise empty.
     pub(crate) record: Bytes,
+    /// The number of a journal's entry.
+    pub(crate) number: u32,
     /// A store answers only the common cases. A call that it leaves is then made alone.
     pub(crate) answer: Option<Answer>,
 }
@@ -35,13 +38,13 @@ pub(crate) struct Call {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Answer {
     Claimed(ClaimOutcome),
-    /// The renewal, completion or release has taken effect.
+    /// The write has taken effect.
     Done,
 }
 
 impl Call {
     pub(crate) fn new(claim: Claim, record: &[u8]) -> Self {
-        Self { claim, record: Bytes::copy_from_slice(record), answer: None }
+        Self { claim, record: Bytes::copy_from_slice(record), number: 0, answer: None }
     }
 }
 

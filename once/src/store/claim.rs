@@ -21,6 +21,9 @@ pub enum OnInterrupt {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Owner([u8; 16]);
 
+/// No random token starts like this: its seventh byte holds the UUID's version.
+const SUSPENDED_MARK: &[u8] = b"suspend";
+
 impl Owner {
     /// A token that no other attempt has, in any process.
     pub fn random() -> Self {
@@ -35,6 +38,16 @@ impl Owner {
     /// The token.
     pub const fn as_bytes(&self) -> &[u8; 16] {
         &self.0
+    }
+
+    /// The token that this owner leaves in an entry that it suspends.
+    pub(crate) fn suspended(self) -> Self {
+        self.marked(SUSPENDED_MARK)
+    }
+
+    fn marked(mut self, mark: &[u8]) -> Self {
+        self.0[..mark.len()].copy_from_slice(mark);
+        self
     }
 }
 
@@ -54,12 +67,17 @@ pub struct Claim {
     pub ttl: Duration,
     /// Whether this attempt may take the key over from a dead owner.
     pub on_interrupt: OnInterrupt,
+    /// Whether this attempt may take over a suspended key.
+    pub(crate) resumes: bool,
+    /// Whether the key may have a journal. If not, a store need not look for one.
+    pub(crate) has_journal: bool,
 }
 
 impl Claim {
     /// A claim with a new owner, under [`OnInterrupt::Retry`].
     pub fn new(id: RecordId, fingerprint: Fingerprint, lease: Duration, ttl: Duration) -> Self {
-        Self { id, fingerprint, owner: Owner::random(), lease, ttl, on_interrupt: OnInterrupt::Retry }
+        let (owner, on_interrupt) = (Owner::random(), OnInterrupt::Retry);
+        Self { id, fingerprint, owner, lease, ttl, on_interrupt, resumes: true, has_journal: false }
     }
 
     /// How long a running entry is kept: past its lease, so a dead owner differs from an unseen key.
@@ -74,7 +92,16 @@ impl Claim {
 
     /// This claim, for a key that is free and no other.
     pub(crate) fn without_takeover(self) -> Self {
-        Self { on_interrupt: OnInterrupt::Hold, ..self }
+        Self { on_interrupt: OnInterrupt::Hold, resumes: false, ..self }
+    }
+
+    pub(crate) fn with_journal(self) -> Self {
+        Self { has_journal: true, ..self }
+    }
+
+    /// What a built-in store writes for this claim when it is suspended: a lapsed lease of a marked owner.
+    pub(crate) fn suspended(self) -> Self {
+        Self { owner: self.owner.suspended(), ..self.lapsed() }
     }
 
     /// The answer to this claim when the store already has `entry`.
@@ -88,6 +115,8 @@ impl Claim {
                 OnInterrupt::Retry => ClaimOutcome::TakenOver,
                 OnInterrupt::Hold => ClaimOutcome::Interrupted,
             },
+            State::Suspended(_) if self.resumes => ClaimOutcome::Resumed,
+            State::Suspended(_) => ClaimOutcome::Interrupted,
         }
     }
 }
@@ -108,11 +137,17 @@ pub enum ClaimOutcome {
     Completed(Bytes),
     /// The last owner's lease has lapsed, and the claim does not take over.
     Interrupted,
+    /// The key is now this owner's, because the last owner suspended it.
+    Resumed,
 }
 
 impl ClaimOutcome {
     pub(crate) fn is_won(&self) -> bool {
-        matches!(self, Self::Acquired | Self::TakenOver)
+        *self == Self::Acquired || self.replaces_an_owner()
+    }
+
+    pub(crate) fn replaces_an_owner(&self) -> bool {
+        matches!(self, Self::TakenOver | Self::Resumed)
     }
 }
 
@@ -143,11 +178,17 @@ pub enum State {
     Interrupted(Owner),
     /// It is done, with this record.
     Completed(Bytes),
+    /// Its owner failed after a step began. The next retry resumes it.
+    Suspended(Owner),
 }
 
 impl State {
     pub(crate) fn unfinished(owner: Owner, leased: bool) -> Self {
-        if leased { Self::Running(owner) } else { Self::Interrupted(owner) }
+        match leased {
+            _ if owner.0.starts_with(SUSPENDED_MARK) => Self::Suspended(owner),
+            true => Self::Running(owner),
+            false => Self::Interrupted(owner),
+        }
     }
 }
 
@@ -157,6 +198,7 @@ impl std::fmt::Debug for State {
         match self {
             Self::Running(_) => f.write_str("Running"),
             Self::Interrupted(_) => f.write_str("Interrupted"),
+            Self::Suspended(_) => f.write_str("Suspended"),
             Self::Completed(record) => write!(f, "Completed({} bytes)", record.len()),
         }
     }

@@ -73,6 +73,31 @@ pub trait Store: Send + Sync + 'static {
         async { Ok(0) }
     }
 
+    /// Adds `entry` to the journal of this owner's running key, even if the lease has lapsed. Returns
+    /// false if the key is not that, or if `number` has other bytes. Numbers may come in any order.
+    ///
+    /// A journal passes to the owner that takes the key over, and ends when the key is completed,
+    /// released or removed, or expires. Steps need this method and the next two.
+    fn append(
+        &self,
+        _claim: &Claim,
+        _number: u32,
+        _entry: &[u8],
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send {
+        async { Err(not_implemented("append")) }
+    }
+
+    /// Reads a key's journal, in order of number. It is empty if the key has none.
+    fn journal(&self, _id: &RecordId) -> impl Future<Output = Result<Vec<(u32, Bytes)>, StoreError>> + Send {
+        async { Err(not_implemented("journal")) }
+    }
+
+    /// Makes this owner's running entry [`State::Suspended`] for [`Claim::ttl`], with its fingerprint
+    /// and journal. The owner can change it no further. A claim judged [`ClaimOutcome::Resumed`] takes it over.
+    fn suspend(&self, _claim: &Claim) -> impl Future<Output = Result<(), StoreError>> + Send {
+        async { Err(not_implemented("suspend")) }
+    }
+
     /// Makes what it can of several calls at once. The engine makes the rest one at a time, so
     /// only a wrapper around a built-in store has a reason to implement this.
     fn batch(&self, _batch: &mut Batch) -> impl Future<Output = Result<(), StoreError>> + Send {
@@ -92,6 +117,10 @@ pub trait Store: Send + Sync + 'static {
     }
 }
 
+fn not_implemented(method: &str) -> StoreError {
+    StoreError::unsupported(format!("this needs `Store::{method}`, which the store does not implement"))
+}
+
 macro_rules! forward {
     ($($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
         fn $method(&self, $($argument: $type),*) -> impl Future<Output = Result<$output, StoreError>> + Send {
@@ -109,6 +138,9 @@ impl<S: Store> Store for Arc<S> {
         lookup(id: &RecordId) -> Option<Entry>;
         remove(id: &RecordId) -> bool;
         sweep() -> u64;
+        append(claim: &Claim, number: u32, entry: &[u8]) -> bool;
+        journal(id: &RecordId) -> Vec<(u32, Bytes)>;
+        suspend(claim: &Claim) -> ();
         batch(batch: &mut Batch) -> ();
     }
 

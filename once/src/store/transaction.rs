@@ -52,6 +52,14 @@ pub trait OpenTransaction: Send + Sync + 'static {
     /// Commits the claim's record, with or without the work's writes.
     fn commit(&mut self, record: Vec<u8>, keep_writes: bool) -> impl Future<Output = StoreResult<()>> + Send;
 
+    /// Commits the work's writes with an entry of `claim`'s journal, unless `Store::append` would return false.
+    fn commit_step(
+        &mut self,
+        claim: &Claim,
+        number: u32,
+        entry: &[u8],
+    ) -> impl Future<Output = StoreResult<bool>> + Send;
+
     /// Rolls back unless committed, and frees the key and the connection.
     fn end(self) -> impl Future<Output = ()> + Send;
 }

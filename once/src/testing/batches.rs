@@ -7,17 +7,24 @@ use crate::store::{Claim, State, Store};
 
 /// Makes the calls as the engine does: together, and then alone where the batch has no answer.
 /// Each call's record is its owner's token.
-async fn send(s: &StoreUnderTest<impl Store>, kind: CallKind, claims: &[Claim]) -> Checked<Vec<Option<Answer>>> {
-    let record = |claim: &Claim| if kind == CallKind::Complete { claim.owner.as_bytes().to_vec() } else { Vec::new() };
+pub(super) async fn send(
+    s: &StoreUnderTest<impl Store>,
+    kind: CallKind,
+    claims: &[Claim],
+) -> Checked<Vec<Option<Answer>>> {
+    let record = |claim: &Claim| {
+        if matches!(kind, CallKind::Complete | CallKind::Append) { claim.owner.as_bytes().to_vec() } else { Vec::new() }
+    };
     let mut batch = Batch { kind, calls: claims.iter().map(|claim| Call::new(*claim, &record(claim))).collect() };
     s.0.batch(&mut batch).await?;
     let mut answers = Vec::new();
-    for Call { claim, record, answer } in batch.calls {
+    for Call { claim, record, answer, .. } in batch.calls {
         answers.push(match kind {
             _ if answer.is_some() => answer,
             CallKind::Claim => Some(Answer::Claimed(s.0.claim(&claim).await?)),
             CallKind::Renew => s.0.renew(&claim).await?.then_some(Answer::Done),
             CallKind::Complete => s.0.complete(&claim, &record).await?.then_some(Answer::Done),
+            CallKind::Append => s.0.append(&claim, 0, &record).await?.then_some(Answer::Done),
             CallKind::Release => Some(s.0.release(&claim).await.map(|()| Answer::Done)?),
         });
     }

@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 use super::batches::{
     a_batch_agrees_with_single_calls, a_batch_may_hold_one_id_twice, batches_in_opposite_orders_do_not_deadlock,
 };
+use super::journal::*;
 use super::subject::{
     Checked, LONG, MEDIUM, SHORT, StoreUnderTest, expect, fresh, holding_retry, other_input, replay, retry,
 };
@@ -47,6 +48,12 @@ cases! {
     a_batch_agrees_with_single_calls,
     a_batch_may_hold_one_id_twice,
     batches_in_opposite_orders_do_not_deadlock,
+    a_journal_is_written_only_by_its_owner,
+    a_journal_passes_to_each_new_owner,
+    a_journal_ends_with_its_key,
+    a_journal_lasts_as_long_as_its_key,
+    one_of_many_racing_resumptions_wins,
+    a_batch_of_entries_agrees_with_single_calls,
 }
 
 async fn a_running_key_refuses_others(s: StoreUnderTest<impl Store>) -> Checked {

@@ -1,4 +1,5 @@
-//! The contract that every [`Store`] must keep, as a suite that you can run on yours.
+//! Tests that you can run on your own code: [`at_every_crash_point`] for work with steps, and
+//! [`check_store`] for the contract that every [`Store`] must keep.
 //!
 //! ```
 //! # #[tokio::main] async fn main() {
@@ -9,11 +10,14 @@
 
 mod batches;
 mod cases;
+pub(crate) mod crash;
+mod journal;
 mod subject;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::crash::{Trial, at_every_crash_point};
 use crate::store::Store;
 
 /// The cases that a store failed.
@@ -45,7 +49,8 @@ impl std::error::Error for Violations {}
 
 /// Runs every case of the contract against `store`, in a few seconds of real time.
 ///
-/// It uses random ids, and its entries expire within minutes. It also sweeps. Call it on a
+/// A store that does not implement the journal's methods is not tested on them. It uses random ids,
+/// and its entries expire within minutes. It also sweeps. Call it on a
 /// multi-threaded Tokio runtime, so that its races are real.
 ///
 /// # Errors

@@ -4,14 +4,13 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use crate::RecordId;
-use crate::store::{Batch, Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
+use crate::store::{Batch, Bytes, Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
 
 macro_rules! erased_store {
-    ($($method:ident($($argument:ident: &$type:ty),*) -> $output:ty;)*) => {
+    ($($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
         pub(crate) trait ErasedStore: Send + Sync {
-            $(fn $method<'a>(&'a self, $($argument: &'a $type),*) -> BoxFuture<'a, Result<$output, StoreError>>;)*
+            $(fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, Result<$output, StoreError>>;)*
 
-            fn batch<'a>(&'a self, batch: &'a mut Batch) -> BoxFuture<'a, Result<(), StoreError>>;
             fn is_shared(&self) -> bool;
             fn capabilities(&self) -> Capabilities;
             // The calls that every request makes, without a box, for a store that never waits.
@@ -20,13 +19,9 @@ macro_rules! erased_store {
         }
 
         impl<S: Store> ErasedStore for S {
-            $(fn $method<'a>(&'a self, $($argument: &'a $type),*) -> BoxFuture<'a, Result<$output, StoreError>> {
+            $(fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, Result<$output, StoreError>> {
                 Box::pin(Store::$method(self, $($argument),*))
             })*
-
-            fn batch<'a>(&'a self, batch: &'a mut Batch) -> BoxFuture<'a, Result<(), StoreError>> {
-                Box::pin(Store::batch(self, batch))
-            }
 
             fn is_shared(&self) -> bool {
                 Store::is_shared(self)
@@ -48,11 +43,15 @@ macro_rules! erased_store {
 }
 
 erased_store! {
-    claim(claim: &Claim) -> ClaimOutcome;
-    renew(claim: &Claim) -> bool;
-    complete(claim: &Claim, record: &[u8]) -> bool;
-    release(claim: &Claim) -> ();
-    lookup(id: &RecordId) -> Option<Entry>;
-    remove(id: &RecordId) -> bool;
+    claim(claim: &'a Claim) -> ClaimOutcome;
+    renew(claim: &'a Claim) -> bool;
+    complete(claim: &'a Claim, record: &'a [u8]) -> bool;
+    release(claim: &'a Claim) -> ();
+    lookup(id: &'a RecordId) -> Option<Entry>;
+    remove(id: &'a RecordId) -> bool;
     sweep() -> u64;
+    append(claim: &'a Claim, number: u32, entry: &'a [u8]) -> bool;
+    journal(id: &'a RecordId) -> Vec<(u32, Bytes)>;
+    suspend(claim: &'a Claim) -> ();
+    batch(batch: &'a mut Batch) -> ();
 }

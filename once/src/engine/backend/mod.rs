@@ -17,4 +17,20 @@ pub(crate) enum FinalWrite {
     Release,
     /// Let the lease lapse now, so that retries learn at once that the outcome is unknown.
     Hold,
+    /// Keep the key and its journal for the next retry.
+    Suspend,
+    /// For a takeover that has not read the journal: suspend the key if it has one, and otherwise release it.
+    ReleaseUnlessJournaled,
+}
+
+/// A claim's last writes: the journal entries that the store has not confirmed, then the one that ends it.
+pub(crate) struct Ending {
+    pub(crate) entries: Vec<(u32, Vec<u8>)>,
+    pub(crate) write: FinalWrite,
+}
+
+impl From<FinalWrite> for Ending {
+    fn from(write: FinalWrite) -> Self {
+        Self { entries: Vec::new(), write }
+    }
 }

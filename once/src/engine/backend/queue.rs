@@ -101,8 +101,11 @@ impl Remote {
         // The reply is awaited long after the callers have left, so that no release can overtake its claim.
         let deadline = batch.calls.iter().map(|call| call.claim.lease).fold(self.monitor.store_timeout, Ord::max);
         let result = within(deadline, self.store.batch(&mut batch)).await.map_err(Arc::new);
-        for (call, Caller { reply, guard }) in batch.calls.into_iter().zip(callers) {
-            let _ = reply.send((result.clone().map(|()| call.answer).map_err(StoreError::new), guard));
+        for (call, Caller { reply, mut guard }) in batch.calls.into_iter().zip(callers) {
+            if let Some(guard) = guard.as_mut().filter(|_| result.is_ok()) {
+                guard.note_batched();
+            }
+            let _ = reply.send((result.clone().map(|()| call.answer).map_err(StoreError::shared), guard));
         }
     }
 }

@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
@@ -14,8 +16,8 @@ use super::queue::Queue;
 use super::renewals::Renewals;
 use crate::engine::Monitor;
 use crate::store::batch::{Call, CallKind};
-use crate::store::{Capabilities, Claim, StoreError, StoreResult};
-use crate::{ConfigError, background};
+use crate::store::{Bytes, Capabilities, Claim, StoreError, StoreResult};
+use crate::{ConfigError, RecordId, background};
 
 /// Single calls of one kind at a time, for a store that names no limit.
 const DEFAULT_CONCURRENCY: usize = 256;
@@ -31,7 +33,7 @@ pub(crate) struct Remote {
     pub(super) monitor: Monitor,
     pub(super) runtime: Handle,
     pub(super) tasks: TaskTracker,
-    pub(super) renewals: Renewals,
+    pub(crate) renewals: Renewals,
     pub(super) open_claims: Arc<Semaphore>,
     /// Batches other than renewals take turns. Each is then larger, and a statement costs little more for it.
     pub(super) batch_turn: tokio::sync::Mutex<()>,
@@ -76,33 +78,57 @@ impl Remote {
     }
 
     /// The queue that a call should join. The instance's only claim has nothing to share a batch with,
-    /// so it is claimed and completed from its caller's task, which spares two changes of thread.
+    /// so its caller's task makes its calls, which spares two changes of thread.
     pub(super) fn queue_for(&self, kind: CallKind) -> Option<&Queue> {
         let is_alone = || MAX_OPEN_CLAIMS - self.open_claims.available_permits() + self.renewals.len() <= 1;
-        self.lane(kind).queue.as_ref().filter(|_| !(matches!(kind, CallKind::Claim | CallKind::Complete) && is_alone()))
+        self.lane(kind).queue.as_ref().filter(|_| matches!(kind, CallKind::Renew | CallKind::Release) || !is_alone())
     }
 
-    /// Sends a renewal, a completion or a release. Returns whether the entry was this claim's.
-    pub(super) async fn write(self: &Arc<Self>, kind: CallKind, claim: &Claim, record: &[u8]) -> StoreResult<bool> {
-        let lane = self.lane(kind);
-        if let Some(queue) = self.queue_for(kind).filter(|_| record.len() <= MAX_BATCHED_RECORD)
-            && Box::pin(self.enqueue(kind, queue, Call::new(*claim, record), None)).await.0?.is_some()
+    /// Sends any call but a claim. Returns whether the entry was this claim's.
+    pub(super) async fn write(
+        self: &Arc<Self>,
+        kind: CallKind,
+        claim: &Claim,
+        (number, bytes): (u32, &[u8]),
+    ) -> StoreResult<bool> {
+        let fits_a_batch = bytes.len() <= MAX_BATCHED_RECORD && !(kind == CallKind::Release && claim.has_journal);
+        if let Some(queue) = self.queue_for(kind).filter(|_| fits_a_batch)
+            && Box::pin(self.enqueue(kind, queue, Call { number, ..Call::new(*claim, bytes) }, None)).await.0?.is_some()
         {
             return Ok(true);
         }
-        let _turn = lane.singles.acquire().await.map_err(StoreError::new)?;
-        match kind {
-            CallKind::Renew => self.store.renew(claim).await,
-            CallKind::Complete => self.store.complete(claim, record).await,
-            CallKind::Release | CallKind::Claim => self.store.release(claim).await.map(|()| true),
-        }
+        self.alone(kind, || match kind {
+            CallKind::Renew => self.store.renew(claim),
+            CallKind::Complete => self.store.complete(claim, bytes),
+            CallKind::Append => self.store.append(claim, number, bytes),
+            CallKind::Release | CallKind::Claim => self.store.release(claim).map_ok(|()| true).boxed(),
+        })
+        .await
     }
 
-    pub(super) async fn renew(self: &Arc<Self>, claim: &Claim) -> StoreResult<bool> {
-        self.monitor.call("renew", self.write(CallKind::Renew, claim, &[])).await
+    /// Makes a single call, within the limit of `kind`.
+    pub(super) async fn alone<'a, T>(
+        &self,
+        kind: CallKind,
+        call: impl FnOnce() -> BoxFuture<'a, StoreResult<T>>,
+    ) -> StoreResult<T> {
+        let _turn = self.lane(kind).singles.acquire().await.map_err(StoreError::new)?;
+        call().await
+    }
+
+    pub(crate) async fn renew(self: &Arc<Self>, claim: &Claim) -> StoreResult<bool> {
+        self.monitor.call("renew", self.write(CallKind::Renew, claim, (0, &[]))).await
     }
 
     pub(super) async fn release(self: &Arc<Self>, claim: &Claim) -> StoreResult<()> {
-        self.monitor.call("release", self.write(CallKind::Release, claim, &[])).await.map(drop)
+        self.monitor.call("release", self.write(CallKind::Release, claim, (0, &[]))).await.map(drop)
+    }
+
+    pub(crate) async fn append(self: &Arc<Self>, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
+        self.monitor.call("append", self.write(CallKind::Append, claim, (number, entry))).await
+    }
+
+    pub(crate) async fn journal(&self, id: &RecordId) -> StoreResult<Vec<(u32, Bytes)>> {
+        self.monitor.call("journal", self.alone(CallKind::Append, || self.store.journal(id))).await
     }
 }

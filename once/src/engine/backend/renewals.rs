@@ -59,7 +59,7 @@ impl Renewals {
     }
 
     /// Notes that running work has lost its claim. Returns whether that is the first time.
-    pub(super) fn first_loss(&self, claim: &Claim) -> bool {
+    pub(crate) fn first_loss(&self, claim: &Claim) -> bool {
         let mut schedule = self.0.lock();
         schedule
             .by_owner
@@ -70,6 +70,13 @@ impl Renewals {
     pub(super) fn note_completing(&self, claim: &Claim) {
         if let Some(renewal) = self.0.lock().by_owner.get_mut(&claim.owner) {
             renewal.completing = true;
+        }
+    }
+
+    /// From now on, renewals must keep the claim's journal alive too.
+    pub(crate) fn note_journal(&self, claim: &Claim) {
+        if let Some(renewal) = self.0.lock().by_owner.get_mut(&claim.owner) {
+            renewal.claim.has_journal = true;
         }
     }
 

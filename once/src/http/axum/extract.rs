@@ -11,6 +11,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
 use crate::Once;
+use crate::engine::StepMode;
 use crate::http::layer::handover::Handover;
 use crate::http::request::BoxedRequest;
 use crate::instance::Context;
@@ -48,7 +49,7 @@ impl OptedOut {
     /// Runs the handler, whose calls to guarded functions still use its router's instance.
     pub async fn run<F: Future>(self, handler: F) -> F::Output {
         match self.0 {
-            Some(once) => Context::new(once, None).over(handler).await,
+            Some(once) => Context::new(once, StepMode::Outside).over(handler).await,
             None => handler.await,
         }
     }

@@ -106,7 +106,10 @@ where
             let ticket = K::keyless(engine, &guard.settings()).await.map_err(|error| guard.reject(error))?;
             let mut counter = OutcomeCounter::new(&engine.monitor, Some(Outcome::Bypassed));
             let connection = ticket.lend_connection().await;
-            let response = Context::new(once.clone(), None).over(pin!(work(heads, last, connection))).await.respond();
+            let response = Context::new(once.clone(), ticket.step_mode())
+                .over(pin!(work(heads, last, connection)))
+                .await
+                .respond();
             let response = if options.common.transaction {
                 Box::pin(guard.record(ticket, response, &mut counter)).await
             } else {
@@ -133,7 +136,7 @@ where
         let mut claim = identity.finish(Namespace::Handlers, supplied).map_err(|error| guard.reject(error))?;
         let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(&mut claim).await)?;
 
-        let owned = once.clone();
+        let (owned, context) = (once.clone(), Context::of_work(once.clone(), &claim, &ticket));
         let work = async move {
             let mut counter = OutcomeCounter::new(&owned.engine().monitor, Some(outcome));
             let last = match last {
@@ -153,6 +156,6 @@ where
             };
             Guard { once: &owned, options, store_if }.record(ticket, response, &mut counter).await
         };
-        Ok(Detachable::new(&once, None, Box::pin(Context::new(once.clone(), Some(claim.id)).over(work))).await.into())
+        Ok(Detachable::new(&once, None, Box::pin(context.over(work))).await.into())
     }
 }

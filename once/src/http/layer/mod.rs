@@ -15,7 +15,6 @@ use axum::extract::Request;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use tokio::task::futures::TaskLocalFuture;
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -23,13 +22,13 @@ use self::exceptions::Exceptions;
 use self::handover::{Handover, HandoverGuard};
 use self::routes::{Route, Routes};
 use self::unrouted::Unrouted;
-use crate::engine::{Admission, Lease, OutcomeCounter, WorkResult};
+use crate::engine::{Admission, Lease, OutcomeCounter, StepMode, WorkResult};
 use crate::http::detach::Detachable;
 use crate::http::guard::Guard;
 use crate::http::request::BoxedRequest;
 use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
-use crate::instance::Context;
+use crate::instance::{Context, InContext};
 use crate::observe::Outcome;
 use crate::{BoxError, Namespace, Once};
 
@@ -94,7 +93,7 @@ impl Config {
         body: Body,
         routes: Option<&Arc<Routes>>,
         route: Option<Arc<Route>>,
-    ) -> Unguarded<TaskLocalFuture<Context, S::Future>> {
+    ) -> Unguarded<InContext<S::Future>> {
         let can_learn = route.as_ref().is_some_and(|route| !route.is_plain());
         let is_watched =
             (can_learn || self.once.engine().monitor.observer.is_some()) && head.extensions.get::<Handover>().is_none();
@@ -102,7 +101,10 @@ impl Config {
         if let Some((handover, _)) = &watched {
             head.extensions.insert(handover.clone());
         }
-        let call = Context::within_task(self.once.clone()).over(inner.call(Request::from_parts(head, body)));
+        // An excepted route ignores keys, so steps there would silently run again.
+        let is_excepted = routes.is_none() && self.exceptions.contain(&head);
+        let steps = if is_excepted { StepMode::Outside } else { StepMode::Unguarded };
+        let call = Context::within_task(self.once.clone(), steps).over(inner.call(Request::from_parts(head, body)));
         Unguarded { call, watched }
     }
 }
@@ -218,7 +220,7 @@ where
         Err(response) => return Ok(response),
     };
 
-    let unrouted = Unrouted::of(&request.head);
+    let (unrouted, context) = (Unrouted::of(&request.head), Context::of_work(config.once.clone(), &claim, &lease));
     let handover = Handover::new(lease, Some(config.routes.clone()), route);
     request.head.extensions.insert(handover.clone());
     let (sent, once) = (handover.clone(), config.once.clone());
@@ -251,6 +253,6 @@ where
             }
         }
     };
-    let work = Box::pin(Context::new(config.once.clone(), Some(claim.id)).over(work));
+    let work = Box::pin(context.over(work));
     Detachable::new(&config.once, Some(&handover), work).await
 }

@@ -1,8 +1,10 @@
 //! Turns a request into the id and fingerprint that the engine claims.
 
+use axum::extract::MatchedPath;
+
 use super::key::Key;
 use super::{BoxedRequest, fingerprint};
-use crate::engine::{CallSettings, ClaimRequest};
+use crate::engine::{CallSettings, ClaimRequest, WorkName};
 use crate::format::Fingerprints;
 use crate::format::input::Text;
 use crate::http::Rejection;
@@ -37,7 +39,8 @@ impl Guard<'_> {
         let compared_body = (!overridden.fingerprint).then(|| buffer.data());
         let fingerprints = fingerprint::of(head, credentials, compared_body, self.settings().compare);
         *body = buffer.into_body();
-        Ok(RequestIdentity { key, scope: scope.map(Text::from), fingerprints, settings: self.settings() })
+        let name = WorkName::Route(head.method.clone(), head.extensions.get::<MatchedPath>().cloned());
+        Ok(RequestIdentity { name, key, scope: scope.map(Text::from), fingerprints, settings: self.settings() })
     }
 }
 
@@ -59,6 +62,7 @@ pub struct ScopeAndFingerprint {
 
 /// A request's identity, still without the `scope` and `fingerprint` that its handler may supply.
 pub(crate) struct RequestIdentity {
+    name: WorkName,
     key: Key,
     scope: Option<Text>,
     fingerprints: Fingerprints,
@@ -74,6 +78,12 @@ impl RequestIdentity {
             Some(value) => fingerprint::joined(self.fingerprints, &value?),
             None => self.fingerprints,
         };
-        Ok(ClaimRequest::new(id_of(&self.key.text), self.key.folded.as_deref().map(id_of), fingerprints, self.settings))
+        Ok(ClaimRequest::new(
+            id_of(&self.key.text),
+            self.key.folded.as_deref().map(id_of),
+            fingerprints,
+            self.settings,
+            self.name,
+        ))
     }
 }

@@ -189,7 +189,7 @@ impl From<Error> for Rejection {
                 Self::new(INVALID_KEY, format!("The idempotency key {cause}. Send one key, such as a UUID."))
             }
             Error::InvalidScope => Self::new(INVALID_SCOPE, "The key belongs to no caller. Authenticate, and retry."),
-            Error::Store(_) => Self::new(STORE_UNAVAILABLE, "The request did not run. Retry with the same key."),
+            Error::Store(_) => Self::new(STORE_UNAVAILABLE, "The request was not completed. Retry with the same key."),
             Error::Commit(_) => Self::new(
                 STORE_UNAVAILABLE,
                 "The commit was not confirmed. A retry is safe if this request had a key, and repeats it.",

@@ -52,7 +52,7 @@ pub(crate) fn replay(record: Bytes, settings: &Settings) -> Result<Response, Rej
         Kind::Response => decode(payload, settings).map(Ok),
         Kind::ResponseTooLarge => take_status(&mut payload).map(|status| Err(Rejection::response_too_large(status))),
         Kind::NotReplayable => Some(Err(Rejection::not_replayable())),
-        Kind::Value | Kind::Error => None,
+        Kind::Value | Kind::Error | Kind::JournalEntry => None,
     };
     replayed.unwrap_or_else(|| Err(Error::RecordUnreadable.into()))
 }

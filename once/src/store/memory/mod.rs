@@ -2,6 +2,7 @@
 
 mod budget;
 mod clock;
+mod journal;
 mod table;
 
 use std::fmt;
@@ -11,7 +12,7 @@ use std::time::Instant;
 use self::clock::SystemClock;
 pub use self::clock::{Clock, ManualClock};
 use self::table::Table;
-use super::{Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
+use super::{Bytes, Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
 use crate::{ConfigError, RecordId};
 
 /// Keeps records in this process, on [moka](https://docs.rs/moka). Clones share one store.
@@ -65,7 +66,7 @@ impl Store for MemoryStore {
     }
 
     async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
-        Ok(self.0.renew(claim))
+        Ok(self.0.renew_as(claim.owner, claim))
     }
 
     async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
@@ -87,6 +88,19 @@ impl Store for MemoryStore {
 
     async fn sweep(&self) -> Result<u64, StoreError> {
         Ok(self.0.sweep().await)
+    }
+
+    async fn append(&self, claim: &Claim, number: u32, entry: &[u8]) -> Result<bool, StoreError> {
+        Ok(self.0.append(claim, number, entry))
+    }
+
+    async fn journal(&self, id: &RecordId) -> Result<Vec<(u32, Bytes)>, StoreError> {
+        Ok(self.0.journal(id))
+    }
+
+    async fn suspend(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.0.renew_as(claim.owner, &claim.suspended());
+        Ok(())
     }
 
     fn is_shared(&self) -> bool {

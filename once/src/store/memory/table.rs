@@ -17,6 +17,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Clock;
 use super::budget::{Budget, ENTRY_OVERHEAD};
+use super::journal::Journal;
 use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, StoreError};
 use crate::{Fingerprint, RecordId};
 
@@ -37,6 +38,13 @@ struct Running {
     owner: Owner,
     lease_until: Timestamp,
     expires_at: Timestamp,
+    journal: Option<Box<Journal>>,
+}
+
+impl Running {
+    fn journal_bytes(&self) -> u64 {
+        self.journal.as_ref().map_or(0, |journal| journal.bytes())
+    }
 }
 
 #[derive(Clone)]
@@ -99,7 +107,13 @@ impl Table {
         loop {
             let mut shard = self.shard(&claim.id);
             let outcome = match self.live_entry(&mut shard, &claim.id).map(|entry| claim.judge(entry)) {
-                Some(ClaimOutcome::TakenOver) => ClaimOutcome::TakenOver,
+                Some(outcome) if outcome.replaces_an_owner() => outcome,
+                // A takeover that is sent again must not look like a first attempt, which reads no journal.
+                Some(ClaimOutcome::Acquired)
+                    if shard.running.get(&claim.id).is_some_and(|own| own.journal.is_some()) =>
+                {
+                    return Ok(ClaimOutcome::Resumed);
+                }
                 Some(outcome) => return Ok(outcome),
                 None if self.budget.has_room() => {
                     self.budget.charge(ENTRY_OVERHEAD);
@@ -111,19 +125,17 @@ impl Table {
                     continue;
                 }
             };
-            shard.running.insert(claim.id, self.running(claim));
+            let journal = outcome.replaces_an_owner().then(|| shard.running.remove(&claim.id)?.journal).flatten();
+            shard.running.insert(claim.id, Running { journal, ..self.running(claim) });
             return Ok(outcome);
         }
     }
 
-    pub(super) fn renew(&self, claim: &Claim) -> bool {
+    /// Gives the running entry of `owner` the lease and the owner of `claim`.
+    pub(super) fn renew_as(&self, owner: Owner, claim: &Claim) -> bool {
         let mut shard = self.shard(&claim.id);
-        let now = self.now();
-        let owned = shard.running.get_mut(&claim.id);
-        let Some(running) = owned.filter(|running| running.owner == claim.owner && running.expires_at > now) else {
-            return false;
-        };
-        *running = Running { fingerprint: running.fingerprint, ..self.running(claim) };
+        let Some(running) = self.owned(&mut shard, &claim.id, owner) else { return false };
+        *running = Running { fingerprint: running.fingerprint, journal: running.journal.take(), ..self.running(claim) };
         if claim.lease.is_zero() {
             // No owner will come back to delete a held key.
             let deadline = (running.expires_at, claim.id);
@@ -148,7 +160,9 @@ impl Table {
         let expires_at = now.saturating_add(nanos(claim.ttl));
         self.budget.charge(record.len() as u64);
         self.finished.insert(claim.id, Finished { fingerprint, owner: claim.owner, expires_at, record });
-        shard.running.remove(&claim.id);
+        if let Some(journal) = shard.running.remove(&claim.id).and_then(|running| running.journal) {
+            self.budget.refund(journal.bytes());
+        }
         self.expire(&mut shard, now, EXPIRED_PER_WRITE);
         shard.deadlines.push(Reverse((expires_at, claim.id)));
         true
@@ -159,6 +173,19 @@ impl Table {
         if shard.running.get(&claim.id).is_some_and(|running| running.owner == claim.owner) {
             self.delete(&mut shard, &claim.id);
         }
+    }
+
+    pub(super) fn append(&self, claim: &Claim, number: u32, entry: &[u8]) -> bool {
+        let mut shard = self.shard(&claim.id);
+        let running = self.owned(&mut shard, &claim.id, claim.owner);
+        let added = running.and_then(|running| running.journal.get_or_insert_default().insert(number, entry));
+        added.map(|bytes| self.budget.charge(bytes)).is_some()
+    }
+
+    pub(super) fn journal(&self, id: &RecordId) -> Vec<(u32, Bytes)> {
+        let shard = self.shard(id);
+        let running = shard.running.get(id).filter(|running| running.expires_at > self.now());
+        running.and_then(|running| running.journal.as_deref()).map(Journal::entries).unwrap_or_default()
     }
 
     pub(super) fn lookup(&self, id: &RecordId) -> Option<Entry> {
@@ -181,9 +208,10 @@ impl Table {
                 tokio::task::yield_now().await;
             }
             let mut shard = shard.lock();
-            let abandoned = shard.running.extract_if(|_, running| running.expires_at <= now).count() as u64;
-            self.budget.refund(abandoned * ENTRY_OVERHEAD);
-            swept += abandoned;
+            for (_, abandoned) in shard.running.extract_if(|_, running| running.expires_at <= now) {
+                self.budget.refund(ENTRY_OVERHEAD + abandoned.journal_bytes());
+                swept += 1;
+            }
             let (running, deadlines) = (shard.running.len(), shard.deadlines.len());
             shard.running.shrink_to(running * 2);
             shard.deadlines.shrink_to(deadlines * 2);
@@ -201,6 +229,10 @@ impl Table {
         self.shards[usize::from(id.as_bytes()[0]) % SHARDS].lock()
     }
 
+    fn owned<'a>(&self, shard: &'a mut Shard, id: &RecordId, owner: Owner) -> Option<&'a mut Running> {
+        shard.running.get_mut(id).filter(|running| running.owner == owner && running.expires_at > self.now())
+    }
+
     fn running(&self, claim: &Claim) -> Running {
         // An endless lease needs no reading of the clock.
         let now = if claim.lease == Duration::MAX { 0 } else { self.now() };
@@ -209,6 +241,7 @@ impl Table {
             owner: claim.owner,
             lease_until: now.saturating_add(nanos(claim.lease)),
             expires_at: now.saturating_add(nanos(claim.retention())),
+            journal: None,
         }
     }
 
@@ -231,8 +264,8 @@ impl Table {
     }
 
     fn delete(&self, shard: &mut Shard, id: &RecordId) {
-        if shard.running.remove(id).is_some() {
-            self.budget.refund(ENTRY_OVERHEAD);
+        if let Some(running) = shard.running.remove(id) {
+            self.budget.refund(ENTRY_OVERHEAD + running.journal_bytes());
         } else if let Some(finished) = self.finished.remove(id) {
             self.budget.refund(ENTRY_OVERHEAD + finished.record.len() as u64);
         }

@@ -1,5 +1,6 @@
 //! The Redis store.
 
+mod keys;
 mod link;
 mod scripts;
 mod value;
@@ -12,8 +13,9 @@ use redis::aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig};
 use redis::io::tcp::TcpSettings;
 use redis::{Client, IntoConnectionInfo};
 
+use self::keys::Keys;
 use self::link::{Reconnecting, failure};
-use super::{Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError, millis};
+use super::{Bytes, Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError, millis};
 use crate::{OnInterrupt, RecordId};
 
 /// The default of `proto-max-bulk-len`. Past it, the server drops the connection.
@@ -87,14 +89,24 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         self
     }
 
-    fn key(&self, id: &RecordId) -> Vec<u8> {
-        [self.prefix.as_bytes(), hex::encode(id.as_bytes()).as_bytes()].concat()
+    fn keys(&self, claim: &Claim) -> Keys {
+        Keys::new(&self.prefix, &claim.id, claim.has_journal)
     }
+
+    fn keys_with_journal(&self, id: &RecordId) -> Result<Keys, StoreError> {
+        let keys = Some(Keys::new(&self.prefix, id, true)).filter(|keys| keys.journal.is_some());
+        keys.ok_or_else(|| StoreError::unsupported("steps need a `prefix` whose braces, if any, make a hash tag"))
+    }
+}
+
+/// A lease longer than the record's, in case a renewal that was sent before the journal began arrives after it.
+fn journal_retention(claim: &Claim) -> i64 {
+    millis(claim.retention().saturating_add(claim.lease))
 }
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        let (key, running, retention) = (self.key(&claim.id), value::running(claim), millis(claim.retention()));
+        let (key, running, retention) = (self.keys(claim).record, value::running(claim), millis(claim.retention()));
         let mut set = redis::Cmd::with_capacity(7, 256);
         set.arg("SET").arg(&key).arg(&running).arg("NX").arg("GET").arg("PX").arg(retention);
         let found = match self.link.send(&set).await {
@@ -103,31 +115,36 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
             // A full server refuses every `SET`, but the keys that it has must still replay.
             Err(error) if error.code() == Some("OOM") => {
                 let outcome = self.lookup(&claim.id).await?.map(|entry| claim.judge(entry));
-                return outcome.filter(|outcome| *outcome != ClaimOutcome::TakenOver).ok_or_else(|| failure(error));
+                return outcome.filter(|outcome| !outcome.replaces_an_owner()).ok_or_else(|| failure(error));
             }
             Err(error) => return Err(failure(error)),
         };
         match claim.judge(value::decode(found, i64::MAX)?) {
-            ClaimOutcome::InProgress => {}
+            ClaimOutcome::InProgress | ClaimOutcome::Resumed => {}
             outcome => return Ok(outcome),
         }
         // Another owner has the key. A script checks whether its lease has lapsed, and takes over if so.
-        let arguments = (running, retention, claim.on_interrupt == OnInterrupt::Retry);
-        let found = scripts::CLAIM.run(&self.link, &key, arguments).await?;
-        Ok(entry(found)?.map_or(ClaimOutcome::Acquired, |entry| claim.judge(entry)))
+        let takes_over = claim.on_interrupt == OnInterrupt::Retry;
+        let arguments = (running, retention, takes_over, claim.resumes, journal_retention(claim));
+        let found = scripts::CLAIM.run(&self.link, &self.keys(&claim.with_journal()), arguments).await?;
+        Ok(match entry(found)?.map(|entry| claim.judge(entry)) {
+            // The script found this claim's own entry, so it was sent twice, and the first took over.
+            Some(ClaimOutcome::Acquired) => ClaimOutcome::TakenOver,
+            outcome => outcome.unwrap_or(ClaimOutcome::Acquired),
+        })
     }
 
     async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
-        let arguments = (value::running_head(claim), millis(claim.retention()));
-        let key = self.key(&claim.id);
+        let arguments = (value::running_head(claim), millis(claim.retention()), journal_retention(claim));
+        let keys = self.keys(claim);
         if let Some(link) = &self.renewals
             && let Ok(Ok(true)) =
-                tokio::time::timeout(RENEWAL_CONNECTION_TIMEOUT, scripts::RENEW.run(link, &key, &arguments)).await
+                tokio::time::timeout(RENEWAL_CONNECTION_TIMEOUT, scripts::RENEW.run(link, &keys, &arguments)).await
         {
             return Ok(true);
         }
         // The server may take no new connection, or the two may lead to different servers after a failover.
-        scripts::RENEW.run(&self.link, &key, arguments).await
+        scripts::RENEW.run(&self.link, &keys, arguments).await
     }
 
     async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
@@ -135,22 +152,42 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
             return Err(StoreError::too_large("Redis holds at most 512 MiB in a value"));
         }
         let arguments = (value::running_head(claim), value::completed(claim, record), millis(claim.ttl));
-        scripts::COMPLETE.run(&self.link, &self.key(&claim.id), arguments).await
+        scripts::COMPLETE.run(&self.link, &self.keys(claim), arguments).await
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
         let head = value::running_head(claim);
-        scripts::RELEASE.run(&self.link, &self.key(&claim.id), head).await
+        scripts::RELEASE.run(&self.link, &self.keys(claim), head).await
     }
 
     async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        entry(scripts::LOOKUP.run(&self.link, &self.key(id), None::<&str>).await?)
+        entry(scripts::LOOKUP.run(&self.link, &Keys::new(&self.prefix, id, false), None::<&str>).await?)
     }
 
     async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
         // A repeated `DEL` could delete a later claim, so it is the `EXISTS` that finds a stale connection.
-        self.link.send::<bool>(&redis::Cmd::exists(self.key(id))).await.map_err(failure)?;
-        self.link.send_once(&redis::Cmd::del(self.key(id))).await.map_err(failure)
+        let Keys { record, journal } = Keys::new(&self.prefix, id, true);
+        let exists = self.link.send::<bool>(&redis::Cmd::exists(&record)).await.map_err(failure)?;
+        Ok(exists && self.link.send_once(redis::Cmd::del(record).arg(journal)).await.map_err(failure)?)
+    }
+
+    async fn append(&self, claim: &Claim, number: u32, entry: &[u8]) -> Result<bool, StoreError> {
+        let arguments = (value::running_head(claim), number, entry, journal_retention(claim));
+        scripts::APPEND.run(&self.link, &self.keys_with_journal(&claim.id)?, arguments).await
+    }
+
+    async fn journal(&self, id: &RecordId) -> Result<Vec<(u32, Bytes)>, StoreError> {
+        let fields: Vec<(String, Vec<u8>)> =
+            scripts::JOURNAL.run(&self.link, &self.keys_with_journal(id)?, None::<&str>).await?;
+        let mut entries: Vec<_> =
+            fields.into_iter().filter_map(|(field, entry)| Some((field.parse().ok()?, entry.into()))).collect();
+        entries.sort_unstable_by_key(|(number, _)| *number);
+        Ok(entries)
+    }
+
+    async fn suspend(&self, claim: &Claim) -> Result<(), StoreError> {
+        let arguments = (value::running_head(claim), value::running(&claim.suspended()), millis(claim.ttl));
+        scripts::SUSPEND.run(&self.link, &self.keys_with_journal(&claim.id)?, arguments).await
     }
 
     fn capabilities(&self) -> Capabilities {

@@ -1,23 +1,33 @@
 //! Batches on a SQL table. Anything but the common case is left unanswered, for a single call.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::dialect::{Dialect, Statement, Values};
+use super::dialect::{Dialect, Statement, Table, Values};
 use super::driver::Driver;
 use super::session::{ConnectionState, Session, decode_entry, failure};
+use crate::store::StoreResult;
 use crate::store::batch::{Answer, Batch, Call, CallKind};
-use crate::store::{ClaimOutcome, StoreResult};
 
 type IdsAndOwners = HashSet<(Vec<u8>, Vec<u8>)>;
 
 impl<DB: Driver> Session<DB> {
     pub(super) async fn batch(&mut self, Batch { kind, calls }: &mut Batch) -> StoreResult<()> {
         let statements = self.statements.clone();
-        let result = match (&statements.batches[*kind as usize], *kind) {
+        if *kind == CallKind::Append {
+            self.require_journal().await?;
+        }
+        let ends_journals = *kind == CallKind::Complete
+            && statements.has_journal.load(Relaxed)
+            && calls.iter().any(|call| call.claim.has_journal);
+        let statement =
+            if ends_journals { &statements.journal.complete_batch } else { &statements.batches[*kind as usize] };
+        let result = match (statement, *kind) {
             (Some(statement), CallKind::Claim) => self.claim_all(statement, calls).await,
+            (Some(statement), CallKind::Append) => self.append_all(statement, calls).await,
             (Some(statement), _) => self.write_all(statement, calls).await,
             (None, CallKind::Renew | CallKind::Release) => self.write_each(*kind, calls).await,
-            (None, CallKind::Claim | CallKind::Complete) => Ok(()),
+            (None, CallKind::Claim | CallKind::Complete | CallKind::Append) => Ok(()),
         };
         match result {
             // The server undid the batch, perhaps because of one row. Single calls will show which.
@@ -31,13 +41,28 @@ impl<DB: Driver> Session<DB> {
         for row in self.run(statement, Values { batch: Some(calls), ..Values::default() }).await?.rows {
             match DB::bytes(&row, 4)? {
                 Some(id) => entries.extend(decode_entry::<DB>(&row).ok().map(|(entry, _)| (id, entry))),
-                None => self.statements.note_table_size(DB::integer(&row, 2)?.unwrap_or_default()),
+                None => self.statements.note_table_size(Table::Records, DB::integer(&row, 2)?.unwrap_or_default()),
             }
         }
         for call in calls {
             // There is no entry where the row has expired, is damaged, or was written during the statement.
             let outcome = entries.get(&call.claim.id.as_bytes()[..]).map(|entry| call.claim.judge(entry.clone()));
-            call.answer = outcome.filter(|outcome| *outcome != ClaimOutcome::TakenOver).map(Answer::Claimed);
+            call.answer = outcome.filter(|outcome| !outcome.replaces_an_owner()).map(Answer::Claimed);
+        }
+        Ok(())
+    }
+
+    async fn append_all(&mut self, statement: &Statement, calls: &mut [Call]) -> sqlx::Result<()> {
+        let mut added = HashSet::with_capacity(calls.len());
+        for row in self.run(statement, Values { batch: Some(calls), ..Values::default() }).await?.rows {
+            let number = DB::integer(&row, 2)?.unwrap_or_default();
+            match DB::bytes(&row, 0)?.zip(DB::bytes(&row, 1)?) {
+                Some(id_and_owner) => _ = added.insert((id_and_owner, number)),
+                None => self.statements.note_table_size(Table::Journal, number),
+            }
+        }
+        for call in calls {
+            call.answer = added.remove(&(id_and_owner(call), call.number.into())).then_some(Answer::Done);
         }
         Ok(())
     }
@@ -80,6 +105,10 @@ fn ids_and_owners<DB: Driver>(rows: Vec<DB::Row>) -> sqlx::Result<IdsAndOwners> 
         .collect()
 }
 
-fn is_among(Call { claim, .. }: &Call, rows: &IdsAndOwners) -> bool {
-    rows.contains(&(claim.id.as_bytes().to_vec(), claim.owner.as_bytes().to_vec()))
+fn id_and_owner(Call { claim, .. }: &Call) -> (Vec<u8>, Vec<u8>) {
+    (claim.id.as_bytes().to_vec(), claim.owner.as_bytes().to_vec())
+}
+
+fn is_among(call: &Call, rows: &IdsAndOwners) -> bool {
+    rows.contains(&id_and_owner(call))
 }

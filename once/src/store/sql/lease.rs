@@ -7,11 +7,11 @@ use futures_util::TryFutureExt;
 
 use super::SqlStore;
 use super::dialect::{Dialect, SWEEP_BATCH, Values};
-use super::driver::{Driver, sql_state};
-use super::session::{ConnectionState, Session, decode_entry, failure};
+use super::driver::Driver;
+use super::session::{ConnectionState, Session, decode_entry, failure, is_conflict, is_locked};
 use crate::RecordId;
 use crate::store::batch::CallKind;
-use crate::store::{Batch, Capabilities, Claim, ClaimOutcome, Entry, State, Store, StoreError, StoreResult};
+use crate::store::{Batch, Bytes, Capabilities, Claim, ClaimOutcome, Entry, State, Store, StoreError, StoreResult};
 
 /// A claim starts again if another writer changes its row in between. After this many, it is "in progress".
 const MAX_CLAIM_RACES: usize = 3;
@@ -34,12 +34,18 @@ macro_rules! on_own_connection {
 }
 
 impl<DB: Driver> SqlStore<DB> {
-    async fn claim_on(&self, session: &mut Session<DB>, claim: &Claim) -> StoreResult<ClaimOutcome> {
+    /// `takeover` outlives a connection that breaks. Without it, a takeover whose reply was lost would
+    /// look like a first attempt when it is repeated, and its journal would not be read.
+    async fn claim_on(
+        &self,
+        session: &mut Session<DB>,
+        claim: &Claim,
+        takeover: &mut Option<ClaimOutcome>,
+    ) -> StoreResult<ClaimOutcome> {
         for _ in 0..MAX_CLAIM_RACES {
             let found = match &self.statements.lookup_or_insert {
                 Some(both) => match session.run(both, Values::claim(claim)).await {
-                    // `lock_timeout`: another session is writing this key's row.
-                    Err(error) if sql_state(&error).is_some_and(|state| state == "55P03") => break,
+                    Err(error) if is_locked(&error) => break,
                     reply => reply.map_err(failure)?.rows.first().map(decode_entry::<DB>).transpose()?,
                 },
                 None => match session.lookup(&claim.id).await? {
@@ -49,8 +55,15 @@ impl<DB: Driver> SqlStore<DB> {
             };
             let Some((entry, owner)) = found else { continue };
             let outcome = claim.judge(self.with_heartbeat(entry));
-            if outcome != ClaimOutcome::TakenOver || session.put(claim, None, Some(owner)).await? {
-                return Ok(outcome);
+            if !outcome.replaces_an_owner() {
+                return Ok(takeover.clone().filter(|_| outcome.is_won()).unwrap_or(outcome));
+            }
+            *takeover = Some(outcome.clone());
+            match session.transfer(&self.statements.replace, owner, claim).await {
+                Ok(true) => return Ok(outcome),
+                Err(error) if is_locked(&error) => break,
+                Err(error) if !is_conflict(&error) => return Err(failure(error)),
+                _ => *takeover = None,
             }
         }
         Ok(ClaimOutcome::InProgress)
@@ -69,7 +82,17 @@ impl<DB: Driver> SqlStore<DB> {
         let values = Values { record: Some(record), ..Values::claim(claim) };
         let updated = session.execute(&self.statements.complete, values).await.map_err(failure)?;
         self.clear_heartbeat(claim);
-        Ok(updated > 0 || matches!(own_state(session, claim).await?, Some(State::Completed(_))))
+        let is_done = updated > 0 || matches!(own_state(session, claim).await?, Some(State::Completed(_)));
+        if is_done {
+            session.drop_journal(claim).await;
+        }
+        Ok(is_done)
+    }
+
+    async fn release_on(&self, session: &mut Session<DB>, claim: &Claim) -> StoreResult<()> {
+        session.execute(&self.statements.release, Values::claim(claim)).await.map_err(failure)?;
+        session.drop_journal(claim).await;
+        Ok(())
     }
 
     fn clear_heartbeat(&self, claim: &Claim) {
@@ -86,7 +109,8 @@ async fn own_state<DB: Driver>(session: &mut Session<DB>, claim: &Claim) -> Stor
 
 impl<DB: Driver> Store for SqlStore<DB> {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        on_own_connection!(self.own, |session| self.claim_on(&mut session, claim)).await
+        let mut takeover = None;
+        on_own_connection!(self.own, |session| self.claim_on(&mut session, claim, &mut takeover)).await
     }
 
     async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
@@ -103,13 +127,29 @@ impl<DB: Driver> Store for SqlStore<DB> {
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
         self.clear_heartbeat(claim);
-        let (release, values) = (&self.statements.release, Values::claim(claim));
-        on_own_connection!(self.own, |session| session.execute(release, values).map_err(failure)).await.map(drop)
+        on_own_connection!(self.own, |session| self.release_on(&mut session, claim)).await
+    }
+
+    async fn append(&self, claim: &Claim, number: u32, entry: &[u8]) -> Result<bool, StoreError> {
+        on_own_connection!(self.own, |session| session.append(claim, number, entry)).await
+    }
+
+    async fn journal(&self, id: &RecordId) -> Result<Vec<(u32, Bytes)>, StoreError> {
+        on_own_connection!(self.own, |session| session.journal(id)).await
+    }
+
+    async fn suspend(&self, claim: &Claim) -> Result<(), StoreError> {
+        self.clear_heartbeat(claim);
+        let (update, suspended) = (&self.statements.journal.suspend, claim.suspended());
+        on_own_connection!(self.own, |session| session.transfer(update, claim.owner, &suspended).map_err(failure))
+            .await
+            .map(drop)
     }
 
     async fn batch(&self, batch: &mut Batch) -> Result<(), StoreError> {
         if batch.kind != CallKind::Renew {
-            batch.calls.iter().for_each(|call| self.clear_heartbeat(&call.claim));
+            let ending = batch.calls.iter().filter(|_| batch.kind != CallKind::Append);
+            ending.for_each(|call| self.clear_heartbeat(&call.claim));
             return on_own_connection!(self.own, |session| session.batch(batch)).await;
         }
         let claims: Vec<_> = batch.calls.iter().map(|call| call.claim).collect();
@@ -126,7 +166,10 @@ impl<DB: Driver> Store for SqlStore<DB> {
     }
 
     async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
-        Ok(self.session().await?.execute(&self.statements.remove, Values::id(id)).await.map_err(failure)? > 0)
+        let (mut session, values) = (self.session().await?, Values::id(id));
+        let removed = session.execute(&self.statements.remove, values).await.map_err(failure)?;
+        session.drop_orphans(&self.statements.journal.select_orphans_of_id, values).await.map_err(failure)?;
+        Ok(removed > 0)
     }
 
     fn capabilities(&self) -> Capabilities {
@@ -143,9 +186,13 @@ impl<DB: Driver> Store for SqlStore<DB> {
         let mut swept = 0;
         loop {
             let started = Instant::now();
-            let batch =
-                self.session().await?.execute(&self.statements.sweep, Values::default()).await.map_err(failure)?;
+            let (mut session, values) = (self.session().await?, Values::default());
+            let mut batch = session.execute(&self.statements.sweep, values).await.map_err(failure)?;
             swept += batch;
+            if batch < SWEEP_BATCH {
+                batch = session.drop_orphans(&self.statements.journal.select_orphans, values).await.map_err(failure)?;
+            }
+            drop(session);
             if batch < SWEEP_BATCH {
                 self.heartbeats().inspect(|heartbeats| heartbeats.sweep());
                 return Ok(swept);

@@ -4,6 +4,7 @@ mod batch;
 mod dialect;
 mod driver;
 mod heartbeat;
+mod journal;
 mod lease;
 mod pools;
 mod session;
@@ -20,7 +21,7 @@ use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 use sqlx::{Database, Pool};
 
-use self::dialect::{Dialect, Statements};
+use self::dialect::{Dialect, Statements, journal_table};
 use self::driver::{Driver, Sql};
 use self::heartbeat::Heartbeats;
 use self::pools::{OwnPool, QueuedPool, RENEWAL_CONNECTIONS};
@@ -64,7 +65,7 @@ pub type SqliteStore = SqlStore<sqlx::Sqlite>;
 #[cfg(feature = "mysql")]
 pub type MySqlStore = SqlStore<sqlx::MySql>;
 
-/// Keeps records in one table, through your sqlx pool. Use it by one of its aliases:
+/// Keeps records in one table and journals in a second, through your sqlx pool. Use it by one of its aliases:
 /// `PostgresStore`, `SqliteStore` or `MySqlStore`.
 ///
 /// Call [`migrate`](Self::migrate) at start-up, and [`Once::sweep_every`](crate::Once::sweep_every)
@@ -106,7 +107,7 @@ impl<DB: Driver> SqlStore<DB> {
         Self { statements: Arc::new(statements), local: Arc::new(local) }
     }
 
-    /// Uses another table.
+    /// Uses another table. The journal's has the same name, followed by `_journal`.
     ///
     /// # Errors
     /// Unless the name is 1 to 48 lower-case letters, digits and underscores, and starts with a letter.
@@ -119,23 +120,40 @@ impl<DB: Driver> SqlStore<DB> {
         Ok(Self::with(self.pool().clone(), Statements::new::<DB::Dialect>(name, self.statements.prepared)))
     }
 
-    /// The statements that create the table and its index, for your own migrations.
+    /// The statements that create the records' table, its index and the journal's table, for your own
+    /// migrations. Each does nothing if what it creates exists.
     pub fn schema(&self) -> String {
-        DB::Dialect::schema(&self.statements.table)
+        DB::Dialect::schema(&self.statements.table) + &self.journal_schema()
     }
 
-    /// Creates the table if it is missing. Many instances can call this at once, and none needs
-    /// the right to create tables once it exists.
+    fn journal_schema(&self) -> String {
+        DB::Dialect::journal_schema(&journal_table(&self.statements.table))
+    }
+
+    /// Creates the tables that are missing. Many instances can call this at once, and none needs
+    /// the right to create tables once the records' table exists.
+    ///
+    /// Only steps need the journal's table. So if that alone cannot be created, this logs a warning.
     ///
     /// # Errors
     /// If the database refuses, or has a table of this name with other columns.
     pub async fn migrate(&self) -> Result<(), StoreError> {
         let probe = RecordId::from_bytes([0; 32]);
+        let locked = |schema: String| Sql::Text(DB::Dialect::LOCK_MIGRATIONS.to_owned() + &schema);
         let mut session = self.session().await?;
         if session.lookup(&probe).await.is_err() {
-            let migration = DB::Dialect::LOCK_MIGRATIONS.to_owned() + &self.schema();
-            session.send_in_a_transaction(Sql::Text(migration)).await.map_err(failure)?;
+            session.send_in_a_transaction(locked(self.schema())).await.map_err(failure)?;
             session.lookup(&probe).await?;
+        }
+        if !session.has_journal().await.map_err(failure)? {
+            match session.send_in_a_transaction(locked(self.journal_schema())).await {
+                Err(sqlx::Error::Database(error)) => {
+                    tracing::warn!(%error, "the journal's table was not created, so steps will be refused");
+                    session.roll_back().await.map_err(failure)?;
+                    session.in_transaction = false;
+                }
+                result => drop(result.map_err(failure)?),
+            }
         }
         Ok(())
     }

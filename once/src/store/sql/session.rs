@@ -193,11 +193,16 @@ impl<DB: Driver> Session<DB> {
         let (statements, dead_owner) =
             (self.statements.clone(), dead_owner.as_ref().map(|owner| &owner.as_bytes()[..]));
         let values = Values { record, dead_owner, ..Values::claim(claim) };
-        let inserted = match self.execute(&statements.insert, values).await {
-            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => 0,
-            result => result.map_err(failure)?,
-        };
-        Ok(inserted > 0 || self.execute(&statements.replace, values).await.map_err(failure)? > 0)
+        Ok(self.insert(&statements.insert, values).await?
+            || self.execute(&statements.replace, values).await.map_err(failure)? > 0)
+    }
+
+    /// Returns whether a row was inserted. An existing key is no error.
+    pub(super) async fn insert(&mut self, statement: &Statement, values: Values<'_>) -> StoreResult<bool> {
+        match self.execute(statement, values).await {
+            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => Ok(false),
+            result => Ok(result.map_err(failure)? > 0),
+        }
     }
 
     /// Whether the server takes this record. MySQL answers a larger one by dropping the connection.
@@ -241,6 +246,11 @@ pub(super) fn decode_entry<DB: Driver>(row: &DB::Row) -> StoreResult<Found> {
 
 pub(super) fn is_conflict(error: &sqlx::Error) -> bool {
     matches!(sql_state(error).as_deref(), Some("40001" | "40P01"))
+}
+
+/// PostgreSQL's `lock_timeout`: another session is writing the row.
+pub(super) fn is_locked(error: &sqlx::Error) -> bool {
+    sql_state(error).is_some_and(|state| state == "55P03")
 }
 
 /// PostgreSQL ends a session with a state that starts with 57P.

@@ -9,7 +9,7 @@ use sqlx_core::transaction::TransactionManager;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::SqlStore;
-use super::dialect::{Dialect, Values};
+use super::dialect::{Dialect, Table, Values};
 use super::driver::Driver;
 use super::session::{ConnectionState, Session, decode_entry, failure, is_conflict};
 use crate::format::record;
@@ -78,7 +78,7 @@ impl<DB: Driver> TransactionStore for SqlStore<DB> {
             None => open.await?,
         };
         let entry = entry.map(|entry| self.with_heartbeat(entry));
-        if let Some(State::Interrupted(owner)) = entry.as_ref().map(|entry| &entry.state) {
+        if let Some(State::Interrupted(owner) | State::Suspended(owner)) = entry.as_ref().map(|entry| &entry.state) {
             transaction.dead_owner = Some(*owner);
         }
         let outcome = claim.zip(entry).map_or(ClaimOutcome::Acquired, |(claim, entry)| claim.judge(entry));
@@ -147,7 +147,7 @@ async fn lock_and_look_up<DB: Driver>(
         let row = session.run(select, Values::claim(claim)).await.map_err(failure)?.rows.pop();
         let row = row.ok_or_else(|| failure(sqlx::Error::RowNotFound))?;
         let [lease_left, is_locked, size] = [2, 4, 5].map(|column| DB::integer(&row, column).map_err(failure));
-        statements.note_table_size(size?.unwrap_or_default());
+        statements.note_table_size(Table::Records, size?.unwrap_or_default());
         return Ok((
             is_locked? == Some(1),
             lease_left?.map(|_| decode_entry::<DB>(&row)).transpose()?.map(|(entry, _)| entry),
@@ -177,16 +177,7 @@ impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
 
     async fn commit(&mut self, mut record: Vec<u8>, keep_writes: bool) -> StoreResult<()> {
         let session = &mut *self.session.lock().await;
-        if DB::Dialect::IS_EMBEDDED {
-            // Waits for the connection's thread, which may still have to roll back a nested transaction.
-            session.connection().ping().await.map_err(failure)?;
-        }
-        if session.transaction_depth() != 1 {
-            session.state = ConnectionState::Broken;
-            return Err(StoreError::new("the work left a nested transaction open, or ended its own"));
-        }
-        let changed_settings =
-            session.fetch_text(DB::Dialect::end_work(keep_writes, self.claim.is_some())).await.map_err(failure)?;
+        let changed_settings = end_work(session, keep_writes, self.claim.is_some()).await?;
         if let Some(claim) = self.claim {
             if !session.fits(&record).await? {
                 record = record::not_replayable();
@@ -199,11 +190,16 @@ impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
                 return Err(StoreError::new("another attempt recorded this key first"));
             }
         }
-        if !changed_settings.is_empty() {
-            session.fetch_text(DB::Dialect::USE_WORK_SETTINGS).await.map_err(failure)?;
+        commit(session, changed_settings).await
+    }
+
+    async fn commit_step(&mut self, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
+        let session = &mut *self.session.lock().await;
+        let changed_settings = end_work(session, true, true).await?;
+        if !session.append(claim, number, entry).await? {
+            return Ok(false);
         }
-        DB::block_commits(session.connection(), false).await.map_err(failure)?;
-        session.commit().await.map_err(failure)
+        commit(session, changed_settings).await.map(|()| true)
     }
 
     /// Waits for the rollback, so that a prompt retry finds the key free.
@@ -214,6 +210,27 @@ impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
             self.locks = None;
         }
     }
+}
+
+/// Takes the transaction back from the work. Returns whether the work had changed its role or schema.
+async fn end_work<DB: Driver>(session: &mut Session<DB>, keep_writes: bool, writes_own_row: bool) -> StoreResult<bool> {
+    if DB::Dialect::IS_EMBEDDED {
+        // Waits for the connection's thread, which may still have to roll back a nested transaction.
+        session.connection().ping().await.map_err(failure)?;
+    }
+    if session.transaction_depth() != 1 {
+        session.state = ConnectionState::Broken;
+        return Err(StoreError::new("the work left a nested transaction open, or ended its own"));
+    }
+    Ok(!session.fetch_text(DB::Dialect::end_work(keep_writes, writes_own_row)).await.map_err(failure)?.is_empty())
+}
+
+async fn commit<DB: Driver>(session: &mut Session<DB>, changed_settings: bool) -> StoreResult<()> {
+    if changed_settings {
+        session.fetch_text(DB::Dialect::USE_WORK_SETTINGS).await.map_err(failure)?;
+    }
+    DB::block_commits(session.connection(), false).await.map_err(failure)?;
+    session.commit().await.map_err(failure)
 }
 
 async fn roll_back_and_reset<DB: Driver>(session: &Mutex<Session<DB>>, claim: Option<Claim>) -> sqlx::Result<()> {

@@ -1,5 +1,6 @@
 //! The text of every statement, for each database. Nothing here does I/O.
 
+mod journal;
 #[cfg(feature = "mysql")]
 pub(super) mod mysql;
 mod params;
@@ -9,8 +10,9 @@ pub(super) mod postgres;
 pub(super) mod sqlite;
 mod statements;
 
+pub(super) use self::journal::journal_table;
 pub(super) use self::params::{Statement, Value, Values};
-pub(super) use self::statements::{SWEEP_BATCH, Statements};
+pub(super) use self::statements::{SWEEP_BATCH, Statements, Table};
 use crate::RecordId;
 use crate::store::batch::CallKind;
 use crate::store::transaction::BeginOptions;
@@ -24,10 +26,12 @@ pub trait Dialect {
     const NOW: &str;
     const QUOTE: char = '"';
     const BEGIN: &str = "BEGIN";
+    /// Begins a change of a key's owner. Its second statement must see what was committed while the first waited.
+    const BEGIN_TRANSFER: &str = Self::BEGIN;
     /// Whether [`Begin`] fails on a connection that is inside a transaction, which spares asking first.
     const BEGIN_CHECKS_CONNECTION: bool = false;
-    /// Ends an `INSERT` so that an existing id is no error, where the database can say so.
-    const SKIP_DUPLICATE: &str = " ON CONFLICT (id) DO NOTHING";
+    /// Ends an `INSERT` so that an existing key is no error, where the database can say so.
+    const SKIP_DUPLICATE: &str = " ON CONFLICT DO NOTHING";
     /// The database is in this process and has one writer. Closing a connection may lose it all.
     const IS_EMBEDDED: bool = false;
     /// Connections of the store's own, beside those for renewals.
@@ -36,6 +40,8 @@ pub trait Dialect {
     const CONCURRENCY: usize = 8;
     /// Ends a `SELECT` so that it locks its rows, and leaves out those that another session has locked.
     const LOCK_OR_SKIP: &str = " FOR UPDATE SKIP LOCKED";
+    /// Ends a `SELECT` so that its rows cannot change until the transaction ends.
+    const SHARE_LOCK: &str;
     /// Makes other instances' migrations wait until this transaction ends.
     const LOCK_MIGRATIONS: &str = "";
     /// Gives a row if statements on this connection do not commit by themselves.
@@ -57,7 +63,16 @@ pub trait Dialect {
         format!("X'{hex}'")
     }
 
+    fn quoted(name: &str) -> String {
+        format!("{0}{name}{0}", Self::QUOTE)
+    }
+
     fn schema(table: &str) -> String;
+
+    fn journal_schema(table: &str) -> String;
+
+    /// Gives a row if the table has this column, and this user may read it. A missing table is no error.
+    fn select_column(table: &str, column: &str) -> String;
 
     /// A claim in one statement, where the database has one. It returns no row if it lost a race.
     fn lookup_or_insert(_table: &str, _lookup: &str, _row: &str, _columns: &str) -> Option<String> {
@@ -66,7 +81,12 @@ pub trait Dialect {
 
     /// A statement for a whole batch, where the database has arrays. The rows of a claim batch are
     /// entries, with the id as a fifth column. Those of any other are the id and owner of each call that is done.
-    fn batch(_table: &str, _kind: CallKind) -> Option<String> {
+    /// Claims and appends end with a row that has only the size of their table.
+    fn batch(_table: &str, _journal: &str, _kind: CallKind) -> Option<String> {
+        None
+    }
+
+    fn complete_batch_with_journal(_table: &str, _journal: &str) -> Option<String> {
         None
     }
 
@@ -88,9 +108,9 @@ pub trait Dialect {
 
     /// Fails if the transaction has ended. `RELEASE` also fails in one that PostgreSQL has aborted,
     /// where `COMMIT` would roll back and report success.
-    fn end_work(keep_writes: bool, has_key: bool) -> String {
+    fn end_work(keep_writes: bool, writes_own_row: bool) -> String {
         match keep_writes {
-            true => format!("RELEASE {SAVEPOINT}; {}", if has_key { Self::USE_STORE_SETTINGS } else { "" }),
+            true => format!("RELEASE {SAVEPOINT}; {}", if writes_own_row { Self::USE_STORE_SETTINGS } else { "" }),
             // This undoes the work's settings too.
             false => format!("ROLLBACK TO {SAVEPOINT}"),
         }

@@ -11,6 +11,7 @@ impl Dialect for MySql {
     const SELECT_MAX_PACKET: &str = "SELECT CAST(@@max_allowed_packet AS SIGNED)";
     // `UNIX_TIMESTAMP(NOW())` would be an hour off while the session's zone repeats an hour.
     const NOW: &str = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)";
+    const SHARE_LOCK: &str = " LOCK IN SHARE MODE";
     const QUOTE: char = '`';
     // `INSERT IGNORE` would also turn other errors into warnings.
     const SKIP_DUPLICATE: &str = "";
@@ -27,6 +28,26 @@ impl Dialect for MySql {
     KEY `{table}_expires_at` (expires_at)
 ) ENGINE = InnoDB;
 "
+        )
+    }
+
+    fn journal_schema(table: &str) -> String {
+        format!(
+            "CREATE TABLE IF NOT EXISTS `{table}` (
+    id BINARY(32) NOT NULL,
+    owner BINARY(16) NOT NULL,
+    entry_number BIGINT NOT NULL,
+    entry LONGBLOB NOT NULL,
+    PRIMARY KEY (id, owner, entry_number)
+) ENGINE = InnoDB;
+"
+        )
+    }
+
+    fn select_column(table: &str, column: &str) -> String {
+        format!(
+            "SELECT 1 FROM information_schema.columns \
+             WHERE table_schema = DATABASE() AND table_name = '{table}' AND column_name = '{column}'"
         )
     }
 

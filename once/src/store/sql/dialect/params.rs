@@ -22,10 +22,12 @@ pub(super) enum Param {
     Record,
     /// The owner whose lapsed lease may be taken over.
     DeadOwner,
+    /// The number of a journal's entry, whose bytes are `Record`.
+    Number,
 }
 
 impl Param {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Id,
         Self::Fingerprint,
         Self::Owner,
@@ -34,6 +36,7 @@ impl Param {
         Self::Ttl,
         Self::Record,
         Self::DeadOwner,
+        Self::Number,
     ];
 }
 
@@ -47,9 +50,9 @@ impl fmt::Display for Param {
 #[derive(Debug, Clone)]
 pub enum Value<'a> {
     Bytes(Option<&'a [u8]>),
-    Millis(i64),
+    Integer(i64),
     BytesArray(Vec<&'a [u8]>),
-    MillisArray(Vec<i64>),
+    IntegerArray(Vec<i64>),
 }
 
 /// The values of one call. Any that it lacks is null.
@@ -59,6 +62,7 @@ pub(crate) struct Values<'a> {
     pub(crate) claim: Option<&'a Claim>,
     pub(crate) record: Option<&'a [u8]>,
     pub(crate) dead_owner: Option<&'a [u8]>,
+    pub(crate) number: u32,
     /// With this, each parameter is an array that has an element for each call.
     pub(crate) batch: Option<&'a [Call]>,
 }
@@ -77,15 +81,15 @@ impl<'a> Values<'a> {
     }
 
     fn get_array(calls: &'a [Call], param: Param) -> Value<'a> {
-        let (mut bytes, mut millis) = (Vec::new(), Vec::new());
+        let (mut bytes, mut numbers) = (Vec::new(), Vec::new());
         for call in calls {
-            match (Self { record: Some(&call.record), ..Self::claim(&call.claim) }).get(param) {
+            match (Self { record: Some(&call.record), number: call.number, ..Self::claim(&call.claim) }).get(param) {
                 Value::Bytes(element) => bytes.extend(element),
-                Value::Millis(element) => millis.push(element),
-                Value::BytesArray(_) | Value::MillisArray(_) => {}
+                Value::Integer(element) => numbers.push(element),
+                Value::BytesArray(_) | Value::IntegerArray(_) => {}
             }
         }
-        if millis.is_empty() { Value::BytesArray(bytes) } else { Value::MillisArray(millis) }
+        if numbers.is_empty() { Value::BytesArray(bytes) } else { Value::IntegerArray(numbers) }
     }
 
     fn get(self, param: Param) -> Value<'a> {
@@ -96,11 +100,12 @@ impl<'a> Values<'a> {
             (Param::Id, _) => Value::Bytes(self.id.map(|id| &id.as_bytes()[..])),
             (Param::Record, _) => Value::Bytes(self.record),
             (Param::DeadOwner, _) => Value::Bytes(self.dead_owner),
+            (Param::Number, _) => Value::Integer(self.number.into()),
             (Param::Fingerprint, Some(claim)) => Value::Bytes(Some(claim.fingerprint.as_bytes())),
             (Param::Owner, Some(claim)) => Value::Bytes(Some(claim.owner.as_bytes())),
-            (Param::Lease, Some(claim)) => Value::Millis(millis(claim.lease)),
-            (Param::Retention, Some(claim)) => Value::Millis(millis(claim.retention())),
-            (Param::Ttl, Some(claim)) => Value::Millis(millis(claim.ttl)),
+            (Param::Lease, Some(claim)) => Value::Integer(millis(claim.lease)),
+            (Param::Retention, Some(claim)) => Value::Integer(millis(claim.retention())),
+            (Param::Ttl, Some(claim)) => Value::Integer(millis(claim.ttl)),
             (_, None) => Value::Bytes(None),
         }
     }
@@ -139,9 +144,9 @@ fn literal<D: Dialect>(value: Value<'_>) -> String {
     match value {
         Value::Bytes(Some(bytes)) => D::bytes_literal(&hex::encode(bytes)),
         Value::Bytes(None) => "NULL".to_owned(),
-        Value::Millis(millis) => millis.to_string(),
+        Value::Integer(number) => number.to_string(),
         Value::BytesArray(elements) => array(elements.into_iter().map(|bytes| Value::Bytes(Some(bytes))).collect()),
-        Value::MillisArray(elements) => array(elements.into_iter().map(Value::Millis).collect()),
+        Value::IntegerArray(elements) => array(elements.into_iter().map(Value::Integer).collect()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! PostgreSQL's dialect.
 
-use super::params::Param::{Fingerprint, Id, Lease, Owner, Record, Retention, Ttl};
+use super::params::Param::{Fingerprint, Id, Lease, Number, Owner, Record, Retention, Ttl};
 use super::{Begin, BeginOptions, Dialect, SAVEPOINT, level};
 use crate::format::FramedHash;
 use crate::store::batch::CallKind;
@@ -23,6 +23,8 @@ pub struct Postgres;
 impl Dialect for Postgres {
     // `IF NOT EXISTS` alone fails when two sessions race. The number is "once" in ASCII.
     const LOCK_MIGRATIONS: &str = "SELECT pg_advisory_xact_lock(1869505381);";
+    const BEGIN_TRANSFER: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '200ms'";
+    const SHARE_LOCK: &str = " FOR SHARE";
     const CONNECTIONS: u32 = 12;
     const CONCURRENCY: usize = 4;
     const BEGIN_CHECKS_CONNECTION: bool = true;
@@ -60,6 +62,26 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         )
     }
 
+    fn journal_schema(table: &str) -> String {
+        format!(
+            r#"CREATE TABLE IF NOT EXISTS "{table}" (
+    id BYTEA NOT NULL,
+    owner BYTEA NOT NULL,
+    entry_number BIGINT NOT NULL,
+    entry BYTEA NOT NULL,
+    PRIMARY KEY (id, owner, entry_number)
+);
+"#
+        )
+    }
+
+    fn select_column(table: &str, column: &str) -> String {
+        format!(
+            "SELECT 1 FROM pg_attribute WHERE attrelid = to_regclass('\"{table}\"') AND attname = '{column}' \
+             AND has_table_privilege(attrelid, 'SELECT')"
+        )
+    }
+
     fn lookup_or_insert(table: &str, lookup: &str, row: &str, columns: &str) -> Option<String> {
         // A replay only reads: the upsert would lock its row even when it changes nothing.
         // No table name starts with an underscore, so these cannot hide it.
@@ -73,31 +95,22 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         ))
     }
 
-    fn batch(table: &str, kind: CallKind) -> Option<String> {
-        let now = Self::NOW;
-        // Subqueries hide the arrays' lengths, so that the server settles on one plan for all.
-        let calls = |columns: &str, arrays: &[String]| {
-            let arrays: String = arrays.iter().map(|array| format!(", (SELECT {array})")).collect();
-            format!(
-                "WITH _call (id, owner{columns}) AS (SELECT * FROM unnest((SELECT {Id}), (SELECT {Owner}){arrays}))"
-            )
-        };
+    fn batch(table: &str, journal: &str, kind: CallKind) -> Option<String> {
+        let (now, running, locked) = (Self::NOW, running_row_of_call(table), locked_rows(table));
         let leases = [format!("{Lease}"), format!("{Retention}")];
-        let running = format!(
-            "FROM {table} WHERE id = _call.id AND owner = _call.owner AND record IS NULL AND expires_at > {now}"
-        );
-        // Skipping locked rows means that no batch waits for another session, so none can deadlock.
-        let locked = format!(
-            "_call, LATERAL (SELECT {running} FOR UPDATE SKIP LOCKED) _locked WHERE _row.id = _call.id RETURNING _row.id, _row.owner"
-        );
         Some(match kind {
             CallKind::Renew => format!(
                 "{} UPDATE {table} _row SET lease_until = {now} + lease, expires_at = {now} + retention FROM {locked}",
                 calls(", lease, retention", &leases)
             ),
-            CallKind::Complete => format!(
-                "{} UPDATE {table} _row SET record = result, expires_at = {now} + ttl FROM {locked}",
-                calls(", result, ttl", &[format!("{Record}"), format!("{Ttl}")])
+            CallKind::Complete => format!("{} {}", completion_calls(), complete_rows(table)),
+            // Two entries of one key can share a batch, so the answer has the number too.
+            CallKind::Append => format!(
+                "{}, _added AS (INSERT INTO {journal} (id, owner, entry_number, entry) SELECT id, owner, number, bytes \
+                 FROM _call, LATERAL (SELECT {running} FOR SHARE SKIP LOCKED) _locked WHERE {SHORT_LOCK_WAIT} \
+                 ON CONFLICT DO NOTHING RETURNING id, owner, entry_number) \
+                 SELECT * FROM _added UNION ALL SELECT NULL, NULL, pg_relation_size('{journal}')",
+                calls(", number, bytes", &[format!("{Number}"), format!("{Record}")])
             ),
             CallKind::Release => format!(
                 "{}, _gone AS (DELETE FROM {table} _row USING {locked}) \
@@ -118,6 +131,15 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         })
     }
 
+    fn complete_batch_with_journal(table: &str, journal: &str) -> Option<String> {
+        Some(format!(
+            "{}, _done AS ({}), _gone AS (DELETE FROM {journal} \
+             WHERE id = ANY (ARRAY (SELECT id FROM _done))) SELECT * FROM _done",
+            completion_calls(),
+            complete_rows(table)
+        ))
+    }
+
     fn sweep(table: &str, batch: &str) -> String {
         format!(
             "DELETE FROM {table} WHERE id = ANY (ARRAY (SELECT id FROM {table} WHERE {batch} FOR UPDATE SKIP LOCKED))"
@@ -136,7 +158,7 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         let begin = format!("BEGIN {}; SELECT {FAIL_UNLESS_NEW}", options.isolation.map_or("", level));
         let watching = || format!("{begin}, {}", watch_client(&format!("{}::bigint", millis(options.lease))));
         let Some((id, lookup)) = key else {
-            return Begin { begin: format!("{}; {SAVEPOINT}", watching()), ..Begin::default() };
+            return Begin { begin: format!("{}, {SAVE_SETTINGS}; {SAVEPOINT}", watching()), ..Begin::default() };
         };
         let lock = lock(table, id);
         if matches!(options.isolation, None | Some(Isolation::ReadCommitted)) {
@@ -157,6 +179,35 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         );
         Begin { before: lookup, begin: watching(), after, checks: 2, selects_after_lock: false }
     }
+}
+
+/// Names a batch's arrays `_call`. Subqueries hide their lengths, so that the server settles on one plan for all.
+fn calls(columns: &str, arrays: &[String]) -> String {
+    let arrays: String = arrays.iter().map(|array| format!(", (SELECT {array})")).collect();
+    format!("WITH _call (id, owner{columns}) AS (SELECT * FROM unnest((SELECT {Id}), (SELECT {Owner}){arrays}))")
+}
+
+fn running_row_of_call(table: &str) -> String {
+    let now = Postgres::NOW;
+    format!("FROM {table} WHERE id = _call.id AND owner = _call.owner AND record IS NULL AND expires_at > {now}")
+}
+
+/// Ends an update or a delete of `_row`. Skipping locked rows means that no batch waits for another
+/// session, so none can deadlock.
+fn locked_rows(table: &str) -> String {
+    let running = running_row_of_call(table);
+    format!(
+        "_call, LATERAL (SELECT {running} FOR UPDATE SKIP LOCKED) _locked WHERE _row.id = _call.id RETURNING _row.id, _row.owner"
+    )
+}
+
+fn completion_calls() -> String {
+    calls(", result, ttl", &[format!("{Record}"), format!("{Ttl}")])
+}
+
+fn complete_rows(table: &str) -> String {
+    let (now, locked) = (Postgres::NOW, locked_rows(table));
+    format!("UPDATE {table} _row SET record = result, expires_at = {now} + ttl FROM {locked}")
 }
 
 /// Tries the key's lock. Advisory locks hold for the whole database, so the table's OID is mixed in.

@@ -1,14 +1,21 @@
 //! The statements that all three databases understand. Times are milliseconds since 1970.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
+use super::journal::{JournalStatements, journal_table};
 use super::params::Param::{DeadOwner, Fingerprint, Id, Lease, Owner, Record, Retention, Ttl};
 use super::{Dialect, Statement};
 use crate::store::batch::{Call, CallKind};
 
 /// Rows that one statement of a sweep deletes.
 pub(crate) const SWEEP_BATCH: u64 = 1000;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Table {
+    Records,
+    Journal,
+}
 
 #[derive(Debug)]
 pub(crate) struct Statements {
@@ -29,14 +36,19 @@ pub(crate) struct Statements {
     pub(crate) sweep: Statement,
     /// By `CallKind`.
     pub(crate) batches: [Option<Statement>; CallKind::ALL.len()],
-    size_class: AtomicU32,
-    /// How often `size_class` has changed.
+    pub(crate) journal: JournalStatements,
+    /// Whether the journal's table has been seen.
+    pub(crate) has_journal: AtomicBool,
+    /// By [`Table`].
+    size_classes: [AtomicU32; 2],
+    /// How often a size class has changed.
     plan_generation: AtomicU32,
 }
 
 impl Statements {
     pub(crate) fn new<D: Dialect>(name: &str, prepared: bool) -> Self {
-        let (table, now, statement) = (format!("{0}{name}{0}", D::QUOTE), D::NOW, Statement::new::<D>);
+        let (table, now, statement) = (D::quoted(name), D::NOW, Statement::new::<D>);
+        let journal = D::quoted(&journal_table(name));
         let live = format!("id = {Id} AND expires_at > {now}");
         let running = format!("{live} AND owner = {Owner} AND record IS NULL");
         let read = format!("fingerprint, owner, lease_until - {now}, record");
@@ -49,8 +61,10 @@ impl Statements {
             prepared,
             lookup_or_insert: D::lookup_or_insert(&table, &lookup, &format!("{written} SELECT {values}"), &read)
                 .map(statement),
-            batches: CallKind::ALL.map(|kind| D::batch(&table, kind).map(statement)),
-            size_class: AtomicU32::new(0),
+            batches: CallKind::ALL.map(|kind| D::batch(&table, &journal, kind).map(statement)),
+            journal: JournalStatements::new::<D>(name),
+            has_journal: AtomicBool::new(false),
+            size_classes: Default::default(),
             plan_generation: AtomicU32::new(0),
             select_after_lock: D::select_after_lock(&table, &lookup).map(statement),
             lookup: statement(lookup),
@@ -72,18 +86,18 @@ impl Statements {
     /// Selects the id and owner of each running entry that `calls` name.
     pub(crate) fn select_running<D: Dialect>(&self, calls: &[Call], lock: bool) -> String {
         let ids: Vec<_> = calls.iter().map(|call| D::bytes_literal(&call.claim.id.to_string())).collect();
-        let (quote, table, now, lock) = (D::QUOTE, &self.table, D::NOW, if lock { D::LOCK_OR_SKIP } else { "" });
+        let (table, now, lock) = (D::quoted(&self.table), D::NOW, if lock { D::LOCK_OR_SKIP } else { "" });
         format!(
-            "SELECT id, owner FROM {quote}{table}{quote} WHERE id IN ({}) AND record IS NULL AND expires_at > {now}{lock}",
+            "SELECT id, owner FROM {table} WHERE id IN ({}) AND record IS NULL AND expires_at > {now}{lock}",
             ids.join(",")
         )
     }
 
     /// PostgreSQL keeps a plan that it made for an empty table, which scans every row, until the
     /// next `ANALYZE`. So statements are prepared anew whenever the table has grown fourfold, up to 16 MiB.
-    pub(crate) fn note_table_size(&self, bytes: i64) {
+    pub(crate) fn note_table_size(&self, table: Table, bytes: i64) {
         let class = bytes.clamp(16 << 10, 16 << 20).ilog(4);
-        if self.size_class.swap(class, Relaxed) != class {
+        if self.size_classes[table as usize].swap(class, Relaxed) != class {
             self.plan_generation.fetch_add(1, Relaxed);
         }
     }

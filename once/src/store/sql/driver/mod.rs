@@ -65,7 +65,7 @@ macro_rules! driver {
                         let query = sqlx::query(AssertSqlSafe(text)).persistent(named);
                         connection.fetch_many(values.into_iter().fold(query, |query, value| match value {
                             Value::Bytes(bytes) => query.bind(bytes),
-                            Value::Millis(millis) => query.bind(millis),
+                            Value::Integer(number) => query.bind(number),
                             array => $bind_array(query, array),
                         }))
                     }
@@ -100,8 +100,8 @@ type Query<DB> = sqlx::query::Query<'static, DB, <DB as Database>::Arguments>;
 fn bind_postgres_array(query: Query<sqlx::Postgres>, array: Value<'_>) -> Query<sqlx::Postgres> {
     match array {
         Value::BytesArray(elements) => query.bind(elements),
-        Value::MillisArray(elements) => query.bind(elements),
-        Value::Bytes(_) | Value::Millis(_) => query,
+        Value::IntegerArray(elements) => query.bind(elements),
+        Value::Bytes(_) | Value::Integer(_) => query,
     }
 }
 

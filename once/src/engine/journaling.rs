@@ -1,0 +1,259 @@
+//! An attempt's copy of its key's journal, and the writes that keep the store's in step with it.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use super::attempt::{Attempt, Start};
+use super::backend::inline;
+use super::{StepTransaction, WorkResult};
+use crate::Error;
+use crate::format::journal::{self, Header, Journal, Progress};
+use crate::observe::Incident;
+use crate::store::{Claim, StoreError};
+
+/// Later attempts add no entry of their own, so that endless retries do not grow the journal.
+const MAX_NOTED_ATTEMPTS: u32 = 1000;
+
+pub(super) struct Journaling {
+    loaded: OnceCell<()>,
+    state: Mutex<State>,
+}
+
+struct State {
+    header: Header,
+    journal: Journal,
+    /// Steps whose progress in `journal` may not be in the store.
+    unconfirmed: BTreeSet<String>,
+    /// When a call that restarted the lease was last known to be sent.
+    leased_at: Option<Instant>,
+    is_lost: bool,
+}
+
+impl Journaling {
+    pub(super) fn new(attempt: &Attempt) -> Self {
+        attempt.engine.remote.iter().for_each(|remote| remote.renewals.note_journal(&attempt.claim));
+        let (header, leased_at) = (attempt.name.first_header(), attempt.claimed_at);
+        let state =
+            State { header, journal: Journal::default(), unconfirmed: BTreeSet::new(), leased_at, is_lost: false };
+        Self { loaded: OnceCell::new(), state: Mutex::new(state) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct JournalWriter<'a> {
+    attempt: &'a Attempt,
+    journaling: &'a Journaling,
+}
+
+impl<'a> JournalWriter<'a> {
+    pub(super) fn new(attempt: &'a Attempt, journaling: &'a Journaling) -> Self {
+        Self { attempt, journaling }
+    }
+
+    pub(super) fn is_loaded(self) -> bool {
+        self.journaling.loaded.initialized()
+    }
+
+    pub(super) async fn load(self) -> Result<(), Error> {
+        let Attempt { engine, claim, start, .. } = self.attempt;
+        let load = async || {
+            // A first attempt has nothing to read. It asks only to learn, before any step runs, that
+            // the store keeps journals.
+            if *start == Start::New && engine.keeps_journals.load(Relaxed) {
+                return Ok(());
+            }
+            let stored = engine.read_journal(&claim.id).await?;
+            engine.keeps_journals.store(true, Relaxed);
+            if *start != Start::New && self.continue_from(stored) <= MAX_NOTED_ATTEMPTS {
+                self.note_attempt().await;
+            }
+            Ok(())
+        };
+        self.journaling.loaded.get_or_try_init(load).await.copied()
+    }
+
+    /// Returns which attempt this is.
+    fn continue_from(self, stored: Journal) -> u32 {
+        let state = &mut *self.journaling.state.lock();
+        let earlier = stored.header.as_ref().unwrap_or(&state.header);
+        state.header = Header { attempt: earlier.attempt.saturating_add(1), ..earlier.clone() };
+        state.journal = stored;
+        state.header.attempt
+    }
+
+    /// Tells operators of this attempt. The work does not depend on it, so a failure is ignored.
+    pub(super) async fn note_attempt(self) {
+        let (number, entry) = self.entry(None);
+        let _ = self.append(number, &entry).await;
+    }
+
+    /// Reads the attempt's copy.
+    pub(crate) fn read<T>(self, read: impl FnOnce(&Journal) -> T) -> T {
+        read(&self.journaling.state.lock().journal)
+    }
+
+    pub(super) fn has_steps(self) -> bool {
+        self.read(|journal| journal.step_count() > 0)
+    }
+
+    /// Notes a step that is about to run, without a write. If the work fails, its key stays bound.
+    pub(crate) fn mention(self, name: &str) {
+        self.journaling.state.lock().journal.set(name, Progress::Failed);
+    }
+
+    /// Writes a step's progress. If that fails or is cancelled, the step is left at `otherwise`, which
+    /// is written before the next step or at the attempt's end.
+    pub(crate) async fn save(self, name: &str, progress: Progress, otherwise: Progress) -> Result<(), Error> {
+        let (number, entry) = self.entry(Some((name, &progress)));
+        self.journaling.state.lock().journal.set(name, progress);
+        let mut unconfirmed = UnconfirmedOnDrop { journaling: self.journaling, name, progress: Some(otherwise) };
+        if !self.append(number, &entry).await? {
+            // The store may have lost the key, which can then be taken back.
+            Box::pin(self.confirm_ownership()).await?;
+            if !self.append(number, &entry).await? {
+                return Err(self.lost());
+            }
+        }
+        unconfirmed.progress = None;
+        Ok(())
+    }
+
+    /// Commits a transaction together with a step's progress. `number` is the same for each try at one
+    /// step, so that only one can commit, even if the reply to an earlier one was lost.
+    pub(crate) async fn save_in(
+        self,
+        transaction: impl StepTransaction,
+        number: u32,
+        (name, progress): (&str, Progress),
+    ) -> Result<(), Error> {
+        if self.journaling.state.lock().is_lost {
+            return transaction.settle(WorkResult::Failed).await.and(Err(Error::InProgress));
+        }
+        let entry = journal::encode(&self.journaling.state.lock().header, Some((name, &progress)));
+        if !transaction.commit_step(&self.claim(), number, &entry).await.map_err(Error::Commit)? {
+            self.confirm_ownership().await?;
+            return Err(Error::Commit(StoreError::new("the step's entry was refused, so its writes were undone")));
+        }
+        self.attempt.has_waited.store(false, Relaxed);
+        self.journaling.state.lock().journal.set(name, progress);
+        Ok(())
+    }
+
+    pub(crate) fn take_number(self) -> u32 {
+        self.journaling.state.lock().journal.take_number()
+    }
+
+    /// Takes one step's progress from the store, after a commit whose reply never came.
+    pub(crate) async fn reload(self, name: &str) -> Result<(), Error> {
+        if let Some(progress) = self.attempt.engine.read_journal(&self.attempt.claim.id).await?.get(name) {
+            self.journaling.state.lock().journal.set(name, progress.clone());
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the key is still this attempt's, and that the store has every earlier step.
+    ///
+    /// A step that directly follows the claim or a save needs no call for that.
+    pub(crate) async fn catch_up(self) -> Result<(), Error> {
+        let Attempt { claim, has_waited, .. } = self.attempt;
+        let is_sure = {
+            let state = self.journaling.state.lock();
+            !state.is_lost
+                && !has_waited.load(Relaxed)
+                && state.leased_at.is_some_and(|at| at.elapsed() < claim.lease / 2)
+        };
+        if !is_sure {
+            Box::pin(self.confirm_ownership()).await?;
+        }
+        while let Some((name, progress)) = self.pop_unconfirmed() {
+            Box::pin(self.save(&name, progress.clone(), progress)).await?;
+        }
+        Ok(())
+    }
+
+    async fn confirm_ownership(self) -> Result<(), Error> {
+        let (engine, claim, sent) = (&self.attempt.engine, self.claim(), Instant::now());
+        if self.journaling.state.lock().is_lost {
+            return Err(Error::InProgress);
+        }
+        let is_own = match &engine.remote {
+            Some(remote) => remote.renew(&claim).await?,
+            None => engine.store.renew(&claim).await?,
+        };
+        let is_reclaimed = match &engine.remote {
+            _ if is_own => false,
+            Some(remote) => remote.reclaim(&claim).await?,
+            None => inline::reclaim(engine, &claim),
+        };
+        if !(is_own || is_reclaimed) {
+            return Err(self.lost());
+        }
+        let state = &mut *self.journaling.state.lock();
+        if is_reclaimed {
+            state.unconfirmed.extend(state.journal.steps().map(|(name, _)| name.to_owned()));
+        }
+        state.leased_at = state.leased_at.and(Some(sent));
+        self.attempt.has_waited.store(false, Relaxed);
+        Ok(())
+    }
+
+    /// The key is another's, so to this caller it is in progress.
+    fn lost(self) -> Error {
+        let Attempt { engine, claim, .. } = self.attempt;
+        self.journaling.state.lock().is_lost = true;
+        if engine.remote.as_ref().is_some_and(|remote| remote.renewals.first_loss(claim)) {
+            engine.monitor.incident(Incident::LeaseLost, claim.id);
+        }
+        Error::InProgress
+    }
+
+    fn pop_unconfirmed(self) -> Option<(String, Progress)> {
+        let state = &mut *self.journaling.state.lock();
+        let name = state.unconfirmed.pop_first()?;
+        state.journal.get(&name).cloned().map(|progress| (name, progress))
+    }
+
+    pub(super) fn take_unconfirmed(self) -> Vec<(u32, Vec<u8>)> {
+        let steps = std::iter::from_fn(|| self.pop_unconfirmed());
+        steps.map(|(name, progress)| self.entry(Some((&name, &progress)))).collect()
+    }
+
+    fn entry(self, step: Option<(&str, &Progress)>) -> (u32, Vec<u8>) {
+        let state = &mut *self.journaling.state.lock();
+        (state.journal.take_number(), journal::encode(&state.header, step))
+    }
+
+    async fn append(self, number: u32, entry: &[u8]) -> Result<bool, Error> {
+        let (engine, claim) = (&self.attempt.engine, self.claim());
+        let is_added = match &engine.remote {
+            Some(remote) => remote.append(&claim, number, entry).await?,
+            None => engine.monitor.timed("append", engine.store.append(&claim, number, entry)).await?,
+        };
+        self.attempt.has_waited.store(!is_added, Relaxed);
+        Ok(is_added)
+    }
+
+    fn claim(self) -> Claim {
+        self.attempt.claim.with_journal()
+    }
+}
+
+struct UnconfirmedOnDrop<'a> {
+    journaling: &'a Journaling,
+    name: &'a str,
+    progress: Option<Progress>,
+}
+
+impl Drop for UnconfirmedOnDrop<'_> {
+    fn drop(&mut self) {
+        if let Some(progress) = self.progress.take() {
+            let mut state = self.journaling.state.lock();
+            state.journal.set(self.name, progress);
+            state.unconfirmed.insert(self.name.to_owned());
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! `step_in_transaction`: its writes happen exactly once.
+
+use axum::extract::State;
+use axum::{Json, Router, routing};
+use once::{Error, Once, idempotent, step_in_transaction};
+use once_tests::{AnyStore, Kind, Opened, Server, Sql, Work, on_stores, post};
+use sqlx::{Connection, PgConnection};
+
+use super::{Effects, Failure, Key, Outcome, assert_misuse, refusal};
+
+on_stores! {
+    writes_happen_once_whenever_the_work_dies_or_fails: postgres, pgbouncer, mysql, sqlite;
+    an_owner_that_lost_its_key_commits_nothing: postgres, mysql;
+}
+
+/// A step that inserts an order, and then does `rest`.
+async fn order(store: &Opened, name: &str, rest: impl Future<Output = Outcome>) -> Outcome {
+    macro_rules! with {
+        ($connection:ty) => {
+            step_in_transaction(name, async |tx: &mut $connection| {
+                let mut nested = tx.begin().await.unwrap();
+                sqlx::raw_sql("INSERT INTO orders VALUES (1)").execute(&mut *nested).await.unwrap();
+                nested.commit().await.unwrap();
+                rest.await
+            })
+            .await
+        };
+    }
+    match store {
+        Opened::MySql(..) => with!(sqlx::MySqlConnection),
+        Opened::Sqlite(..) => with!(sqlx::SqliteConnection),
+        _ => with!(PgConnection),
+    }
+}
+
+async fn orders_table(server: &Server) -> impl AsyncFn() -> i64 + use<> {
+    let sql = Sql::connect(&server.url()).await;
+    sql.run("CREATE TABLE orders (amount INTEGER)").await;
+    async move || sql.number("SELECT COUNT(*) FROM orders").await
+}
+
+async fn writes_happen_once_whenever_the_work_dies_or_fails(kind: Kind) {
+    let server = Server::start(kind).await;
+    let (store, orders) = (Opened::new(&server.url(), 1).await, orders_table(&server).await);
+    let points = once::testing::at_every_crash_point(async |trial| {
+        let (key, before) = (Key::new(store.builder().build()), orders().await);
+        trial.run(async || key.run(order(&store, "order", async { Ok(7) })).await).await.unwrap();
+        assert_eq!(orders().await, before + 1, "{trial}");
+    })
+    .await;
+    assert_eq!(points.len(), 3);
+
+    let (key, effects, before) = (Key::new(store.builder().build()), Effects::default(), orders().await);
+    let orders_side_by_side = async || {
+        let [one, other] = ["one", "other"].map(|name| order(&store, name, async { effects.add("order") }));
+        tokio::try_join!(one, other, effects.step("plain")).map(|(one, other, plain)| one + other + plain)
+    };
+    key.fail_after(order(&store, "one", async { Err(Failure::Own) })).await;
+    key.fail_after(orders_side_by_side()).await;
+    assert_eq!((key.run(orders_side_by_side()).await.unwrap(), orders().await), (6, before + 2));
+}
+
+async fn an_owner_that_lost_its_key_commits_nothing(kind: Kind) {
+    let (any, gate) = (AnyStore::start(Some(kind)).await, Work::held());
+    let (store, server) = any.shared.as_ref().unwrap();
+    let (key, orders) = (Key::new(any.builder().build()), orders_table(server).await);
+    let takeover = async {
+        gate.started(1).await;
+        any.lapse(key.id).await;
+        key.on(any.builder().build()).fail_after(order(store, "order", async { Ok(2) })).await;
+        gate.open();
+    };
+    let (paused, ()) = tokio::join!(key.run(order(store, "order", async { Ok(gate.run().await) })), takeover);
+    assert!(matches!(refusal(paused), Error::InProgress));
+    assert_eq!((key.run(order(store, "order", async { Ok(3) })).await.unwrap(), orders().await), (2, 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn a_commit_whose_reply_is_lost_is_not_made_again() {
+    let server = Server::start_for_faults(Kind::Postgres).await;
+    let (store, orders) = (Opened::new(&server.url(), 2).await, orders_table(&server).await);
+    for retries_in_the_same_attempt in [false, true] {
+        let (key, before) = (Key::new(store.builder().build()), orders().await);
+        let first = key.run(async {
+            let lost = order(&store, "order", async { Ok(1).inspect(|_| server.proxies[0].lose_reply_to(b"COMMIT")) });
+            assert!(matches!(refusal(lost.await), Error::Commit(_)));
+            if retries_in_the_same_attempt { order(&store, "order", async { Ok(2) }).await } else { Err(Failure::Own) }
+        });
+        assert_eq!(first.await.ok(), retries_in_the_same_attempt.then_some(1));
+        key.once.drain().await;
+        assert_eq!((key.run(order(&store, "order", async { Ok(3) })).await.unwrap(), orders().await), (1, before + 1));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn it_borrows_in_a_handler_may_change_its_role_and_needs_no_key() {
+    async fn insert(tx: &mut PgConnection, amount: &i32) -> Outcome<i32> {
+        sqlx::query("SET LOCAL ROLE tenant").execute(&mut *tx).await.unwrap();
+        Ok(sqlx::query_scalar("INSERT INTO orders VALUES ($1) RETURNING amount")
+            .bind(amount)
+            .fetch_one(tx)
+            .await
+            .unwrap())
+    }
+    #[idempotent(once = once)]
+    async fn checkout(State(once): State<Once>, Json(amounts): Json<Vec<i32>>) -> Outcome<String> {
+        let mut total = 0;
+        for (at, amount) in amounts.iter().enumerate() {
+            total += step_in_transaction(at, async |tx: &mut PgConnection| insert(tx, amount).await).await?;
+        }
+        let last = step_in_transaction("last", async |tx: &mut PgConnection| insert(tx, &amounts[0]).await);
+        let (last, ()) = tokio::try_join!(last, once::step("plain", async |_| Ok(())))?;
+        Ok((total + last).to_string())
+    }
+    let server = Server::start(Kind::Postgres).await;
+    let (store, orders) = (Opened::new(&server.url(), 1).await, orders_table(&server).await);
+    Sql::connect(&server.url()).await.run("CREATE ROLE tenant; GRANT ALL ON orders TO tenant").await;
+    let app = Router::new().route("/", routing::post(checkout)).with_state(store.builder().build().unwrap());
+    for call in [post("/"), post("/").key("k")] {
+        call.json("[1,2]").to(&app).await.assert_ran("4");
+    }
+    assert_eq!(orders().await, 6);
+}
+
+#[tokio::test]
+async fn it_names_the_fix_on_another_store_and_under_transaction() {
+    let (server, effects) = (Server::start(Kind::Sqlite).await, Effects::default());
+    let store = Opened::new(&server.url(), 1).await;
+    let in_memory = Key::new(Once::builder().build());
+    assert_misuse(in_memory.run(order(&store, "order", async { effects.add("never") })).await, &["SQLite store"]);
+    let operation = Key::new(store.builder().build()).operation();
+    let inside =
+        operation.execute_in_transaction("k", &(), async |_: &mut sqlx::SqliteConnection| effects.step("a").await);
+    assert_misuse(inside.await, &["step_in_transaction"]);
+    assert!(effects.all().is_empty());
+}
