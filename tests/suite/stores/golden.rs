@@ -18,12 +18,12 @@ use crate::HOUR;
 use crate::codecs::{Host, READY};
 use crate::functions::PayError;
 
-fn read(name: &str) -> String {
+pub(super) fn read(name: &str) -> String {
     std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)).unwrap()
 }
 
 #[track_caller]
-fn assert_golden(name: &str, found: &str) {
+pub(super) fn assert_golden(name: &str, found: &str) {
     assert!(read(name) == found, "{name} differs; this build gives:\n-----\n{found}-----");
 }
 
@@ -221,15 +221,18 @@ async fn writes_version_2_where_it_must() {
 
 #[tokio::test]
 async fn schemas() {
-    assert_golden(
-        "v1/postgres.sql",
-        &PostgresStore::new(sqlx::Pool::connect_lazy("postgres://127.0.0.1").unwrap()).schema(),
-    );
-    assert_golden("v1/mysql.sql", &MySqlStore::new(sqlx::Pool::connect_lazy("mysql://127.0.0.1").unwrap()).schema());
-    assert_golden("v1/sqlite.sql", &SqliteStore::new(sqlx::Pool::connect_lazy("sqlite::memory:").unwrap()).schema());
+    let schemas = [
+        ("postgres", PostgresStore::new(sqlx::Pool::connect_lazy("postgres://127.0.0.1").unwrap()).schema()),
+        ("mysql", MySqlStore::new(sqlx::Pool::connect_lazy("mysql://127.0.0.1").unwrap()).schema()),
+        ("sqlite", SqliteStore::new(sqlx::Pool::connect_lazy("sqlite::memory:").unwrap()).schema()),
+    ];
+    for (database, schema) in schemas {
+        let added = schema.strip_prefix(&read(&format!("v1/{database}.sql"))).expect("version 1's table is unchanged");
+        assert_golden(&format!("v2/{database}.sql"), added);
+    }
 }
 
-fn fixed_claim() -> Claim {
+pub(super) fn fixed_claim() -> Claim {
     let mut claim = Claim::new(RecordId::from_bytes([b'i'; 32]), Fingerprint::from_bytes([b'f'; 32]), HOUR, HOUR);
     claim.owner = Owner::from_bytes([b'o'; 16]);
     claim

@@ -2,6 +2,7 @@ mod batches;
 mod contract;
 mod faults;
 mod golden;
+mod golden_journal;
 mod leases;
 mod load;
 mod pools;
