@@ -23,6 +23,7 @@
 //! | Resume work that has several effects | [`step()`], [`step_at_most_once`], [`step_in_transaction`] |
 //! | Choose a store and defaults | [`Once::builder`], [`store`] |
 //! | Pass a key on to another service | [`derived_key`] |
+//! | Find and settle unfinished keys | [`Once::unfinished`], [`Once::resolve`], [`admin`] |
 //! | Count outcomes | [`observe`] |
 //!
 //! The package is `once-idempotency`. The registry's crate named `once` is unrelated.
@@ -39,6 +40,7 @@
 //! | `testing` | Crash points for your own steps, and the contract suite for your own store |
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+pub mod admin;
 mod background;
 // What is `pub` in the engine is so only for generated code, and is hidden from the docs.
 #[allow(missing_docs, missing_debug_implementations)]
@@ -88,6 +90,8 @@ pub use once_macros::idempotent;
 /// It takes no options, other than `crate = path` for a renamed dependency.
 pub use once_macros::no_idempotency;
 
+#[doc(inline)]
+pub use self::admin::Resolution;
 pub use self::error::{BoxError, ConfigError, Error};
 pub use self::format::{Compare, Fingerprint, Namespace, ParseRecordIdError, RecordId};
 pub use self::function::{Execution, Operation, codec};

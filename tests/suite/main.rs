@@ -1,5 +1,6 @@
 //! The black-box tests. They share one binary, to link once, so none uses the process's own `Once`.
 
+mod admin;
 mod clients;
 mod codecs;
 mod compare;

@@ -44,7 +44,8 @@ fn no_example_keeps_its_records_in_an_in_memory_sqlite_database() {
 /// The rule of `docs/architecture.md`: a module names only those after it in this list.
 #[test]
 fn imports_run_one_way() {
-    const ORDER: [&[&str]; 5] = [&["http", "function"], &["instance"], &["engine"], &["store"], &["format"]];
+    const ORDER: [&[&str]; 5] =
+        [&["http", "function", "step", "admin"], &["instance"], &["engine"], &["store"], &["format"]];
     fn source(directory: &Path) -> String {
         let paths = fs::read_dir(directory).unwrap().map(|file| file.unwrap().path());
         paths.map(|path| if path.is_dir() { source(&path) } else { fs::read_to_string(path).unwrap() }).collect()

@@ -18,6 +18,7 @@ impl Observer for Events {
             Event::Incident { kind, .. } => kind.as_str(),
             Event::StoreCall { operation, .. } => operation,
             Event::Step { outcome, .. } => return self.1.lock().unwrap().push(outcome.as_str()),
+            Event::Intervention { action, .. } => action.as_str(),
             _ => return,
         };
         self.0.send_modify(|names| names.push(name));

@@ -38,13 +38,13 @@ impl Lease {
     pub(crate) async fn end(mut self, result: WorkResult) -> bool {
         let Some(attempt) = &self.attempt else { return true };
         attempt.note_over();
+        let (engine, claim) = (&attempt.engine, attempt.final_claim());
         let ending = match result {
             WorkResult::Succeeded(record) | WorkResult::Declined(record) => FinalWrite::Complete(record).into(),
             WorkResult::Failed => attempt.after_failure(),
         };
-        let (engine, claim) = (&attempt.engine, attempt.final_claim());
         let may_deliver = match &engine.remote {
-            None => inline::end(engine, &claim, &ending) || !attempt.has_steps(),
+            None => inline::end(engine, &claim, &ending) || Box::pin(may_deliver_after_loss(attempt)).await,
             Some(remote) => {
                 // Noted first, so that dropping `self` makes the write if this future is cancelled.
                 let ending = self.ending.insert(Box::new(ending));
@@ -67,8 +67,15 @@ async fn end_remotely(remote: &Arc<Remote>, attempt: &Attempt, ending: &mut Endi
         }
         return None;
     };
-    // Once its key is another's, work with steps has no result of its own.
-    Some(is_stored || !attempt.has_steps())
+    Some(is_stored || may_deliver_after_loss(attempt).await)
+}
+
+/// Once its key is another's, work with steps has no result of its own. Nor has work whose key an
+/// operator has settled: its caller must get the same answer as every retry.
+async fn may_deliver_after_loss(attempt: &Attempt) -> bool {
+    let Attempt { engine, claim, .. } = attempt;
+    let lookup = || engine.monitor.call("lookup", engine.store.lookup(&claim.id));
+    !attempt.has_steps() && lookup().await.is_ok_and(|entry| entry.is_none_or(|entry| !entry.is_resolved))
 }
 
 impl Ticket for Lease {

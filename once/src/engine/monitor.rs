@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::observe::{Event, Incident, Observer, Outcome};
+use crate::observe::{Action, Event, Incident, Observer, Outcome};
 use crate::store::{StoreError, StoreResult};
 use crate::{Error, RecordId};
 
@@ -39,6 +39,11 @@ impl Monitor {
         self.emit(|| Event::Incident { kind, id });
     }
 
+    pub(crate) fn intervention(&self, action: Action, id: RecordId, step: Option<&str>) {
+        tracing::warn!(action = action.as_str(), %id, step, "an operator changed an idempotency key");
+        self.emit(|| Event::Intervention { action, id });
+    }
+
     /// Makes a store call under `store_timeout`.
     pub(crate) async fn call<T>(&self, name: Name, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
         self.timed(name, within(self.store_timeout, call)).await
@@ -72,7 +77,7 @@ impl Monitor {
     }
 }
 
-pub(super) async fn within<T>(deadline: Duration, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
+pub(crate) async fn within<T>(deadline: Duration, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
     tokio::time::timeout(deadline, call).await.map_err(StoreError::new)?
 }
 

@@ -55,12 +55,18 @@ pub enum Error {
     /// The work has run, but its result could not be encoded, or no longer decodes.
     #[error("the call has run, but its result cannot be replayed")]
     Codec(#[source] BoxError),
-    /// The key has a record, but it is damaged or in a later format.
+    /// The key has a record, but it is damaged, in a later format, or sealed with an unknown key.
     #[error("the record stored for this idempotency key is unreadable")]
     RecordUnreadable,
     /// The input's `Serialize` implementation failed.
     #[error("the input could not be fingerprinted")]
     Fingerprint(#[source] BoxError),
+    /// An operator tried to settle a key that has its result already.
+    #[error("this idempotency key is already complete")]
+    AlreadyComplete,
+    /// An operator tried to settle a key, or a step of it, that the store does not have.
+    #[error("the store has no such {0}")]
+    NotFound(&'static str),
     /// `once` is set up wrongly.
     #[error(transparent)]
     Config(#[from] ConfigError),
@@ -70,6 +76,11 @@ impl Error {
     /// Whether the same call may succeed if it is simply made again later.
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::InProgress | Self::Store(_) | Self::Commit(_))
+    }
+
+    /// Whether retries get this until an operator acts.
+    pub(crate) fn needs_operator(&self) -> bool {
+        matches!(self, Self::OutcomeUnknown | Self::Codec(_) | Self::RecordUnreadable)
     }
 
     /// The serialized form, which `store_err` may store.

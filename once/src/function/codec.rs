@@ -64,9 +64,7 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for MessagePack {
         verified(self, &original, rmp_serde::to_vec_named(value)?).or_else(|_| {
             // Inside `untagged`, `tag` and `flatten`, serde reads only the human-readable form of a
             // type that has two, such as an IP address.
-            let mut bytes = vec![HUMAN_READABLE];
-            value.serialize(&mut rmp_serde::Serializer::new(&mut bytes).with_struct_map().with_human_readable())?;
-            verified(self, &original, bytes)
+            verified(self, &original, encode_readable(value)?)
         })
     }
 
@@ -78,6 +76,13 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for MessagePack {
             _ => rmp_serde::from_slice(bytes)?,
         })
     }
+}
+
+/// MessagePack of serde's human-readable form, in which an id or an address is text, as a person writes it.
+pub(crate) fn encode_readable(value: &(impl Serialize + ?Sized)) -> Result<Vec<u8>, BoxError> {
+    let mut bytes = vec![HUMAN_READABLE];
+    value.serialize(&mut rmp_serde::Serializer::new(&mut bytes).with_struct_map().with_human_readable())?;
+    Ok(bytes)
 }
 
 /// JSON. Encoding fails for `NaN`, infinity, and maps whose keys are tuples or structs.

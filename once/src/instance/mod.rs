@@ -16,6 +16,7 @@ pub(crate) use self::context::{Context, StepContext};
 pub(crate) use self::step_names::{NameInUse, StepNames};
 pub use self::sweeper::Sweeper;
 use crate::engine::Engine;
+use crate::observe::Action;
 use crate::store::Entry;
 use crate::{Error, RecordId};
 
@@ -51,7 +52,7 @@ impl Once {
         OnceBuilder::default()
     }
 
-    /// Reads a key's entry, if it has one.
+    /// Reads a key's entry, if it has one. [`describe`](Self::describe) adds its journal.
     ///
     /// ```
     /// use once::{Namespace, Once, RecordId, store::State};
@@ -83,6 +84,9 @@ impl Once {
     pub async fn forget(&self, id: RecordId) -> Result<bool, Error> {
         let engine = self.engine();
         let existed = engine.monitor.call("remove", engine.store.remove(&id)).await?;
+        if existed {
+            engine.monitor.intervention(Action::Forget, id, None);
+        }
         engine.waiters.wake(&id);
         Ok(existed)
     }

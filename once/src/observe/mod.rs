@@ -68,6 +68,14 @@ pub enum Event {
         /// How it ended.
         outcome: StepOutcome,
     },
+    /// An operator changed a key.
+    #[non_exhaustive]
+    Intervention {
+        /// What was done.
+        action: Action,
+        /// The record.
+        id: RecordId,
+    },
     /// The memory store's byte count, after it recorded a result or was swept.
     #[non_exhaustive]
     Memory {
@@ -162,6 +170,20 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// The methods of [`Once`](crate::Once) that make an [`Event::Intervention`].
+    Action {
+        /// A key was given its result.
+        Resolve = "resolve",
+        /// A step was given its result.
+        ResolveStep = "resolve_step",
+        /// A step may run again.
+        ForgetStep = "forget_step",
+        /// A key was deleted.
+        Forget = "forget",
+    }
+}
+
 impl Error {
     pub(crate) fn outcome(&self) -> Outcome {
         match self {
@@ -172,7 +194,9 @@ impl Error {
             Self::InvalidScope => Outcome::InvalidScope,
             Self::Store(_) | Self::Commit(_) => Outcome::StoreUnavailable,
             Self::Codec(_) | Self::RecordUnreadable => Outcome::RecordUnreadable,
-            Self::Fingerprint(_) | Self::Config(_) => Outcome::Misconfigured,
+            Self::Fingerprint(_) | Self::Config(_) | Self::AlreadyComplete | Self::NotFound(_) => {
+                Outcome::Misconfigured
+            }
         }
     }
 }

@@ -12,6 +12,7 @@ use super::{Event, Observer};
 /// | `once.requests` | counter | `outcome` |
 /// | `once.incidents` | counter | `kind` |
 /// | `once.steps` | counter | `outcome` |
+/// | `once.interventions` | counter | `action` |
 /// | `once.store.duration` | histogram, seconds | `operation`, `failed` |
 /// | `once.memory.usage` | gauge, bytes | |
 ///
@@ -25,6 +26,7 @@ pub struct OpenTelemetry {
     requests: Counter<u64>,
     incidents: Counter<u64>,
     steps: Counter<u64>,
+    interventions: Counter<u64>,
     store_duration: Histogram<f64>,
     memory: Gauge<u64>,
 }
@@ -42,6 +44,10 @@ impl OpenTelemetry {
                 .with_description("Interruptions, lost leases, takeovers and failed completions")
                 .build(),
             steps: meter.u64_counter("once.steps").with_description("Steps, by outcome").build(),
+            interventions: meter
+                .u64_counter("once.interventions")
+                .with_description("Keys and steps that an operator changed")
+                .build(),
             store_duration: meter
                 .f64_histogram("once.store.duration")
                 .with_description("Time taken by calls to the store")
@@ -69,6 +75,9 @@ impl Observer for OpenTelemetry {
                 &[KeyValue::new("operation", operation), KeyValue::new("failed", failed)],
             ),
             Event::Step { outcome } => self.steps.add(1, &[KeyValue::new("outcome", outcome.as_str())]),
+            Event::Intervention { action, .. } => {
+                self.interventions.add(1, &[KeyValue::new("action", action.as_str())])
+            }
             Event::Memory { bytes } => self.memory.record(bytes, &[]),
         }
     }

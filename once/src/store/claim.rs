@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::{Entry, State};
 use crate::{Fingerprint, RecordId};
 
 /// What becomes of a key whose work crashed, panicked or was cancelled.
@@ -21,8 +22,9 @@ pub enum OnInterrupt {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Owner([u8; 16]);
 
-/// No random token starts like this: its seventh byte holds the UUID's version.
+/// No random token starts like these: its seventh byte holds the UUID's version.
 const SUSPENDED_MARK: &[u8] = b"suspend";
+const OPERATOR_MARK: &[u8] = b"resolve";
 
 impl Owner {
     /// A token that no other attempt has, in any process.
@@ -43,6 +45,19 @@ impl Owner {
     /// The token that this owner leaves in an entry that it suspends.
     pub(crate) fn suspended(self) -> Self {
         self.marked(SUSPENDED_MARK)
+    }
+
+    /// The token with which an operator takes a key to settle it.
+    pub(crate) fn operator() -> Self {
+        Self::random().marked(OPERATOR_MARK)
+    }
+
+    pub(super) fn is_suspended(&self) -> bool {
+        self.0.starts_with(SUSPENDED_MARK)
+    }
+
+    pub(super) fn is_operator(&self) -> bool {
+        self.0.starts_with(OPERATOR_MARK)
     }
 
     fn marked(mut self, mark: &[u8]) -> Self {
@@ -148,58 +163,5 @@ impl ClaimOutcome {
 
     pub(crate) fn replaces_an_owner(&self) -> bool {
         matches!(self, Self::TakenOver | Self::Resumed)
-    }
-}
-
-/// What a store holds for one id.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Entry {
-    /// The input that the key was first used with.
-    pub fingerprint: Fingerprint,
-    /// How far its work has come.
-    pub state: State,
-}
-
-impl Entry {
-    /// An entry as a store has read it.
-    pub fn new(fingerprint: Fingerprint, state: State) -> Self {
-        Self { fingerprint, state }
-    }
-}
-
-/// How far an [`Entry`]'s work has come.
-#[derive(Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum State {
-    /// Its owner's lease is live.
-    Running(Owner),
-    /// Its owner's lease has lapsed.
-    Interrupted(Owner),
-    /// It is done, with this record.
-    Completed(Bytes),
-    /// Its owner failed after a step began. The next retry resumes it.
-    Suspended(Owner),
-}
-
-impl State {
-    pub(crate) fn unfinished(owner: Owner, leased: bool) -> Self {
-        match leased {
-            _ if owner.0.starts_with(SUSPENDED_MARK) => Self::Suspended(owner),
-            true => Self::Running(owner),
-            false => Self::Interrupted(owner),
-        }
-    }
-}
-
-// Operators log this, so it leaves the stored result out.
-impl std::fmt::Debug for State {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Running(_) => f.write_str("Running"),
-            Self::Interrupted(_) => f.write_str("Interrupted"),
-            Self::Suspended(_) => f.write_str("Suspended"),
-            Self::Completed(record) => write!(f, "Completed({} bytes)", record.len()),
-        }
     }
 }

@@ -6,11 +6,13 @@
 pub(crate) mod batch;
 mod capabilities;
 pub(crate) mod claim;
+mod entry;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub(crate) mod sql;
+mod survey;
 pub(crate) mod transaction;
 
 use std::sync::Arc;
@@ -19,7 +21,8 @@ pub use bytes::Bytes;
 
 pub use self::batch::Batch;
 pub use self::capabilities::Capabilities;
-pub use self::claim::{Claim, ClaimOutcome, Entry, Owner, State};
+pub use self::claim::{Claim, ClaimOutcome, Owner};
+pub use self::entry::{Entry, State};
 pub use self::memory::{Clock, ManualClock, MemoryStore, MemoryStoreBuilder};
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
@@ -31,6 +34,7 @@ pub use self::sql::PostgresStore;
 pub use self::sql::SqlStore;
 #[cfg(feature = "sqlite")]
 pub use self::sql::SqliteStore;
+pub use self::survey::{Finding, Page};
 use crate::RecordId;
 pub use crate::error::StoreError;
 pub(crate) use crate::error::StoreResult;
@@ -98,6 +102,19 @@ pub trait Store: Send + Sync + 'static {
         async { Err(not_implemented("suspend")) }
     }
 
+    /// Lists entries that are not complete, with a bounded amount of work for each page. `cursor` is
+    /// empty for the first page, and then the last one's [`Page::next`].
+    ///
+    /// An entry that is unfinished throughout must be listed. One that changes meanwhile may be.
+    fn unfinished(&self, _cursor: &[u8]) -> impl Future<Output = Result<Page, StoreError>> + Send {
+        async { Err(not_implemented("unfinished")) }
+    }
+
+    /// Says what about this store's set-up could lose a record.
+    fn check(&self) -> impl Future<Output = Result<Vec<Finding>, StoreError>> + Send {
+        async { Err(not_implemented("check")) }
+    }
+
     /// Makes what it can of several calls at once. The engine makes the rest one at a time, so
     /// only a wrapper around a built-in store has a reason to implement this.
     fn batch(&self, _batch: &mut Batch) -> impl Future<Output = Result<(), StoreError>> + Send {
@@ -141,6 +158,8 @@ impl<S: Store> Store for Arc<S> {
         append(claim: &Claim, number: u32, entry: &[u8]) -> bool;
         journal(id: &RecordId) -> Vec<(u32, Bytes)>;
         suspend(claim: &Claim) -> ();
+        unfinished(cursor: &[u8]) -> Page;
+        check() -> Vec<Finding>;
         batch(batch: &mut Batch) -> ();
     }
 

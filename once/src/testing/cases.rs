@@ -13,7 +13,7 @@ use super::subject::{
     Checked, LONG, MEDIUM, SHORT, StoreUnderTest, expect, fresh, holding_retry, other_input, replay, retry,
 };
 use crate::store::ClaimOutcome::{Acquired, InProgress, Interrupted, Mismatch, TakenOver};
-use crate::store::{Claim, Entry, State, Store};
+use crate::store::{Bytes, Claim, Entry, State, Store};
 use crate::{OnInterrupt, RecordId};
 
 const ROUNDS: usize = 4;
@@ -54,6 +54,7 @@ cases! {
     a_journal_lasts_as_long_as_its_key,
     one_of_many_racing_resumptions_wins,
     a_batch_of_entries_agrees_with_single_calls,
+    unfinished_keys_are_listed_and_no_others,
 }
 
 async fn a_running_key_refuses_others(s: StoreUnderTest<impl Store>) -> Checked {
@@ -232,4 +233,28 @@ async fn sweep_keeps_live_entries(s: StoreUnderTest<impl Store>) -> Checked {
     s.answers("a retry of running work", &retry(&running), InProgress).await?;
     s.answers("a retry of held work", &holding_retry(&held), Interrupted).await?;
     s.answers("a retry of completed work", &retry(&done), replay(b"done")).await
+}
+
+async fn unfinished_keys_are_listed_and_no_others(s: StoreUnderTest<impl Store>) -> Checked {
+    let (running, dead, done) = (s.acquired(LONG, LONG).await?, s.interrupted().await?, s.completed(LONG, b"").await?);
+    let expired = s.acquired(SHORT, SHORT).await?;
+    s.reaches(&expired, None).await?;
+    let (claims, mut found, mut cursor) = ([running, dead, done, expired], [const { None }; 4], Some(Bytes::new()));
+    while let Some(next) = cursor {
+        let page = match s.0.unfinished(&next).await {
+            Err(error) if error.is_unsupported() => return Ok(()),
+            page => page?,
+        };
+        for (id, entry) in page.entries {
+            if let Some(at) = claims.iter().position(|claim| claim.id == id) {
+                found[at] = Some(entry.state);
+            }
+        }
+        cursor = page.next;
+    }
+    expect(
+        "the listing",
+        found,
+        [Some(State::Running(running.owner)), Some(State::Interrupted(dead.owner)), None, None],
+    )
 }

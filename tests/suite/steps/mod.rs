@@ -1,6 +1,6 @@
 //! Steps: a retry resumes after those that have a result.
 
-mod faults;
+pub(crate) mod faults;
 mod fronts;
 mod rules;
 mod transactions;
@@ -88,7 +88,7 @@ impl Key {
 }
 
 #[track_caller]
-fn assert_misuse<T: std::fmt::Debug>(result: Outcome<T>, words: &[&str]) {
+pub(crate) fn assert_misuse<T: std::fmt::Debug>(result: Outcome<T>, words: &[&str]) {
     let Err(Failure::Once(Error::Config(error))) = result else { panic!("{result:?}") };
     assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
 }

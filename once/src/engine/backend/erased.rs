@@ -4,7 +4,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use crate::RecordId;
-use crate::store::{Batch, Bytes, Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
+use crate::store::{Batch, Bytes, Capabilities, Claim, ClaimOutcome, Entry, Finding, Page, Store, StoreError};
 
 macro_rules! erased_store {
     ($($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
@@ -53,5 +53,7 @@ erased_store! {
     append(claim: &'a Claim, number: u32, entry: &'a [u8]) -> bool;
     journal(id: &'a RecordId) -> Vec<(u32, Bytes)>;
     suspend(claim: &'a Claim) -> ();
+    unfinished(cursor: &'a [u8]) -> Page;
+    check() -> Vec<Finding>;
     batch(batch: &'a mut Batch) -> ();
 }

@@ -54,7 +54,7 @@ impl Renewals {
         self.0.lock().by_owner.len()
     }
 
-    pub(super) fn runs_here(&self, id: &RecordId) -> bool {
+    pub(crate) fn runs_here(&self, id: &RecordId) -> bool {
         self.0.lock().by_id.contains_key(id)
     }
 

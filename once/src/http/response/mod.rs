@@ -2,5 +2,5 @@
 
 mod record;
 pub(crate) mod rejection;
-pub(super) mod replay;
+pub(crate) mod replay;
 mod tee;

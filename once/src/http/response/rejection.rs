@@ -198,7 +198,7 @@ impl From<Error> for Rejection {
                 RECORD_UNREADABLE,
                 format!("A request with this key is on record, but the record cannot be read. {CHECK_FIRST}"),
             ),
-            Error::Fingerprint(_) | Error::Config(_) => {
+            Error::Fingerprint(_) | Error::Config(_) | Error::AlreadyComplete | Error::NotFound(_) => {
                 // The client is told nothing of it, so this is the operator's only clue.
                 tracing::error!(%error, "idempotency is misconfigured");
                 Self::new(MISCONFIGURED, "The request did not run. The server's log names the cause.")

@@ -41,6 +41,14 @@ pub(crate) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, set
     })
 }
 
+/// Reads and encodes a response that no handler gave. A length in its headers is left out, since nothing has checked it.
+pub(crate) async fn encode_whole(mut response: Response, settings: &Settings) -> Option<Vec<u8>> {
+    let mut body = Buffer::default();
+    body.fill(response.body_mut(), settings.max_response).await.ok()?;
+    response.headers_mut().remove(header::CONTENT_LENGTH);
+    Some(encode(response.status(), response.headers(), &body, settings))
+}
+
 pub(crate) fn too_large(status: StatusCode) -> Vec<u8> {
     record::encode(Kind::ResponseTooLarge, 2, |out| out.put_u16(status.as_u16()))
 }
@@ -49,7 +57,11 @@ pub(crate) fn too_large(status: StatusCode) -> Vec<u8> {
 pub(crate) fn replay(record: Bytes, settings: &Settings) -> Result<Response, Rejection> {
     let (kind, mut payload) = record::decode(record)?;
     let replayed = match kind {
-        Kind::Response => decode(payload, settings).map(Ok),
+        Kind::Response => decode(payload).and_then(|mut response| {
+            let replayed = const { HeaderValue::from_static("true") };
+            response.headers_mut().try_insert(settings.replayed_header.clone(), replayed).ok()?;
+            Some(Ok(response))
+        }),
         Kind::ResponseTooLarge => take_status(&mut payload).map(|status| Err(Rejection::response_too_large(status))),
         Kind::NotReplayable => Some(Err(Rejection::not_replayable())),
         Kind::Value | Kind::Error | Kind::JournalEntry => None,
@@ -57,11 +69,10 @@ pub(crate) fn replay(record: Bytes, settings: &Settings) -> Result<Response, Rej
     replayed.unwrap_or_else(|| Err(Error::RecordUnreadable.into()))
 }
 
-fn decode(mut payload: Bytes, settings: &Settings) -> Option<Response> {
+pub(crate) fn decode(mut payload: Bytes) -> Option<Response> {
     let (mut head, ()) = response::Response::new(()).into_parts();
     head.status = take_status(&mut payload)?;
     head.headers = take_fields(&mut payload)?;
-    head.headers.try_insert(settings.replayed_header.clone(), const { HeaderValue::from_static("true") }).ok()?;
     let trailers = Some(take_fields(&mut payload)?).filter(|trailers| !trailers.is_empty());
     Some(Response::from_parts(head, with_trailers(payload, trailers)))
 }

@@ -12,7 +12,7 @@ use std::time::Instant;
 use self::clock::SystemClock;
 pub use self::clock::{Clock, ManualClock};
 use self::table::Table;
-use super::{Bytes, Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError};
+use super::{Bytes, Capabilities, Claim, ClaimOutcome, Entry, Finding, Page, Store, StoreError};
 use crate::{ConfigError, RecordId};
 
 /// Keeps records in this process, on [moka](https://docs.rs/moka). Clones share one store.
@@ -101,6 +101,16 @@ impl Store for MemoryStore {
     async fn suspend(&self, claim: &Claim) -> Result<(), StoreError> {
         self.0.renew_as(claim.owner, &claim.suspended());
         Ok(())
+    }
+
+    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
+        Ok(self.0.unfinished(cursor.first().copied().unwrap_or_default()))
+    }
+
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        let lost = Finding::new("persistence", "records are lost when this process ends; use a shared store");
+        let evicts = || Finding::new("eviction", "`evict_when_full` drops live records; turn it off");
+        Ok(std::iter::once(lost).chain(self.0.evict_when_full.then(evicts)).collect())
     }
 
     fn is_shared(&self) -> bool {

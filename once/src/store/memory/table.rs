@@ -18,7 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::Clock;
 use super::budget::{Budget, ENTRY_OVERHEAD};
 use super::journal::Journal;
-use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, StoreError};
+use crate::store::{Claim, ClaimOutcome, Entry, Owner, Page, State, StoreError};
 use crate::{Fingerprint, RecordId};
 
 const SHARDS: usize = 64;
@@ -33,6 +33,11 @@ fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
+/// `None` once the time has come.
+fn time_left(until: Timestamp, now: Timestamp) -> Option<Duration> {
+    (until > now).then(|| Duration::from_nanos(until - now))
+}
+
 struct Running {
     fingerprint: Fingerprint,
     owner: Owner,
@@ -42,6 +47,12 @@ struct Running {
 }
 
 impl Running {
+    fn entry(&self, now: Timestamp) -> Option<Entry> {
+        let entry = Entry::new(self.fingerprint, State::unfinished(self.owner, self.lease_until > now));
+        let expires_in = (self.expires_at < Timestamp::MAX).then_some(time_left(self.expires_at, now)?);
+        Some(Entry { expires_in, ..entry.written_by(self.owner) })
+    }
+
     fn journal_bytes(&self) -> u64 {
         self.journal.as_ref().map_or(0, |journal| journal.bytes())
     }
@@ -80,7 +91,7 @@ pub(super) struct Table {
     shards: Box<[Mutex<Shard>]>,
     finished: Cache<RecordId, Finished, RandomState>,
     budget: Budget,
-    evict_when_full: bool,
+    pub(super) evict_when_full: bool,
     clock: Box<dyn Clock>,
 }
 
@@ -192,6 +203,14 @@ impl Table {
         self.live_entry(&mut self.shard(id), id)
     }
 
+    /// A page is one shard.
+    pub(super) fn unfinished(&self, shard: u8) -> Page {
+        let (now, index) = (self.now(), usize::from(shard) % SHARDS);
+        let running = &self.shards[index].lock().running;
+        let entries = running.iter().filter_map(|(id, running)| Some((*id, running.entry(now)?))).collect();
+        Page::new(entries, (index + 1 < SHARDS).then(|| vec![shard + 1].into()))
+    }
+
     pub(super) fn remove(&self, id: &RecordId) -> bool {
         let mut shard = self.shard(id);
         let existed = self.live_entry(&mut shard, id).is_some();
@@ -247,20 +266,18 @@ impl Table {
 
     /// Reads an entry, and deletes it instead if it has expired.
     fn live_entry(&self, shard: &mut Shard, id: &RecordId) -> Option<Entry> {
-        if let Some(running) = shard.running.get(id) {
-            let now = self.now();
-            if running.expires_at > now {
-                let state = State::unfinished(running.owner, running.lease_until > now);
-                return Some(Entry::new(running.fingerprint, state));
+        let entry = match shard.running.get(id) {
+            Some(running) => running.entry(self.now()),
+            None => {
+                let Finished { fingerprint, owner, expires_at, record } = self.finished.get(id)?;
+                let entry = Entry::new(fingerprint, State::Completed(Bytes::from_owner(record))).written_by(owner);
+                time_left(expires_at, self.now()).map(|left| entry.expiring_in(left))
             }
-        } else {
-            let finished = self.finished.get(id)?;
-            if finished.expires_at > self.now() {
-                return Some(Entry::new(finished.fingerprint, State::Completed(Bytes::from_owner(finished.record))));
-            }
+        };
+        if entry.is_none() {
+            self.delete(shard, id);
         }
-        self.delete(shard, id);
-        None
+        entry
     }
 
     fn delete(&self, shard: &mut Shard, id: &RecordId) {

@@ -3,6 +3,7 @@
 mod keys;
 mod link;
 mod scripts;
+mod survey;
 mod value;
 
 use std::fmt;
@@ -15,7 +16,7 @@ use redis::{Client, IntoConnectionInfo};
 
 use self::keys::Keys;
 use self::link::{Reconnecting, failure};
-use super::{Bytes, Capabilities, Claim, ClaimOutcome, Entry, Store, StoreError, millis};
+use super::{Bytes, Capabilities, Claim, ClaimOutcome, Entry, Finding, Page, Store, StoreError, millis};
 use crate::{OnInterrupt, RecordId};
 
 /// The default of `proto-max-bulk-len`. Past it, the server drops the connection.
@@ -25,6 +26,8 @@ const PIPELINE_DEPTH: usize = 1024;
 const PREFIX: &str = "once:";
 /// How long a renewal waits for its own connection before it tries the main one.
 const RENEWAL_CONNECTION_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long `connect` waits to learn whether the server evicts.
+const WARNING_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Keeps records in Redis 7 or later, or Valkey; on one server or a Cluster.
 ///
@@ -49,6 +52,7 @@ pub struct RedisStore<C = ConnectionManager> {
 
 impl RedisStore {
     /// Connects to one server, and reconnects whenever it must. The URL's path is the database.
+    /// It logs a warning if the server can evict keys.
     ///
     /// # Errors
     /// If the URL is malformed, or the server cannot be reached now.
@@ -69,7 +73,9 @@ impl RedisStore {
         let dial = move || ConnectionManager::new_lazy_with_config(client.clone(), config.clone());
         let renewals = Reconnecting::new(dial().map_err(StoreError::new)?, Some(Box::new(dial.clone())));
         let link = Reconnecting::new(connection, Some(Box::new(dial)));
-        Ok(Self { link: Arc::new(link), renewals: Some(Arc::new(renewals)), prefix: PREFIX.into() })
+        let store = Self { link: Arc::new(link), renewals: Some(Arc::new(renewals)), prefix: PREFIX.into() };
+        let _ = tokio::time::timeout(WARNING_TIMEOUT, store.warn_of_eviction()).await;
+        Ok(store)
     }
 }
 
@@ -188,6 +194,14 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
     async fn suspend(&self, claim: &Claim) -> Result<(), StoreError> {
         let arguments = (value::running_head(claim), value::running(&claim.suspended()), millis(claim.ttl));
         scripts::SUSPEND.run(&self.link, &self.keys_with_journal(&claim.id)?, arguments).await
+    }
+
+    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
+        self.scan(cursor).await
+    }
+
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        self.findings().await.map_err(failure)
     }
 
     fn capabilities(&self) -> Capabilities {

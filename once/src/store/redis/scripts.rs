@@ -20,8 +20,8 @@ pub(super) struct Script {
 /// With a `#!lua` line, a replica refuses the script instead of answering from stale data.
 /// `allow-oom` lets work that is already running be renewed and recorded on a full server.
 macro_rules! script {
-    ($body:literal) => {{
-        const SOURCE: &str = concat!("#!lua flags=allow-oom\n", $body);
+    ($body:literal $(, $flag:literal)?) => {{
+        const SOURCE: &str = concat!("#!lua flags=allow-oom", $(",", $flag,)? "\n", $body);
         Script { source: SOURCE, hash: LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned()) }
     }};
 }
@@ -89,6 +89,19 @@ pub(super) static SUSPEND: Script = script!(
 );
 
 pub(super) static LOOKUP: Script = script!("return {redis.call('GET', KEYS[1]), redis.call('PTTL', KEYS[1])}");
+
+/// Arguments: a cursor, a pattern. Returns the next cursor, and the name, value and time left of each
+/// running record. Its key only chooses the server. The filter is here so that no result is sent.
+pub(super) static SCAN: Script = script!(
+    "local scanned, found = redis.call('SCAN', ARGV[1], 'MATCH', ARGV[2], 'COUNT', 1000, 'TYPE', 'string'), {}
+    for _, key in ipairs(scanned[2]) do
+        if redis.call('GETRANGE', key, 1, 1) == 'R' then
+            found[#found + 1] = {key, redis.call('GETRANGE', key, 0, 99), redis.call('PTTL', key)}
+        end
+    end
+    return {scanned[1], found}",
+    "allow-cross-slot-keys"
+);
 
 impl Script {
     /// Runs by hash, and by source if the server has forgotten it. `redis::Script` would load it

@@ -3,6 +3,8 @@
 //! A completed entry's tail is its record. A running entry's is its TTL in decimal milliseconds:
 //! the key expires after lease plus TTL, so the lease has lapsed once no more than that is left.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
 use crate::Fingerprint;
@@ -48,5 +50,6 @@ fn parse(value: Bytes, millis_left: i64) -> Option<Entry> {
         }
         _ => return None,
     };
-    Some(Entry::new(Fingerprint::from_bytes(*fingerprint), state))
+    let entry = Entry::new(Fingerprint::from_bytes(*fingerprint), state).written_by(Owner::from_bytes(*owner));
+    Some(Entry { expires_in: millis_left.try_into().ok().map(Duration::from_millis), ..entry })
 }

@@ -11,7 +11,9 @@ use super::driver::Driver;
 use super::session::{ConnectionState, Session, decode_entry, failure, is_conflict, is_locked};
 use crate::RecordId;
 use crate::store::batch::CallKind;
-use crate::store::{Batch, Bytes, Capabilities, Claim, ClaimOutcome, Entry, State, Store, StoreError, StoreResult};
+use crate::store::{
+    Batch, Bytes, Capabilities, Claim, ClaimOutcome, Entry, Finding, Page, State, Store, StoreError, StoreResult,
+};
 
 /// A claim starts again if another writer changes its row in between. After this many, it is "in progress".
 const MAX_CLAIM_RACES: usize = 3;
@@ -161,8 +163,17 @@ impl<DB: Driver> Store for SqlStore<DB> {
     }
 
     async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        let found = on_own_connection!(self.own, |session| session.lookup(id)).await?;
-        Ok(found.map(|(entry, _)| self.with_heartbeat(entry)))
+        let found = on_own_connection!(self.own, |session| session.inspect(id)).await?;
+        Ok(found.map(|entry| self.with_heartbeat(entry)))
+    }
+
+    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
+        let Page { entries, next } = on_own_connection!(self.own, |session| session.unfinished(cursor)).await?;
+        Ok(Page::new(entries.into_iter().map(|(id, entry)| (id, self.with_heartbeat(entry))).collect(), next))
+    }
+
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        self.session().await?.check().await
     }
 
     async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {

@@ -8,6 +8,7 @@ mod journal;
 mod lease;
 mod pools;
 mod session;
+mod survey;
 mod transaction;
 
 use std::collections::HashSet;

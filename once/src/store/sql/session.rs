@@ -241,7 +241,8 @@ pub(super) fn decode_entry<DB: Driver>(row: &DB::Row) -> StoreResult<Found> {
         Fingerprint::from_bytes(bytes(0)?.unwrap_or_default()[..].try_into().map_err(StoreError::corrupt)?);
     let owner = Owner::from_bytes(bytes(1)?.unwrap_or_default()[..].try_into().map_err(StoreError::corrupt)?);
     let unfinished = State::unfinished(owner, DB::integer(row, 2).map_err(failure)? > Some(0));
-    Ok((Entry::new(fingerprint, bytes(3)?.map_or(unfinished, |record| State::Completed(record.into()))), owner))
+    let state = bytes(3)?.map_or(unfinished, |record| State::Completed(record.into()));
+    Ok((Entry::new(fingerprint, state).written_by(owner), owner))
 }
 
 pub(super) fn is_conflict(error: &sqlx::Error) -> bool {

@@ -74,6 +74,9 @@ pub trait Dialect {
     /// Gives a row if the table has this column, and this user may read it. A missing table is no error.
     fn select_column(table: &str, column: &str) -> String;
 
+    /// The settings that could lose a record.
+    fn risks(table: &str) -> Vec<Risk>;
+
     /// A claim in one statement, where the database has one. It returns no row if it lost a race.
     fn lookup_or_insert(_table: &str, _lookup: &str, _row: &str, _columns: &str) -> Option<String> {
         None
@@ -114,6 +117,20 @@ pub trait Dialect {
             // This undoes the work's settings too.
             false => format!("ROLLBACK TO {SAVEPOINT}"),
         }
+    }
+}
+
+/// A finding, which holds if `select` gives a row.
+#[derive(Debug)]
+pub struct Risk {
+    pub code: &'static str,
+    pub select: String,
+    pub message: &'static str,
+}
+
+impl Risk {
+    fn new(code: &'static str, from_or_where: &str, message: &'static str) -> Self {
+        Self { code, select: format!("SELECT 1 {from_or_where}"), message }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The dialect of MySQL and MariaDB.
 
-use super::{Begin, BeginOptions, Dialect, SAVEPOINT, level};
+use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, level};
 use crate::RecordId;
 
 #[derive(Debug)]
@@ -49,6 +49,33 @@ impl Dialect for MySql {
             "SELECT 1 FROM information_schema.columns \
              WHERE table_schema = DATABASE() AND table_name = '{table}' AND column_name = '{column}'"
         )
+    }
+
+    fn risks(table: &str) -> Vec<Risk> {
+        vec![
+            Risk::new(
+                "flush",
+                "FROM DUAL WHERE @@innodb_flush_log_at_trx_commit NOT IN (1, 3)",
+                "a crash loses the latest records; set `innodb_flush_log_at_trx_commit` to 1",
+            ),
+            Risk::new(
+                "sync_binlog",
+                "FROM DUAL WHERE @@log_bin AND @@sync_binlog <> 1",
+                "a crash can lose the latest records; set `sync_binlog` to 1",
+            ),
+            Risk::new(
+                "replica",
+                "FROM DUAL WHERE CAST(@@read_only AS CHAR) NOT IN ('0', 'OFF')",
+                "this server is read-only; connect to the primary",
+            ),
+            Risk::new(
+                "engine",
+                &format!(
+                    "FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = '{table}' AND engine <> 'InnoDB'"
+                ),
+                "the table has no transactions; use `ALTER TABLE .. ENGINE = InnoDB`",
+            ),
+        ]
     }
 
     fn sweep(table: &str, batch: &str) -> String {

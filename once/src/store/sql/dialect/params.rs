@@ -24,10 +24,13 @@ pub(super) enum Param {
     DeadOwner,
     /// The number of a journal's entry, whose bytes are `Record`.
     Number,
+    /// The ends of a range of ids.
+    After,
+    Until,
 }
 
 impl Param {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 11] = [
         Self::Id,
         Self::Fingerprint,
         Self::Owner,
@@ -37,6 +40,8 @@ impl Param {
         Self::Record,
         Self::DeadOwner,
         Self::Number,
+        Self::After,
+        Self::Until,
     ];
 }
 
@@ -63,6 +68,7 @@ pub(crate) struct Values<'a> {
     pub(crate) record: Option<&'a [u8]>,
     pub(crate) dead_owner: Option<&'a [u8]>,
     pub(crate) number: u32,
+    pub(crate) range: (&'a [u8], &'a [u8]),
     /// With this, each parameter is an array that has an element for each call.
     pub(crate) batch: Option<&'a [Call]>,
 }
@@ -100,6 +106,8 @@ impl<'a> Values<'a> {
             (Param::Id, _) => Value::Bytes(self.id.map(|id| &id.as_bytes()[..])),
             (Param::Record, _) => Value::Bytes(self.record),
             (Param::DeadOwner, _) => Value::Bytes(self.dead_owner),
+            (Param::After, _) => Value::Bytes(Some(self.range.0)),
+            (Param::Until, _) => Value::Bytes(Some(self.range.1)),
             (Param::Number, _) => Value::Integer(self.number.into()),
             (Param::Fingerprint, Some(claim)) => Value::Bytes(Some(claim.fingerprint.as_bytes())),
             (Param::Owner, Some(claim)) => Value::Bytes(Some(claim.owner.as_bytes())),

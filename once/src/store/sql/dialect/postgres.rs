@@ -1,7 +1,7 @@
 //! PostgreSQL's dialect.
 
 use super::params::Param::{Fingerprint, Id, Lease, Number, Owner, Record, Retention, Ttl};
-use super::{Begin, BeginOptions, Dialect, SAVEPOINT, level};
+use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, level};
 use crate::format::FramedHash;
 use crate::store::batch::CallKind;
 use crate::store::millis;
@@ -138,6 +138,27 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
             completion_calls(),
             complete_rows(table)
         ))
+    }
+
+    fn risks(table: &str) -> Vec<Risk> {
+        vec![
+            Risk::new(
+                "synchronous_commit",
+                "WHERE current_setting('synchronous_commit') = 'off'",
+                "`synchronous_commit` is off, so a crash loses the latest records; turn it on",
+            ),
+            Risk::new(
+                "fsync",
+                "WHERE current_setting('fsync') = 'off'",
+                "`fsync` is off, so a crash of the host can lose any record; turn it on",
+            ),
+            Risk::new("replica", "WHERE pg_is_in_recovery()", "this server is a replica; connect to the primary"),
+            Risk::new(
+                "unlogged",
+                &format!("FROM pg_class WHERE oid = to_regclass('\"{table}\"') AND relpersistence <> 'p'"),
+                "the table is unlogged, so a crash empties it; use `ALTER TABLE .. SET LOGGED`",
+            ),
+        ]
     }
 
     fn sweep(table: &str, batch: &str) -> String {

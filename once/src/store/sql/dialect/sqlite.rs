@@ -1,6 +1,6 @@
 //! SQLite's dialect.
 
-use super::{Begin, BeginOptions, Dialect, SAVEPOINT};
+use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT};
 use crate::RecordId;
 
 #[derive(Debug)]
@@ -45,6 +45,26 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
 
     fn select_column(table: &str, column: &str) -> String {
         format!("SELECT 1 FROM pragma_table_info('{table}') WHERE name = '{column}'")
+    }
+
+    fn risks(_: &str) -> Vec<Risk> {
+        vec![
+            Risk::new(
+                "persistence",
+                "FROM pragma_database_list WHERE name = 'main' AND file = ''",
+                "the database is not a file, so its records end with its connection; use a file",
+            ),
+            Risk::new(
+                "journal_mode",
+                "FROM pragma_journal_mode, pragma_synchronous WHERE journal_mode IN ('off', 'memory') OR (journal_mode <> 'wal' AND synchronous < 3)",
+                "with this `journal_mode`, a power failure can lose records; use WAL",
+            ),
+            Risk::new(
+                "synchronous",
+                "FROM pragma_synchronous WHERE synchronous < 2",
+                "a power failure can lose records; set `synchronous` to FULL",
+            ),
+        ]
     }
 
     fn sweep(table: &str, batch: &str) -> String {

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use super::journal::{JournalStatements, journal_table};
-use super::params::Param::{DeadOwner, Fingerprint, Id, Lease, Owner, Record, Retention, Ttl};
+use super::params::Param::{After, DeadOwner, Fingerprint, Id, Lease, Owner, Record, Retention, Ttl, Until};
 use super::{Dialect, Statement};
 use crate::store::batch::{Call, CallKind};
 
 /// Rows that one statement of a sweep deletes.
 pub(crate) const SWEEP_BATCH: u64 = 1000;
+/// Rows that one page of a listing looks through. No index leads to the unfinished ones.
+const PAGE_ROWS: u64 = 5000;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Table {
@@ -24,6 +26,11 @@ pub(crate) struct Statements {
     /// Whether statements are prepared, or sent with their values written out.
     pub(crate) prepared: bool,
     pub(crate) lookup: Statement,
+    /// Like `lookup`, with the time left and the id.
+    pub(crate) inspect: Statement,
+    pub(crate) select_page_end: Statement,
+    /// The columns of `inspect`, for a range of ids.
+    pub(crate) select_unfinished: Statement,
     pub(crate) lookup_or_insert: Option<Statement>,
     pub(crate) select_after_lock: Option<Statement>,
     pub(crate) insert: Statement,
@@ -53,6 +60,7 @@ impl Statements {
         let running = format!("{live} AND owner = {Owner} AND record IS NULL");
         let read = format!("fingerprint, owner, lease_until - {now}, record");
         let lookup = format!("SELECT {read} FROM {table} WHERE {live}");
+        let inspect = format!("SELECT {read}, expires_at - {now}, id FROM {table}");
         let written = "(fingerprint, owner, lease_until, expires_at, record, id)";
         let values = format!("{Fingerprint}, {Owner}, {now} + {Lease}, {now} + {Retention}, {Record}, {Id}");
         let new_lease = format!("lease_until = {now} + {Lease}, expires_at = {now} + {Retention}");
@@ -68,6 +76,12 @@ impl Statements {
             plan_generation: AtomicU32::new(0),
             select_after_lock: D::select_after_lock(&table, &lookup).map(statement),
             lookup: statement(lookup),
+            inspect: statement(format!("{inspect} WHERE {live}")),
+            select_page_end: statement(format!(
+                "SELECT id FROM {table} WHERE id > {After} ORDER BY id LIMIT 1 OFFSET {PAGE_ROWS}"
+            )),
+            // Expiry is left to the reader, or the server might choose the index on it.
+            select_unfinished: statement(format!("{inspect} WHERE id > {After} AND id <= {Until} AND record IS NULL")),
             insert: statement(format!("INSERT INTO {table} {written} VALUES ({values}){}", D::SKIP_DUPLICATE)),
             replace: statement(format!(
                 "UPDATE {table} SET fingerprint = {Fingerprint}, owner = {Owner}, {new_lease}, record = {Record} WHERE id = {Id} \

@@ -1,0 +1,165 @@
+//! What is known of one key.
+
+use std::fmt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::format::journal::{Journal, Progress};
+use crate::format::record::{self, Kind};
+use crate::store::{Bytes, Entry, State};
+use crate::{Error, Once, RecordId};
+
+/// A key, with what its journal says. Only unfinished work that has steps or `"hold"` has a journal.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct KeyReport {
+    /// The record.
+    pub id: RecordId,
+    /// How far its work has come.
+    pub state: State,
+    /// How long the record is kept from now, if the store says.
+    pub expires_in: Option<Duration>,
+    /// The method and route pattern, or the function's name.
+    pub operation: Option<String>,
+    /// When the first attempt began its journal, by its own clock.
+    pub first_started: Option<SystemTime>,
+    /// The attempts that reached their first step, or were held.
+    pub attempts: Option<u32>,
+    /// In the order in which the journal first has them. A plain step appears when it ends.
+    pub steps: Vec<StepReport>,
+    /// Whether the key has a journal that is damaged, or sealed with an unknown key.
+    pub is_unreadable: bool,
+}
+
+/// One step of a [`KeyReport`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The name that the work gave it. It may come from a user's data.
+    pub name: String,
+    /// How far it has come.
+    pub state: StepState,
+    /// Its [`Step::key`](crate::Step::key), to look up at the service that it calls.
+    pub key: String,
+}
+
+/// How far a step has come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StepState {
+    /// Retries get its value.
+    Saved,
+    /// An at-most-once step has begun and has no result. Unless its key is running, an operator must settle it.
+    OutcomeUnknown,
+    /// It has run, but its value could not be saved.
+    NotReplayable,
+    /// It failed or was forgotten, and runs again on a retry.
+    Failed,
+}
+
+impl StepState {
+    /// The name used in the command line's output.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Saved => "saved",
+            Self::OutcomeUnknown => "outcome_unknown",
+            Self::NotReplayable => "not_replayable",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// What a completed key replays. `Debug` leaves the content out.
+#[non_exhaustive]
+pub enum StoredResult {
+    /// A handler's response.
+    #[cfg(feature = "axum")]
+    Response(axum::response::Response),
+    /// A function's `Ok` value, as its codec wrote it.
+    Value(Bytes),
+    /// A function's stored error, as MessagePack.
+    Error(Bytes),
+    /// The work has run, but its result was not kept.
+    NotReplayable,
+}
+
+impl fmt::Debug for StoredResult {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            #[cfg(feature = "axum")]
+            Self::Response(_) => "Response(..)",
+            Self::Value(_) => "Value(..)",
+            Self::Error(_) => "Error(..)",
+            Self::NotReplayable => "NotReplayable",
+        })
+    }
+}
+
+impl Once {
+    /// Reads a key's entry and its journal, if it has an entry.
+    ///
+    /// # Errors
+    /// If the store fails, or the entry is unreadable.
+    pub async fn describe(&self, id: RecordId) -> Result<Option<KeyReport>, Error> {
+        let Some(entry) = self.inspect(id).await? else { return Ok(None) };
+        self.report(id, entry).await.map(Some)
+    }
+
+    /// Reads what a key replays, if it is complete.
+    ///
+    /// # Errors
+    /// If the store fails, or the record is unreadable.
+    pub async fn stored_result(&self, id: RecordId) -> Result<Option<StoredResult>, Error> {
+        let Some(Entry { state: State::Completed(stored), .. }) = self.inspect(id).await? else { return Ok(None) };
+        Ok(Some(match record::decode(stored)? {
+            #[cfg(feature = "axum")]
+            (Kind::Response, payload) => {
+                StoredResult::Response(crate::http::response::replay::decode(payload).ok_or(Error::RecordUnreadable)?)
+            }
+            (Kind::Value, payload) => StoredResult::Value(payload),
+            (Kind::Error, payload) => StoredResult::Error(payload),
+            (Kind::NotReplayable | Kind::ResponseTooLarge, _) => StoredResult::NotReplayable,
+            _ => return Err(Error::RecordUnreadable),
+        }))
+    }
+
+    pub(super) async fn report(&self, id: RecordId, entry: Entry) -> Result<KeyReport, Error> {
+        let Entry { fingerprint, state, expires_in, .. } = entry;
+        let journal = if matches!(state, State::Completed(_)) {
+            Some(Journal::default())
+        } else {
+            self.readable_journal(id).await?
+        };
+        let (is_unreadable, journal) = (journal.is_none(), journal.unwrap_or_default());
+        let steps = journal.steps().map(|(name, progress)| StepReport {
+            name: name.to_owned(),
+            key: id.step_key(&fingerprint, name),
+            state: match progress {
+                Progress::Saved(_) => StepState::Saved,
+                Progress::Begun => StepState::OutcomeUnknown,
+                Progress::NotReplayable => StepState::NotReplayable,
+                Progress::Failed | Progress::Forgotten => StepState::Failed,
+            },
+        });
+        let header = journal.header.as_ref();
+        Ok(KeyReport {
+            id,
+            state,
+            expires_in,
+            operation: header.map(|header| header.operation.clone()),
+            first_started: header
+                .and_then(|header| UNIX_EPOCH.checked_add(Duration::from_millis(header.first_started))),
+            attempts: header.map(|header| header.attempt),
+            steps: steps.collect(),
+            is_unreadable,
+        })
+    }
+
+    /// It is empty on a store that keeps no journals, and `None` if it cannot be read.
+    pub(super) async fn readable_journal(&self, id: RecordId) -> Result<Option<Journal>, Error> {
+        match self.engine().read_journal(&id).await {
+            Err(Error::Config(_)) => Ok(Some(Journal::default())),
+            Err(Error::RecordUnreadable) => Ok(None),
+            journal => journal.map(Some),
+        }
+    }
+}

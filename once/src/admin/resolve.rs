@@ -1,0 +1,120 @@
+//! Giving a key or a step the result that its work did not record.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::format::journal::Progress;
+use crate::format::record::{self, Kind};
+use crate::observe::Action;
+use crate::{BoxError, ConfigError, Error, Once, RecordId, codec};
+
+/// The result that an operator gives a key or a step.
+pub struct Resolution(Answer);
+
+enum Answer {
+    #[cfg(feature = "axum")]
+    Response(axum::response::Response),
+    Value(Result<Vec<u8>, BoxError>),
+}
+
+impl Resolution {
+    /// A handler's response, with any status. Its body may have up to `max_response` bytes.
+    #[cfg(feature = "axum")]
+    pub fn response(response: impl axum::response::IntoResponse) -> Self {
+        Self(Answer::Response(response.into_response()))
+    }
+
+    /// A step's value, or the `Ok` value of a function that has the default codec. It must have the
+    /// shape that the work returns, or retries get [`Error::Codec`].
+    pub fn value(value: &(impl Serialize + ?Sized)) -> Self {
+        Self(Answer::Value(codec::encode_readable(value)))
+    }
+
+    /// The `Ok` value of a function that has another codec, as that codec encodes it.
+    pub fn encoded(bytes: impl Into<Vec<u8>>) -> Self {
+        Self(Answer::Value(Ok(bytes.into())))
+    }
+
+    fn into_value(self, wrong_kind: &str) -> Result<Vec<u8>, Error> {
+        match self.0 {
+            Answer::Value(bytes) => bytes.map_err(|error| invalid(format!("the value cannot be encoded: {error}"))),
+            #[allow(unreachable_patterns)]
+            _ => Err(invalid(wrong_kind)),
+        }
+    }
+}
+
+impl fmt::Debug for Resolution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Resolution").finish_non_exhaustive()
+    }
+}
+
+fn invalid(problem: impl Into<String>) -> Error {
+    ConfigError::new("resolution", problem).into()
+}
+
+impl Once {
+    /// Completes a key that is neither running nor complete. Retries replay `resolution` from now on,
+    /// for this instance's `ttl`, or for as long as the key had left if that is longer.
+    ///
+    /// ```no_run
+    /// # async fn settle(once: once::Once, id: once::RecordId) -> Result<(), once::Error> {
+    /// once.resolve(id, once::Resolution::value("charge ch_7")).await
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::InProgress`], [`Error::AlreadyComplete`] or [`Error::NotFound`] for a key in another
+    /// state, and [`Error::Config`] for a resolution that its work could not replay. These change
+    /// nothing. After [`Error::Store`], look at the key again: it may be running for one lease.
+    pub async fn resolve(&self, id: RecordId, resolution: Resolution) -> Result<(), Error> {
+        let entry = self.engine().unsettled(id).await?;
+        let is_http = self.readable_journal(id).await?.and_then(|journal| journal.header).map(|header| header.is_http);
+        let record = match resolution.0 {
+            #[cfg(feature = "axum")]
+            Answer::Response(response) if is_http != Some(false) => self.response_record(response).await?,
+            Answer::Value(_) if is_http == Some(true) => {
+                return Err(invalid("this key is a request's, so it needs a response"));
+            }
+            answer => {
+                let value = Resolution(answer).into_value("this key is a function's, so it needs a value")?;
+                record::encode(Kind::Value, value.len(), |payload| payload.extend_from_slice(&value))
+            }
+        };
+        self.engine().settle_key(id, &entry, record).await?;
+        self.engine().monitor.intervention(Action::Resolve, id, None);
+        Ok(())
+    }
+
+    /// Gives a step its value. The key's next retry resumes with it, even if the key was held.
+    ///
+    /// # Errors
+    /// As for [`resolve`](Self::resolve). [`Error::NotFound`] also if the key's journal lacks the step.
+    pub async fn resolve_step(&self, id: RecordId, step: &str, resolution: Resolution) -> Result<(), Error> {
+        let value = resolution.into_value("a step needs a value, not a response")?;
+        self.engine().settle_step(id, step, Progress::Saved(value.into())).await?;
+        self.engine().monitor.intervention(Action::ResolveStep, id, Some(step));
+        Ok(())
+    }
+
+    /// Says that a step had no effect, so that **the key's next retry runs it again**, even if the key was held.
+    ///
+    /// # Errors
+    /// As for [`resolve_step`](Self::resolve_step).
+    pub async fn forget_step(&self, id: RecordId, step: &str) -> Result<(), Error> {
+        self.engine().settle_step(id, step, Progress::Forgotten).await?;
+        self.engine().monitor.intervention(Action::ForgetStep, id, Some(step));
+        Ok(())
+    }
+
+    #[cfg(feature = "axum")]
+    async fn response_record(&self, response: axum::response::Response) -> Result<Vec<u8>, Error> {
+        if response.status().is_informational() {
+            return Err(invalid("a status below 200 is no final response"));
+        }
+        let record = crate::http::response::replay::encode_whole(response, self.http()).await;
+        record.ok_or_else(|| invalid("the response's body broke off, or is over `max_response`"))
+    }
+}
