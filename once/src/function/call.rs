@@ -7,7 +7,7 @@ use crate::engine::{Admission, ClaimRequest, Options, OutcomeCounter, Ticket, Wo
 use crate::format::input::Text;
 use crate::format::record::{self, Kind};
 use crate::format::{Fingerprints, check_key_length};
-use crate::instance::Context;
+use crate::instance::{Context, unsettled};
 use crate::observe::Outcome;
 use crate::{BoxError, Error, Namespace, Once, RecordId};
 
@@ -65,20 +65,25 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
     let mut counter = OutcomeCounter::new(&engine.monitor, None);
     let admission = engine.admit::<K>(&mut request).await;
     Context::note_call(id, admission.as_ref().is_err_and(Error::is_retryable));
-    let mut ticket = match admission.map_err(|error| counter.refuse(error))? {
+    let report = |error: &Error| unsettled::report(id, None, error);
+    let mut ticket = match admission.inspect_err(report).map_err(|error| counter.refuse(error))? {
         Admission::Run(ticket, outcome) => {
             counter.outcome = Some(outcome);
             ticket
         }
         Admission::Replay(record) => {
-            let result = replay(record, codec, errors).map_err(|error| counter.refuse(error))?;
+            let result = replay(record, codec, errors).inspect_err(report).map_err(|error| counter.refuse(error))?;
             counter.outcome = Some(Outcome::Replayed);
             return Ok(Execution { result, replayed: true });
         }
     };
     let connection = ticket.lend_connection().await;
-    let work = async { (work(connection).await, Context::has_refused_call()) };
-    let (result, has_refused_call) = Context::of_work(once.clone(), &request, &ticket).over(work).await;
+    let work = async {
+        let result = work(connection).await;
+        let refusals = result.is_err().then(|| (Context::has_refused_call(), unsettled::take()));
+        (result, refusals.unwrap_or_default())
+    };
+    let (result, (has_refused_call, unsettled)) = Context::of_work(once.clone(), &request, &ticket).over(work).await;
     ticket.work_done();
     let work_result = match &result {
         Ok(value) => WorkResult::Succeeded(encode(id, Kind::Value, codec.encode(value))),
@@ -94,6 +99,7 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
         Context::note_call(id, true);
         return Err(counter.refuse(error));
     }
+    unsettled.into_iter().for_each(unsettled::keep);
     Ok(Execution { result, replayed: false })
 }
 

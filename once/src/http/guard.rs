@@ -9,7 +9,7 @@ use super::request::key::{self, Key};
 use super::response::replay;
 use crate::engine::{Admission, Admitted, CallSettings, Options};
 use crate::observe::Outcome;
-use crate::{Compare, Error, Once};
+use crate::{Compare, Error, Once, RecordId};
 
 /// A handler's overrides, as its attribute writes them.
 #[derive(Debug)]
@@ -60,7 +60,7 @@ impl<'a> Guard<'a> {
     }
 
     /// The ticket to run with, or the response to give instead.
-    pub(crate) fn ticket_or_response<K>(&self, admission: Admitted<K>) -> Result<(K, Outcome), Response> {
+    pub(crate) fn ticket_or_response<K>(&self, id: RecordId, admission: Admitted<K>) -> Result<(K, Outcome), Response> {
         let replay = match admission {
             Ok(Admission::Run(ticket, outcome)) => return Ok((ticket, outcome)),
             Ok(Admission::Replay(record)) => replay::replay(record, self.once.http()),
@@ -72,7 +72,7 @@ impl<'a> Guard<'a> {
                 self.once.engine().monitor.count(Outcome::Replayed);
                 response
             }
-            Err(rejection) => self.reject(rejection),
+            Err(rejection) => self.reject(rejection.of_record(id)),
         })
     }
 

@@ -1,6 +1,6 @@
 //! The [`Once`] of the task and of the process.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -38,6 +38,8 @@ pub(crate) struct Context {
     step_names: OnceCell<Arc<StepNames>>,
     /// The guarded functions that this work called and that were told to retry later, and its own id if a step was.
     refused_calls: RefCell<Vec<RecordId>>,
+    /// See `unsettled.rs`. Boxed, because it is rare and this is part of every call's future.
+    unsettled: Cell<Option<Box<RecordId>>>,
 }
 
 /// What a step needs of the work that it is in.
@@ -51,7 +53,14 @@ pub(crate) struct StepContext {
 impl Context {
     /// A context for work without a key.
     pub(crate) fn new(once: Once, step_mode: StepMode) -> Self {
-        Self { once, key: None, step_mode, step_names: OnceCell::new(), refused_calls: RefCell::default() }
+        Self {
+            once,
+            key: None,
+            step_mode,
+            step_names: OnceCell::new(),
+            refused_calls: RefCell::default(),
+            unsettled: Cell::new(None),
+        }
     }
 
     pub(crate) fn of_work(once: Once, request: &ClaimRequest, ticket: &impl Ticket) -> Self {
@@ -90,6 +99,22 @@ impl Context {
     /// Whether the work running in this task has a call to retry. If it fails now, that is not final.
     pub(crate) fn has_refused_call() -> bool {
         TASK.try_with(|context| !context.refused_calls.borrow().is_empty()).unwrap_or(false)
+    }
+
+    /// `None` if this task has no context.
+    pub(super) fn replace_unsettled(id: Option<RecordId>) -> Option<Option<RecordId>> {
+        TASK.try_with(|context| context.unsettled.replace(id.map(Box::new)).map(|id| *id)).ok()
+    }
+
+    /// Like `over`, and then tells the surrounding work of the refusals that `work` met.
+    pub(crate) async fn within<F: Future>(self, work: F) -> F::Output {
+        let mut scoped = pin!(self.over(work));
+        let output = scoped.as_mut().await;
+        if let Some(context) = scoped.take_value() {
+            context.refused_calls.into_inner().into_iter().for_each(|id| Self::note_call(id, true));
+            context.unsettled.into_inner().into_iter().for_each(|id| super::unsettled::keep(*id));
+        }
+        output
     }
 
     pub(crate) fn over<F: Future>(self, work: F) -> InContext<F> {
@@ -153,14 +178,7 @@ impl Once {
     /// ```
     pub fn task_scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
         let once = self.clone();
-        async move {
-            let mut scoped = pin!(Context::within_task(once, StepMode::Outside).over(future));
-            let output = scoped.as_mut().await;
-            for id in scoped.take_value().into_iter().flat_map(|context| context.refused_calls.into_inner()) {
-                Context::note_call(id, true);
-            }
-            output
-        }
+        async move { Context::within_task(once, StepMode::Outside).within(future).await }
     }
 
     /// The instance that serves calls made here: the task's, the installed one, or the default.

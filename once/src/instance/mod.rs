@@ -4,6 +4,7 @@ mod builder;
 mod context;
 mod step_names;
 mod sweeper;
+pub(crate) mod unsettled;
 
 use std::fmt;
 use std::sync::Arc;

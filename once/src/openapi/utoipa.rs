@@ -122,6 +122,7 @@ fn response(problems: &[&Problem]) -> Response {
         ("retryable", Type::Boolean),
     ];
     let schema = object(&fields).property("error", object(&[("message", Type::String)])).required("error");
+    let schema = schema.property("instance", Object::with_type(Type::String));
     ResponseBuilder::new()
         .description(problems.iter().map(|problem| problem.title).collect::<Vec<_>>().join("; "))
         .content(PROBLEM_JSON, Content::new(Some(schema)))

@@ -11,7 +11,7 @@ use super::crash::{self, Moment};
 use crate::codec::{Codec, MessagePack};
 use crate::engine::{JournalWriter, StepMode};
 use crate::format::journal::Progress;
-use crate::instance::{Context, NameInUse, StepContext, StepNames};
+use crate::instance::{Context, NameInUse, StepContext, StepNames, unsettled};
 use crate::observe::{Event, StepOutcome};
 use crate::{ConfigError, Error};
 
@@ -191,6 +191,7 @@ impl StepCall {
         let is_unknown = matches!(error, Error::OutcomeUnknown);
         self.outcome = if is_unknown { StepOutcome::OutcomeUnknown } else { StepOutcome::Refused };
         self.note_retry(error.is_retryable());
+        self.context.key.inspect(|(id, _)| unsettled::report(*id, Some(&self.name.name), &error));
         error
     }
 

@@ -49,7 +49,7 @@ impl OptedOut {
     /// Runs the handler, whose calls to guarded functions still use its router's instance.
     pub async fn run<F: Future>(self, handler: F) -> F::Output {
         match self.0 {
-            Some(once) => Context::new(once, StepMode::Outside).over(handler).await,
+            Some(once) => Context::new(once, StepMode::Outside).within(handler).await,
             None => handler.await,
         }
     }

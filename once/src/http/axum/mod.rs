@@ -8,6 +8,7 @@ use std::pin::pin;
 
 pub use axum::http::HeaderName;
 use axum::response::{IntoResponse, Response};
+use futures_util::FutureExt;
 
 pub use self::extract::{Annotated, ExtractedFirst, Guarded, MayCheck, OnlyParses, OptedOut, Probe};
 use crate::engine::{OutcomeCounter, Ticket, WorkResult};
@@ -107,9 +108,8 @@ where
             let mut counter = OutcomeCounter::new(&engine.monitor, Some(Outcome::Bypassed));
             let connection = ticket.lend_connection().await;
             let response = Context::new(once.clone(), ticket.step_mode())
-                .over(pin!(work(heads, last, connection)))
-                .await
-                .respond();
+                .over(pin!(work(heads, last, connection)).map(R::respond))
+                .await;
             let response = if options.common.transaction {
                 Box::pin(guard.record(ticket, response, &mut counter)).await
             } else {
@@ -134,7 +134,8 @@ where
             }
         };
         let mut claim = identity.finish(Namespace::Handlers, supplied).map_err(|error| guard.reject(error))?;
-        let (ticket, outcome) = guard.ticket_or_response(engine.admit::<K>(&mut claim).await)?;
+        let admission = engine.admit::<K>(&mut claim).await;
+        let (ticket, outcome) = guard.ticket_or_response(claim.id, admission)?;
 
         let (owned, context) = (once.clone(), Context::of_work(once.clone(), &claim, &ticket));
         let work = async move {

@@ -215,7 +215,7 @@ where
             return Box::pin(config.pass(&mut inner, head, body, Some(&config.routes), route)).await;
         }
     }
-    let (lease, outcome) = match guard.ticket_or_response(admission) {
+    let (lease, outcome) = match guard.ticket_or_response(claim.id, admission) {
         Ok(admitted) => admitted,
         Err(response) => return Ok(response),
     };

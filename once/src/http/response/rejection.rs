@@ -9,8 +9,9 @@ use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 
 use crate::http::settings::Settings;
+use crate::instance::unsettled;
 use crate::observe::Outcome;
-use crate::{Error, Once};
+use crate::{Error, Once, RecordId};
 
 pub(crate) const PROBLEM_JSON: &str = "application/problem+json";
 
@@ -67,6 +68,7 @@ const CHECK_FIRST: &str = "Check its effect before you send it with a new key.";
 pub struct Rejection {
     problem: &'static Problem,
     detail: Cow<'static, str>,
+    record: Option<Box<RecordId>>,
 }
 
 impl Rejection {
@@ -95,8 +97,23 @@ impl Rejection {
         [IN_PROGRESS, STORE_UNAVAILABLE, REQUEST_UNREADABLE].contains(&self.problem)
     }
 
+    /// The record that an operator must look at, if retries get this rejection until one does.
+    /// It is the problem's `instance`.
+    pub fn record_id(&self) -> Option<RecordId> {
+        self.record.as_deref().copied()
+    }
+
+    /// Names the record, here and in the log, if this answer to a claim needs an operator.
+    pub(crate) fn of_record(mut self, id: RecordId) -> Self {
+        if [RESPONSE_TOO_LARGE, NOT_REPLAYABLE, OUTCOME_UNKNOWN, RECORD_UNREADABLE].contains(&self.problem) {
+            tracing::warn!(%id, code = self.code(), "an idempotency key needs an operator");
+            self.record = Some(Box::new(id));
+        }
+        self
+    }
+
     fn new(problem: &'static Problem, detail: impl Into<Cow<'static, str>>) -> Self {
-        Self { problem, detail: detail.into() }
+        Self { problem, detail: detail.into(), record: None }
     }
 
     pub(crate) fn missing_key(header: &HeaderName) -> Self {
@@ -161,7 +178,7 @@ impl Rejection {
     }
 
     fn problem_json(&self) -> Response {
-        let body = serde_json::json!({
+        let mut body = serde_json::json!({
             "type": format!("urn:once:{}", self.code()),
             "title": self.title(),
             "status": self.status().as_u16(),
@@ -171,13 +188,17 @@ impl Rejection {
             // Stripe's Node SDK takes any body without `error` for a success, whatever its status.
             "error": { "code": self.code(), "message": self.detail() },
         });
+        if let Some(id) = &self.record {
+            body["instance"] = id.to_string().into();
+        }
         (self.status(), [(CONTENT_TYPE, PROBLEM_JSON)], body.to_string()).into_response()
     }
 }
 
 impl From<Error> for Rejection {
     fn from(error: Error) -> Self {
-        match error {
+        let record = error.needs_operator().then(unsettled::take).flatten().map(Box::new);
+        let rejection = match error {
             Error::InProgress => {
                 Self::new(IN_PROGRESS, "A request with this key is still running. Retry with the same key.")
             }
@@ -203,7 +224,8 @@ impl From<Error> for Rejection {
                 tracing::error!(%error, "idempotency is misconfigured");
                 Self::new(MISCONFIGURED, "The request did not run. The server's log names the cause.")
             }
-        }
+        };
+        Self { record, ..rejection }
     }
 }
 
