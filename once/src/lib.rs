@@ -35,6 +35,7 @@
 //! | `axum` (default) | Handlers, the layer and the `http` module |
 //! | `redis`, `postgres`, `sqlite`, `mysql` | A shared store each; the SQL ones also add `transaction` |
 //! | `json` | A JSON codec for function results |
+//! | `encryption` | Sealed records and journals |
 //! | `opentelemetry` | Metrics |
 //! | `utoipa`, `aide` | OpenAPI documents |
 //! | `testing` | Crash points for your own steps, and the contract suite for your own store |
@@ -93,6 +94,8 @@ pub use once_macros::no_idempotency;
 #[doc(inline)]
 pub use self::admin::Resolution;
 pub use self::error::{BoxError, ConfigError, Error};
+#[cfg(feature = "encryption")]
+pub use self::format::Keyring;
 pub use self::format::{Compare, Fingerprint, Namespace, ParseRecordIdError, RecordId};
 pub use self::function::{Execution, Operation, codec};
 #[cfg(feature = "axum")]

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::format::journal::{Journal, Progress};
 use crate::format::record::{self, Kind};
+use crate::format::sealing::Place;
 use crate::store::{Bytes, Entry, State};
 use crate::{Error, Once, RecordId};
 
@@ -110,7 +111,7 @@ impl Once {
     /// If the store fails, or the record is unreadable.
     pub async fn stored_result(&self, id: RecordId) -> Result<Option<StoredResult>, Error> {
         let Some(Entry { state: State::Completed(stored), .. }) = self.inspect(id).await? else { return Ok(None) };
-        Ok(Some(match record::decode(stored)? {
+        Ok(Some(match record::decode(self.engine().sealing.open(Place::Record(id), stored)?)? {
             #[cfg(feature = "axum")]
             (Kind::Response, payload) => {
                 StoredResult::Response(crate::http::response::replay::decode(payload).ok_or(Error::RecordUnreadable)?)

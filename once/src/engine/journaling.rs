@@ -12,6 +12,7 @@ use super::backend::inline;
 use super::{StepTransaction, WorkResult};
 use crate::Error;
 use crate::format::journal::{self, Header, Journal, Progress};
+use crate::format::sealing::Place;
 use crate::observe::Incident;
 use crate::store::{Claim, StoreError};
 
@@ -133,7 +134,7 @@ impl<'a> JournalWriter<'a> {
         if self.journaling.state.lock().is_lost {
             return transaction.settle(WorkResult::Failed).await.and(Err(Error::InProgress));
         }
-        let entry = journal::encode(&self.journaling.state.lock().header, Some((name, &progress)));
+        let entry = self.encode(number, Some((name, &progress)));
         if !transaction.commit_step(&self.claim(), number, &entry).await.map_err(Error::Commit)? {
             self.confirm_ownership().await?;
             return Err(Error::Commit(StoreError::new("the step's entry was refused, so its writes were undone")));
@@ -223,8 +224,13 @@ impl<'a> JournalWriter<'a> {
     }
 
     fn entry(self, step: Option<(&str, &Progress)>) -> (u32, Vec<u8>) {
-        let state = &mut *self.journaling.state.lock();
-        (state.journal.take_number(), journal::encode(&state.header, step))
+        let number = self.take_number();
+        (number, self.encode(number, step))
+    }
+
+    fn encode(self, number: u32, step: Option<(&str, &Progress)>) -> Vec<u8> {
+        let entry = journal::encode(&self.journaling.state.lock().header, step);
+        self.attempt.engine.sealing.seal(Place::JournalEntry(self.attempt.claim.id, number), entry)
     }
 
     async fn append(self, number: u32, entry: &[u8]) -> Result<bool, Error> {

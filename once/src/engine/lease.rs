@@ -7,6 +7,7 @@ use super::attempt::Start;
 use super::backend::{Ending, FinalWrite, Remote, inline};
 use super::{Admission, Attempt, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
 use crate::format::record;
+use crate::format::sealing::Place;
 use crate::observe::Incident;
 use crate::store::{Claim, ClaimOutcome, Owner};
 use crate::{Error, OnInterrupt};
@@ -40,7 +41,9 @@ impl Lease {
         attempt.note_over();
         let (engine, claim) = (&attempt.engine, attempt.final_claim());
         let ending = match result {
-            WorkResult::Succeeded(record) | WorkResult::Declined(record) => FinalWrite::Complete(record).into(),
+            WorkResult::Succeeded(record) | WorkResult::Declined(record) => {
+                FinalWrite::Complete(engine.sealing.seal(Place::Record(claim.id), record)).into()
+            }
             WorkResult::Failed => attempt.after_failure(),
         };
         let may_deliver = match &engine.remote {

@@ -30,6 +30,7 @@ pub(crate) use self::transaction::StepTransaction;
 pub use self::transaction::Transaction;
 use self::waiters::Waiters;
 use crate::format::journal::Journal;
+use crate::format::sealing::{Place, Sealing};
 use crate::observe::Event;
 use crate::store::{Capabilities, StoreError};
 use crate::{ConfigError, Error, RecordId};
@@ -38,13 +39,20 @@ use crate::{ConfigError, Error, RecordId};
 pub(crate) struct Config {
     pub(crate) defaults: CallSettings,
     pub(crate) monitor: Monitor,
+    pub(crate) sealing: Sealing,
     pub(crate) max_waiters: usize,
     pub(crate) max_key_len: usize,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { defaults: CallSettings::default(), monitor: Monitor::default(), max_waiters: 10_000, max_key_len: 255 }
+        Self {
+            defaults: CallSettings::default(),
+            monitor: Monitor::default(),
+            sealing: Sealing::default(),
+            max_waiters: 10_000,
+            max_key_len: 255,
+        }
     }
 }
 
@@ -53,6 +61,7 @@ pub struct Engine {
     pub(crate) store: Arc<dyn ErasedStore>,
     pub(crate) defaults: CallSettings,
     pub(crate) monitor: Monitor,
+    pub(crate) sealing: Sealing,
     pub(crate) max_key_len: usize,
     /// Work and writes that `drain` waits for.
     pub(crate) tasks: TaskTracker,
@@ -66,7 +75,8 @@ pub struct Engine {
 
 impl Engine {
     pub(crate) fn new(config: Config, store: Arc<dyn ErasedStore>) -> Result<Self, ConfigError> {
-        let (Config { defaults, monitor, max_waiters, max_key_len }, mut capabilities) = (config, store.capabilities());
+        let (Config { defaults, monitor, sealing, max_waiters, max_key_len }, mut capabilities) =
+            (config, store.capabilities());
         defaults.check()?;
         check_duration("store_timeout", monitor.store_timeout)?;
         if max_key_len == 0 {
@@ -79,6 +89,7 @@ impl Engine {
         let remote = || Remote::new(store.clone(), &capabilities, monitor.clone(), tasks.clone()).map(Arc::new);
         let (remote, waiters) = ((!capabilities.is_inline).then(remote).transpose()?, Waiters::new(max_waiters));
         Ok(Self {
+            sealing,
             store,
             defaults,
             monitor,
@@ -104,7 +115,9 @@ impl Engine {
             None => self.monitor.timed("journal", self.store.journal(id)).await?,
         };
         let mut journal = Journal::default();
-        entries.into_iter().try_for_each(|(number, entry)| journal.read(number, entry))?;
+        for (number, entry) in entries {
+            journal.read(number, self.sealing.open(Place::JournalEntry(*id, number), entry)?)?;
+        }
         Ok(journal)
     }
 

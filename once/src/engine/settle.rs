@@ -5,6 +5,7 @@
 
 use super::Engine;
 use crate::format::journal::{self, Progress};
+use crate::format::sealing::Place;
 use crate::store::{Claim, ClaimOutcome, Entry, Owner, State};
 use crate::{Error, RecordId};
 
@@ -39,6 +40,7 @@ impl Engine {
 
     pub(crate) async fn settle_key(&self, id: RecordId, entry: &Entry, record: Vec<u8>) -> Result<(), Error> {
         let claim = self.take_over(id, entry).await?;
+        let record = self.sealing.seal(Place::Record(id), record);
         let is_stored = self.monitor.call("complete", self.store.complete(&claim, &record)).await?;
         self.waiters.wake(&id);
         is_stored.then_some(()).ok_or(Error::InProgress)
@@ -52,7 +54,8 @@ impl Engine {
         // A retry may have run in between, so only this second reading is sure to have every entry.
         let mut stored = self.read_journal(&id).await?;
         let (number, header) = (stored.take_number(), stored.header.ok_or(Error::NotFound("step"))?);
-        let entry = journal::encode(&header, Some((name, &progress)));
+        let entry =
+            self.sealing.seal(Place::JournalEntry(id, number), journal::encode(&header, Some((name, &progress))));
         let is_added = self.monitor.call("append", self.store.append(&claim, number, &entry)).await?;
         self.monitor.call("suspend", self.store.suspend(&claim)).await?;
         self.waiters.wake(&id);

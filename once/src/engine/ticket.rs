@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::{Attempt, CallSettings, Engine};
 use crate::format::Fingerprints;
 use crate::format::journal::Header;
+use crate::format::sealing::Place;
 use crate::observe::{Incident, Outcome};
 use crate::store::{Claim, ClaimOutcome, Owner};
 use crate::{Error, Fingerprint, RecordId};
@@ -106,7 +107,7 @@ impl<K> Admission<K> {
                 engine.monitor.incident(Incident::Takeover, id);
                 run()
             }
-            ClaimOutcome::Completed(record) => Ok(Self::Replay(record)),
+            ClaimOutcome::Completed(record) => engine.sealing.open(Place::Record(id), record).map(Self::Replay),
             ClaimOutcome::InProgress => Err(Error::InProgress),
             ClaimOutcome::Mismatch => Err(Error::Mismatch),
             ClaimOutcome::Interrupted => Err(Error::OutcomeUnknown),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Admission, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
+use crate::format::sealing::Place;
 use crate::observe::Incident;
 use crate::store::transaction::{BeginOptions, Begun, OpenTransaction, TransactionStore};
 use crate::store::{Claim, Owner, StoreResult};
@@ -95,10 +96,11 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
 
     async fn settle(self, result: WorkResult) -> Result<(), Error> {
         let Self { mut open, mut interrupt_guard } = self;
-        let (id, monitor) = (interrupt_guard.id.take(), &interrupt_guard.engine.monitor);
+        let (id, Engine { monitor, sealing, .. }) = (interrupt_guard.id.take(), &*interrupt_guard.engine);
         let keep_writes = matches!(result, WorkResult::Succeeded(_));
         let mut committed = Ok(());
         if let WorkResult::Succeeded(record) | WorkResult::Declined(record) = result {
+            let record = id.map_or_else(Vec::new, |id| sealing.seal(Place::Record(id), record));
             committed = monitor.call("commit", Box::pin(open.commit(record, keep_writes))).await;
         }
         Box::pin(open.end()).await;

@@ -8,10 +8,15 @@ mod fingerprint;
 mod id;
 pub(crate) mod input;
 pub(crate) mod journal;
+#[cfg(feature = "encryption")]
+mod keyring;
 pub(crate) mod record;
+pub(crate) mod sealing;
 mod value;
 
 pub(crate) use digest::FramedHash;
 pub use fingerprint::{Compare, Fingerprint, Fingerprints};
 pub(crate) use id::check_key_length;
 pub use id::{Namespace, ParseRecordIdError, RecordId};
+#[cfg(feature = "encryption")]
+pub use keyring::Keyring;

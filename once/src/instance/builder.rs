@@ -92,6 +92,13 @@ impl OnceBuilder {
         self
     }
 
+    /// Seals records and journals before they reach the store.
+    #[cfg(feature = "encryption")]
+    pub fn encryption(mut self, keyring: crate::Keyring) -> Self {
+        self.config.sealing.keyring = Some(keyring);
+        self
+    }
+
     /// Receives outcomes, store latency and incidents. A later call replaces an earlier one.
     pub fn observer(mut self, observer: impl Observer) -> Self {
         self.config.monitor.observer = Some(Arc::new(observer));

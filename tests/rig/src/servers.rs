@@ -79,6 +79,11 @@ impl Server {
         (Ipv4Addr::LOCALHOST, self.ports[0]).into()
     }
 
+    /// Of every node.
+    pub fn ports(&self) -> &[u16] {
+        &self.ports
+    }
+
     /// Sends an inline command to every Redis node, and returns the start of each reply.
     pub async fn tell_redis(&self, command: &str) -> Vec<String> {
         let mut replies = Vec::new();

@@ -1,6 +1,7 @@
 //! What an operator does: find, settle and protect records.
 
 mod check;
+mod encryption;
 mod ids;
 mod settle;
 
