@@ -71,11 +71,9 @@ impl Step {
 /// - [`Error::Codec`] if the value cannot be encoded, is over 1 MiB, or no longer decodes. It does not run again.
 /// - [`Error::Config`] outside guarded work, under `transaction`, inside another step, for a name
 ///   that is used twice, past 1,000 steps or 1 MiB of results, and on a store without a journal.
-pub fn step<T, E>(
-    name: impl Display,
-    work: impl AsyncFnOnce(Step) -> Result<T, E>,
-) -> impl Future<Output = Result<T, E>>
+pub fn step<T, E, F>(name: impl Display, work: impl FnOnce(Step) -> F) -> impl Future<Output = Result<T, E>>
 where
+    F: Future<Output = Result<T, E>>,
     T: Serialize + DeserializeOwned,
     E: From<Error>,
 {
@@ -99,11 +97,12 @@ where
 /// # Errors
 /// As for [`step`]. Once `work` has been interrupted, or has returned an error without calling
 /// [`Step::allow_retry`], the step gives [`Error::OutcomeUnknown`] until an operator settles it.
-pub fn step_at_most_once<T, E>(
+pub fn step_at_most_once<T, E, F>(
     name: impl Display,
-    work: impl AsyncFnOnce(Step) -> Result<T, E>,
+    work: impl FnOnce(Step) -> F,
 ) -> impl Future<Output = Result<T, E>>
 where
+    F: Future<Output = Result<T, E>>,
     T: Serialize + DeserializeOwned,
     E: From<Error>,
 {

@@ -30,10 +30,10 @@ pub(super) enum Guarantee {
     AtMostOnce,
 }
 
-pub(super) async fn run<T: Serialize + DeserializeOwned, E: From<Error>>(
+pub(super) async fn run<T: Serialize + DeserializeOwned, E: From<Error>, F: Future<Output = Result<T, E>>>(
     name: String,
     guarantee: Guarantee,
-    work: impl AsyncFnOnce(Step) -> Result<T, E>,
+    work: impl FnOnce(Step) -> F,
 ) -> Result<T, E> {
     let mut call = StepCall::new(&name)?;
     if let Some(progress) = Box::pin(call.start(guarantee)).await? {

@@ -31,7 +31,7 @@ use crate::{Error, TransactionConnection};
 /// As for [`step`](crate::step). Also [`Error::Commit`], and [`Error::Config`] if the store is of another kind.
 pub fn step_in_transaction<X, T, E>(
     name: impl Display,
-    work: impl TransactionWork<X, T, E>,
+    work: impl TransactionWork<X, Output = Result<T, E>>,
 ) -> impl Future<Output = Result<T, E>>
 where
     T: Serialize + DeserializeOwned,
@@ -47,18 +47,23 @@ where
     label = "expected an async closure that names its connection's type and returns a `Result`",
     note = "for example `async |tx: &mut PgConnection| insert_order(tx).await`"
 )]
-pub trait TransactionWork<X, T, E> {
+pub trait TransactionWork<X> {
+    /// What it returns.
+    // As a parameter, a type with a lifetime, such as `BoxError`, would keep the compiler from seeing that a step is `Send`.
+    type Output;
+
     #[doc(hidden)]
     type Ticket: StepTransaction;
 
     #[doc(hidden)]
-    fn run(self, lent: <Self::Ticket as Ticket>::Connection) -> impl Future<Output = Result<T, E>>;
+    fn run(self, lent: <Self::Ticket as Ticket>::Connection) -> impl Future<Output = Self::Output>;
 }
 
-impl<X: TransactionConnection, T, E, F: AsyncFnOnce(&mut X) -> Result<T, E>> TransactionWork<X, T, E> for F {
+impl<X: TransactionConnection, R, F: AsyncFnOnce(&mut X) -> R> TransactionWork<X> for F {
+    type Output = R;
     type Ticket = X::Ticket;
 
-    async fn run(self, mut lent: <Self::Ticket as Ticket>::Connection) -> Result<T, E> {
+    async fn run(self, mut lent: <Self::Ticket as Ticket>::Connection) -> R {
         self(X::borrow(&mut lent)).await
     }
 }
@@ -67,7 +72,7 @@ async fn run<X, T, E, W>(name: String, work: W) -> Result<T, E>
 where
     T: Serialize + DeserializeOwned,
     E: From<Error>,
-    W: TransactionWork<X, T, E>,
+    W: TransactionWork<X, Output = Result<T, E>>,
 {
     let mut call = StepCall::new(&name)?;
     if let Some(progress) = Box::pin(call.start(Guarantee::AtLeastOnce)).await? {
