@@ -131,3 +131,30 @@ fn hello_charges_once_replays_and_refuses_a_reused_key_for_real_clients() {
     let [first, retry, reused] = output.lines().collect::<Vec<_>>()[..] else { panic!("{output}") };
     assert_eq!((first.len(), retry, reused), (36, first, "threw 422 idempotency_key_conflict"));
 }
+
+async fn checkout_on(url: Option<&str>) {
+    let directory = tempfile::tempdir().unwrap();
+    let (_server, address) = start(env!("CARGO_BIN_EXE_checkout"), url, directory.path());
+    let buy = |key, item, amount| post("/checkout").key(key).json(json!({ "item": item, "amount": amount }));
+    assert_eq!(buy("one", "tea", 100).header("x-fail", "1").to(address).await.status, 502);
+    let receipt = buy("one", "tea", 100).to(address).await;
+    buy("one", "tea", 100).to(address).await.assert_replay(receipt.text());
+    for _ in 0..2 {
+        assert_eq!(buy("two", "tea", 5000).to(address).await.status, 402);
+        assert_eq!(buy("three", "teapot", 300).to(address).await.status, 410);
+    }
+    let statement = post("/bank").method("GET").to(address).await.json();
+    assert_eq!(statement[0], format!("charged 100 for order {}", receipt.json()["order"]));
+    assert_eq!((&statement[2], statement.get(3)), (&json!("refunded ch_2"), None));
+}
+
+#[tokio::test]
+async fn checkout() {
+    checkout_on(None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn checkout_on_postgres() {
+    checkout_on(Some(&Server::start(Kind::Postgres).await.url())).await;
+}
