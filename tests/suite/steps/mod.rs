@@ -1,5 +1,6 @@
 //! Steps: a retry resumes after those that have a result.
 
+mod crashes;
 pub(crate) mod faults;
 mod fronts;
 mod rules;

@@ -22,7 +22,7 @@ async fn after_a_kill_the_retry_has_no_lease_to_wait_out(kind: Kind) {
     assert_eq!((pair.count("run"), sql.number("SELECT COUNT(*) FROM entries").await), (2, 1));
 }
 
-fn crash_test(arguments: &str) {
+pub(crate) fn crash_test(arguments: &str) {
     let output = Command::new(env!("CARGO_BIN_EXE_crash")).args(arguments.split(' ')).output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     println!("{report}");
@@ -32,11 +32,11 @@ fn crash_test(arguments: &str) {
 #[test]
 #[ignore = "needs a server: run scripts/test-all"]
 fn random_kills_leave_every_transfer_exactly_once() {
-    crash_test("--transfers 500 --kills 60 --seed 1");
+    crash_test("--requests 500 --kills 60 --seed 1");
 }
 
 #[test]
 #[ignore = "needs a server: run scripts/test-all"]
 fn the_same_kills_without_a_transaction_leave_duplicates() {
-    crash_test("--transfers 500 --kills 60 --seed 1 --without-transaction");
+    crash_test("--requests 500 --kills 60 --seed 1 --without-transaction");
 }

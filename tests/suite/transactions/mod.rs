@@ -1,6 +1,6 @@
 //! `transaction`: the work's writes and its record stand or fall together.
 
 mod bank;
-mod crashes;
+pub(crate) mod crashes;
 mod postgres;
 mod rules;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use once_tests::Answer;
 
-use crate::bank::{ACCOUNTS, OPENING_BALANCE, Transfer};
+use super::server::{ACCOUNTS, OPENING_BALANCE, Transfer};
 
 /// Each field counts faults.
 #[derive(Debug, Default, PartialEq)]

@@ -82,7 +82,5 @@ pub async fn serve(url: &str, without_transaction: bool) -> anyhow::Result<()> {
     store.migrate().await?;
     Once::builder().store(store).store_timeout(Duration::from_secs(1)).build()?.install()?;
     let handler = if without_transaction { routing::post(under_lease) } else { routing::post(in_transaction) };
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
-    println!("listening on http://{}", listener.local_addr()?);
-    Ok(axum::serve(listener, Router::new().route("/transfers", handler).with_state(pool)).await?)
+    crate::listen(Router::new().route("/", handler).with_state(pool)).await
 }
