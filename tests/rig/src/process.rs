@@ -18,11 +18,11 @@ impl Process {
         )
     }
 
-    /// Starts a program whose first line of output ends with `http://ADDRESS`.
+    /// Starts a program that prints a line which ends with `http://ADDRESS`.
     pub fn serve(command: &mut Command) -> (Self, SocketAddr) {
         let mut process = Self::start(command.stdout(Stdio::piped()));
         let (mut output, mut line) = (BufReader::new(process.0.stdout.take().unwrap()), String::new());
-        output.read_line(&mut line).unwrap();
+        while !line.contains("http://") && output.read_line(&mut line).unwrap() > 0 {}
         std::thread::spawn(move || std::io::copy(&mut output, &mut std::io::sink()));
         let address = line.trim().rsplit_once("http://").and_then(|(_, address)| address.parse().ok());
         (process, address.unwrap_or_else(|| panic!("{command:?} printed no address: {line:?}")))
