@@ -14,15 +14,15 @@ use tokio::task::JoinSet;
 use crate::{median, table};
 
 const POOL: u32 = 16;
-const ROUNDS: usize = 7;
+pub const ROUNDS: usize = 7;
 const TURN: Duration = Duration::from_secs(1);
 
 static RUNS: AtomicUsize = AtomicUsize::new(0);
 
 /// Makes one first call with the key that it is given.
-type Arm = Arc<dyn Fn(String) -> Pin<Box<dyn Future<Output = ()> + Send>> + Send + Sync>;
+pub type Arm = Arc<dyn Fn(String) -> Pin<Box<dyn Future<Output = ()> + Send>> + Send + Sync>;
 
-fn arm<S: Clone + Send + Sync + 'static, F>(state: S, call: fn(S, String) -> F) -> Arm
+pub fn arm<S: Clone + Send + Sync + 'static, F>(state: S, call: fn(S, String) -> F) -> Arm
 where
     F: Future<Output = Result<(), BoxError>> + Send + 'static,
 {
@@ -32,7 +32,7 @@ where
     })
 }
 
-async fn empty() -> Result<(), BoxError> {
+pub async fn empty() -> Result<(), BoxError> {
     RUNS.fetch_add(1, Relaxed);
     Ok(())
 }
@@ -68,29 +68,44 @@ async fn rate(arm: &Arm, callers: usize) -> f64 {
     calls as f64 / started.elapsed().as_secs_f64()
 }
 
-async fn operation_on(pool: &PgPool, table: &str) -> Operation {
+pub async fn operation_on(pool: &PgPool, table: &str) -> Operation {
     let store = PostgresStore::new(pool.clone()).table(table).unwrap();
     store.migrate().await.unwrap();
     Once::builder().store(store).build().unwrap().operation("charge")
 }
 
-async fn start() -> (Server, PgPool) {
+pub async fn start() -> (Server, PgPool) {
     let server = Server::start(Kind::Postgres).await;
     let pool = sqlx::pool::PoolOptions::new().max_connections(POOL).connect(&server.url()).await.unwrap();
     run(&pool, "CREATE TABLE charges (id BIGSERIAL PRIMARY KEY, amount BIGINT)").await;
     (server, pool)
 }
 
-async fn run(pool: &PgPool, sql: &str) {
+pub async fn run(pool: &PgPool, sql: &str) {
     sqlx::raw_sql(AssertSqlSafe(sql)).execute(pool).await.unwrap();
+}
+
+pub fn dbos_on(server: &Server) -> dbos::DBOS {
+    let mut config = dbos::Config::new("bench", server.url());
+    (config.max_connections, config.app_version) = (POOL, Some("1".into()));
+    dbos::DBOS::new(config)
+}
+
+/// The rate of each arm in each round.
+pub async fn rounds<const N: usize>(arms: &[Arm; N], callers: usize) -> [[f64; N]; ROUNDS] {
+    let mut rounds = [[0.0; N]; ROUNDS];
+    for (round, rates) in rounds.iter_mut().enumerate() {
+        for at in (0..N).map(|turn| (turn + round) % N) {
+            rates[at] = rate(&arms[at], callers).await;
+        }
+    }
+    rounds
 }
 
 pub async fn beside_dbos(callers: Vec<usize>) {
     let (server, pool) = start().await;
     let operation = operation_on(&pool, "once_records").await;
-    let mut config = dbos::Config::new("bench", server.url());
-    (config.max_connections, config.app_version) = (POOL, Some("1".into()));
-    let dbos = dbos::DBOS::new(config);
+    let dbos = dbos_on(&server);
     let workflow =
         dbos.register_workflow("empty", async |_: u64| dbos::Result::<()>::Ok(empty().await.unwrap())).unwrap();
     dbos.launch().await.unwrap();
@@ -122,12 +137,7 @@ pub async fn beside_dbos(callers: Vec<usize>) {
     ];
     table(&format!("The executor on PostgreSQL: medians of {ROUNDS} rounds"), &columns);
     for callers in if callers.is_empty() { vec![1, 16, 64] } else { callers } {
-        let mut rounds = [[0.0; 5]; ROUNDS];
-        for (round, rates) in rounds.iter_mut().enumerate() {
-            for at in (0..arms.len()).map(|turn| (turn + round) % arms.len()) {
-                rates[at] = rate(&arms[at], callers).await;
-            }
-        }
+        let rounds = rounds(&arms, callers).await;
         let [bare, dbos] = [0, 3].map(|at| median(rounds.map(|rates| rates[at])));
         let [lease, transaction, empty] =
             [(1, 0), (2, 0), (4, 3)].map(|(at, base)| median(rounds.map(|rates| rates[at] / rates[base])));

@@ -5,7 +5,9 @@ mod compare;
 mod executor;
 mod footprint;
 mod in_process;
+mod operator;
 mod over_http;
+mod steps;
 mod workload;
 
 use clap::{Parser, Subcommand};
@@ -40,6 +42,12 @@ enum Benchmark {
     Executor { callers: Vec<usize> },
     /// The executor on PostgreSQL with an empty table, 10,000 rows and a million
     TableSize,
+    /// Three steps on PostgreSQL beside dbos, and 10 to 1,000 steps
+    Steps,
+    /// Listing 100 unfinished keys among a million, on PostgreSQL and Redis
+    Listing,
+    /// What sealing a record costs
+    Encryption,
     /// Five minutes of steady load with a short TTL
     Soak,
     #[command(hide = true)]
@@ -65,6 +73,9 @@ fn main() {
             Postgres,
             Executor { callers: vec![] },
             TableSize,
+            Steps,
+            Listing,
+            Encryption,
         ]
     };
     for benchmark in Arguments::parse().benchmark.map_or_else(all, |one| vec![one]) {
@@ -80,6 +91,9 @@ fn main() {
             Postgres => one_thread().block_on(over_http::postgres()),
             Executor { callers } => two_workers().block_on(executor::beside_dbos(callers)),
             TableSize => two_workers().block_on(executor::table_sizes()),
+            Steps => two_workers().block_on(steps::beside_dbos()),
+            Listing => one_thread().block_on(operator::listing()),
+            Encryption => one_thread().block_on(operator::encryption()),
             Serve { arm, url } => one_thread().block_on(over_http::serve(arm, url)),
             Fill { arm } => one_thread().block_on(footprint::fill(arm)),
             Upload { mib } => one_thread().block_on(footprint::upload(mib)),

@@ -1,0 +1,71 @@
+//! Work in steps, through the executor on PostgreSQL.
+
+use std::time::Instant;
+
+use once::{BoxError, Operation};
+
+use crate::executor::{ROUNDS, arm, dbos_on, empty, operation_on, rounds, start};
+use crate::{median, table};
+
+/// Checks that each step runs, by the sum of their values.
+async fn steps(count: u64) -> Result<(), BoxError> {
+    let mut sum = 0;
+    for at in 0..count {
+        sum += once::step(at, async |_| Ok::<_, BoxError>(1)).await?;
+    }
+    assert_eq!(sum, count);
+    Ok(())
+}
+
+pub async fn beside_dbos() {
+    let (server, pool) = start().await;
+    let (operation, dbos) = (operation_on(&pool, "once_records").await, dbos_on(&server));
+    let three_steps = async |_: u64| {
+        for name in ["0", "1", "2"] {
+            dbos::step(name, || async { dbos::Result::<u64>::Ok(1) }).await?;
+        }
+        dbos::Result::<()>::Ok(empty().await.unwrap())
+    };
+    let workflow = dbos.register_workflow("steps", three_steps).unwrap();
+    dbos.launch().await.unwrap();
+    let arms = [
+        arm(workflow, |workflow, key| async move {
+            Ok(workflow
+                .run_with(100, dbos::RunOptions { workflow_id: Some(&key), ..Default::default() })
+                .await
+                .unwrap())
+        }),
+        arm(operation.clone(), |operation, key| async move {
+            operation.execute(&key, &100, || async { steps(3).await.and(empty().await) }).await
+        }),
+    ];
+    table(
+        &format!("Three steps: medians of {ROUNDS} rounds"),
+        &["Callers", "`dbos`, a second", "`once`, a second", "× `dbos`"],
+    );
+    for callers in [1, 16, 64] {
+        let rounds = rounds(&arms, callers).await;
+        let [dbos, once] = [0, 1].map(|at| median(rounds.map(|rates| rates[at])));
+        println!("| {callers} | {dbos:.0} | {once:.0} | {:.1} |", median(rounds.map(|[dbos, once]| once / dbos)));
+    }
+    dbos.shutdown().await;
+    growth(&operation).await;
+}
+
+async fn growth(operation: &Operation) {
+    const COUNTS: [u64; 3] = [10, 100, 1000];
+    let mut rounds = [[0.0; 3]; ROUNDS];
+    for micros in &mut rounds {
+        for (count, micros) in COUNTS.into_iter().zip(micros) {
+            let started = Instant::now();
+            for _ in 0..1000 / count {
+                operation.execute(&uuid::Uuid::new_v4(), &100, || steps(count)).await.unwrap();
+            }
+            *micros = started.elapsed().as_secs_f64() * 1e3;
+        }
+    }
+    table("One caller", &["Steps for a key", "µs for a step, with its share of the claim and completion"]);
+    for (at, count) in COUNTS.iter().enumerate() {
+        println!("| {count} | {:.0} |", median(rounds.map(|micros| micros[at])));
+    }
+}
