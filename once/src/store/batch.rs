@@ -1,5 +1,8 @@
 //! Several calls of one kind, made together.
 
+// Only the SQL stores take batches.
+#![allow(dead_code)]
+
 use bytes::Bytes;
 
 use super::{Claim, ClaimOutcome};
@@ -13,6 +16,7 @@ pub struct Batch {
 
 /// In order of priority: a late renewal can cost a lease, and a late claim only a 503.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(unreachable_pub, reason = "the SQL stores' sealed traits name it")]
 pub enum CallKind {
     Renew,
     Complete,

@@ -127,7 +127,10 @@ async fn a_misused_step_is_named_and_does_not_run() {
             effects.step("a").await?;
             assert_misuse(effects.step("a").await, &["\"a\"", "its own name"]);
             assert_misuse(step("outer", async |_| effects.step("inner").await).await, &["\"inner\"", "\"outer\""]);
-            let slow = step("b", async |_| Outcome::Ok(tokio::task::yield_now().await));
+            let slow = step("b", async |_| {
+                tokio::task::yield_now().await;
+                Outcome::Ok(())
+            });
             assert_misuse(tokio::join!(slow, effects.step("b")).1, &["\"b\""]);
             assert_misuse(effects.step(&"é".repeat(600)).await, &["1024 bytes"]);
             Ok(0)

@@ -12,6 +12,9 @@ use crate::store::{Finding, Page, StoreError, StoreResult};
 /// `SCAN`'s cursor on the last.
 type Cursor = (Vec<u32>, String);
 
+/// A key's name, the start of its value, and the milliseconds that it has left.
+type Found = (Vec<u8>, Vec<u8>, i64);
+
 /// Ends the search for a key of each primary. One that has a single slot takes 16,384 tries on average.
 const MAX_ROUTE_TRIES: u32 = 1 << 20;
 
@@ -23,7 +26,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         };
         let route = Keys { record: self.route_key(routes.last().copied().unwrap_or_default()).into(), journal: None };
         let pattern: String = self.prefix.chars().flat_map(|letter| ['\\', letter]).chain(['?'; 64]).collect();
-        let (position, found): (String, Vec<(Vec<u8>, Vec<u8>, i64)>) =
+        let (position, found): (String, Vec<Found>) =
             scripts::SCAN.run(&self.link, &route, (position, pattern)).await?;
         let entries = found.into_iter().filter_map(|(key, value, millis_left)| {
             let id = str::from_utf8(key.get(self.prefix.len()..)?).ok()?.parse().ok()?;

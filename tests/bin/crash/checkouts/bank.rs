@@ -60,7 +60,10 @@ async fn order(services: Shared, headers: HeaderMap, Json((id, cart)): Json<(i64
 }
 
 pub fn app() -> Router {
-    let mail = async |State(services): Shared, Json(cart)| Json(services.lock().unwrap().books.mails.push(cart));
+    let mail = async |State(services): Shared, Json(cart)| {
+        services.lock().unwrap().books.mails.push(cart);
+        Json(())
+    };
     Router::new()
         .route("/charges", post(charge))
         .route("/orders", post(order))
