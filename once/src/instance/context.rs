@@ -64,7 +64,11 @@ impl Context {
     }
 
     pub(crate) fn of_work(once: Once, request: &ClaimRequest, ticket: &impl Ticket) -> Self {
-        Self { key: Some((request.id, request.fingerprint)), ..Self::new(once, ticket.step_mode()) }
+        let step_mode = ticket.step_mode();
+        // The key may have been claimed under an older fingerprint, and its steps must keep their keys.
+        let fingerprint =
+            if let StepMode::Journaled(attempt) = &step_mode { attempt.claim.fingerprint } else { request.fingerprint };
+        Self { key: Some((request.id, fingerprint)), ..Self::new(once, step_mode) }
     }
 
     /// A context for `once` that stays part of this task's work. If there is none, steps are as `step_mode` says.

@@ -165,3 +165,17 @@ async fn a_step_has_a_span_with_its_name_as_text_and_without_its_value() {
     let counts = [r#"step{name="line\nbreak"}"#, r#"outcome="ran""#, "secret"].map(|text| logs.count(text));
     assert_eq!(counts, [1, 1, 0], "{}", logs.text());
 }
+
+#[tokio::test]
+async fn a_step_keeps_its_key_across_a_deploy_that_compares_by_content() {
+    let (store, effects) = (once::store::MemoryStore::new(), Arc::new(Effects::default()));
+    for compare in [once::Compare::Bytes, once::Compare::Content] {
+        let effects = effects.clone();
+        let app = Front::Attribute.scripted(Once::builder().store(store.clone()).compare(compare), move |_, _| {
+            let effects = effects.clone();
+            step("charge", async move |step| effects.fail(step.key()).map(drop))
+        });
+        assert_eq!(post("/").key("k").json("{}").to(&app).await.status, 502);
+    }
+    assert_eq!(effects.all()[0], effects.all()[1]);
+}
