@@ -25,6 +25,11 @@ async fn handler(body: String) -> String {
     work(body).await
 }
 
+#[idempotent(on_interrupt = "hold", lease = "500ms")]
+async fn held(body: String) -> String {
+    work(body).await
+}
+
 #[idempotent(key = key, name = "function")]
 async fn function(key: String, body: String) -> Result<(String, std::net::IpAddr), once::Error> {
     Ok((work(body).await, [192, 0, 2, 7].into()))
@@ -58,6 +63,7 @@ async fn main() -> anyhow::Result<()> {
         .layer(IdempotencyLayer::new(once))
         .merge(transactional)
         .route("/handler/{key}", routing::post(handler))
+        .route("/held", routing::post(held))
         .route("/function/{key}", routing::post(call))
         .route("/runs", routing::post(async || RUNS.load(Ordering::SeqCst).to_string()))
         .route("/open", routing::post(async || GATE.add_permits(1)));

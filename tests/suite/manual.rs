@@ -23,6 +23,9 @@ fn every_link_leads_to_a_file_and_a_heading() {
     for page in PAGES.iter().map(|page| root().join(page)) {
         for after in fs::read_to_string(&page).unwrap().split("](").skip(1) {
             let link = after.split(')').next().unwrap();
+            if link.starts_with("https://") {
+                continue;
+            }
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             let is_heading = |line: &str| {

@@ -73,6 +73,9 @@ async fn the_opentelemetry_exporter_gets_every_outcomes_count() {
     let exporter = InMemoryMetricExporter::default();
     let provider = SdkMeterProvider::builder().with_periodic_exporter(exporter.clone()).build();
     exercise(|| Once::builder().observer(OpenTelemetry::new(&provider.meter("test")))).await;
+    let key = crate::steps::Key::new(Once::builder().observer(OpenTelemetry::new(&provider.meter("test"))).build());
+    key.fail_after(crate::steps::Effects::default().step("a name from data")).await;
+    key.once.forget_step(key.id, "a name from data").await.unwrap();
     provider.force_flush().unwrap();
 
     let mut found = BTreeMap::new();
@@ -95,12 +98,18 @@ async fn the_opentelemetry_exporter_gets_every_outcomes_count() {
     let once_each = "replayed bypassed failed_open in_progress mismatch missing_key invalid_key invalid_scope \
                      request_too_large request_unreadable response_too_large not_replayable outcome_unknown \
                      store_unavailable record_unreadable misconfigured";
-    let outcomes = once_each.split(' ').map(|outcome| (outcome, 1)).chain([("acquired", 5)]);
+    let outcomes = once_each.split(' ').map(|outcome| (outcome, 1)).chain([("acquired", 6)]);
     let mut expected: BTreeMap<_, _> =
         outcomes.map(|(outcome, count)| (format!("once.requests outcome={outcome}"), count)).collect();
     expected.extend(
-        ["once.incidents kind=interrupted", "once.memory.usage", "once.store.duration"]
-            .map(|name| (name.to_owned(), 1)),
+        [
+            "once.incidents kind=interrupted",
+            "once.steps outcome=ran",
+            "once.interventions action=forget_step",
+            "once.memory.usage",
+            "once.store.duration",
+        ]
+        .map(|name| (name.to_owned(), 1)),
     );
     assert_eq!(found, expected);
 }

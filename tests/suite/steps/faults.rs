@@ -232,3 +232,16 @@ async fn a_journal_shares_its_slot_under_any_prefix_and_leaves_no_key_behind() {
         .sum();
     assert_eq!((effects.all().len(), keys), (3, 3));
 }
+
+#[tokio::test]
+async fn steps_that_run_side_by_side_save_at_most_twice_the_limit() {
+    let (key, ..) = on_faulty();
+    let large = |name| {
+        once::step(name, async |_| {
+            tokio::task::yield_now().await;
+            super::Outcome::Ok("x".repeat(900_000))
+        })
+    };
+    let saved = async { Ok(futures_util::future::join_all((0..5).map(large)).await.into_iter().flatten().count()) };
+    assert_eq!(key.run(saved).await.unwrap(), 2);
+}

@@ -3,6 +3,7 @@
 mod crashes;
 pub(crate) mod faults;
 mod fronts;
+mod network;
 mod rules;
 mod transactions;
 

@@ -184,11 +184,13 @@ async fn a_forgotten_key_that_still_runs_keeps_its_steps(store: &AnyStore) {
     key.fail_after(async {
         effects.at_most_once("a").await?;
         key.once.forget(key.id).await?;
-        effects.at_most_once("b").await
+        effects.at_most_once("b").await?;
+        step("c", async |_| key.once.forget(key.id).await.map_err(Failure::from).and(effects.add("c"))).await
     })
     .await;
+    key.fail_after(effects.step("c")).await;
     key.run(async { effects.at_most_once("a").await.and(effects.at_most_once("b").await) }).await.unwrap();
-    assert_eq!(effects.all(), ["a", "b"]);
+    assert_eq!(effects.all(), ["a", "b", "c"]);
 }
 
 async fn work_survives_death_at_every_point(store: &AnyStore) {
