@@ -33,5 +33,6 @@ pages! {
     stores: "docs/stores.md",
     testing: "docs/testing.md",
     transactions: "docs/transactions.md",
+    upgrading: "docs/upgrading.md",
     writing_a_store: "docs/writing-a-store.md",
 }
