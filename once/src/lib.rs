@@ -35,6 +35,7 @@
 //! | `axum` (default) | Handlers, the layer and the `http` module |
 //! | `redis`, `postgres`, `sqlite`, `mysql` | A shared store each; the SQL ones also add `transaction` |
 //! | `json` | A JSON codec for function results |
+//! | `tonic` | Codecs and a fingerprint for prost messages, and [`Error`] as a `tonic::Status` |
 //! | `encryption` | Sealed records and journals |
 //! | `opentelemetry` | Metrics |
 //! | `utoipa`, `aide` | OpenAPI documents |
@@ -49,6 +50,8 @@ mod engine;
 mod error;
 mod format;
 mod function;
+#[cfg(any(feature = "axum", feature = "tonic"))]
+mod grpc;
 #[cfg(feature = "axum")]
 pub mod http;
 mod instance;

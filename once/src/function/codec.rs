@@ -23,6 +23,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use super::errors::{ErrorPolicy, KeepErrors, ReleaseErrors};
+#[cfg(feature = "tonic")]
+pub use super::protobuf::{Prost, ProstResponse};
 use super::round_trip::Original;
 use crate::BoxError;
 

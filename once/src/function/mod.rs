@@ -6,6 +6,8 @@ pub(crate) mod call;
 pub mod codec;
 mod errors;
 mod operation;
+#[cfg(feature = "tonic")]
+mod protobuf;
 mod round_trip;
 
 pub use self::call::Execution;

@@ -83,6 +83,12 @@ impl Buffer {
         Body::new(Frames { queued: vec![next, Ok(Frame::data(self.take_data()))], rest })
     }
 
+    /// Puts the body together again: the data read, then the rest.
+    pub(crate) fn followed_by(mut self, rest: Body) -> Body {
+        let read = Some(self.take_data()).filter(|data| !data.is_empty());
+        Body::new(Frames { queued: read.into_iter().map(|data| Ok(Frame::data(data))).collect(), rest: Some(rest) })
+    }
+
     fn take_data(&mut self) -> Bytes {
         if self.joined.is_empty() { std::mem::take(&mut self.only) } else { std::mem::take(&mut self.joined).into() }
     }

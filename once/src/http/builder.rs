@@ -105,7 +105,7 @@ impl OnceBuilder {
     }
 
     /// Which responses are final, and so replayed; [`is_final`](super::is_final) by default.
-    /// Any other response frees the key.
+    /// Any other response frees the key. A gRPC response must have a final `grpc-status` as well.
     pub fn store_if(mut self, is_final: impl Fn(&Response) -> bool + Send + Sync + 'static) -> Self {
         self.http.store_if = Box::new(is_final);
         self
@@ -133,6 +133,7 @@ impl OnceBuilder {
     }
 
     /// Renders rejections in your API's own shape. `Retry-After` is added where it is due.
+    /// The layer answers a gRPC request with a status instead.
     ///
     /// ```
     /// let once = once::Once::builder()

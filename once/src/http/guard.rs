@@ -4,9 +4,9 @@ use axum::http::HeaderName;
 use axum::http::request::Parts;
 use axum::response::Response;
 
-use super::Rejection;
 use super::request::key::{self, Key};
 use super::response::replay;
+use super::{Rejection, grpc};
 use crate::engine::{Admission, Admitted, CallSettings, Options};
 use crate::observe::Outcome;
 use crate::{Compare, Error, Once, RecordId};
@@ -27,6 +27,8 @@ pub(crate) struct Guard<'a> {
     pub(crate) once: &'a Once,
     pub(crate) options: &'static HandlerOptions,
     pub(crate) store_if: Option<fn(&Response) -> bool>,
+    /// Whether rejections are gRPC statuses.
+    pub(crate) is_grpc: bool,
 }
 
 impl<'a> Guard<'a> {
@@ -39,7 +41,12 @@ impl<'a> Guard<'a> {
             max_body: None,
             max_response: None,
         };
-        Self { once, options: &NONE, store_if: None }
+        Self { once, options: &NONE, store_if: None, is_grpc: false }
+    }
+
+    /// The builder's settings, answering in the protocol of this request.
+    pub(crate) fn for_request(once: &'a Once, head: &Parts) -> Self {
+        Self { is_grpc: grpc::is_grpc(&head.headers), ..Self::plain(once) }
     }
 
     pub(crate) fn settings(&self) -> CallSettings {
@@ -79,6 +86,15 @@ impl<'a> Guard<'a> {
     pub(crate) fn reject(&self, rejection: impl Into<Rejection>) -> Response {
         let rejection = rejection.into();
         self.once.engine().monitor.count(rejection.outcome());
-        rejection.render(Some(self.once.http()))
+        self.render(&rejection)
+    }
+
+    pub(crate) fn render(&self, rejection: &Rejection) -> Response {
+        let settings = self.once.http();
+        if self.is_grpc {
+            grpc::rejection::render(rejection, settings.retry_after)
+        } else {
+            rejection.render(Some(settings))
+        }
     }
 }

@@ -7,6 +7,7 @@ pub(crate) mod axum;
 mod buffer;
 mod builder;
 mod detach;
+mod grpc;
 mod guard;
 pub(crate) mod layer;
 mod request;

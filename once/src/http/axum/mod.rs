@@ -99,7 +99,7 @@ where
             Some(once) => once,
             None => Once::current().map_err(|error| Error::from(error).into_response())?,
         };
-        let guard = Guard { once: &once, options, store_if };
+        let guard = Guard { once: &once, options, store_if, is_grpc: false };
         let engine = once.engine();
 
         let Some(key) = guard.key(&last.request.head).map_err(|rejection| guard.reject(rejection))? else {
@@ -155,7 +155,7 @@ where
                     return rejection;
                 }
             };
-            Guard { once: &owned, options, store_if }.record(ticket, response, &mut counter).await
+            Guard { once: &owned, options, store_if, is_grpc: false }.record(ticket, response, &mut counter).await
         };
         Ok(Detachable::new(&once, None, Box::pin(context.over(work))).await.into())
     }

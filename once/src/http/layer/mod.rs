@@ -24,6 +24,7 @@ use self::routes::{Route, Routes};
 use self::unrouted::Unrouted;
 use crate::engine::{Admission, Lease, OutcomeCounter, StepMode, WorkResult};
 use crate::http::detach::Detachable;
+use crate::http::grpc;
 use crate::http::guard::Guard;
 use crate::http::request::BoxedRequest;
 use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
@@ -40,6 +41,8 @@ use crate::{BoxError, Namespace, Once};
 /// Keep handlers that have `#[idempotent]` or `#[no_idempotency]` out of it: merge them in after
 /// the layer, or name them in [`except`](Self::except). They also work under it, with a warning,
 /// but the layer's own checks apply until a request has reached them.
+///
+/// On a tonic server it guards unary calls: it reads `grpc-status`, and its rejections are statuses.
 ///
 /// ```
 /// use axum::{Extension, Router, routing::post};
@@ -153,7 +156,9 @@ where
                 Box::pin(guarded(ready, config.clone(), route, key, Box::new(BoxedRequest { head, body })))
             }
             Ok(None) => Box::pin(config.pass(&mut self.inner, head, body, Some(&config.routes), route)),
-            Err(rejection) => Box::pin(std::future::ready(Ok(guard.reject(rejection)))),
+            Err(rejection) => {
+                Box::pin(std::future::ready(Ok(Guard::for_request(&config.once, &head).reject(rejection))))
+            }
         }
     }
 }
@@ -194,9 +199,16 @@ async fn guarded<S>(
 where
     S: Service<Request, Response: IntoResponse, Error: Send, Future: Send> + Send + 'static,
 {
-    let (guard, engine) = (Guard::plain(&config.once), config.once.engine());
+    let (guard, engine) = (Guard::for_request(&config.once, &request.head), config.once.engine());
     // Under another layer, the one nearest the handler decides.
     Handover::free(&mut request.head).await;
+    let is_grpc = guard.is_grpc;
+    // The gRPC steps are boxed, so that they add nothing to the future of a plain request.
+    if is_grpc
+        && let Err(rejection) = Box::pin(grpc::request::buffer(&mut request.body, config.once.http().max_body)).await
+    {
+        return Ok(guard.reject(rejection));
+    }
     let identity = guard.identity(key, &mut request, OverriddenParts::default()).await;
     let no_overrides = ScopeAndFingerprint::default();
     let mut claim = match identity.and_then(|identity| Ok(identity.finish(Namespace::Layer, no_overrides)?)) {
@@ -245,8 +257,12 @@ where
             (Ok(response), None) => !sent.note_unannotated_answer(response.status()),
             (Ok(response), Some(unrouted)) => !unrouted.found_no_route(response),
         };
+        let guard = Guard { is_grpc, ..Guard::plain(&once) };
         match result {
-            Ok(response) if reached_a_handler => Ok(Guard::plain(&once).record(lease, response, &mut counter).await),
+            Ok(response) if reached_a_handler && is_grpc && grpc::is_grpc_response(&response) => {
+                Ok(Box::pin(guard.record_grpc(lease, response, &mut counter)).await)
+            }
+            Ok(response) if reached_a_handler => Ok(guard.record(lease, response, &mut counter).await),
             result => {
                 Box::pin(lease.end(WorkResult::Failed)).await;
                 result

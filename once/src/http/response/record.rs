@@ -74,9 +74,10 @@ impl Guard<'_> {
         }
     }
 
-    fn replace(&self, rejection: Rejection, counter: &mut OutcomeCounter<'_>) -> Response {
+    /// Answers with `rejection` in place of the handler's response.
+    pub(crate) fn replace(&self, rejection: Rejection, counter: &mut OutcomeCounter<'_>) -> Response {
         counter.outcome = Some(rejection.outcome());
-        rejection.render(Some(self.once.http()))
+        self.render(&rejection)
     }
 }
 

@@ -142,6 +142,21 @@ impl Rejection {
         Self::new(REQUEST_UNREADABLE, "The body broke off, and the request did not run. Send it again.")
     }
 
+    pub(crate) fn key_on_a_stream() -> Self {
+        Self::new(
+            INVALID_KEY,
+            "The call did not run: only a unary call can have a key. Send a streaming call without one.",
+        )
+    }
+
+    /// A stream that waits cannot be told from a unary request that the network holds up.
+    pub(crate) fn request_stayed_open() -> Self {
+        Self::new(
+            REQUEST_UNREADABLE,
+            "The call did not run: its request did not end. Send a streaming call without a key, or a unary call again.",
+        )
+    }
+
     pub(crate) fn response_too_large(status: StatusCode) -> Self {
         let status = status.as_u16();
         let detail =
@@ -164,12 +179,17 @@ impl Rejection {
         self.problem.outcome
     }
 
+    /// Whether the client is told how long to wait before its retry.
+    pub(crate) fn asks_to_wait(&self) -> bool {
+        [IN_PROGRESS, STORE_UNAVAILABLE].contains(&self.problem)
+    }
+
     pub(crate) fn render(&self, settings: Option<&Settings>) -> Response {
         let mut response = match settings.and_then(|settings| settings.on_rejection.as_ref()) {
             Some(render) => render(self),
             None => self.problem_json(),
         };
-        if [IN_PROGRESS, STORE_UNAVAILABLE].contains(&self.problem) {
+        if self.asks_to_wait() {
             let delay = settings.map_or(Duration::from_secs(1), |settings| settings.retry_after);
             let seconds = delay.as_secs() + u64::from(delay.subsec_nanos() > 0);
             response.headers_mut().entry(RETRY_AFTER).or_insert(seconds.into());

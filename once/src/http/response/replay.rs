@@ -30,11 +30,21 @@ pub(crate) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, set
             );
         });
     }
+    encode_with(status, headers, body, &*settings.replay_header_if)
+}
+
+/// Encodes a response with the headers and trailers that `keep` accepts.
+pub(crate) fn encode_with(
+    status: StatusCode,
+    headers: &HeaderMap,
+    body: &Buffer,
+    keep: &dyn Fn(&HeaderName) -> bool,
+) -> Vec<u8> {
     record::encode(Kind::Response, HEAD_ESTIMATE + body.data().len(), |out| {
         out.put_u16(status.as_u16());
-        put_fields(out, headers, settings);
+        put_fields(out, headers, keep);
         match &body.trailers {
-            Some(trailers) => put_fields(out, trailers, settings),
+            Some(trailers) => put_fields(out, trailers, keep),
             None => out.put_u8(END),
         }
         out.put_slice(body.data());
@@ -77,9 +87,9 @@ pub(crate) fn decode(mut payload: Bytes) -> Option<Response> {
     Some(Response::from_parts(head, with_trailers(payload, trailers)))
 }
 
-fn put_fields(out: &mut Vec<u8>, fields: &HeaderMap, settings: &Settings) {
+fn put_fields(out: &mut Vec<u8>, fields: &HeaderMap, keep: &dyn Fn(&HeaderName) -> bool) {
     for (name, value) in fields {
-        if is_hop_by_hop(name, fields) || !(settings.replay_header_if)(name) {
+        if is_hop_by_hop(name, fields) || !keep(name) {
             continue;
         }
         if name == header::CONTENT_TYPE && value == APPLICATION_JSON {

@@ -1,0 +1,51 @@
+//! An `Error` as a `tonic::Status`.
+
+use tonic::Status;
+use tonic::metadata::MetadataValue;
+
+use super::{CODE_METADATA, RECORD_METADATA, message, status_of};
+use crate::Error;
+use crate::instance::unsettled;
+
+const MISCONFIGURED: &str = "idempotency_misconfigured";
+
+/// The status that `IdempotencyLayer` gives for the same cause. Its text never holds the key or a store's error.
+///
+/// ```
+/// let status = tonic::Status::from(once::Error::InProgress);
+/// assert_eq!(status.code(), tonic::Code::Aborted);
+/// assert_eq!(status.metadata().get("idempotency-code").unwrap(), "idempotency_in_progress");
+/// ```
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let record = error.needs_operator().then(unsettled::take).flatten();
+        let code = code_of(&error);
+        let detail = if code == MISCONFIGURED {
+            // The client is told nothing of it, so this is the operator's only clue.
+            tracing::error!(%error, "idempotency is misconfigured");
+            "the call did not run; the server's log names the cause".to_owned()
+        } else {
+            error.to_string()
+        };
+        let mut status = Self::new(status_of(error.outcome()).into(), message(code, &detail, record));
+        status.metadata_mut().insert(CODE_METADATA, MetadataValue::from_static(code));
+        if let Some(id) = record.and_then(|id| id.to_string().parse().ok()) {
+            status.metadata_mut().insert(RECORD_METADATA, id);
+        }
+        status
+    }
+}
+
+/// The same as `Rejection::code`, which exists only with the `axum` feature.
+fn code_of(error: &Error) -> &'static str {
+    match error {
+        Error::InProgress => "idempotency_in_progress",
+        Error::Mismatch => "idempotency_key_conflict",
+        Error::OutcomeUnknown => "idempotency_outcome_unknown",
+        Error::InvalidKey(_) => "invalid_idempotency_key",
+        Error::InvalidScope => "invalid_idempotency_scope",
+        Error::Store(_) | Error::Commit(_) => "idempotency_store_unavailable",
+        Error::Codec(_) | Error::RecordUnreadable => "idempotency_record_unreadable",
+        Error::Fingerprint(_) | Error::Config(_) | Error::AlreadyComplete | Error::NotFound(_) => MISCONFIGURED,
+    }
+}
