@@ -1,0 +1,12 @@
+//! `once` with other stacks: a gRPC service to guard, and a reqwest client that retries safely.
+
+pub mod retrying;
+pub mod shop;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/grpc.md")]
+struct GrpcPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/calling.md")]
+struct CallingPage;
