@@ -75,11 +75,11 @@ pub(super) struct ReleaseOnDrop {
 }
 
 impl ReleaseOnDrop {
-    pub(super) fn note_sent(&mut self) {
+    fn note_sent(&mut self) {
         self.undo = Some(undo(None));
     }
 
-    /// A batch that was answered takes no key over.
+    /// A batch takes no key over.
     pub(super) fn note_batched(&mut self) {
         self.undo = Some(FinalWrite::Release);
     }
@@ -90,7 +90,8 @@ impl ReleaseOnDrop {
 fn undo(outcome: Option<&ClaimOutcome>) -> FinalWrite {
     match outcome {
         Some(ClaimOutcome::Resumed) => FinalWrite::Suspend,
-        Some(ClaimOutcome::TakenOver) | None => FinalWrite::ReleaseUnlessJournaled,
+        Some(ClaimOutcome::TakenOver) => FinalWrite::Hold,
+        None => FinalWrite::ReleaseUnlessJournaled,
         Some(_) => FinalWrite::Release,
     }
 }

@@ -15,7 +15,7 @@ pub(super) use self::remote::Remote;
 pub(crate) enum FinalWrite {
     Complete(Vec<u8>),
     Release,
-    /// Let the lease lapse now, so that retries learn at once that the outcome is unknown.
+    /// Let the lease lapse now, so that retries find the key interrupted at once.
     Hold,
     /// Keep the key and its journal for the next retry.
     Suspend,

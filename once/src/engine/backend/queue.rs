@@ -97,14 +97,11 @@ impl Remote {
     }
 
     async fn send(self: Arc<Self>, mut batch: Batch, mut callers: Vec<Caller>) {
-        callers.iter_mut().filter_map(|caller| caller.guard.as_mut()).for_each(ReleaseOnDrop::note_sent);
+        callers.iter_mut().filter_map(|caller| caller.guard.as_mut()).for_each(ReleaseOnDrop::note_batched);
         // The reply is awaited long after the callers have left, so that no release can overtake its claim.
         let deadline = batch.calls.iter().map(|call| call.claim.lease).fold(self.monitor.store_timeout, Ord::max);
         let result = within(deadline, self.store.batch(&mut batch)).await.map_err(Arc::new);
-        for (call, Caller { reply, mut guard }) in batch.calls.into_iter().zip(callers) {
-            if let Some(guard) = guard.as_mut().filter(|_| result.is_ok()) {
-                guard.note_batched();
-            }
+        for (call, Caller { reply, guard }) in batch.calls.into_iter().zip(callers) {
             let _ = reply.send((result.clone().map(|()| call.answer).map_err(StoreError::shared), guard));
         }
     }
