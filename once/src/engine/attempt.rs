@@ -83,6 +83,11 @@ impl Attempt {
         self.journaling.get().is_some() && self.writer().has_steps()
     }
 
+    /// Whether a step has found that the key is another's.
+    pub(super) fn is_lost(&self) -> bool {
+        self.journaling.get().is_some() && self.writer().is_lost()
+    }
+
     /// The claim to end this attempt with.
     pub(super) fn final_claim(&self) -> Claim {
         Claim { has_journal: self.start != Start::New || self.journaling.get().is_some(), ..self.claim }

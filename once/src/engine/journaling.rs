@@ -34,6 +34,13 @@ struct State {
     is_lost: bool,
 }
 
+impl State {
+    /// The store lost the key, and the journal with it.
+    fn mark_all_unconfirmed(&mut self) {
+        self.unconfirmed.extend(self.journal.steps().map(|(name, _)| name.to_owned()));
+    }
+}
+
 impl Journaling {
     pub(super) fn new(attempt: &Attempt) -> Self {
         attempt.engine.remote.iter().for_each(|remote| remote.renewals.note_journal(&attempt.claim));
@@ -101,25 +108,41 @@ impl<'a> JournalWriter<'a> {
         self.read(|journal| journal.step_count() > 0)
     }
 
+    pub(super) fn is_lost(self) -> bool {
+        self.journaling.state.lock().is_lost
+    }
+
     /// Notes a step that is about to run, without a write. If the work fails, its key stays bound.
     pub(crate) fn mention(self, name: &str) {
         self.journaling.state.lock().journal.set(name, Progress::Failed);
     }
 
-    /// Writes a step's progress. If that fails or is cancelled, the step is left at `otherwise`, which
-    /// is written before the next step or at the attempt's end.
-    pub(crate) async fn save(self, name: &str, progress: Progress, otherwise: Progress) -> Result<(), Error> {
+    /// Writes a step's progress. If that fails or is cancelled, it is written before the next step or at
+    /// the attempt's end.
+    pub(crate) async fn save(self, name: &str, progress: Progress) -> Result<(), Error> {
         let (number, entry) = self.entry(Some((name, &progress)));
         self.journaling.state.lock().journal.set(name, progress);
-        let mut unconfirmed = UnconfirmedOnDrop { journaling: self.journaling, name, progress: Some(otherwise) };
-        if !self.append(number, &entry).await? {
+        self.write(number, &entry, UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), undoes: false })
+            .await
+    }
+
+    /// Notes that an at-most-once step begins. Unless that is confirmed the step does not run, so it may run later.
+    pub(crate) async fn begin(self, name: &str) -> Result<(), Error> {
+        let (number, entry) = self.entry(Some((name, &Progress::Begun)));
+        self.journaling.state.lock().journal.set(name, Progress::Begun);
+        self.write(number, &entry, UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), undoes: true })
+            .await
+    }
+
+    async fn write(self, number: u32, entry: &[u8], mut unconfirmed: UnconfirmedOnDrop<'_>) -> Result<(), Error> {
+        if !self.append(number, entry).await? {
             // The store may have lost the key, which can then be taken back.
             Box::pin(self.confirm_ownership()).await?;
-            if !self.append(number, &entry).await? {
+            if !self.append(number, entry).await? {
                 return Err(self.lost());
             }
         }
-        unconfirmed.progress = None;
+        unconfirmed.name = None;
         Ok(())
     }
 
@@ -131,7 +154,7 @@ impl<'a> JournalWriter<'a> {
         number: u32,
         (name, progress): (&str, Progress),
     ) -> Result<(), Error> {
-        if self.journaling.state.lock().is_lost {
+        if self.is_lost() {
             return transaction.settle(WorkResult::Failed).await.and(Err(Error::InProgress));
         }
         let entry = self.encode(number, Some((name, &progress)));
@@ -171,14 +194,14 @@ impl<'a> JournalWriter<'a> {
             Box::pin(self.confirm_ownership()).await?;
         }
         while let Some((name, progress)) = self.pop_unconfirmed() {
-            Box::pin(self.save(&name, progress.clone(), progress)).await?;
+            Box::pin(self.save(&name, progress)).await?;
         }
         Ok(())
     }
 
     async fn confirm_ownership(self) -> Result<(), Error> {
         let (engine, claim, sent) = (&self.attempt.engine, self.claim(), Instant::now());
-        if self.journaling.state.lock().is_lost {
+        if self.is_lost() {
             return Err(Error::InProgress);
         }
         let is_own = match &engine.remote {
@@ -195,7 +218,7 @@ impl<'a> JournalWriter<'a> {
         }
         let state = &mut *self.journaling.state.lock();
         if is_reclaimed {
-            state.unconfirmed.extend(state.journal.steps().map(|(name, _)| name.to_owned()));
+            state.mark_all_unconfirmed();
         }
         state.leased_at = state.leased_at.and(Some(sent));
         self.attempt.has_waited.store(false, Relaxed);
@@ -213,7 +236,12 @@ impl<'a> JournalWriter<'a> {
     }
 
     fn pop_unconfirmed(self) -> Option<(String, Progress)> {
+        let Attempt { engine, claim, .. } = self.attempt;
+        let is_reclaimed = engine.remote.as_ref().is_some_and(|remote| remote.renewals.replace_reclaimed(claim, false));
         let state = &mut *self.journaling.state.lock();
+        if is_reclaimed {
+            state.mark_all_unconfirmed();
+        }
         let name = state.unconfirmed.pop_first()?;
         state.journal.get(&name).cloned().map(|progress| (name, progress))
     }
@@ -250,16 +278,19 @@ impl<'a> JournalWriter<'a> {
 
 struct UnconfirmedOnDrop<'a> {
     journaling: &'a Journaling,
-    name: &'a str,
-    progress: Option<Progress>,
+    /// `None` once the write is confirmed.
+    name: Option<&'a str>,
+    /// Whether the step then counts as failed. Otherwise it keeps its progress, which may be newer than this write.
+    undoes: bool,
 }
 
 impl Drop for UnconfirmedOnDrop<'_> {
     fn drop(&mut self) {
-        if let Some(progress) = self.progress.take() {
-            let mut state = self.journaling.state.lock();
-            state.journal.set(self.name, progress);
-            state.unconfirmed.insert(self.name.to_owned());
+        let Some(name) = self.name else { return };
+        let mut state = self.journaling.state.lock();
+        if self.undoes {
+            state.journal.set(name, Progress::Failed);
         }
+        state.unconfirmed.insert(name.to_owned());
     }
 }

@@ -51,7 +51,9 @@ impl Lease {
             Some(remote) => {
                 // Noted first, so that dropping `self` makes the write if this future is cancelled.
                 let ending = self.ending.insert(Box::new(ending));
-                let Some(may_deliver) = Box::pin(end_remotely(remote, attempt, ending)).await else { return true };
+                let Some(may_deliver) = Box::pin(end_remotely(remote, attempt, ending)).await else {
+                    return !attempt.is_lost();
+                };
                 may_deliver
             }
         };
@@ -78,7 +80,9 @@ async fn end_remotely(remote: &Arc<Remote>, attempt: &Attempt, ending: &mut Endi
 async fn may_deliver_after_loss(attempt: &Attempt) -> bool {
     let Attempt { engine, claim, .. } = attempt;
     let lookup = || engine.monitor.call("lookup", engine.store.lookup(&claim.id));
-    !attempt.has_steps() && lookup().await.is_ok_and(|entry| entry.is_none_or(|entry| !entry.is_resolved))
+    !attempt.has_steps()
+        && !attempt.is_lost()
+        && lookup().await.is_ok_and(|entry| entry.is_none_or(|entry| !entry.is_resolved))
 }
 
 impl Ticket for Lease {

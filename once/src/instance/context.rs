@@ -36,7 +36,7 @@ pub(crate) struct Context {
     step_mode: StepMode,
     /// Made by the first step.
     step_names: OnceCell<Arc<StepNames>>,
-    /// The guarded functions that this work called and that were told to retry later, and its own id if a step was.
+    /// The guarded functions and steps that this work called and that were told to retry later.
     refused_calls: RefCell<Vec<RecordId>>,
     /// See `unsettled.rs`. Boxed, because it is rare and this is part of every call's future.
     unsettled: Cell<Option<Box<RecordId>>>,

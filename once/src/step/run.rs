@@ -13,7 +13,7 @@ use crate::engine::{JournalWriter, StepMode};
 use crate::format::journal::Progress;
 use crate::instance::{Context, NameInUse, StepContext, StepNames, unsettled};
 use crate::observe::{Event, StepOutcome};
-use crate::{ConfigError, Error};
+use crate::{ConfigError, Error, Namespace, RecordId};
 
 const MAX_STEPS: usize = 1000;
 const MAX_SAVED_BYTES: usize = 1 << 20;
@@ -45,7 +45,7 @@ pub(super) async fn run<T: Serialize + DeserializeOwned, E: From<Error>, F: Futu
         Ok(value) => {
             let progress = call.encode(&value);
             let saved = match call.journal().await {
-                Ok(Some(journal)) => Box::pin(journal.save(&name, progress.clone(), progress.clone())).await,
+                Ok(Some(journal)) => Box::pin(journal.save(&name, progress.clone())).await,
                 other => other.map(drop),
             };
             return Ok(call.finish(saved, &progress).map(|()| value)?);
@@ -132,8 +132,7 @@ impl StepCall {
                 return Err(misuse(name, "is past the limit of 1 MiB of results for a key"));
             }
             (_, Guarantee::AtLeastOnce) => journal.mention(name),
-            // If this write is not confirmed the step does not run, so it may run later.
-            (_, Guarantee::AtMostOnce) => journal.save(name, Progress::Begun, Progress::Failed).await?,
+            (_, Guarantee::AtMostOnce) => journal.begin(name).await?,
         }
         Ok(progress)
     }
@@ -182,7 +181,7 @@ impl StepCall {
             let name = &self.name.name;
             // A step that keeps failing needs only one entry.
             if !self.was_known || journal.read(|journal| journal.get(name) == Some(&Progress::Begun)) {
-                let _ = Box::pin(journal.save(name, Progress::Failed, Progress::Failed)).await;
+                let _ = Box::pin(journal.save(name, Progress::Failed)).await;
             }
         }
     }
@@ -197,8 +196,9 @@ impl StepCall {
 
     /// If the work fails after a step was told to retry, that failure is not final.
     fn note_retry(&self, must_retry: bool) {
-        if let Some((id, _)) = self.context.key {
-            Context::note_call(id, must_retry);
+        if must_retry || Context::has_refused_call() {
+            // Each step has its own id there, so that one step's start does not hide another's refusal.
+            Context::note_call(RecordId::new(Namespace::Function(""), None, &self.name.name), must_retry);
         }
     }
 }

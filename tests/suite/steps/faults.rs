@@ -245,3 +245,65 @@ async fn steps_that_run_side_by_side_save_at_most_twice_the_limit() {
     let saved = async { Ok(futures_util::future::join_all((0..5).map(large)).await.into_iter().flatten().count()) };
     assert_eq!(key.run(saved).await.unwrap(), 2);
 }
+
+#[tokio::test]
+async fn a_key_that_a_renewal_takes_back_gets_its_steps_back() {
+    let (key, store, effects, events) = on_faulty();
+    let key = key.on(Once::builder().store(store.clone()).lease(millis(150)).observer(events.clone()).build());
+    key.fail_after(async {
+        effects.at_most_once("mail").await?;
+        once::step("long", async |_| {
+            store.inner.remove(&key.id).await.unwrap();
+            events.seen("claim", 2).await;
+            effects.add("long")
+        })
+        .await
+    })
+    .await;
+    assert_eq!(key.run(effects.at_most_once("mail")).await.unwrap(), 1);
+}
+
+#[tokio::test]
+async fn a_late_failure_of_an_earlier_write_does_not_undo_a_step_that_has_begun_since() {
+    let (key, store, effects, _) = on_faulty();
+    key.fail_after(async {
+        store.fail("append", Fault::Refuse);
+        effects.at_most_once("mail").await.unwrap_err();
+        // The sibling's first write says that the mail never began. It alone stalls.
+        let mut faults = [Fault::Stall].into_iter();
+        store.plan(move |call| (call == "append").then(|| faults.next()).flatten());
+        let mail = step_at_most_once("mail", async |_| effects.fail("mail"));
+        tokio::join!(biased; effects.step("sibling"), mail).1
+    })
+    .await;
+    assert!(matches!(refusal(key.run(effects.at_most_once("mail")).await), Error::OutcomeUnknown));
+    assert_eq!(effects.all(), ["mail"]);
+}
+
+#[tokio::test]
+async fn an_owner_that_knows_it_lost_its_key_delivers_nothing_while_the_store_is_down() {
+    let (key, store, effects, _) = on_faulty();
+    let work = async {
+        let fingerprint = key.once.inspect(key.id).await?.unwrap().fingerprint;
+        store.inner.remove(&key.id).await.unwrap();
+        store.inner.claim(&Claim::new(key.id, fingerprint, crate::HOUR, crate::HOUR)).await.unwrap();
+        effects.at_most_once("mail").await.unwrap_err();
+        store.fail("complete", Fault::Refuse);
+        Ok(0)
+    };
+    assert!(matches!(refusal(key.run(work).await), Error::InProgress) && effects.all().is_empty());
+    store.heal();
+}
+
+#[tokio::test]
+async fn an_abandoned_takeover_leaves_the_key_bound_to_its_input() {
+    let (key, store, effects, _) = on_faulty();
+    let dead = Claim::new(key.id, once::Fingerprint::of_value(&0).unwrap(), millis(0), crate::HOUR);
+    store.claim(&dead).await.unwrap();
+    store.fail("claim", Fault::StallReply);
+    assert!(matches!(refusal(key.run(effects.step("a")).await), Error::Store(_)));
+    store.heal();
+    key.once.drain().await;
+    assert!(matches!(refusal(key.run_with(1, effects.step("a")).await), Error::Mismatch));
+    assert_eq!(key.run(effects.step("a")).await.unwrap(), 1);
+}

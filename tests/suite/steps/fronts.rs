@@ -80,9 +80,12 @@ async fn a_step_in_a_spawned_task_or_a_stream_is_refused(front: Front) {
 async fn a_failure_that_follows_a_refused_step_is_not_final(front: Front) {
     let store = Faulty::default();
     let app = front.scripted(Once::builder().store(store.clone()), async |run, _| {
-        step("a", async |_| Outcome::Ok(run.to_string())).await.map_err(|_| StatusCode::BAD_REQUEST)
+        let refused = step("a", async |_| Outcome::Ok(run.to_string())).await;
+        step("one that succeeds", async |_| Outcome::Ok(())).await.unwrap();
+        refused.map_err(|_| StatusCode::BAD_REQUEST)
     });
-    store.fail("append", Fault::Refuse);
+    let mut faults = [Fault::Refuse].into_iter();
+    store.plan(move |call| (call == "append").then(|| faults.next()).flatten());
     assert_eq!(post("/").key("k").to(&app).await.status, 400);
     store.heal();
     app.once.drain().await;

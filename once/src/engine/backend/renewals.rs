@@ -24,6 +24,8 @@ struct Renewal {
     due: Option<Instant>,
     completing: bool,
     loss_reported: bool,
+    /// The key may have been taken back, without its journal.
+    reclaimed: bool,
 }
 
 #[derive(Default)]
@@ -80,6 +82,15 @@ impl Renewals {
         }
     }
 
+    /// Sets whether the claim's journal must be written again, and returns what that was.
+    pub(crate) fn replace_reclaimed(&self, claim: &Claim, reclaimed: bool) -> bool {
+        let mut schedule = self.0.lock();
+        schedule
+            .by_owner
+            .get_mut(&claim.owner)
+            .is_some_and(|renewal| std::mem::replace(&mut renewal.reclaimed, reclaimed))
+    }
+
     fn is_completing(&self, claim: &Claim) -> bool {
         self.0.lock().by_owner.get(&claim.owner).is_some_and(|renewal| renewal.completing)
     }
@@ -93,9 +104,10 @@ impl Remote {
     pub(super) fn keep_renewing(self: &Arc<Self>, claim: Claim, leased_at: Instant) {
         let due = leased_at + claim.lease / RENEWALS_PER_LEASE;
         let mut schedule = self.renewals.0.lock();
-        schedule
-            .by_owner
-            .insert(claim.owner, Renewal { claim, due: Some(due), completing: false, loss_reported: false });
+        schedule.by_owner.insert(
+            claim.owner,
+            Renewal { claim, due: Some(due), completing: false, loss_reported: false, reclaimed: false },
+        );
         *schedule.by_id.entry(claim.id).or_default() += 1;
         self.set_timer(&mut schedule, due);
     }
@@ -151,6 +163,8 @@ impl Remote {
         if !self.renewals.is_completing(claim) && self.renewals.first_loss(claim) {
             self.monitor.incident(Incident::LeaseLost, claim.id);
         }
+        // Noted first, since the reply may be lost.
+        self.renewals.replace_reclaimed(claim, true);
         if self.reclaim(claim).await? && !self.renewals.is_running(claim) {
             // The work ended meanwhile, so nobody else would free this claim.
             self.release(claim).await?;
