@@ -67,11 +67,14 @@ impl Once {
     ///
     /// # Errors
     /// [`Error::InProgress`], [`Error::AlreadyComplete`] or [`Error::NotFound`] for a key in another
-    /// state, and [`Error::Config`] for a resolution that its work could not replay. These change
-    /// nothing. After [`Error::Store`], look at the key again: it may be running for one lease.
+    /// state, [`Error::RecordUnreadable`] if this instance cannot read its journal, and [`Error::Config`]
+    /// for a resolution that its work could not replay. These change nothing.
+    /// After [`Error::Store`], look at the key again: it may be running for one lease.
     pub async fn resolve(&self, id: RecordId, resolution: Resolution) -> Result<(), Error> {
         let entry = self.engine().unsettled(id).await?;
-        let is_http = self.readable_journal(id).await?.and_then(|journal| journal.header).map(|header| header.is_http);
+        // An instance that cannot open the journal would store the answer plain, or under a key that the service lacks.
+        let journal = self.readable_journal(id).await?.ok_or(Error::RecordUnreadable)?;
+        let is_http = journal.header.map(|header| header.is_http);
         let record = match resolution.0 {
             #[cfg(feature = "axum")]
             Answer::Response(response) if is_http != Some(false) => self.response_record(response).await?,

@@ -144,7 +144,9 @@ async fn each_deploy_of_a_rotation_reads_its_neighbours_and_a_missing_key_runs_n
         for key in [&done, &suspended] {
             assert!(matches!(refusal(key.on(once.clone()).run(effects.step("a")).await), Error::RecordUnreadable));
         }
-        assert!(listed(&once.unwrap(), suspended.id).await.unwrap().is_unreadable);
+        let once = once.unwrap();
+        assert!(listed(&once, suspended.id).await.unwrap().is_unreadable);
+        assert!(matches!(once.resolve(suspended.id, Resolution::value(&9)).await, Err(Error::RecordUnreadable)));
     }
     assert_eq!((suspended.run(effects.step("a")).await.unwrap(), effects.all().len()), (2, 2));
 }

@@ -242,3 +242,15 @@ async fn a_value_written_as_json_resolves_a_step_of_any_type() {
     key.once.resolve_step(key.id, "allocate", Resolution::value(&serde_json::json!(["192.0.2.7", 3]))).await.unwrap();
     assert_eq!(key.run(async { Ok(usize::from(allocate().await? == (address, Some(3)))) }).await.unwrap(), 1);
 }
+
+#[tokio::test]
+async fn a_stream_that_ends_after_a_resolution_breaks_off() {
+    let (store, front) = (AnyStore::start(None).await, Front::Attribute);
+    let stream = async |_, _| axum::body::Body::from_stream(futures_util::stream::iter([Ok::<_, Error>("own")]));
+    let app = front.scripted(store.builder(), stream);
+    let unread = post("/").key("k").open(&app).await.unwrap();
+    store.lapse(front.id("k")).await;
+    app.once.resolve(front.id("k"), Resolution::response("settled")).await.unwrap();
+    axum::body::to_bytes(unread.into_body(), usize::MAX).await.unwrap_err();
+    post("/").key("k").to(&app).await.assert_replay("settled");
+}

@@ -25,6 +25,8 @@ use crate::http::buffer::Buffer;
 use crate::http::detach::DetachHandle;
 
 type Next = Option<Result<Frame<Bytes>, axum::Error>>;
+/// Fails if the response must not be delivered.
+type Recording = BoxFuture<'static, Result<(), crate::Error>>;
 type SharedCopy = Arc<Mutex<Option<(Box<ResponseCopy>, DetachHandle)>>>;
 
 /// Reads its source only when it is read itself, so the client's pace reaches the handler.
@@ -33,14 +35,14 @@ pub(crate) struct Tee {
     /// Shared with the task that ends the copy if the client stops reading.
     copying: SharedCopy,
     /// The last frame is held back until the record is stored, so a client that saw it gets a replay.
-    recording: Option<(BoxFuture<'static, ()>, Next)>,
+    recording: Option<(Recording, Next)>,
     _idle_timer: Option<AbortOnDropHandle<()>>,
 }
 
 struct ResponseCopy {
     once: Once,
     /// Owns the ticket, whatever its type.
-    store_record: Box<dyn FnOnce(Vec<u8>) -> BoxFuture<'static, ()> + Send>,
+    store_record: Box<dyn FnOnce(Vec<u8>) -> Recording + Send>,
     head: (StatusCode, HeaderMap),
     buffer: Buffer,
     limit: usize,
@@ -71,7 +73,7 @@ impl ResponseCopy {
     async fn finish_alone(mut self: Box<Self>, mut source: Body) {
         loop {
             if let Some(record) = self.see(&source.frame().await) {
-                return (self.store_record)(record).await;
+                return drop((self.store_record)(record).await);
             }
             // A source that is always ready must not keep `detached_limit` from firing.
             tokio::task::coop::consume_budget().await;
@@ -82,7 +84,7 @@ impl ResponseCopy {
 impl Tee {
     pub(crate) fn new(once: Once, ticket: impl Ticket, head: &Parts, source: Body, limit: usize) -> Self {
         let (detach_handle, idle_limit) = (DetachHandle::new(&once), once.http().detached_limit);
-        let store_record = Box::new(|record| ticket.settle(WorkResult::Succeeded(record)).map(drop).boxed());
+        let store_record = Box::new(|record| ticket.settle(WorkResult::Succeeded(record)).boxed());
         let (head, unread_since) = ((head.status, head.headers.clone()), Some(Instant::now()));
         let copy = ResponseCopy { once, store_record, head, buffer: Buffer::default(), limit, unread_since };
         let copying = Arc::new(Mutex::new(Some((Box::new(copy), detach_handle))));
@@ -104,7 +106,7 @@ async fn end_when_unread(copying: SharedCopy, limit: Duration) {
         }
     };
     tracing::warn!("a client has not read its response for `detached_limit`; retries will get an error");
-    (copy.store_record)(record::not_replayable()).await;
+    let _ = (copy.store_record)(record::not_replayable()).await;
 }
 
 impl http_body::Body for Tee {
@@ -125,13 +127,16 @@ impl http_body::Body for Tee {
                 return poll;
             };
             let write = async move {
-                (copy.store_record)(record).await;
-                drop(detach_handle);
+                let _detach_handle = detach_handle;
+                (copy.store_record)(record).await
             };
             *recording = Some((write.boxed(), ready!(poll)));
         }
-        if let Some((write, _)) = recording {
-            ready!(write.poll_unpin(cx));
+        if let Some((write, next)) = recording
+            && let Err(refusal) = ready!(write.poll_unpin(cx))
+        {
+            // The key has another answer, so this one breaks off and its client retries.
+            *next = Some(Err(axum::Error::new(refusal)));
         }
         Poll::Ready(recording.take().and_then(|(_, next)| next))
     }
