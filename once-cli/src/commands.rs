@@ -28,7 +28,7 @@ impl Session {
             Command::Resolve { target, answer, yes } => {
                 let (id, resolution) = (target.id(), answer.resolution()?);
                 let key = self.unfinished_key(id, answer.step.as_deref()).await?;
-                confirm(&key, *yes, "Retries will get the result that you gave.")?;
+                self.confirm(&key, *yes, "Retries will get the result that you gave.").await?;
                 match &answer.step {
                     Some(step) => once.resolve_step(id, step, resolution).await?,
                     None => once.resolve(id, resolution).await?,
@@ -39,11 +39,12 @@ impl Session {
                 let id = target.id();
                 match step {
                     Some(step) => {
-                        confirm(
+                        self.confirm(
                             &self.unfinished_key(id, Some(step)).await?,
                             *yes,
                             "The next retry will run this step again.",
-                        )?;
+                        )
+                        .await?;
                         once.forget_step(id, step).await?;
                     }
                     None => self.forget(id, *yes).await?,
@@ -98,7 +99,7 @@ impl Session {
         Err(Failure::from(match (&key.state, step) {
             (State::Running(_), _) => Error::InProgress,
             (State::Completed(_), _) => Error::AlreadyComplete,
-            (_, Some(_)) if key.is_unreadable => Error::RecordUnreadable,
+            _ if key.is_unreadable => Error::RecordUnreadable,
             (_, Some(name)) if key.steps.iter().all(|step| step.name != name) => Error::NotFound("step"),
             _ => return Ok(key),
         }))
@@ -121,15 +122,23 @@ impl Session {
     }
 
     async fn forget(&self, id: RecordId, yes: bool) -> Outcome {
-        let key = self.key(id).await?;
-        if matches!(key.state, State::Running(_)) {
-            return Err(Error::InProgress.into());
-        }
-        confirm(&key, yes, "The next retry will run all of the work again.")?;
-        if self.key(id).await?.state != key.state {
-            return Err(Exit::WrongState.because("the key has changed meanwhile; look at it again"));
+        const CONSEQUENCE: &str = "The next retry will run all of the work again.";
+        match self.once.describe(id).await {
+            Ok(Some(KeyReport { state: State::Running(_), .. })) => return Err(Error::InProgress.into()),
+            Err(Error::RecordUnreadable) => ask(yes, "The key's entry is damaged.", CONSEQUENCE)?,
+            key => self.confirm(&key?.ok_or(Error::NotFound("key"))?, yes, CONSEQUENCE).await?,
         }
         Ok(self.once.forget(id).await?.then_some(()).ok_or(Error::NotFound("key"))?)
+    }
+
+    /// Shows the key and asks. The answer counts only if the key is still as it was shown.
+    async fn confirm(&self, shown: &KeyReport, yes: bool, consequence: &str) -> Outcome {
+        ask(yes, &output::details(shown).join("\n"), consequence)?;
+        let now = self.key(shown.id).await?;
+        if (&now.state, &now.steps) != (&shown.state, &shown.steps) {
+            return Err(Exit::WrongState.because("the key has changed meanwhile; look at it again"));
+        }
+        Ok(())
     }
 
     async fn check(&self) -> Outcome {
@@ -150,12 +159,12 @@ impl Session {
     }
 }
 
-/// Shows the key and asks. It uses standard error, so that standard output has only the outcome.
-fn confirm(key: &KeyReport, yes: bool, consequence: &str) -> Outcome {
+/// Uses standard error, so that standard output has only the outcome.
+fn ask(yes: bool, subject: &str, consequence: &str) -> Outcome {
     if yes {
         return Ok(());
     }
-    eprint!("{}\n{consequence} Go on? [y/N] ", output::details(key).join("\n"));
+    eprint!("{subject}\n{consequence} Go on? [y/N] ");
     let reply = std::io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
     if matches!(reply.trim().to_lowercase().as_str(), "y" | "yes") {
         return Ok(());

@@ -11,6 +11,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use clap::error::ErrorKind;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use self::arguments::{Arguments, Command};
 use self::commands::Session;
@@ -36,6 +38,12 @@ async fn run() -> Result<(), Failure> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
+    // The stores warn of entries that they leave out of a listing. Every other warning comes back as an error.
+    let listing = Targets::new().with_targets(
+        ["once::store::redis::survey", "once::store::sql::survey"].map(|target| (target, LevelFilter::WARN)),
+    );
+    let to_stderr = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).without_time().with_target(false);
+    tracing_subscriber::registry().with(listing).with(to_stderr).init();
     let Err(failure) = run().await else { return ExitCode::SUCCESS };
     eprintln!("once: {}", failure.line());
     ExitCode::from(failure.exit as u8)

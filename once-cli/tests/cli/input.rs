@@ -152,3 +152,34 @@ async fn stored_text_is_shown_on_request_with_its_key_and_with_control_character
         );
     }
 }
+
+#[tokio::test]
+async fn a_damaged_entry_is_warned_of_and_can_be_forgotten() {
+    let (server, _, cli) = sqlite().await;
+    let id = "1".repeat(64);
+    let damaged = format!("INSERT INTO once_records VALUES (X'{id}', X'00', X'00', 0, 9000000000000, NULL)");
+    once_tests::Sql::connect(&server.url()).await.run(&damaged).await;
+    assert!(cli.answering("unfinished", "").stderr.contains("left out of the list"));
+    cli.run(&format!("forget {id} --yes"));
+    cli.run("unfinished");
+}
+
+#[tokio::test]
+async fn an_answer_about_a_key_that_has_changed_since_it_was_shown_does_nothing() {
+    use std::io::{BufRead, BufReader, Write};
+    use std::process::{Command, Stdio};
+
+    let (_server, store, cli) = sqlite().await;
+    let once = store.builder().build().unwrap();
+    let id = suspend(&once, "mail").await;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_once"));
+    command.args(["--store", &cli.url, "forget", &id.to_string(), "--step", "mail"]);
+    let mut child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut shown = BufReader::new(child.stderr.take().unwrap()).lines();
+    shown.find(|line| line.as_ref().unwrap().contains("outcome_unknown"));
+
+    once.resolve_step(id, "mail", once::Resolution::value(&1)).await.unwrap();
+    child.stdin.take().unwrap().write_all(b"y\n").unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(4));
+    assert_eq!(cli.json(&format!("show {id}"))[0]["steps"][0]["state"], "saved");
+}
