@@ -84,3 +84,16 @@ async fn a_panic_after_the_work_is_done_does_not_free_its_key() {
     assert!(AssertUnwindSafe(first).catch_unwind().await.is_err());
     assert!(matches!(call(&once.operation("op"), &work).await, Err(Error::Codec(_))) && work.runs() == 1);
 }
+
+#[tokio::test]
+async fn a_result_is_stored_even_if_the_store_lost_its_key_just_before() {
+    let (store, work) = (Faulty::default(), Work::default());
+    let operation = Once::builder().store(store.clone()).build().unwrap().operation("op");
+    let loses_its_key = async || {
+        store.inner.remove(&RecordId::new(Namespace::Function("op"), None, "k")).await?;
+        Ok::<_, Error>(work.run().await)
+    };
+    for _ in 0..2 {
+        assert_eq!(operation.execute("k", &(), loses_its_key).await.unwrap(), 1);
+    }
+}
