@@ -22,7 +22,7 @@ macro_rules! sqlx_connections {
         #[cfg(feature = $feature)]
         #[diagnostic::do_not_recommend]
         impl TransactionConnection for sqlx::$connection {
-            type Ticket = crate::__private::Transaction<crate::store::SqlStore<sqlx::$database>>;
+            type Ticket = crate::__private::Transaction<crate::store::sql::TableStore<crate::store::sql::Sqlx<sqlx::$database>>>;
 
             fn borrow(lent: &mut <Self::Ticket as Ticket>::Connection) -> &mut Self {
                 lent.connection()

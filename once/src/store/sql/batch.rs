@@ -4,14 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::dialect::{Dialect, Statement, Table, Values};
-use super::driver::Driver;
-use super::session::{ConnectionState, Session, decode_entry, failure};
+use super::driver::{Driver, Row};
+use super::error::{SqlResult, failure};
+use super::session::{ConnectionState, Session, decode_entry};
 use crate::store::StoreResult;
 use crate::store::batch::{Answer, Batch, Call, CallKind};
 
 type IdsAndOwners = HashSet<(Vec<u8>, Vec<u8>)>;
 
-impl<DB: Driver> Session<DB> {
+impl<D: Driver> Session<D> {
     pub(super) async fn batch(&mut self, Batch { kind, calls }: &mut Batch) -> StoreResult<()> {
         let statements = self.statements.clone();
         if *kind == CallKind::Append {
@@ -31,17 +32,17 @@ impl<DB: Driver> Session<DB> {
         };
         match result {
             // The server undid the batch, perhaps because of one row. Single calls will show which.
-            Err(sqlx::Error::Database(_)) if self.state != ConnectionState::Broken => Ok(()),
+            Err(error) if error.is_from_server() && self.state != ConnectionState::Broken => Ok(()),
             result => result.map_err(failure),
         }
     }
 
-    async fn claim_all(&mut self, statement: &Statement, calls: &mut [Call]) -> sqlx::Result<()> {
+    async fn claim_all(&mut self, statement: &Statement, calls: &mut [Call]) -> SqlResult<()> {
         let mut entries = HashMap::with_capacity(calls.len());
         for row in self.run(statement, Values { batch: Some(calls), ..Values::default() }).await?.rows {
-            match DB::bytes(&row, 4)? {
-                Some(id) => entries.extend(decode_entry::<DB>(&row).ok().map(|(entry, _)| (id, entry))),
-                None => self.statements.note_table_size(Table::Records, DB::integer(&row, 2)?.unwrap_or_default()),
+            match row.bytes(4)? {
+                Some(id) => entries.extend(decode_entry(&row).ok().map(|(entry, _)| (id, entry))),
+                None => self.statements.note_table_size(Table::Records, row.integer(2)?.unwrap_or_default()),
             }
         }
         for call in calls {
@@ -52,11 +53,11 @@ impl<DB: Driver> Session<DB> {
         Ok(())
     }
 
-    async fn append_all(&mut self, statement: &Statement, calls: &mut [Call]) -> sqlx::Result<()> {
+    async fn append_all(&mut self, statement: &Statement, calls: &mut [Call]) -> SqlResult<()> {
         let mut added = HashSet::with_capacity(calls.len());
         for row in self.run(statement, Values { batch: Some(calls), ..Values::default() }).await?.rows {
-            let number = DB::integer(&row, 2)?.unwrap_or_default();
-            match DB::bytes(&row, 0)?.zip(DB::bytes(&row, 1)?) {
+            let number = row.integer(2)?.unwrap_or_default();
+            match row.bytes(0)?.zip(row.bytes(1)?) {
                 Some(id_and_owner) => _ = added.insert((id_and_owner, number)),
                 None => self.statements.note_table_size(Table::Journal, number),
             }
@@ -67,27 +68,26 @@ impl<DB: Driver> Session<DB> {
         Ok(())
     }
 
-    async fn write_all(&mut self, statement: &Statement, calls: &mut [Call]) -> sqlx::Result<()> {
-        let done =
-            ids_and_owners::<DB>(self.run(statement, Values { batch: Some(calls), ..Values::default() }).await?.rows)?;
+    async fn write_all(&mut self, statement: &Statement, calls: &mut [Call]) -> SqlResult<()> {
+        let done = ids_and_owners(self.run(statement, Values { batch: Some(calls), ..Values::default() }).await?.rows)?;
         calls.iter_mut().for_each(|call| call.answer = is_among(call, &done).then_some(Answer::Done));
         Ok(())
     }
 
     /// Without arrays: one transaction, which locks the rows that are free and writes them in one message.
-    async fn write_each(&mut self, kind: CallKind, calls: &mut [Call]) -> sqlx::Result<()> {
+    async fn write_each(&mut self, kind: CallKind, calls: &mut [Call]) -> SqlResult<()> {
         let statements = self.statements.clone();
-        let select = |lock| statements.select_running::<DB::Dialect>(calls, lock);
+        let select = |lock| statements.select_running::<D::Dialect>(calls, lock);
         let statement = if kind == CallKind::Renew { &statements.renew } else { &statements.release };
         // A release of an entry that is not running is done already.
         let running = match kind {
-            CallKind::Release => Some(ids_and_owners::<DB>(self.fetch_text(select(false)).await?)?),
+            CallKind::Release => Some(ids_and_owners(self.fetch_text(select(false)).await?)?),
             _ => None,
         };
-        self.begin(DB::Dialect::BEGIN).await?;
-        let locked = ids_and_owners::<DB>(self.fetch_text(select(true)).await?)?;
+        self.begin(D::Dialect::BEGIN).await?;
+        let locked = ids_and_owners(self.fetch_text(select(true)).await?)?;
         let writes = calls.iter().filter(|call| is_among(call, &locked));
-        let writes = writes.map(|call| statement.inlined::<DB::Dialect>(Values::claim(&call.claim)));
+        let writes = writes.map(|call| statement.inlined::<D::Dialect>(Values::claim(&call.claim)));
         self.fetch_text(writes.collect::<Vec<_>>().join(";")).await?;
         self.commit().await?;
         self.in_transaction = false;
@@ -99,10 +99,8 @@ impl<DB: Driver> Session<DB> {
     }
 }
 
-fn ids_and_owners<DB: Driver>(rows: Vec<DB::Row>) -> sqlx::Result<IdsAndOwners> {
-    rows.iter()
-        .map(|row| Ok((DB::bytes(row, 0)?.unwrap_or_default(), DB::bytes(row, 1)?.unwrap_or_default())))
-        .collect()
+fn ids_and_owners(rows: Vec<impl Row>) -> SqlResult<IdsAndOwners> {
+    rows.iter().map(|row| Ok((row.bytes(0)?.unwrap_or_default(), row.bytes(1)?.unwrap_or_default()))).collect()
 }
 
 fn id_and_owner(Call { claim, .. }: &Call) -> (Vec<u8>, Vec<u8>) {

@@ -3,14 +3,15 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::dialect::{Dialect, Statement, Values};
-use super::driver::Driver;
-use super::session::{ConnectionState, Session, failure};
+use super::driver::{Driver, Row, RowOf};
+use super::error::{SqlResult, failure};
+use super::session::{ConnectionState, Session};
 use crate::RecordId;
 use crate::store::{Bytes, Claim, Owner, StoreError, StoreResult};
 
-impl<DB: Driver> Session<DB> {
+impl<D: Driver> Session<D> {
     /// Asks each time until the table is seen, since another instance may create it.
-    pub(super) async fn has_journal(&mut self) -> sqlx::Result<bool> {
+    pub(super) async fn has_journal(&mut self) -> SqlResult<bool> {
         let statements = self.statements.clone();
         if !statements.has_journal.load(Relaxed) && !self.fetch_text(&statements.journal.select_table).await?.is_empty()
         {
@@ -41,21 +42,21 @@ impl<DB: Driver> Session<DB> {
     }
 
     async fn entries(&mut self, statement: &Statement, values: Values<'_>) -> StoreResult<Vec<(u32, Bytes)>> {
-        let entry = |row| {
-            let number = DB::integer(row, 0).map_err(failure)?.unwrap_or_default();
-            let bytes = DB::bytes(row, 1).map_err(failure)?.unwrap_or_default();
+        let entry = |row: &RowOf<D>| {
+            let number = row.integer(0).map_err(failure)?.unwrap_or_default();
+            let bytes = row.bytes(1).map_err(failure)?.unwrap_or_default();
             Ok((number.try_into().map_err(StoreError::corrupt)?, bytes.into()))
         };
         self.run(statement, values).await.map_err(failure)?.rows.iter().map(entry).collect()
     }
 
     /// Runs `update`, which gives the row of `from` to `to`. If it does, the journal goes with the row.
-    pub(super) async fn transfer(&mut self, update: &Statement, from: Owner, to: &Claim) -> sqlx::Result<bool> {
+    pub(super) async fn transfer(&mut self, update: &Statement, from: Owner, to: &Claim) -> SqlResult<bool> {
         let values = Values { dead_owner: Some(from.as_bytes()), ..Values::claim(to) };
         if !self.has_journal().await? {
             return Ok(self.execute(update, values).await? > 0);
         }
-        self.begin(DB::Dialect::BEGIN_TRANSFER).await?;
+        self.begin(D::Dialect::BEGIN_TRANSFER).await?;
         let transfer = async {
             let is_updated = self.execute(update, values).await? > 0;
             if is_updated {
@@ -79,20 +80,20 @@ impl<DB: Driver> Session<DB> {
     }
 
     /// Deletes the entries that `select` finds to count no longer. Returns how many keys they were of.
-    pub(super) async fn drop_orphans(&mut self, select: &Statement, values: Values<'_>) -> sqlx::Result<u64> {
+    pub(super) async fn drop_orphans(&mut self, select: &Statement, values: Values<'_>) -> SqlResult<u64> {
         if !self.has_journal().await? {
             return Ok(0);
         }
         let mut dropped = 0;
         for row in self.run(select, values).await?.rows {
-            if let (Some(Ok(id)), Some(owner)) = (DB::bytes(&row, 0)?.map(TryInto::try_into), DB::bytes(&row, 1)?) {
+            if let (Some(Ok(id)), Some(owner)) = (row.bytes(0)?.map(TryInto::try_into), row.bytes(1)?) {
                 dropped += u64::from(self.delete_entries(&RecordId::from_bytes(id), &owner).await? > 0);
             }
         }
         Ok(dropped)
     }
 
-    async fn delete_entries(&mut self, id: &RecordId, owner: &[u8]) -> sqlx::Result<u64> {
+    async fn delete_entries(&mut self, id: &RecordId, owner: &[u8]) -> SqlResult<u64> {
         let values = Values { dead_owner: Some(owner), ..Values::id(id) };
         self.execute(&self.statements.clone().journal.delete, values).await
     }

@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use futures_util::TryFutureExt;
 
-use super::SqlStore;
+use super::TableStore;
 use super::dialect::{Dialect, SWEEP_BATCH, Values};
-use super::driver::Driver;
-use super::session::{ConnectionState, Session, decode_entry, failure, is_conflict, is_locked};
+use super::driver::{Driver, Source};
+use super::error::failure;
+use super::session::{ConnectionState, Session, decode_entry};
 use crate::RecordId;
 use crate::store::batch::CallKind;
 use crate::store::{
@@ -18,14 +19,14 @@ use crate::store::{
 /// A claim starts again if another writer changes its row in between. After this many, it is "in progress".
 const MAX_CLAIM_RACES: usize = 3;
 
-/// Runs `$call`, which must be safe to repeat, on a connection of `$pool`. If that had died while it
+/// Runs `$call`, which must be safe to repeat, on a connection of `$source`. If that had died while it
 /// was idle, others may have too, so it goes on to the next.
 macro_rules! on_own_connection {
-    ($store:ident.$pool:ident, |$session:ident| $call:expr) => {
+    ($store:ident, $source:ident, |$session:ident| $call:expr) => {
         async {
-            let mut repeats_left = DB::Dialect::CONNECTIONS;
+            let mut repeats_left = D::Dialect::CONNECTIONS;
             loop {
-                let mut $session = $store.own_session(&$store.local.$pool).await?;
+                let mut $session = $store.own_session(Source::$source).await?;
                 match $call.await {
                     Err(_) if $session.state == ConnectionState::Broken && repeats_left > 0 => repeats_left -= 1,
                     result => return result,
@@ -35,20 +36,20 @@ macro_rules! on_own_connection {
     };
 }
 
-impl<DB: Driver> SqlStore<DB> {
+impl<D: Driver> TableStore<D> {
     /// `takeover` outlives a connection that breaks. Without it, a takeover whose reply was lost would
     /// look like a first attempt when it is repeated, and its journal would not be read.
     async fn claim_on(
         &self,
-        session: &mut Session<DB>,
+        session: &mut Session<D>,
         claim: &Claim,
         takeover: &mut Option<ClaimOutcome>,
     ) -> StoreResult<ClaimOutcome> {
         for _ in 0..MAX_CLAIM_RACES {
             let found = match &self.statements.lookup_or_insert {
                 Some(both) => match session.run(both, Values::claim(claim)).await {
-                    Err(error) if is_locked(&error) => break,
-                    reply => reply.map_err(failure)?.rows.first().map(decode_entry::<DB>).transpose()?,
+                    Err(error) if error.is_locked() => break,
+                    reply => reply.map_err(failure)?.rows.first().map(decode_entry).transpose()?,
                 },
                 None => match session.lookup(&claim.id).await? {
                     None if session.put(claim, None, None).await? => return Ok(ClaimOutcome::Acquired),
@@ -63,21 +64,21 @@ impl<DB: Driver> SqlStore<DB> {
             *takeover = Some(outcome.clone());
             match session.transfer(&self.statements.replace, owner, claim).await {
                 Ok(true) => return Ok(outcome),
-                Err(error) if is_locked(&error) => break,
-                Err(error) if !is_conflict(&error) => return Err(failure(error)),
+                Err(error) if error.is_locked() => break,
+                Err(error) if !error.is_conflict() => return Err(failure(error)),
                 _ => *takeover = None,
             }
         }
         Ok(ClaimOutcome::InProgress)
     }
 
-    async fn renew_on(&self, session: &mut Session<DB>, claim: &Claim) -> StoreResult<bool> {
+    async fn renew_on(&self, session: &mut Session<D>, claim: &Claim) -> StoreResult<bool> {
         // MySQL can be set to count only rows that changed, and a repeat may change none.
         Ok(session.execute(&self.statements.renew, Values::claim(claim)).await.map_err(failure)? > 0
             || matches!(own_state(session, claim).await?, Some(State::Running(_) | State::Interrupted(_))))
     }
 
-    async fn complete_on(&self, session: &mut Session<DB>, claim: &Claim, record: &[u8]) -> StoreResult<bool> {
+    async fn complete_on(&self, session: &mut Session<D>, claim: &Claim, record: &[u8]) -> StoreResult<bool> {
         if !session.fits(record).await? {
             return Err(StoreError::too_large("the record is larger than the database takes in one statement"));
         }
@@ -91,7 +92,7 @@ impl<DB: Driver> SqlStore<DB> {
         Ok(is_done)
     }
 
-    async fn release_on(&self, session: &mut Session<DB>, claim: &Claim) -> StoreResult<()> {
+    async fn release_on(&self, session: &mut Session<D>, claim: &Claim) -> StoreResult<()> {
         session.execute(&self.statements.release, Values::claim(claim)).await.map_err(failure)?;
         session.drop_journal(claim).await;
         Ok(())
@@ -105,18 +106,18 @@ impl<DB: Driver> SqlStore<DB> {
 }
 
 /// The entry's state, if the entry is this claim's.
-async fn own_state<DB: Driver>(session: &mut Session<DB>, claim: &Claim) -> StoreResult<Option<State>> {
+async fn own_state<D: Driver>(session: &mut Session<D>, claim: &Claim) -> StoreResult<Option<State>> {
     Ok(session.lookup(&claim.id).await?.filter(|(_, owner)| *owner == claim.owner).map(|(entry, _)| entry.state))
 }
 
-impl<DB: Driver> Store for SqlStore<DB> {
+impl<D: Driver> Store for TableStore<D> {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
         let mut takeover = None;
-        on_own_connection!(self.own, |session| self.claim_on(&mut session, claim, &mut takeover)).await
+        on_own_connection!(self, Own, |session| self.claim_on(&mut session, claim, &mut takeover)).await
     }
 
     async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
-        let renewal = on_own_connection!(self.own, |session| self.renew_on(&mut session, claim));
+        let renewal = on_own_connection!(self, Own, |session| self.renew_on(&mut session, claim));
         match self.heartbeats() {
             Some(heartbeats) => heartbeats.during([claim], renewal).await,
             None => renewal.await,
@@ -124,26 +125,26 @@ impl<DB: Driver> Store for SqlStore<DB> {
     }
 
     async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
-        on_own_connection!(self.own, |session| self.complete_on(&mut session, claim, record)).await
+        on_own_connection!(self, Own, |session| self.complete_on(&mut session, claim, record)).await
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
         self.clear_heartbeat(claim);
-        on_own_connection!(self.own, |session| self.release_on(&mut session, claim)).await
+        on_own_connection!(self, Own, |session| self.release_on(&mut session, claim)).await
     }
 
     async fn append(&self, claim: &Claim, number: u32, entry: &[u8]) -> Result<bool, StoreError> {
-        on_own_connection!(self.own, |session| session.append(claim, number, entry)).await
+        on_own_connection!(self, Own, |session| session.append(claim, number, entry)).await
     }
 
     async fn journal(&self, id: &RecordId) -> Result<Vec<(u32, Bytes)>, StoreError> {
-        on_own_connection!(self.own, |session| session.journal(id)).await
+        on_own_connection!(self, Own, |session| session.journal(id)).await
     }
 
     async fn suspend(&self, claim: &Claim) -> Result<(), StoreError> {
         self.clear_heartbeat(claim);
         let (update, suspended) = (&self.statements.journal.suspend, claim.suspended());
-        on_own_connection!(self.own, |session| session.transfer(update, claim.owner, &suspended).map_err(failure))
+        on_own_connection!(self, Own, |session| session.transfer(update, claim.owner, &suspended).map_err(failure))
             .await
             .map(drop)
     }
@@ -152,10 +153,10 @@ impl<DB: Driver> Store for SqlStore<DB> {
         if batch.kind != CallKind::Renew {
             let ending = batch.calls.iter().filter(|_| batch.kind != CallKind::Append);
             ending.for_each(|call| self.clear_heartbeat(&call.claim));
-            return on_own_connection!(self.own, |session| session.batch(batch)).await;
+            return on_own_connection!(self, Own, |session| session.batch(batch)).await;
         }
         let claims: Vec<_> = batch.calls.iter().map(|call| call.claim).collect();
-        let renewal = on_own_connection!(self.renewals, |session| session.batch(batch));
+        let renewal = on_own_connection!(self, Renewals, |session| session.batch(batch));
         match self.heartbeats() {
             Some(heartbeats) => heartbeats.during(&claims, renewal).await,
             None => renewal.await,
@@ -163,12 +164,12 @@ impl<DB: Driver> Store for SqlStore<DB> {
     }
 
     async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        let found = on_own_connection!(self.own, |session| session.inspect(id)).await?;
+        let found = on_own_connection!(self, Own, |session| session.inspect(id)).await?;
         Ok(found.map(|entry| self.with_heartbeat(entry)))
     }
 
     async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
-        let Page { entries, next } = on_own_connection!(self.own, |session| session.unfinished(cursor)).await?;
+        let Page { entries, next } = on_own_connection!(self, Own, |session| session.unfinished(cursor)).await?;
         Ok(Page::new(entries.into_iter().map(|(id, entry)| (id, self.with_heartbeat(entry))).collect(), next))
     }
 
@@ -187,7 +188,7 @@ impl<DB: Driver> Store for SqlStore<DB> {
         let has_arrays = self.statements.batches.iter().all(Option::is_some);
         Capabilities {
             batched: if has_arrays { &CallKind::ALL } else { &[CallKind::Renew, CallKind::Release] },
-            concurrency: Some(DB::Dialect::CONCURRENCY),
+            concurrency: Some(D::Dialect::CONCURRENCY),
             transactions: Some(Arc::new(self.clone())),
             ..Capabilities::default()
         }
@@ -208,7 +209,7 @@ impl<DB: Driver> Store for SqlStore<DB> {
                 self.heartbeats().inspect(|heartbeats| heartbeats.sweep());
                 return Ok(swept);
             }
-            if DB::Dialect::IS_EMBEDDED {
+            if D::Dialect::IS_EMBEDDED {
                 // Other writers poll for the lock, so leave it free long enough for them to get it.
                 tokio::time::sleep(started.elapsed()).await;
             }

@@ -3,16 +3,16 @@
 mod batch;
 mod dialect;
 mod driver;
+mod error;
 mod heartbeat;
 mod journal;
 mod lease;
-mod pools;
+mod public;
 mod session;
 mod survey;
 mod transaction;
 
 use std::collections::HashSet;
-use std::fmt;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -20,13 +20,14 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use parking_lot::Mutex;
-use sqlx::{Database, Pool};
 
 use self::dialect::{Dialect, Statements, journal_table};
-use self::driver::{Driver, Sql};
+pub(crate) use self::driver::sqlx::Sqlx;
+use self::driver::{Driver, Row, Source, Sql};
+use self::error::failure;
 use self::heartbeat::Heartbeats;
-use self::pools::{OwnPool, QueuedPool, RENEWAL_CONNECTIONS};
-use self::session::{Session, failure};
+pub use self::public::*;
+use self::session::Session;
 use super::{Entry, State, StoreError};
 use crate::{ConfigError, RecordId};
 
@@ -34,54 +35,17 @@ use crate::{ConfigError, RecordId};
 const MAX_TABLE_NAME: usize = 48;
 const OWN_CONNECTION_WAIT: Duration = Duration::from_millis(250);
 
-/// Keeps records in PostgreSQL.
-///
-/// ```no_run
-/// use once::{Once, store::PostgresStore};
-///
-/// # async fn start() -> Result<(), once::BoxError> {
-/// let store = PostgresStore::new(sqlx::PgPool::connect("postgres://localhost/shop").await?);
-/// store.migrate().await?;
-/// Once::builder().store(store).build()?.install()?;
-/// # Ok(()) }
-/// ```
-#[cfg(feature = "postgres")]
-pub type PostgresStore = SqlStore<sqlx::Postgres>;
-
-/// Keeps records in SQLite.
-///
-/// ```no_run
-/// use once::{Once, store::SqliteStore};
-///
-/// # #[tokio::main] async fn main() -> Result<(), once::BoxError> {
-/// let store = SqliteStore::new(sqlx::SqlitePool::connect("sqlite://shop.db?mode=rwc").await?);
-/// store.migrate().await?;
-/// Once::builder().store(store).build()?.install()?;
-/// # Ok(()) }
-/// ```
-#[cfg(feature = "sqlite")]
-pub type SqliteStore = SqlStore<sqlx::Sqlite>;
-
-/// Keeps records in MySQL or MariaDB.
-#[cfg(feature = "mysql")]
-pub type MySqlStore = SqlStore<sqlx::MySql>;
-
-/// Keeps records in one table and journals in a second, through your sqlx pool. Use it by one of its aliases:
-/// `PostgresStore`, `SqliteStore` or `MySqlStore`.
-///
-/// Call [`migrate`](Self::migrate) at start-up, and [`Once::sweep_every`](crate::Once::sweep_every)
-/// to delete expired rows. Leases use a few connections beside the pool, with its settings, so that
-/// they do not wait behind handlers: at most 14 on PostgreSQL, and 18 on MySQL and SQLite.
-pub struct SqlStore<DB: Database> {
+/// What each public SQL store wraps.
+#[derive(Debug)]
+pub struct TableStore<D> {
     statements: Arc<Statements>,
-    local: Arc<Local<DB>>,
+    local: Arc<Local<D>>,
 }
 
 /// What a store's clones share within their process.
-struct Local<DB: Database> {
-    application: QueuedPool<DB>,
-    own: OwnPool<DB>,
-    renewals: OwnPool<DB>,
+#[derive(Debug)]
+struct Local<D> {
+    driver: D,
     /// Set by the first session, and `None` unless the database is a file.
     heartbeats: OnceLock<Option<Heartbeats>>,
     /// Keys in an open transaction, whose duplicates need no connection to be refused.
@@ -90,57 +54,41 @@ struct Local<DB: Database> {
     writer: Arc<tokio::sync::Mutex<()>>,
 }
 
-impl<DB: Driver> SqlStore<DB> {
-    /// A store in the table `once_records`.
-    pub fn new(pool: Pool<DB>) -> Self {
-        Self::with(pool, Statements::new::<DB::Dialect>("once_records", true))
+impl<D: Driver> TableStore<D> {
+    fn new(driver: D) -> Self {
+        Self::with(driver, Statements::new::<D::Dialect>("once_records", true))
     }
 
-    fn with(pool: Pool<DB>, statements: Statements) -> Self {
-        let local = Local {
-            application: QueuedPool::new(pool),
-            own: OwnPool::new(DB::Dialect::CONNECTIONS),
-            renewals: OwnPool::new(RENEWAL_CONNECTIONS),
-            heartbeats: OnceLock::new(),
-            running: Mutex::default(),
-            writer: Arc::default(),
-        };
+    fn with(driver: D, statements: Statements) -> Self {
+        let local = Local { driver, heartbeats: OnceLock::new(), running: Mutex::default(), writer: Arc::default() };
         Self { statements: Arc::new(statements), local: Arc::new(local) }
     }
 
-    /// Uses another table. The journal's has the same name, followed by `_journal`.
-    ///
-    /// # Errors
-    /// Unless the name is 1 to 48 lower-case letters, digits and underscores, and starts with a letter.
-    pub fn table(self, name: &str) -> Result<Self, ConfigError> {
+    fn table(self, name: &str) -> Result<Self, ConfigError> {
         let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
         if !(is_plain && name.len() <= MAX_TABLE_NAME && name.starts_with(char::is_lowercase)) {
             let problem = format!("{name:?} must be 1 to {MAX_TABLE_NAME} of a-z, 0-9 and _, and start with a letter");
             return Err(ConfigError::new("table", problem));
         }
-        Ok(Self::with(self.pool().clone(), Statements::new::<DB::Dialect>(name, self.statements.prepared)))
+        Ok(Self::with(self.local.driver.on_same_pool(), Statements::new::<D::Dialect>(name, self.statements.prepared)))
     }
 
-    /// The statements that create the records' table, its index and the journal's table, for your own
-    /// migrations. Each does nothing if what it creates exists.
-    pub fn schema(&self) -> String {
-        DB::Dialect::schema(&self.statements.table) + &self.journal_schema()
+    #[cfg(feature = "postgres")]
+    fn prepared_statements(self, prepared: bool) -> Self {
+        Self::with(self.local.driver.on_same_pool(), Statements::new::<D::Dialect>(&self.statements.table, prepared))
+    }
+
+    fn schema(&self) -> String {
+        D::Dialect::schema(&self.statements.table) + &self.journal_schema()
     }
 
     fn journal_schema(&self) -> String {
-        DB::Dialect::journal_schema(&journal_table(&self.statements.table))
+        D::Dialect::journal_schema(&journal_table(&self.statements.table))
     }
 
-    /// Creates the tables that are missing. Many instances can call this at once, and none needs
-    /// the right to create tables once the records' table exists.
-    ///
-    /// Only steps need the journal's table. So if that alone cannot be created, this logs a warning.
-    ///
-    /// # Errors
-    /// If the database refuses, or has a table of this name with other columns.
-    pub async fn migrate(&self) -> Result<(), StoreError> {
+    async fn migrate(&self) -> Result<(), StoreError> {
         let probe = RecordId::from_bytes([0; 32]);
-        let locked = |schema: String| Sql::Text(DB::Dialect::LOCK_MIGRATIONS.to_owned() + &schema);
+        let locked = |schema: String| Sql::Text(D::Dialect::LOCK_MIGRATIONS.to_owned() + &schema);
         let mut session = self.session().await?;
         if session.lookup(&probe).await.is_err() {
             session.send_in_a_transaction(locked(self.schema())).await.map_err(failure)?;
@@ -148,8 +96,8 @@ impl<DB: Driver> SqlStore<DB> {
         }
         if !session.has_journal().await.map_err(failure)? {
             match session.send_in_a_transaction(locked(self.journal_schema())).await {
-                Err(sqlx::Error::Database(error)) => {
-                    tracing::warn!(%error, "the journal's table was not created, so steps will be refused");
+                Err(error) if error.is_from_server() => {
+                    tracing::warn!(error = %error.source, "the journal's table was not created, so steps will be refused");
                     session.roll_back().await.map_err(failure)?;
                     session.in_transaction = false;
                 }
@@ -159,31 +107,27 @@ impl<DB: Driver> SqlStore<DB> {
         Ok(())
     }
 
-    fn pool(&self) -> &Pool<DB> {
-        &self.local.application.pool
-    }
-
     /// A connection of the application's pool.
-    async fn session(&self) -> Result<Session<DB>, StoreError> {
-        let mut session = Session::checked(&self.local.application, &self.statements).await?;
+    async fn session(&self) -> Result<Session<D>, StoreError> {
+        let mut session = Session::checked(&self.local.driver, &self.statements).await?;
         if self.local.heartbeats.get().is_none() {
-            let rows = session.fetch_text(DB::Dialect::SELECT_FILE).await.map_err(failure)?;
-            let file = rows.first().map_or(Ok(None), |row| DB::bytes(row, 0)).map_err(failure)?;
+            let rows = session.fetch_text(D::Dialect::SELECT_FILE).await.map_err(failure)?;
+            let file = rows.first().map_or(Ok(None), |row| row.bytes(0)).map_err(failure)?;
             self.local.heartbeats.get_or_init(|| file.map(|file| Heartbeats::beside(&String::from_utf8_lossy(&file))));
         }
         Ok(session)
     }
 
     /// A connection of `own`, or of the application's pool if none comes soon: the server may allow no more.
-    async fn own_session(&self, own: &OwnPool<DB>) -> Result<Session<DB>, StoreError> {
-        if DB::Dialect::IS_EMBEDDED && self.local.heartbeats.get().is_none() {
+    async fn own_session(&self, own: Source) -> Result<Session<D>, StoreError> {
+        if D::Dialect::IS_EMBEDDED && self.local.heartbeats.get().is_none() {
             self.session().await?;
         }
         // Another connection to a database that is not a file may lead to another, empty one.
-        if self.pool().is_closed() || (DB::Dialect::IS_EMBEDDED && self.heartbeats().is_none()) {
+        if self.local.driver.is_closed() || (D::Dialect::IS_EMBEDDED && self.heartbeats().is_none()) {
             return self.session().await;
         }
-        let own = pin!(Session::own(own.get(self.pool()), &self.statements));
+        let own = pin!(Session::own(&self.local.driver, own, &self.statements));
         let fallback = pin!(tokio::time::sleep(OWN_CONNECTION_WAIT).then(|()| self.session().boxed()));
         match select(own, fallback).await {
             Either::Left((Err(_), _)) => self.session().await,
@@ -207,29 +151,8 @@ impl<DB: Driver> SqlStore<DB> {
     }
 }
 
-#[cfg(feature = "postgres")]
-impl PostgresStore {
-    /// Whether the store prepares its statements, as it does by default.
-    ///
-    /// Turn it off behind a transaction-mode pooler that does not track them, such as PgBouncer
-    /// before 1.21 or without `max_prepared_statements`.
-    #[must_use]
-    pub fn prepared_statements(self, prepared: bool) -> Self {
-        Self::with(
-            self.pool().clone(),
-            Statements::new::<dialect::postgres::Postgres>(&self.statements.table, prepared),
-        )
-    }
-}
-
-impl<DB: Database> Clone for SqlStore<DB> {
+impl<D> Clone for TableStore<D> {
     fn clone(&self) -> Self {
         Self { statements: self.statements.clone(), local: self.local.clone() }
-    }
-}
-
-impl<DB: Database> fmt::Debug for SqlStore<DB> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SqlStore").field("database", &DB::NAME).field("table", &self.statements.table).finish()
     }
 }

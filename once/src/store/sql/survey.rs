@@ -3,18 +3,19 @@
 use std::time::Duration;
 
 use super::dialect::{Dialect, Values};
-use super::driver::Driver;
-use super::session::{Session, decode_entry, failure};
+use super::driver::{Driver, Row};
+use super::error::failure;
+use super::session::{Session, decode_entry};
 use crate::RecordId;
 use crate::store::{Entry, Finding, Page, StoreError, StoreResult};
 
 /// Greater than every id.
 const END: &[u8] = &[0xff; 33];
 
-impl<DB: Driver> Session<DB> {
+impl<D: Driver> Session<D> {
     pub(super) async fn inspect(&mut self, id: &RecordId) -> StoreResult<Option<Entry>> {
         let rows = self.run(&self.statements.clone().inspect, Values::id(id)).await.map_err(failure)?.rows;
-        Ok(rows.first().map(decode_inspected::<DB>).transpose()?.flatten().map(|(_, entry)| entry))
+        Ok(rows.first().map(decode_inspected).transpose()?.flatten().map(|(_, entry)| entry))
     }
 
     /// Pages are ranges of the primary key, so each is a short read that locks nothing.
@@ -22,23 +23,23 @@ impl<DB: Driver> Session<DB> {
         let statements = self.statements.clone();
         let range = |until| Values { range: (after, until), ..Values::default() };
         let rows = self.run(&statements.select_page_end, range(END)).await.map_err(failure)?.rows;
-        let until = rows.first().map_or(Ok(None), |row| DB::bytes(row, 0)).map_err(failure)?;
+        let until = rows.first().map_or(Ok(None), |row| row.bytes(0)).map_err(failure)?;
         let page = range(until.as_deref().unwrap_or(END));
         let rows = self.run(&statements.select_unfinished, page).await.map_err(failure)?.rows;
         let damaged = |_: &_| tracing::warn!("an unreadable row is left out of the list");
-        let entries = rows.iter().filter_map(|row| decode_inspected::<DB>(row).inspect_err(damaged).ok()?);
+        let entries = rows.iter().filter_map(|row| decode_inspected(row).inspect_err(damaged).ok()?);
         Ok(Page::new(entries.collect(), until.map(Into::into)))
     }
 
     pub(super) async fn check(&mut self) -> StoreResult<Vec<Finding>> {
         let (table, mut findings) = (self.statements.table.clone(), Vec::new());
-        if self.fetch_text(DB::Dialect::select_column(&table, "lease_until")).await.map_err(failure)?.is_empty() {
+        if self.fetch_text(D::Dialect::select_column(&table, "lease_until")).await.map_err(failure)?.is_empty() {
             findings.push(Finding::new("table", format!("the table `{table}` is missing; run `migrate`")));
         } else if !self.has_journal().await.map_err(failure)? {
             let message = format!("the table `{table}_journal` is missing, so steps are refused; run `migrate`");
             findings.push(Finding::new("journal_table", message));
         }
-        for risk in DB::Dialect::risks(&table) {
+        for risk in D::Dialect::risks(&table) {
             if !self.fetch_text(risk.select).await.map_err(failure)?.is_empty() {
                 findings.push(Finding::new(risk.code, risk.message));
             }
@@ -48,9 +49,9 @@ impl<DB: Driver> Session<DB> {
 }
 
 /// Reads the columns that `Statements::inspect` selects. `None` if the row has expired.
-fn decode_inspected<DB: Driver>(row: &DB::Row) -> StoreResult<Option<(RecordId, Entry)>> {
-    let Some(millis_left @ 1..) = DB::integer(row, 4).map_err(failure)? else { return Ok(None) };
-    let id = DB::bytes(row, 5).map_err(failure)?.unwrap_or_default()[..].try_into().map_err(StoreError::corrupt)?;
-    let entry = decode_entry::<DB>(row)?.0.expiring_in(Duration::from_millis(millis_left.unsigned_abs()));
+fn decode_inspected(row: &impl Row) -> StoreResult<Option<(RecordId, Entry)>> {
+    let Some(millis_left @ 1..) = row.integer(4).map_err(failure)? else { return Ok(None) };
+    let id = row.bytes(5).map_err(failure)?.unwrap_or_default()[..].try_into().map_err(StoreError::corrupt)?;
+    let entry = decode_entry(row)?.0.expiring_in(Duration::from_millis(millis_left.unsigned_abs()));
     Ok(Some((RecordId::from_bytes(id), entry)))
 }

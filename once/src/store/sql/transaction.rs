@@ -4,14 +4,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::{Connection, Row};
-use sqlx_core::transaction::TransactionManager;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::SqlStore;
+use super::TableStore;
 use super::dialect::{Dialect, Table, Values};
-use super::driver::Driver;
-use super::session::{ConnectionState, Session, decode_entry, failure, is_conflict};
+use super::driver::{Connection, Driver, Row, RowOf, Source};
+use super::error::{SqlResult, failure};
+use super::session::{ConnectionState, Session, decode_entry};
 use crate::format::record;
 use crate::store::transaction::{BeginOptions, Begun, OpenTransaction, TransactionStore};
 use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, Store, StoreError, StoreResult};
@@ -21,45 +20,45 @@ use crate::{RecordId, background};
 const POOL_WAIT: Duration = Duration::from_millis(100);
 
 #[allow(missing_debug_implementations)]
-pub struct SqlTransaction<DB: Driver> {
+pub struct SqlTransaction<D: Driver> {
     /// Shared with the work while it runs.
-    session: Arc<Mutex<Session<DB>>>,
+    session: Arc<Mutex<Session<D>>>,
     claim: Option<Claim>,
     /// The owner of the lapsed lease whose row the record replaces.
     dead_owner: Option<Owner>,
     timeout: Duration,
     /// `None` once the transaction has ended.
-    locks: Option<LocalLocks<DB>>,
+    locks: Option<LocalLocks<D>>,
 }
 
 /// What a transaction holds within this process.
-struct LocalLocks<DB: Driver> {
-    store: SqlStore<DB>,
+struct LocalLocks<D: Driver> {
+    store: TableStore<D>,
     running: Option<RecordId>,
     _writer: Option<OwnedMutexGuard<()>>,
     _guard: Option<Box<dyn Send + Sync>>,
 }
 
-impl<DB: Driver> Drop for LocalLocks<DB> {
+impl<D: Driver> Drop for LocalLocks<D> {
     fn drop(&mut self) {
         self.running.inspect(|id| _ = self.store.local.running.lock().remove(id));
     }
 }
 
-impl<DB: Driver> TransactionStore for SqlStore<DB> {
-    const NAME: &'static str = DB::NAME;
-    type Open = SqlTransaction<DB>;
+impl<D: Driver> TransactionStore for TableStore<D> {
+    const NAME: &'static str = D::NAME;
+    type Open = SqlTransaction<D>;
 
     async fn begin(&self, claim: Option<Claim>, options: BeginOptions) -> StoreResult<Begun<Self::Open>> {
-        let (id, is_embedded) = (claim.map(|claim| claim.id), DB::Dialect::IS_EMBEDDED);
+        let (id, is_embedded) = (claim.map(|claim| claim.id), D::Dialect::IS_EMBEDDED);
         if id.is_some_and(|id| self.local.running.lock().contains(&id)) {
             return Ok((ClaimOutcome::InProgress, None));
         }
         // A replay need not wait for the one writer, nor for a pool that slow work has filled.
         let mut open = pin!(async {
-            match self.open(claim, options, DB::Dialect::BEGIN_CHECKS_CONNECTION).await {
+            match self.open(claim, options, D::Dialect::BEGIN_CHECKS_CONNECTION).await {
                 // The connection may have been dead, or inside a transaction. This time it is checked first.
-                Err(_) if DB::Dialect::BEGIN_CHECKS_CONNECTION => Box::pin(self.open(claim, options, false)).await,
+                Err(_) if D::Dialect::BEGIN_CHECKS_CONNECTION => Box::pin(self.open(claim, options, false)).await,
                 opened => opened,
             }
         });
@@ -92,18 +91,18 @@ impl<DB: Driver> TransactionStore for SqlStore<DB> {
     }
 }
 
-impl<DB: Driver> SqlStore<DB> {
+impl<D: Driver> TableStore<D> {
     /// Takes a connection and begins. Also returns whether the key is locked, and its entry.
     async fn open(
         &self,
         claim: Option<Claim>,
         options: BeginOptions,
         unchecked: bool,
-    ) -> StoreResult<(SqlTransaction<DB>, bool, Option<Entry>)> {
-        let _writer = if DB::Dialect::IS_EMBEDDED { Some(self.local.writer.clone().lock_owned().await) } else { None };
+    ) -> StoreResult<(SqlTransaction<D>, bool, Option<Entry>)> {
+        let _writer = if D::Dialect::IS_EMBEDDED { Some(self.local.writer.clone().lock_owned().await) } else { None };
         let locks = Some(LocalLocks { store: self.clone(), running: None, _writer, _guard: None });
         let session = if unchecked {
-            Session::open(&self.local.application, &self.statements).await
+            Session::open(&self.local.driver, Source::Work, &self.statements).await
         } else {
             self.session().await
         };
@@ -114,7 +113,7 @@ impl<DB: Driver> SqlStore<DB> {
                 lock_and_look_up(&mut *transaction.session.lock().await, claim.as_ref(), &options).await?;
             Ok((transaction, is_locked, entry))
         };
-        let abandoned = async |begun: StoreResult<(SqlTransaction<DB>, _, _)>| {
+        let abandoned = async |begun: StoreResult<(SqlTransaction<D>, _, _)>| {
             if let Ok((transaction, ..)) = begun {
                 transaction.end().await;
             }
@@ -124,46 +123,46 @@ impl<DB: Driver> SqlStore<DB> {
 }
 
 /// Sends the dialect's [`Begin`](super::dialect::Begin). Returns whether the key is locked, and its entry.
-async fn lock_and_look_up<DB: Driver>(
-    session: &mut Session<DB>,
+async fn lock_and_look_up<D: Driver>(
+    session: &mut Session<D>,
     claim: Option<&Claim>,
     options: &BeginOptions,
 ) -> StoreResult<(bool, Option<Entry>)> {
     let statements = session.statements.clone();
-    let key = claim.map(|claim| (&claim.id, statements.lookup.inlined::<DB::Dialect>(Values::claim(claim))));
-    let messages = DB::Dialect::begin(&session.statements.table, key, options);
-    let is_entry = |row: &&DB::Row| row.len() == 4;
-    let entry = |rows: &[DB::Row]| rows.iter().find(is_entry).map(|row| Ok(decode_entry::<DB>(row)?.0)).transpose();
+    let key = claim.map(|claim| (&claim.id, statements.lookup.inlined::<D::Dialect>(Values::claim(claim))));
+    let messages = D::Dialect::begin(&session.statements.table, key, options);
+    let is_entry = |row: &&RowOf<D>| row.width() == 4;
+    let entry = |rows: &[RowOf<D>]| rows.iter().find(is_entry).map(|row| Ok(decode_entry(row)?.0)).transpose();
 
     session.in_transaction = true;
     let mut rows = session.fetch_text(messages.before).await.map_err(failure)?;
     if let Some(entry @ Entry { state: State::Completed(_), .. }) = entry(&rows)? {
         return Ok((false, Some(entry)));
     }
-    session.begin(&messages.begin).await.map_err(failure)?;
+    session.begin_work(&messages.begin).await.map_err(failure)?;
     // Some errors make SQLite end the whole transaction. The work's later writes must not commit by themselves.
-    DB::block_commits(session.connection(), true).await.map_err(failure)?;
+    session.connection().block_commits(true).await.map_err(failure)?;
     if let (true, Some(select), Some(claim)) = (messages.selects_after_lock, &statements.select_after_lock, claim) {
         let row = session.run(select, Values::claim(claim)).await.map_err(failure)?.rows.pop();
-        let row = row.ok_or_else(|| failure(sqlx::Error::RowNotFound))?;
-        let [lease_left, is_locked, size] = [2, 4, 5].map(|column| DB::integer(&row, column).map_err(failure));
+        let row = row.ok_or_else(|| StoreError::new("the lookup after the lock gave no row"))?;
+        let [lease_left, is_locked, size] = [2, 4, 5].map(|column| row.integer(column).map_err(failure));
         statements.note_table_size(Table::Records, size?.unwrap_or_default());
         return Ok((
             is_locked? == Some(1),
-            lease_left?.map(|_| decode_entry::<DB>(&row)).transpose()?.map(|(entry, _)| entry),
+            lease_left?.map(|_| decode_entry(&row)).transpose()?.map(|(entry, _)| entry),
         ));
     }
     match session.fetch_text(messages.after).await {
         // Another attempt has recorded the key meanwhile. No check passes.
-        Err(error) if is_conflict(&error) => {}
+        Err(error) if error.is_conflict() => {}
         after => rows.extend(after.map_err(failure)?),
     }
-    let passed = rows.iter().filter(|row| !is_entry(row) && matches!(DB::integer(row, 0), Ok(Some(1)))).count();
+    let passed = rows.iter().filter(|row| !is_entry(row) && matches!(row.integer(0), Ok(Some(1)))).count();
     entry(&rows).map(|entry| (passed == messages.checks, entry))
 }
 
-impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
-    type Connection = OwnedMutexGuard<Session<DB>>;
+impl<D: Driver> OpenTransaction for SqlTransaction<D> {
+    type Connection = OwnedMutexGuard<Session<D>>;
 
     fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send {
         self.session.clone().lock_owned()
@@ -213,44 +212,44 @@ impl<DB: Driver> OpenTransaction for SqlTransaction<DB> {
 }
 
 /// Takes the transaction back from the work. Returns whether the work had changed its role or schema.
-async fn end_work<DB: Driver>(session: &mut Session<DB>, keep_writes: bool, writes_own_row: bool) -> StoreResult<bool> {
-    if DB::Dialect::IS_EMBEDDED {
+async fn end_work<D: Driver>(session: &mut Session<D>, keep_writes: bool, writes_own_row: bool) -> StoreResult<bool> {
+    if D::Dialect::IS_EMBEDDED {
         // Waits for the connection's thread, which may still have to roll back a nested transaction.
         session.connection().ping().await.map_err(failure)?;
     }
-    if session.transaction_depth() != 1 {
+    if session.connection().transaction_depth() != 1 {
         session.state = ConnectionState::Broken;
         return Err(StoreError::new("the work left a nested transaction open, or ended its own"));
     }
-    Ok(!session.fetch_text(DB::Dialect::end_work(keep_writes, writes_own_row)).await.map_err(failure)?.is_empty())
+    Ok(!session.fetch_text(D::Dialect::end_work(keep_writes, writes_own_row)).await.map_err(failure)?.is_empty())
 }
 
-async fn commit<DB: Driver>(session: &mut Session<DB>, changed_settings: bool) -> StoreResult<()> {
+async fn commit<D: Driver>(session: &mut Session<D>, changed_settings: bool) -> StoreResult<()> {
     if changed_settings {
-        session.fetch_text(DB::Dialect::USE_WORK_SETTINGS).await.map_err(failure)?;
+        session.fetch_text(D::Dialect::USE_WORK_SETTINGS).await.map_err(failure)?;
     }
-    DB::block_commits(session.connection(), false).await.map_err(failure)?;
+    session.connection().block_commits(false).await.map_err(failure)?;
     session.commit().await.map_err(failure)
 }
 
-async fn roll_back_and_reset<DB: Driver>(session: &Mutex<Session<DB>>, claim: Option<Claim>) -> sqlx::Result<()> {
+async fn roll_back_and_reset<D: Driver>(session: &Mutex<Session<D>>, claim: Option<Claim>) -> SqlResult<()> {
     let session = &mut *session.lock().await;
     session.roll_back().await?;
-    DB::block_commits(session.connection(), false).await?;
-    session.fetch_text(DB::Dialect::reset(&session.statements.table, claim.as_ref().map(|claim| &claim.id))).await?;
+    session.connection().block_commits(false).await?;
+    session.fetch_text(D::Dialect::reset(&session.statements.table, claim.as_ref().map(|claim| &claim.id))).await?;
     session.in_transaction = false;
     Ok(())
 }
 
-impl<DB: Driver> Drop for SqlTransaction<DB> {
+impl<D: Driver> Drop for SqlTransaction<D> {
     fn drop(&mut self) {
         let (Some(locks), Ok(runtime)) = (self.locks.take(), background::runtime()) else { return };
         let (session, claim) = (self.session.clone(), self.claim);
         runtime.spawn(async move {
             // A server's connection may be midway through a statement, so it is closed, which rolls back.
-            if DB::Dialect::IS_EMBEDDED {
+            if D::Dialect::IS_EMBEDDED {
                 // After a cancelled commit, sqlx expects this call, and would ignore the next user's.
-                DB::TransactionManager::start_rollback(session.lock().await.connection());
+                session.lock().await.connection().start_rollback();
                 let _ = roll_back_and_reset(&session, claim).await;
             }
             drop((session, locks));

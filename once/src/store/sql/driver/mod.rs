@@ -1,33 +1,102 @@
-//! Runs statements through sqlx. What to run, and what an answer means, is decided elsewhere.
+//! Takes connections and runs statements. What to run, and what an answer means, is decided elsewhere.
+
+mod queue;
+pub(super) mod sqlx;
+mod sqlx_pools;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures_util::TryStreamExt;
-use sqlx::{AssertSqlSafe, Database, Executor, Row, SqlSafeStr, SqlStr};
+use super::dialect::{Dialect, Value};
+use super::error::SqlResult;
 
-use super::dialect::{self, Dialect, Value};
+/// Batches of renewals have their own, which only the background runtime opens. They go on while
+/// the application's threads are blocked.
+const RENEWAL_CONNECTIONS: u32 = 2;
+/// Closes a connection of the store's own.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A database that [`SqlStore`](super::SqlStore) supports. It cannot be implemented elsewhere.
-pub trait Driver: Database {
+/// Where a connection comes from.
+///
+/// Leases use a few connections of the store's own, so that they never wait behind handlers that
+/// hold the application's pool, and never meet a transaction that one left open.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Source {
+    Application,
+    /// The application's pool, for a transaction that the work will be lent.
+    Work,
+    Own,
+    Renewals,
+}
+
+/// The application's pool in some library, and the store's own connections beside it.
+pub trait Driver: Send + Sync + 'static {
+    /// For messages.
+    const NAME: &'static str;
     type Dialect: Dialect;
+    type Connection: Connection;
+
+    /// A driver that shares only the application's pool with this one.
+    fn on_same_pool(&self) -> Self;
+
+    fn acquire(&self, source: Source) -> impl Future<Output = SqlResult<Self::Connection>> + Send;
+
+    /// How many connections the application's pool may hold now.
+    fn size(&self) -> u32;
+
+    fn is_closed(&self) -> bool;
+}
+
+/// Dropping it returns it to its pool.
+pub trait Connection: Send + Sized + 'static {
+    type Row: Row;
 
     /// Runs a statement to its end.
-    fn run(connection: &mut Self::Connection, sql: Sql<'_>) -> impl Future<Output = sqlx::Result<Reply<Self>>> + Send;
+    fn run(&mut self, sql: Sql<'_>) -> impl Future<Output = SqlResult<Reply<Self::Row>>> + Send;
 
-    fn bytes(row: &Self::Row, column: usize) -> sqlx::Result<Option<Vec<u8>>>;
+    /// Ends a transaction that the connection's last user left open, or fails if there is one.
+    fn end_foreign_transaction(&mut self) -> impl Future<Output = SqlResult<()>> + Send;
 
-    fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>>;
+    /// Sends `sql`, which opens a transaction.
+    fn begin(&mut self, sql: &str) -> impl Future<Output = SqlResult<()>> + Send;
 
-    /// Whether the server refused a write because it is not the primary, as after a failover.
-    fn is_read_only(error: &sqlx::Error) -> bool {
-        sql_state(error).is_some_and(|state| state == "25006")
+    /// Like `begin`. The library must know of this transaction, so that one nested in it is a savepoint.
+    fn begin_work(&mut self, sql: &str) -> impl Future<Output = SqlResult<()>> + Send {
+        self.begin(sql)
     }
 
+    fn commit(&mut self) -> impl Future<Output = SqlResult<()>> + Send;
+
+    /// Rolls back the transaction, if there is one, and any that are nested in it.
+    fn roll_back(&mut self) -> impl Future<Output = SqlResult<()>> + Send;
+
+    /// How many transactions are open, as far as the library tells.
+    fn transaction_depth(&mut self) -> usize;
+
+    /// Waits until all that was sent has been answered.
+    fn ping(&mut self) -> impl Future<Output = SqlResult<()>> + Send;
+
+    /// Keeps the pool from handing the connection out in its present state.
+    fn discard(self);
+
+    /// Queues a rollback. Only SQLite needs it.
+    fn start_rollback(&mut self) {}
+
     /// Makes every commit on this connection fail, or undoes that. Only SQLite needs it.
-    fn block_commits(_: &mut Self::Connection, _block: bool) -> impl Future<Output = sqlx::Result<()>> + Send {
+    fn block_commits(&mut self, _block: bool) -> impl Future<Output = SqlResult<()>> + Send {
         async { Ok(()) }
     }
 }
+
+pub trait Row: Send + Sync + 'static {
+    fn width(&self) -> usize;
+
+    fn bytes(&self, column: usize) -> SqlResult<Option<Vec<u8>>>;
+
+    fn integer(&self, column: usize) -> SqlResult<Option<i64>>;
+}
+
+pub(super) type RowOf<D> = <<D as Driver>::Connection as Connection>::Row;
 
 /// A statement's text comes from `dialect`: its own pieces, a validated table name, numbers and hex digits.
 #[derive(Debug)]
@@ -39,90 +108,13 @@ pub enum Sql<'a> {
 }
 
 #[derive(Debug)]
-pub struct Reply<DB: Database> {
+pub struct Reply<R> {
     pub(super) changed: u64,
-    pub(super) rows: Vec<DB::Row>,
+    pub(super) rows: Vec<R>,
 }
 
-pub(super) fn text(sql: impl Into<String>) -> SqlStr {
-    AssertSqlSafe(sql.into()).into_sql_str()
-}
-
-pub(super) fn sql_state(error: &sqlx::Error) -> Option<std::borrow::Cow<'_, str>> {
-    error.as_database_error()?.code()
-}
-
-/// sqlx's bounds do not carry through generic code, so the same methods are written for each database.
-macro_rules! driver {
-    ($database:ty, $dialect:ty, $bind_array:expr $(, $($own_methods:tt)*)?) => {
-        impl Driver for $database {
-            type Dialect = $dialect;
-
-            async fn run(connection: &mut Self::Connection, sql: Sql<'_>) -> sqlx::Result<Reply<Self>> {
-                let mut results = match sql {
-                    Sql::Text(sql) => connection.fetch_many(text(sql)),
-                    Sql::Prepared { text, values, named } => {
-                        let query = sqlx::query(AssertSqlSafe(text)).persistent(named);
-                        connection.fetch_many(values.into_iter().fold(query, |query, value| match value {
-                            Value::Bytes(bytes) => query.bind(bytes),
-                            Value::Integer(number) => query.bind(number),
-                            array => $bind_array(query, array),
-                        }))
-                    }
-                };
-                let mut reply = Reply { changed: 0, rows: Vec::new() };
-                while let Some(result) = results.try_next().await? {
-                    result.either(|done| reply.changed += done.rows_affected(), |row| reply.rows.push(row));
-                }
-                Ok(reply)
-            }
-
-            fn bytes(row: &Self::Row, column: usize) -> sqlx::Result<Option<Vec<u8>>> {
-                row.try_get(column)
-            }
-
-            fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>> {
-                row.try_get(column)
-            }
-
-            $($($own_methods)*)?
-        }
-    };
-}
-
-#[cfg(feature = "postgres")]
-driver!(sqlx::Postgres, dialect::postgres::Postgres, bind_postgres_array);
-
-#[cfg(feature = "postgres")]
-type Query<DB> = sqlx::query::Query<'static, DB, <DB as Database>::Arguments>;
-
-#[cfg(feature = "postgres")]
-fn bind_postgres_array(query: Query<sqlx::Postgres>, array: Value<'_>) -> Query<sqlx::Postgres> {
-    match array {
-        Value::BytesArray(elements) => query.bind(elements),
-        Value::IntegerArray(elements) => query.bind(elements),
-        Value::Bytes(_) | Value::Integer(_) => query,
-    }
-}
-
-#[cfg(feature = "mysql")]
-driver! {
-    sqlx::MySql, dialect::mysql::MySql, |query, _no_arrays| query,
-
-    fn is_read_only(error: &sqlx::Error) -> bool {
-        // ER_OPTION_PREVENTS_STATEMENT, ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION, ER_READ_ONLY_MODE
-        let error = error.as_database_error().and_then(|error| error.try_downcast_ref::<sqlx::mysql::MySqlDatabaseError>());
-        error.is_some_and(|error| [1290, 1792, 1836].contains(&error.number()))
-    }
-}
-
-#[cfg(feature = "sqlite")]
-driver! {
-    sqlx::Sqlite, dialect::sqlite::Sqlite, |query, _no_arrays| query,
-
-    async fn block_commits(connection: &mut Self::Connection, block: bool) -> sqlx::Result<()> {
-        let mut handle = connection.lock_handle().await?;
-        if block { handle.set_commit_hook(|| false) } else { handle.remove_commit_hook() }
-        Ok(())
+impl<R> Default for Reply<R> {
+    fn default() -> Self {
+        Self { changed: 0, rows: Vec::new() }
     }
 }

@@ -1,41 +1,28 @@
-//! Where connections come from.
-//!
-//! Leases use a few connections of the store's own, so that they never wait behind handlers that
-//! hold the application's pool, and never meet a transaction that one left open.
+//! The application's sqlx pool, and the store's own pools with its settings.
 
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::OnceLock;
 
 use futures_util::FutureExt;
 use sqlx::pool::PoolConnection;
 use sqlx::{Database, Pool};
-use tokio::sync::Semaphore;
 
+use super::IDLE_TIMEOUT;
+use super::queue::Queue;
 use crate::background;
 
-/// Batches of renewals have their own, which only the background runtime opens. They go on while
-/// the application's threads are blocked.
-pub(super) const RENEWAL_CONNECTIONS: u32 = 2;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// A pool, with a queue before it that callers can leave at no cost.
 #[derive(Debug)]
 pub(super) struct QueuedPool<DB: Database> {
     pub(super) pool: Pool<DB>,
-    turns: Arc<Semaphore>,
+    pub(super) queue: Queue,
 }
 
 impl<DB: Database> QueuedPool<DB> {
     pub(super) fn new(pool: Pool<DB>) -> Self {
-        let turns = (pool.options().get_max_connections() as usize).min(Semaphore::MAX_PERMITS);
-        Self { pool, turns: Arc::new(Semaphore::new(turns)) }
+        Self { queue: Queue::new(pool.options().get_max_connections() as usize), pool }
     }
 
-    /// A caller that leaves while a connection is being opened for it leaves that connection to the pool.
     pub(super) async fn acquire(&self) -> sqlx::Result<PoolConnection<DB>> {
-        let turn = self.turns.clone().acquire_owned().await;
-        let acquire = self.pool.acquire().map(|connection| (connection, drop(turn)).0);
-        background::finish_anyway(Duration::MAX, acquire, async |_| ()).await
+        self.queue.acquire(|| self.pool.acquire()).await
     }
 }
 

@@ -1,0 +1,73 @@
+//! What a failed statement means, whichever library reported it.
+
+use crate::BoxError;
+use crate::store::StoreError;
+
+pub(super) type SqlResult<T> = Result<T, SqlError>;
+
+/// A library's error, and what the store should do about it.
+#[derive(Debug)]
+pub struct SqlError {
+    pub(super) kind: ErrorKind,
+    pub(super) source: BoxError,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum ErrorKind {
+    /// A serialization failure or a deadlock.
+    Conflict,
+    /// PostgreSQL's `lock_timeout`: another session is writing the row.
+    Locked,
+    Duplicate,
+    /// The server is ending the session, or is no longer the primary.
+    Unusable,
+    /// Any other error that the server sent.
+    Refused,
+    Disconnected,
+    /// A column is not of the type that the store wrote.
+    Undecodable,
+    Other,
+}
+
+impl ErrorKind {
+    pub(super) fn of_sql_state(state: &str) -> Self {
+        match state {
+            "40001" | "40P01" => Self::Conflict,
+            "55P03" => Self::Locked,
+            "23505" => Self::Duplicate,
+            "25006" => Self::Unusable,
+            _ if state.starts_with("57P") => Self::Unusable,
+            _ => Self::Refused,
+        }
+    }
+}
+
+impl SqlError {
+    pub(super) fn new(kind: ErrorKind, source: impl Into<BoxError>) -> Self {
+        Self { kind, source: source.into() }
+    }
+
+    pub(super) fn other(source: impl Into<BoxError>) -> Self {
+        Self::new(ErrorKind::Other, source)
+    }
+
+    pub(super) fn is_conflict(&self) -> bool {
+        self.kind == ErrorKind::Conflict
+    }
+
+    pub(super) fn is_locked(&self) -> bool {
+        self.kind == ErrorKind::Locked
+    }
+
+    pub(super) fn is_from_server(&self) -> bool {
+        !matches!(self.kind, ErrorKind::Disconnected | ErrorKind::Undecodable | ErrorKind::Other)
+    }
+
+    pub(super) fn breaks_the_connection(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unusable | ErrorKind::Disconnected)
+    }
+}
+
+pub(super) fn failure(SqlError { kind, source }: SqlError) -> StoreError {
+    if kind == ErrorKind::Undecodable { StoreError::corrupt(source) } else { StoreError::new(source) }
+}
