@@ -111,14 +111,17 @@ pub(crate) fn ticket(
     connection: &Ident,
 ) -> (TokenStream, TokenStream) {
     let krate = options.krate();
-    let Some(Transaction { pattern, connection: ty }) = transaction else {
+    let Some(Transaction { pattern, connection: ty, is_shared }) = transaction else {
         return (quote!(#krate::__private::Lease), quote!(let () = #connection;));
     };
-    let as_connection = quote_spanned!(generated_at(ty.span())=> <#ty as #krate::TransactionConnection>);
-    let borrow = quote_spanned!(generated_at(ty.span())=> #as_connection::borrow);
+    let as_connection = quote_spanned!(generated_at(ty.span())=> <#ty as #krate::store::Lend<'_>>);
+    let [lend, borrow] =
+        [quote!(lend), quote!(borrow)].map(|method| quote_spanned!(generated_at(ty.span())=> #as_connection::#method));
+    let (loan, share) = (local("loan"), is_shared.then(|| quote!(&*)));
     let lend_connection = quote! {
         let mut #connection = #connection;
-        let #pattern = #borrow(&mut #connection);
+        let mut #loan = #lend(&mut #connection);
+        let #pattern = #share #borrow(&mut #loan);
     };
     (quote!(#as_connection::Ticket), lend_connection)
 }

@@ -128,6 +128,7 @@ pub(crate) fn argument_names(item: &Function) -> Vec<Ident> {
 pub(crate) struct Transaction {
     pub(crate) pattern: Pat,
     pub(crate) connection: Type,
+    pub(crate) is_shared: bool,
 }
 
 /// Takes the transaction's argument out of the signature, since callers do not pass it.
@@ -153,13 +154,15 @@ pub(crate) fn take_transaction(options: &Options, item: &mut Function) -> Result
         return fail(name, format!("there is no argument `{name}`; add one, such as `{name}: &mut PgConnection`"));
     };
     let transaction = match ungrouped(&argument.ty) {
-        Type::Reference(ty) if ty.mutability.is_some() => {
-            Transaction { pattern: (*argument.pat).clone(), connection: (*ty.elem).clone() }
-        }
+        Type::Reference(ty) => Transaction {
+            pattern: (*argument.pat).clone(),
+            connection: (*ty.elem).clone(),
+            is_shared: ty.mutability.is_none(),
+        },
         ty => {
             return fail(
                 ty,
-                "the transaction is lent as `&mut PgConnection`, `&mut SqliteConnection` or `&mut MySqlConnection`",
+                "the transaction is lent by reference, such as `&mut PgConnection` or `&DatabaseTransaction`",
             );
         }
     };

@@ -26,7 +26,13 @@ pub(crate) fn runtime() -> Result<Handle, ConfigError> {
 /// Polls `call` in place. If this is dropped first, `call` runs to its end in the background, for
 /// at most `limit`, and `abandoned` gets its output. Cancelling a connect or a statement midway
 /// would cost a connection, and under load each caller in the queue would cost one.
-#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+#[cfg(any(
+    feature = "postgres",
+    feature = "sqlite",
+    feature = "mysql",
+    feature = "diesel-async",
+    feature = "tokio-postgres"
+))]
 pub(crate) async fn finish_anyway<T: Send + 'static, C: Future<Output = ()> + Send + 'static>(
     limit: std::time::Duration,
     call: impl Future<Output = T> + Send + 'static,

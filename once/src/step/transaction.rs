@@ -1,6 +1,7 @@
 //! The step whose writes commit together with its result.
 
 use std::fmt::Display;
+use std::marker::PhantomData;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -31,7 +32,7 @@ use crate::{Error, TransactionConnection};
 /// As for [`step`](crate::step). Also [`Error::Commit`], and [`Error::Config`] if the store is of another kind.
 pub fn step_in_transaction<X, T, E>(
     name: impl Display,
-    work: impl TransactionWork<X, Output = Result<T, E>>,
+    work: impl TransactionWork<X, T, E>,
 ) -> impl Future<Output = Result<T, E>>
 where
     T: Serialize + DeserializeOwned,
@@ -41,38 +42,92 @@ where
 }
 
 /// An async closure or function that takes a transaction's connection, such as
-/// `async |tx: &mut PgConnection| { .. }`. It is not for implementing elsewhere.
+/// `async |tx: &mut PgConnection| { .. }` or `async |tx: &DatabaseTransaction| { .. }`. It is not for implementing elsewhere.
 #[diagnostic::on_unimplemented(
     message = "this is not work for a transaction",
     label = "expected an async closure that names its connection's type and returns a `Result`",
     note = "for example `async |tx: &mut PgConnection| insert_order(tx).await`"
 )]
-pub trait TransactionWork<X> {
-    /// What it returns.
-    // As a parameter, a type with a lifetime, such as `BoxError`, would keep the compiler from seeing that a step is `Send`.
+pub trait TransactionWork<X, T, E>: Work<X, Output = Result<T, E>> {}
+
+impl<X, T, E, W: Work<X, Output = Result<T, E>>> TransactionWork<X, T, E> for W {}
+
+/// The result is not a parameter here. If it were, a step whose error is a `Box<dyn Error>` could not be proved `Send`.
+#[diagnostic::on_unimplemented(
+    message = "this is not work for a transaction",
+    label = "expected an async closure that names its connection's type and returns a `Result`",
+    note = "for example `async |tx: &mut PgConnection| insert_order(tx).await`"
+)]
+pub trait Work<X> {
+    type Ticket: StepTransaction;
     type Output;
 
-    #[doc(hidden)]
-    type Ticket: StepTransaction;
-
-    #[doc(hidden)]
     fn run(self, lent: <Self::Ticket as Ticket>::Connection) -> impl Future<Output = Self::Output>;
 }
 
-impl<X: TransactionConnection, R, F: AsyncFnOnce(&mut X) -> R> TransactionWork<X> for F {
-    type Output = R;
+// The bound on `F` comes first. The compiler then knows `X` when it chooses among these impls.
+impl<X, R, F> Work<X> for F
+where
+    F: AsyncFnOnce(&mut X) -> R,
+    X: TransactionConnection,
+{
     type Ticket = X::Ticket;
+    type Output = R;
 
     async fn run(self, mut lent: <Self::Ticket as Ticket>::Connection) -> R {
         self(X::borrow(&mut lent)).await
     }
 }
 
+/// Marks work that takes `&X`, which keeps its impl apart from that for `&mut X`.
+#[derive(Debug)]
+pub struct Shared<X>(PhantomData<X>);
+
+impl<X, R, F> Work<Shared<X>> for F
+where
+    F: AsyncFnOnce(&X) -> R,
+    X: TransactionConnection,
+{
+    type Ticket = X::Ticket;
+    type Output = R;
+
+    async fn run(self, mut lent: <Self::Ticket as Ticket>::Connection) -> R {
+        self(X::borrow(&mut lent)).await
+    }
+}
+
+/// Work for a transaction that has a lifetime, which a type parameter cannot stand for.
+macro_rules! work_for_any_lifetime {
+    ($($marker:ident: $library:ident $(, $mut:tt)?;)*) => {$(
+        #[cfg(feature = "tokio-postgres")]
+        #[derive(Debug)]
+        pub struct $marker;
+
+        #[cfg(feature = "tokio-postgres")]
+        impl<R, F: AsyncFnOnce(&$($mut)? $library::Transaction<'_>) -> R> Work<$marker> for F {
+            type Ticket = <crate::store::TokioPostgresTransaction as TransactionConnection>::Ticket;
+            type Output = R;
+
+            async fn run(self, mut lent: <Self::Ticket as Ticket>::Connection) -> R {
+                let $($mut)? loan = lent.connection().transaction().lend();
+                self(&$($mut)? loan).await
+            }
+        }
+    )*};
+}
+
+work_for_any_lifetime! {
+    TokioPostgres: tokio_postgres, mut;
+    SharedTokioPostgres: tokio_postgres;
+    Deadpool: deadpool_postgres, mut;
+    SharedDeadpool: deadpool_postgres;
+}
+
 async fn run<X, T, E, W>(name: String, work: W) -> Result<T, E>
 where
     T: Serialize + DeserializeOwned,
     E: From<Error>,
-    W: TransactionWork<X, Output = Result<T, E>>,
+    W: TransactionWork<X, T, E>,
 {
     let mut call = StepCall::new(&name)?;
     if let Some(progress) = Box::pin(call.start(Guarantee::AtLeastOnce)).await? {

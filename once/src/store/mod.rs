@@ -1,7 +1,8 @@
 //! Where records live, and the trait for keeping them elsewhere.
 //!
 //! [`MemoryStore`] is the default, and serves one process. The features `redis`, `postgres`,
-//! `sqlite` and `mysql` each add a store that many processes can share.
+//! `sqlite`, `mysql`, `sea-orm`, `diesel-async` and `tokio-postgres` each add a store that many
+//! processes can share.
 
 pub(crate) mod batch;
 mod capabilities;
@@ -10,7 +11,13 @@ mod entry;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
-#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+#[cfg(any(
+    feature = "postgres",
+    feature = "sqlite",
+    feature = "mysql",
+    feature = "diesel-async",
+    feature = "tokio-postgres"
+))]
 pub(crate) mod sql;
 mod survey;
 pub(crate) mod transaction;
@@ -26,18 +33,26 @@ pub use self::entry::{Entry, State};
 pub use self::memory::{Clock, ManualClock, MemoryStore, MemoryStoreBuilder};
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
+#[cfg(feature = "diesel-async")]
+pub use self::sql::DieselStore;
 #[cfg(feature = "mysql")]
 pub use self::sql::MySqlStore;
 #[cfg(feature = "postgres")]
 pub use self::sql::PostgresStore;
+#[cfg(feature = "sea-orm")]
+pub use self::sql::SeaOrmStore;
 #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub use self::sql::SqlStore;
 #[cfg(feature = "sqlite")]
 pub use self::sql::SqliteStore;
+#[cfg(feature = "tokio-postgres")]
+pub use self::sql::{TokioPostgresStore, TokioPostgresTransaction};
 pub use self::survey::{Finding, Page};
 use crate::RecordId;
 pub use crate::error::StoreError;
 pub(crate) use crate::error::StoreResult;
+#[doc(hidden)]
+pub use crate::transaction::Lend;
 
 /// Keeps one [`Entry`] for each [`RecordId`].
 ///
@@ -173,7 +188,14 @@ impl<S: Store> Store for Arc<S> {
 }
 
 /// Whole milliseconds, the unit of the shared stores.
-#[cfg(any(feature = "redis", feature = "postgres", feature = "sqlite", feature = "mysql"))]
+#[cfg(any(
+    feature = "redis",
+    feature = "postgres",
+    feature = "sqlite",
+    feature = "mysql",
+    feature = "diesel-async",
+    feature = "tokio-postgres"
+))]
 fn millis(duration: std::time::Duration) -> i64 {
     // The cap leaves room to add the time of day, and is exact in a Lua number.
     duration.as_millis().min(1 << 46) as i64

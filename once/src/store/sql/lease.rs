@@ -189,6 +189,7 @@ impl<D: Driver> Store for TableStore<D> {
         Capabilities {
             batched: if has_arrays { &CallKind::ALL } else { &[CallKind::Renew, CallKind::Release] },
             concurrency: Some(D::Dialect::CONCURRENCY),
+            config_error: self.local.driver.config_error(),
             transactions: Some(Arc::new(self.clone())),
             ..Capabilities::default()
         }

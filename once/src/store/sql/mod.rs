@@ -1,8 +1,8 @@
-//! The SQL stores: one table and one set of steps, in three dialects.
+//! The SQL stores: one table and one set of steps, in three dialects and for several libraries.
 
 mod batch;
 mod dialect;
-mod driver;
+pub(crate) mod driver;
 mod error;
 mod heartbeat;
 mod journal;
@@ -22,7 +22,6 @@ use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 
 use self::dialect::{Dialect, Statements, journal_table};
-pub(crate) use self::driver::sqlx::Sqlx;
 use self::driver::{Driver, Row, Source, Sql};
 use self::error::failure;
 use self::heartbeat::Heartbeats;
@@ -36,14 +35,13 @@ const MAX_TABLE_NAME: usize = 48;
 const OWN_CONNECTION_WAIT: Duration = Duration::from_millis(250);
 
 /// What each public SQL store wraps.
-#[derive(Debug)]
+#[allow(missing_debug_implementations)]
 pub struct TableStore<D> {
     statements: Arc<Statements>,
     local: Arc<Local<D>>,
 }
 
 /// What a store's clones share within their process.
-#[derive(Debug)]
 struct Local<D> {
     driver: D,
     /// Set by the first session, and `None` unless the database is a file.
@@ -73,7 +71,7 @@ impl<D: Driver> TableStore<D> {
         Ok(Self::with(self.local.driver.on_same_pool(), Statements::new::<D::Dialect>(name, self.statements.prepared)))
     }
 
-    #[cfg(feature = "postgres")]
+    #[cfg(any(feature = "postgres", feature = "tokio-postgres"))]
     fn prepared_statements(self, prepared: bool) -> Self {
         Self::with(self.local.driver.on_same_pool(), Statements::new::<D::Dialect>(&self.statements.table, prepared))
     }

@@ -130,7 +130,7 @@ async fn lock_and_look_up<D: Driver>(
 ) -> StoreResult<(bool, Option<Entry>)> {
     let statements = session.statements.clone();
     let key = claim.map(|claim| (&claim.id, statements.lookup.inlined::<D::Dialect>(Values::claim(claim))));
-    let messages = D::Dialect::begin(&session.statements.table, key, options);
+    let messages = D::Dialect::begin(&session.statements.table, key, options, D::SENDS_OWN_BEGIN);
     let is_entry = |row: &&RowOf<D>| row.width() == 4;
     let entry = |rows: &[RowOf<D>]| rows.iter().find(is_entry).map(|row| Ok(decode_entry(row)?.0)).transpose();
 

@@ -4,7 +4,7 @@ mod journal;
 #[cfg(feature = "mysql")]
 pub(super) mod mysql;
 mod params;
-#[cfg(feature = "postgres")]
+#[cfg(any(feature = "postgres", feature = "diesel-async", feature = "tokio-postgres"))]
 pub(super) mod postgres;
 #[cfg(feature = "sqlite")]
 pub(super) mod sqlite;
@@ -101,8 +101,9 @@ pub trait Dialect {
         None
     }
 
-    /// `key` is the id, and the statement that looks it up.
-    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions) -> Begin;
+    /// `key` is the id, and the statement that looks it up. If `is_begun`, the library has just sent a
+    /// plain `BEGIN`, which only those for PostgreSQL do.
+    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions, is_begun: bool) -> Begin;
 
     /// Undoes what `begin` did to the connection, after its transaction has ended.
     fn reset(_table: &str, _id: Option<&RecordId>) -> String {
@@ -148,7 +149,7 @@ pub struct Begin {
     pub selects_after_lock: bool,
 }
 
-#[cfg(any(feature = "postgres", feature = "mysql"))]
+#[cfg(any(feature = "postgres", feature = "mysql", feature = "diesel-async", feature = "tokio-postgres"))]
 fn level(isolation: crate::Isolation) -> &'static str {
     match isolation {
         crate::Isolation::ReadCommitted => "ISOLATION LEVEL READ COMMITTED",

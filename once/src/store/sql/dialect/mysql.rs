@@ -82,7 +82,7 @@ impl Dialect for MySql {
         format!("DELETE FROM {table} WHERE {batch}")
     }
 
-    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions) -> Begin {
+    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions, _: bool) -> Begin {
         let level =
             options.isolation.map(|isolation| format!("SET TRANSACTION {};", level(isolation))).unwrap_or_default();
         Begin {

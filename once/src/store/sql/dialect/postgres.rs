@@ -175,8 +175,14 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         ))
     }
 
-    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions) -> Begin {
-        let begin = format!("BEGIN {}; SELECT {FAIL_UNLESS_NEW}", options.isolation.map_or("", level));
+    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions, is_begun: bool) -> Begin {
+        let level = options.isolation.map_or("", level);
+        let begin = match is_begun {
+            // `NOT DEFERRABLE` is the default. Setting it fails in a savepoint or after a query, and so in
+            // a transaction that the connection's last user left open.
+            true => format!("SET TRANSACTION {level} NOT DEFERRABLE; SELECT 1"),
+            false => format!("BEGIN {level}; SELECT {FAIL_UNLESS_NEW}"),
+        };
         let watching = || format!("{begin}, {}", watch_client(&format!("{}::bigint", millis(options.lease))));
         let Some((id, lookup)) = key else {
             return Begin { begin: format!("{}, {SAVE_SETTINGS}; {SAVEPOINT}", watching()), ..Begin::default() };
@@ -200,6 +206,37 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         );
         Begin { before: lookup, begin: watching(), after, checks: 2, selects_after_lock: false }
     }
+}
+
+#[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
+pub(crate) const SELECT_SESSION_SETTINGS: &str =
+    "SELECT convert_to(current_setting('role'), 'UTF8'), convert_to(current_setting('search_path'), 'UTF8')";
+
+/// Sets what [`SELECT_SESSION_SETTINGS`] gave. Only what differs is set, since behind a pooler others would inherit it.
+#[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
+pub(crate) fn use_session_settings(role: &[u8], search_path: &[u8]) -> String {
+    let set = |name: &str, value: &[u8]| {
+        let value = format!("convert_from({}, 'UTF8')", Postgres::bytes_literal(&hex::encode(value)));
+        format!("SELECT set_config('{name}', {value}, false) WHERE current_setting('{name}') <> {value};")
+    };
+    set("role", role) + &set("search_path", search_path)
+}
+
+#[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
+pub(crate) fn fail_in_a_transaction() -> String {
+    format!("SELECT {FAIL_UNLESS_NEW}")
+}
+
+/// For libraries that give rows only for a lone statement. No literal of this dialect has a semicolon.
+#[cfg(any(feature = "diesel-async", feature = "sea-orm"))]
+pub(crate) fn each_statement(text: &str) -> impl Iterator<Item = &str> + Send {
+    text.split(';').map(str::trim).filter(|statement| !statement.is_empty())
+}
+
+/// For libraries that give either a statement's rows or its count. The store never reads both.
+#[cfg(any(feature = "diesel-async", feature = "sea-orm"))]
+pub(crate) fn gives_rows(statement: &str) -> bool {
+    statement.starts_with("SELECT ") || statement.starts_with("WITH ") || statement.contains(" RETURNING ")
 }
 
 /// Names a batch's arrays `_call`. Subqueries hide their lengths, so that the server settles on one plan for all.

@@ -1,14 +1,27 @@
 //! Takes connections and runs statements. What to run, and what an answer means, is decided elsewhere.
 
+#[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
+pub(crate) mod clients;
+#[cfg(feature = "diesel-async")]
+pub(crate) mod diesel;
 mod queue;
-pub(super) mod sqlx;
+#[cfg(feature = "sea-orm")]
+pub(crate) mod sea_orm;
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+pub(crate) mod sqlx;
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 mod sqlx_pools;
+#[cfg(feature = "tokio-postgres")]
+pub(crate) mod tokio_postgres;
+#[cfg(feature = "tokio-postgres")]
+pub(crate) mod tokio_postgres_loan;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::dialect::{Dialect, Value};
 use super::error::SqlResult;
+use crate::ConfigError;
 
 /// Batches of renewals have their own, which only the background runtime opens. They go on while
 /// the application's threads are blocked.
@@ -33,6 +46,8 @@ pub enum Source {
 pub trait Driver: Send + Sync + 'static {
     /// For messages.
     const NAME: &'static str;
+    /// Whether `begin_work` sends a plain `BEGIN` before its text, as the only way to get the library's transaction.
+    const SENDS_OWN_BEGIN: bool = false;
     type Dialect: Dialect;
     type Connection: Connection;
 
@@ -45,6 +60,11 @@ pub trait Driver: Send + Sync + 'static {
     fn size(&self) -> u32;
 
     fn is_closed(&self) -> bool;
+
+    /// Why no `Once` should be built on this pool.
+    fn config_error(&self) -> Option<ConfigError> {
+        None
+    }
 }
 
 /// Dropping it returns it to its pool.

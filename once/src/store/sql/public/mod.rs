@@ -29,7 +29,7 @@ macro_rules! table_methods {
     };
 }
 
-#[cfg(feature = "postgres")]
+#[cfg(any(feature = "postgres", feature = "tokio-postgres"))]
 macro_rules! prepared_statements {
     () => {
         /// Whether the store prepares its statements, as it does by default.
@@ -75,6 +75,35 @@ macro_rules! store_methods {
     )+};
 }
 
-mod sqlx;
+#[cfg(any(feature = "diesel-async", feature = "sea-orm", feature = "tokio-postgres"))]
+macro_rules! store {
+    ($store:ident) => {
+        impl $crate::store::Store for $store {
+            store_methods!();
+        }
 
+        impl std::fmt::Debug for $store {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($store)).field("table", &self.inner.statements.table).finish()
+            }
+        }
+    };
+}
+
+#[cfg(feature = "diesel-async")]
+mod diesel;
+#[cfg(feature = "sea-orm")]
+mod sea_orm;
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
+mod sqlx;
+#[cfg(feature = "tokio-postgres")]
+mod tokio_postgres;
+
+#[cfg(feature = "diesel-async")]
+pub use self::diesel::*;
+#[cfg(feature = "sea-orm")]
+pub use self::sea_orm::*;
+#[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub use self::sqlx::*;
+#[cfg(feature = "tokio-postgres")]
+pub use self::tokio_postgres::*;

@@ -1,0 +1,187 @@
+//! The driver for pools other than sqlx's, whose settings cannot be copied into a second pool.
+//!
+//! The store's own connections are opened by the application's manager instead, and kept here.
+
+use std::ops::DerefMut;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use deadpool::managed::{Manager, Metrics, Object, Pool, PoolError, RecycleResult};
+use tokio::sync::OnceCell;
+
+use super::queue::Queue;
+use super::{Connection, Driver, IDLE_TIMEOUT, RENEWAL_CONNECTIONS, Row, Source, Sql};
+use crate::background;
+use crate::store::sql::dialect::Dialect;
+use crate::store::sql::dialect::postgres::{Postgres, SELECT_SESSION_SETTINGS, use_session_settings};
+use crate::store::sql::error::{SqlError, SqlResult};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const IDLE_CHECK_PERIOD: Duration = Duration::from_secs(1);
+
+/// The application's pool of PostgreSQL clients.
+pub trait ClientPool: Clone + Send + Sync + 'static {
+    const NAME: &'static str;
+    const SENDS_OWN_BEGIN: bool;
+    type Client: Send + Sync;
+    type Connection: Connection + From<Box<dyn Pooled<Self::Client>>>;
+
+    fn get(&self) -> impl Future<Output = SqlResult<Box<dyn Pooled<Self::Client>>>> + Send;
+
+    /// Opens a client that the pool does not count, and runs `setup` on it.
+    fn connect(&self, setup: &str) -> impl Future<Output = SqlResult<Self::Client>> + Send;
+
+    /// Called before a client from `connect` is dropped.
+    fn detach(&self, _: &mut Self::Client) {}
+
+    fn max_size(&self) -> usize;
+
+    fn is_closed(&self) -> bool;
+}
+
+/// A client that returns to its pool when it is dropped.
+pub trait Pooled<C>: DerefMut<Target = C> + Send + Sync {
+    fn discard(self: Box<Self>);
+}
+
+impl<M: Manager<Type: Sync>> Pooled<M::Type> for Object<M> {
+    fn discard(self: Box<Self>) {
+        drop(Self::take(*self));
+    }
+}
+
+#[allow(missing_debug_implementations)]
+pub struct Clients<P: ClientPool> {
+    application: P,
+    queue: Queue,
+    /// Gives a connection the role and search path of the application's, which a hook of its pool may have set.
+    setup: OnceCell<String>,
+    own: OnceLock<OwnPool<P>>,
+    renewals: OnceLock<OwnPool<P>>,
+}
+
+impl<P: ClientPool> Clients<P> {
+    pub(crate) fn new(application: P) -> Self {
+        let queue = Queue::new(application.max_size());
+        Self { application, queue, setup: OnceCell::new(), own: OnceLock::new(), renewals: OnceLock::new() }
+    }
+
+    async fn pooled(&self) -> SqlResult<P::Connection> {
+        let pool = self.application.clone();
+        self.queue.acquire(|| async move { pool.get().await.map(Into::into) }).await
+    }
+
+    async fn read_setup(&self) -> SqlResult<String> {
+        let mut discards_left = self.size();
+        loop {
+            let mut connection = self.pooled().await?;
+            // The check aborts a transaction that it finds, so that connection must not return to the pool.
+            let read = async move {
+                let setup = read_setup(&mut connection).await;
+                if setup.is_err() {
+                    connection.discard();
+                }
+                setup
+            };
+            match background::finish_anyway(CONNECT_TIMEOUT, read, async |_| ()).await {
+                Err(_) if discards_left > 0 => discards_left -= 1,
+                setup => return setup,
+            }
+        }
+    }
+}
+
+async fn read_setup(connection: &mut impl Connection) -> SqlResult<String> {
+    connection.end_foreign_transaction().await?;
+    let row = connection.run(Sql::Text(SELECT_SESSION_SETTINGS.to_owned())).await?.rows.pop();
+    let row = row.ok_or_else(|| SqlError::other("the server gave no role and search path"))?;
+    Ok(use_session_settings(&row.bytes(0)?.unwrap_or_default(), &row.bytes(1)?.unwrap_or_default()))
+}
+
+impl<P: ClientPool> Driver for Clients<P> {
+    const NAME: &'static str = P::NAME;
+    const SENDS_OWN_BEGIN: bool = P::SENDS_OWN_BEGIN;
+    type Dialect = Postgres;
+    type Connection = P::Connection;
+
+    fn on_same_pool(&self) -> Self {
+        Self { setup: self.setup.clone(), ..Self::new(self.application.clone()) }
+    }
+
+    async fn acquire(&self, source: Source) -> SqlResult<P::Connection> {
+        // Whatever comes first reads it, usually `migrate`. Later the application's pool may be full.
+        let setup = self.setup.get_or_try_init(|| Box::pin(self.read_setup())).await?;
+        let (own, size) = match source {
+            Source::Application | Source::Work => return self.pooled().await,
+            Source::Own => (&self.own, Postgres::CONNECTIONS),
+            Source::Renewals => (&self.renewals, RENEWAL_CONNECTIONS),
+        };
+        if let Some(own) = own.get() {
+            return own.acquire().await;
+        }
+        let new = OwnPool::new(OwnManager { application: self.application.clone(), setup: setup.clone() }, size)?;
+        own.get_or_init(|| new).acquire().await
+    }
+
+    fn size(&self) -> u32 {
+        self.application.max_size().try_into().unwrap_or(u32::MAX)
+    }
+
+    fn is_closed(&self) -> bool {
+        self.application.is_closed()
+    }
+}
+
+struct OwnPool<P: ClientPool> {
+    pool: Pool<OwnManager<P>>,
+    queue: Queue,
+}
+
+impl<P: ClientPool> OwnPool<P> {
+    fn new(manager: OwnManager<P>, size: u32) -> SqlResult<Self> {
+        let pool: Pool<_> = Pool::builder(manager).max_size(size as usize).build().map_err(SqlError::other)?;
+        let weak = pool.weak();
+        let close_idle = async move {
+            loop {
+                tokio::time::sleep(IDLE_CHECK_PERIOD).await;
+                let Some(pool) = weak.upgrade() else { return };
+                let is_open = !pool.manager().application.is_closed();
+                drop(pool.retain(|_, metrics| is_open && metrics.last_used() < IDLE_TIMEOUT));
+            }
+        };
+        drop(background::runtime().map(|runtime| runtime.spawn(close_idle)));
+        Ok(Self { pool, queue: Queue::new(size as usize) })
+    }
+
+    async fn acquire(&self) -> SqlResult<P::Connection> {
+        let pool = self.pool.clone();
+        match self.queue.acquire(|| async move { pool.get().await }).await {
+            Ok(client) => Ok(P::Connection::from(Box::new(client))),
+            Err(PoolError::Backend(error)) => Err(error),
+            Err(_) => Err(SqlError::other("the store's own pool gave no connection")),
+        }
+    }
+}
+
+struct OwnManager<P> {
+    application: P,
+    setup: String,
+}
+
+impl<P: ClientPool> Manager for OwnManager<P> {
+    type Type = P::Client;
+    type Error = SqlError;
+
+    async fn create(&self) -> SqlResult<P::Client> {
+        tokio::time::timeout(CONNECT_TIMEOUT, self.application.connect(&self.setup)).await.map_err(SqlError::other)?
+    }
+
+    /// No ping: a call that meets a dead connection is repeated instead.
+    async fn recycle(&self, _: &mut P::Client, _: &Metrics) -> RecycleResult<SqlError> {
+        Ok(())
+    }
+
+    fn detach(&self, client: &mut P::Client) {
+        self.application.detach(client);
+    }
+}

@@ -1,0 +1,261 @@
+//! The driver for SeaORM. Its pool is sqlx's, so only the work's transaction goes through SeaORM itself.
+
+use sea_orm::sea_query::{ArrayType, Value as OrmValue};
+use sea_orm::{
+    ConnectionTrait, DatabaseConnection, DatabaseConnectionType, DatabaseTransaction, DbBackend, DbErr, QueryResult,
+    RuntimeErr, Statement, TransactionTrait,
+};
+use sqlx::Postgres;
+use sqlx::pool::PoolConnection;
+use sqlx::postgres::PgRow;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::sqlx::{Sqlx, error_kind};
+use super::{Connection, Driver, Reply, Row, Source, Sql};
+use crate::store::sql::dialect::Value;
+use crate::store::sql::dialect::postgres::{self, each_statement, gives_rows};
+use crate::store::sql::error::{ErrorKind, SqlError, SqlResult};
+use crate::{ConfigError, background};
+
+const NOT_POSTGRES: &str = "a `SeaOrmStore` needs a `DatabaseConnection` to PostgreSQL";
+
+#[derive(Debug)]
+pub struct SeaOrm {
+    database: DatabaseConnection,
+    /// `None` if the database is of another kind.
+    pools: Option<Sqlx<Postgres>>,
+}
+
+impl SeaOrm {
+    pub(crate) fn new(database: DatabaseConnection) -> Self {
+        let is_postgres = matches!(database.inner, DatabaseConnectionType::SqlxPostgresPoolConnection(_));
+        Self { pools: is_postgres.then(|| Sqlx::new(database.get_postgres_connection_pool().clone())), database }
+    }
+}
+
+impl Driver for SeaOrm {
+    const NAME: &'static str = "SeaORM";
+    const SENDS_OWN_BEGIN: bool = true;
+    type Dialect = postgres::Postgres;
+    type Connection = SeaOrmConnection;
+
+    fn on_same_pool(&self) -> Self {
+        Self::new(self.database.clone())
+    }
+
+    async fn acquire(&self, source: Source) -> SqlResult<SeaOrmConnection> {
+        let pools = self.pools.as_ref().ok_or_else(|| SqlError::other(NOT_POSTGRES))?;
+        let (held, turn) = match source {
+            // SeaORM takes the connection when it begins.
+            Source::Work => (Held::Nothing, pools.application.queue.turn().await),
+            _ => (Held::Pooled(pools.acquire(source).await?), None),
+        };
+        Ok(SeaOrmConnection { database: self.database.clone(), held, turn, was_lent: false })
+    }
+
+    fn size(&self) -> u32 {
+        self.pools.as_ref().map_or(0, Driver::size)
+    }
+
+    fn is_closed(&self) -> bool {
+        self.pools.as_ref().is_none_or(Driver::is_closed)
+    }
+
+    fn config_error(&self) -> Option<ConfigError> {
+        self.pools.is_none().then(|| ConfigError::new("store", NOT_POSTGRES))
+    }
+}
+
+#[derive(Debug)]
+pub struct SeaOrmConnection {
+    database: DatabaseConnection,
+    held: Held,
+    /// Kept until the work's transaction has its connection.
+    turn: Option<OwnedSemaphorePermit>,
+    was_lent: bool,
+}
+
+#[derive(Debug)]
+enum Held {
+    Nothing,
+    Pooled(PoolConnection<Postgres>),
+    Transaction(DatabaseTransaction),
+}
+
+impl SeaOrmConnection {
+    pub(crate) fn transaction(&mut self) -> &mut DatabaseTransaction {
+        self.was_lent = true;
+        match &mut self.held {
+            Held::Transaction(transaction) => transaction,
+            _ => unreachable!("only an open transaction is lent"),
+        }
+    }
+
+    fn take(&mut self) -> Held {
+        std::mem::replace(&mut self.held, Held::Nothing)
+    }
+
+    fn pooled(&mut self) -> SqlResult<&mut PoolConnection<Postgres>> {
+        match &mut self.held {
+            Held::Pooled(connection) => Ok(connection),
+            _ => Err(SqlError::other("this needs a connection outside a transaction")),
+        }
+    }
+}
+
+impl Connection for SeaOrmConnection {
+    type Row = SeaOrmRow;
+
+    async fn run(&mut self, sql: Sql<'_>) -> SqlResult<Reply<SeaOrmRow>> {
+        if let Held::Transaction(transaction) = &self.held {
+            return Ok(run_in(transaction, sql).await?);
+        }
+        // At the higher isolation levels, a lookup comes before the transaction.
+        if self.turn.is_some() && matches!(self.held, Held::Nothing) {
+            self.held = Held::Pooled(self.database.get_postgres_connection_pool().acquire().await?);
+        }
+        let Reply { changed, rows } = self.pooled()?.run(sql).await?;
+        Ok(Reply { changed, rows: rows.into_iter().map(|row| SeaOrmRow(row.into())).collect() })
+    }
+
+    async fn end_foreign_transaction(&mut self) -> SqlResult<()> {
+        self.pooled()?.end_foreign_transaction().await
+    }
+
+    async fn begin(&mut self, sql: &str) -> SqlResult<()> {
+        self.pooled()?.begin(sql).await
+    }
+
+    async fn begin_work(&mut self, sql: &str) -> SqlResult<()> {
+        self.held = Held::Nothing;
+        let transaction = self.database.begin().await?;
+        self.turn = None;
+        if let Err(error) = transaction.execute_unprepared(sql).await {
+            // It may be a savepoint in a transaction that was left open, which dropping it would not end.
+            // After this the drop's own rollback fails, and so the pool closes the connection.
+            let _ = transaction.execute_unprepared("ROLLBACK").await;
+            return Err(error.into());
+        }
+        self.held = Held::Transaction(transaction);
+        Ok(())
+    }
+
+    async fn commit(&mut self) -> SqlResult<()> {
+        if let Held::Pooled(connection) = &mut self.held {
+            return connection.commit().await;
+        }
+        match self.take() {
+            Held::Transaction(transaction) => Ok(transaction.commit().await?),
+            _ => Err(SqlError::other("no transaction is open")),
+        }
+    }
+
+    async fn roll_back(&mut self) -> SqlResult<()> {
+        if let Held::Pooled(connection) = &mut self.held {
+            return connection.roll_back().await;
+        }
+        match self.take() {
+            Held::Transaction(transaction) => Ok(roll_back(transaction, self.was_lent).await?),
+            _ => Ok(()),
+        }
+    }
+
+    /// SeaORM does not tell. If a nested transaction is open, the commit fails: its savepoint has gone with the work's.
+    fn transaction_depth(&mut self) -> usize {
+        match &mut self.held {
+            Held::Nothing => 0,
+            Held::Pooled(connection) => connection.transaction_depth(),
+            Held::Transaction(_) => 1,
+        }
+    }
+
+    async fn ping(&mut self) -> SqlResult<()> {
+        self.pooled()?.ping().await
+    }
+
+    /// A transaction's connection cannot be closed, so its rollback waits for any statement that is running.
+    fn discard(self) {
+        match self.held {
+            Held::Nothing => {}
+            Held::Pooled(connection) => connection.discard(),
+            Held::Transaction(transaction) => {
+                drop(background::runtime().map(|runtime| runtime.spawn(roll_back(transaction, self.was_lent))));
+            }
+        }
+    }
+}
+
+/// If this is dropped, the transaction queues a rollback, which the pool waits for.
+async fn roll_back(transaction: DatabaseTransaction, was_lent: bool) -> Result<(), DbErr> {
+    if was_lent {
+        // A nested transaction can outlive the work. SeaORM would then undo only that level, and its
+        // owner could still commit the rest.
+        let _ = transaction.execute_unprepared("ROLLBACK AND CHAIN").await;
+    }
+    transaction.rollback().await
+}
+
+async fn run_in(transaction: &DatabaseTransaction, sql: Sql<'_>) -> Result<Reply<SeaOrmRow>, DbErr> {
+    let mut reply = Reply::default();
+    let statements = match sql {
+        Sql::Text(sql) => each_statement(&sql).map(|text| Statement::from_string(DbBackend::Postgres, text)).collect(),
+        Sql::Prepared { text, values, .. } => {
+            vec![Statement::from_sql_and_values(DbBackend::Postgres, &*text, values.into_iter().map(bind))]
+        }
+    };
+    for statement in statements {
+        if gives_rows(&statement.sql) {
+            reply.rows.extend(transaction.query_all_raw(statement).await?.into_iter().map(SeaOrmRow));
+        } else if statement.values.is_none() {
+            reply.changed += transaction.execute_unprepared(&statement.sql).await?.rows_affected();
+        } else {
+            reply.changed += transaction.execute_raw(statement).await?.rows_affected();
+        }
+    }
+    Ok(reply)
+}
+
+fn bind(value: Value<'_>) -> OrmValue {
+    let array = |kind, elements| OrmValue::Array(kind, Some(Box::new(elements)));
+    match value {
+        Value::Bytes(bytes) => bytes.map(<[u8]>::to_vec).into(),
+        Value::Integer(number) => number.into(),
+        Value::BytesArray(elements) => array(ArrayType::Bytes, elements.into_iter().map(Into::into).collect()),
+        Value::IntegerArray(elements) => array(ArrayType::BigInt, elements.into_iter().map(Into::into).collect()),
+    }
+}
+
+#[derive(Debug)]
+pub struct SeaOrmRow(QueryResult);
+
+impl SeaOrmRow {
+    fn row(&self) -> SqlResult<&PgRow> {
+        self.0.try_as_pg_row().ok_or_else(|| SqlError::other(NOT_POSTGRES))
+    }
+}
+
+impl Row for SeaOrmRow {
+    fn width(&self) -> usize {
+        self.row().map_or(0, Row::width)
+    }
+
+    fn bytes(&self, column: usize) -> SqlResult<Option<Vec<u8>>> {
+        self.row()?.bytes(column)
+    }
+
+    fn integer(&self, column: usize) -> SqlResult<Option<i64>> {
+        self.row()?.integer(column)
+    }
+}
+
+impl From<DbErr> for SqlError {
+    fn from(error: DbErr) -> Self {
+        let kind = match &error {
+            DbErr::Conn(RuntimeErr::SqlxError(error))
+            | DbErr::Exec(RuntimeErr::SqlxError(error))
+            | DbErr::Query(RuntimeErr::SqlxError(error)) => error_kind(error),
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,239 @@
+//! The driver for tokio-postgres, with deadpool-postgres.
+
+use std::ops::Deref;
+
+use deadpool::managed::Manager;
+use deadpool_postgres::{ClientWrapper, Pool};
+use futures_util::TryStreamExt;
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{Client, Error, SimpleQueryMessage, SimpleQueryRow};
+
+use super::clients::{ClientPool, Pooled};
+use super::tokio_postgres_loan::{Loan, OpenTransaction};
+use super::{Connection, Reply, Row, Sql};
+use crate::store::sql::dialect::Value;
+use crate::store::sql::dialect::postgres::fail_in_a_transaction;
+use crate::store::sql::error::{ErrorKind, SqlError, SqlResult};
+
+impl ClientPool for Pool {
+    const NAME: &'static str = "tokio-postgres";
+    const SENDS_OWN_BEGIN: bool = true;
+    type Client = ClientWrapper;
+    type Connection = TokioPostgresConnection;
+
+    async fn get(&self) -> SqlResult<Box<dyn Pooled<ClientWrapper>>> {
+        Ok(Box::new(Pool::get(self).await.map_err(SqlError::other)?))
+    }
+
+    async fn connect(&self, setup: &str) -> SqlResult<ClientWrapper> {
+        let mut client = self.manager().create().await?;
+        client.batch_execute(setup).await.inspect_err(|_| self.detach(&mut client))?;
+        Ok(client)
+    }
+
+    fn detach(&self, client: &mut ClientWrapper) {
+        self.manager().detach(client);
+    }
+
+    fn max_size(&self) -> usize {
+        self.status().max_size
+    }
+
+    fn is_closed(&self) -> bool {
+        Pool::is_closed(self)
+    }
+}
+
+#[allow(missing_debug_implementations)]
+pub struct TokioPostgresConnection {
+    /// `None` while the client is in `work`.
+    client: Option<Box<dyn Pooled<ClientWrapper>>>,
+    work: Option<TokioPostgresTransaction>,
+    in_transaction: bool,
+}
+
+impl From<Box<dyn Pooled<ClientWrapper>>> for TokioPostgresConnection {
+    fn from(client: Box<dyn Pooled<ClientWrapper>>) -> Self {
+        Self { client: Some(client), work: None, in_transaction: false }
+    }
+}
+
+impl TokioPostgresConnection {
+    pub(crate) fn transaction(&mut self) -> &mut TokioPostgresTransaction {
+        self.work.as_mut().expect("only an open transaction is lent")
+    }
+
+    /// Takes the client back from the work, and leaves its transaction open.
+    fn client(&mut self) -> SqlResult<&ClientWrapper> {
+        if let Some(work) = self.work.take() {
+            self.client = Some(work.0.into_client());
+        }
+        let client = self.client.as_deref().map(Deref::deref);
+        client.ok_or_else(|| SqlError::new(ErrorKind::Disconnected, "the transaction did not begin"))
+    }
+
+    async fn end(&mut self, sql: &str) -> SqlResult<()> {
+        self.client()?.batch_execute(sql).await?;
+        self.in_transaction = false;
+        Ok(())
+    }
+}
+
+impl Connection for TokioPostgresConnection {
+    type Row = TokioPostgresRow;
+
+    async fn run(&mut self, sql: Sql<'_>) -> SqlResult<Reply<TokioPostgresRow>> {
+        // Until the transaction has been lent, it must stay as it is.
+        let (client, cache) = match self.work.as_ref().and_then(|work| work.0.get()) {
+            Some(transaction) => (transaction.client(), &transaction.statement_cache),
+            None => self.client().map(|client| (&**client, &client.statement_cache))?,
+        };
+        let mut reply = Reply::default();
+        match sql {
+            Sql::Text(sql) => {
+                for message in client.simple_query(&sql).await? {
+                    match message {
+                        SimpleQueryMessage::Row(row) => reply.rows.push(TokioPostgresRow::Text(row)),
+                        SimpleQueryMessage::CommandComplete(count) => reply.changed += count,
+                        _ => {}
+                    }
+                }
+            }
+            Sql::Prepared { text, values, named } => {
+                let (values, types): (Vec<_>, Vec<_>) = values.iter().map(bind).unzip();
+                let mut rows = std::pin::pin!(if named {
+                    client.query_raw(&cache.prepare_typed(client, &text, &types).await?, values).await?
+                } else {
+                    client.query_typed_raw(&text, values.into_iter().zip(types).collect::<Vec<_>>()).await?
+                });
+                while let Some(row) = rows.try_next().await? {
+                    reply.rows.push(TokioPostgresRow::Binary(row));
+                }
+                reply.changed = rows.rows_affected().unwrap_or_default();
+            }
+        }
+        Ok(reply)
+    }
+
+    async fn end_foreign_transaction(&mut self) -> SqlResult<()> {
+        Ok(self.client()?.batch_execute(&fail_in_a_transaction()).await?)
+    }
+
+    async fn begin(&mut self, sql: &str) -> SqlResult<()> {
+        self.in_transaction = true;
+        Ok(self.client()?.batch_execute(sql).await?)
+    }
+
+    async fn begin_work(&mut self, sql: &str) -> SqlResult<()> {
+        let client = self.client.take().ok_or_else(|| SqlError::other("a transaction is open already"))?;
+        self.in_transaction = true;
+        let work = self.work.insert(TokioPostgresTransaction(OpenTransaction::begin(client).await?));
+        Ok(work.batch_execute(sql).await?)
+    }
+
+    async fn commit(&mut self) -> SqlResult<()> {
+        self.end("COMMIT").await
+    }
+
+    async fn roll_back(&mut self) -> SqlResult<()> {
+        if self.in_transaction { self.end("ROLLBACK").await } else { Ok(()) }
+    }
+
+    /// A nested transaction borrows the work's, so it has ended when the work has.
+    fn transaction_depth(&mut self) -> usize {
+        self.in_transaction.into()
+    }
+
+    async fn ping(&mut self) -> SqlResult<()> {
+        Ok(self.client()?.batch_execute("").await?)
+    }
+
+    fn discard(self) {
+        if let Some(client) = self.work.map(|work| work.0.into_client()).or(self.client) {
+            client.discard();
+        }
+    }
+}
+
+/// A tokio-postgres transaction, for [`execute_in_transaction`](crate::Operation::execute_in_transaction),
+/// whose closure cannot name a type with a lifetime. Elsewhere, take a `&mut Transaction<'_>`.
+///
+/// It has the `&self` methods of [`Client`], and `&**tx` is a `GenericClient`.
+#[allow(missing_debug_implementations)]
+pub struct TokioPostgresTransaction(OpenTransaction);
+
+impl TokioPostgresTransaction {
+    /// Begins a nested transaction, which is a savepoint.
+    ///
+    /// # Errors
+    /// If the server refuses the savepoint.
+    pub async fn transaction(&mut self) -> Result<deadpool_postgres::Transaction<'_>, Error> {
+        self.0.savepoint().await
+    }
+
+    pub(crate) fn lend(&mut self) -> Loan<'_> {
+        self.0.lend()
+    }
+}
+
+impl Deref for TokioPostgresTransaction {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        self.0.get().expect("the work gets either this or the transaction in it").client()
+    }
+}
+
+fn bind<'a>(value: &'a Value<'_>) -> (&'a (dyn ToSql + Sync), Type) {
+    match value {
+        Value::Bytes(bytes) => (bytes, Type::BYTEA),
+        Value::Integer(number) => (number, Type::INT8),
+        Value::BytesArray(elements) => (elements, Type::BYTEA_ARRAY),
+        Value::IntegerArray(elements) => (elements, Type::INT8_ARRAY),
+    }
+}
+
+#[derive(Debug)]
+pub enum TokioPostgresRow {
+    Binary(tokio_postgres::Row),
+    Text(SimpleQueryRow),
+}
+
+fn undecodable(error: impl Into<crate::BoxError>) -> SqlError {
+    SqlError::new(ErrorKind::Undecodable, error)
+}
+
+impl Row for TokioPostgresRow {
+    fn width(&self) -> usize {
+        match self {
+            Self::Binary(row) => row.len(),
+            Self::Text(row) => row.len(),
+        }
+    }
+
+    fn bytes(&self, column: usize) -> SqlResult<Option<Vec<u8>>> {
+        let decode = |text: &str| match text.strip_prefix(r"\x") {
+            Some(digits) => hex::decode(digits).map_err(undecodable),
+            None => Err(SqlError::other("the server's `bytea_output` must be `hex`")),
+        };
+        match self {
+            Self::Binary(row) => row.try_get(column).map_err(undecodable),
+            Self::Text(row) => row.try_get(column).map_err(undecodable)?.map(decode).transpose(),
+        }
+    }
+
+    fn integer(&self, column: usize) -> SqlResult<Option<i64>> {
+        match self {
+            Self::Binary(row) => row.try_get(column).map_err(undecodable),
+            Self::Text(row) => {
+                row.try_get(column).map_err(undecodable)?.map(str::parse).transpose().map_err(undecodable)
+            }
+        }
+    }
+}
+
+impl From<Error> for SqlError {
+    fn from(error: Error) -> Self {
+        Self::new(error.code().map_or(ErrorKind::Disconnected, |state| ErrorKind::of_sql_state(state.code())), error)
+    }
+}
