@@ -47,6 +47,7 @@ impl SqlError {
         Self { kind, source: source.into() }
     }
 
+    #[cfg(any(feature = "diesel-async", feature = "sea-orm", feature = "tokio-postgres"))]
     pub(super) fn other(source: impl Into<BoxError>) -> Self {
         Self::new(ErrorKind::Other, source)
     }
