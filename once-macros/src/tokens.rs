@@ -123,7 +123,7 @@ pub(crate) fn ticket(
         let mut #loan = #lend(&mut #connection);
         let #pattern = #share #borrow(&mut #loan);
     };
-    (quote!(#as_connection::Ticket), lend_connection)
+    (quote_spanned!(generated_at(ty.span())=> #as_connection::Ticket), lend_connection)
 }
 
 /// The user's body as an async block, which `prologue` opens.

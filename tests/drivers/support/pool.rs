@@ -68,8 +68,8 @@ impl Pool {
     /// Runs statements on a pooled connection, as the rest of an application would.
     pub async fn run(&self, sql: &str) {
         match self {
-            Self::Sqlx(pool) => drop(sqlx::raw_sql(AssertSqlSafe(sql)).execute(pool).await.unwrap()),
-            Self::SeaOrm(pool) => drop(pool.execute_unprepared(sql).await.unwrap()),
+            Self::Sqlx(pool) => _ = sqlx::raw_sql(AssertSqlSafe(sql)).execute(pool).await.unwrap(),
+            Self::SeaOrm(pool) => _ = pool.execute_unprepared(sql).await.unwrap(),
             Self::Diesel(pool) => pool.get().await.unwrap().batch_execute(sql).await.unwrap(),
             Self::DieselBb8(pool) => pool.get().await.unwrap().batch_execute(sql).await.unwrap(),
             Self::TokioPostgres(pool) => pool.get().await.unwrap().batch_execute(sql).await.unwrap(),

@@ -39,8 +39,8 @@ pub(crate) enum Tx<'a, 'b> {
 impl Tx<'_, '_> {
     pub(crate) async fn run(&mut self, sql: &str) -> Result<(), BoxError> {
         match self {
-            Self::Sqlx(tx) => drop(sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut **tx).await?),
-            Self::SeaOrm(tx) => drop(tx.execute_unprepared(sql).await?),
+            Self::Sqlx(tx) => _ = sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut **tx).await?,
+            Self::SeaOrm(tx) => _ = tx.execute_unprepared(sql).await?,
             Self::Diesel(tx) => tx.batch_execute(sql).await?,
             Self::TokioPostgres(tx) => tx.batch_execute(sql).await?,
         }
