@@ -71,10 +71,10 @@ async fn a_nested_transaction_is_a_savepoint(driver: Driver) {
 async fn serializable_work_replays_and_a_conflict_is_a_503(driver: Driver) {
     let database = Database::start().await;
     let app = database.app(driver, 2).await;
-    // Each reads what the other writes, which only this level refuses.
-    let script = "sql SELECT count(*) FROM orders | insert 1 | wait";
+    // Each reads what the other writes, which only this level refuses. The lock shows that it has written.
+    let script = "sql SELECT count(*) FROM orders | insert 1 | sql SELECT pg_advisory_xact_lock_shared(7) | wait";
     let both = ["a", "b"].map(|key| app.send("/serializable", key, script));
-    let writers = "SELECT count(*) FROM pg_locks WHERE relation = 'orders'::regclass AND mode = 'RowExclusiveLock'";
+    let writers = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid) = (0, 7)";
     once_rig::eventually("both have written", async || (database.number(writers).await == 2).then_some(())).await;
     app.open();
     let mut statuses: Vec<_> = futures_util::future::join_all(both).await.iter().map(|answer| answer.status).collect();
