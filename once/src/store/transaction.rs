@@ -52,7 +52,7 @@ pub trait OpenTransaction: Send + Sync + 'static {
     /// Commits the claim's record, with or without the work's writes.
     fn commit(&mut self, record: Vec<u8>, keep_writes: bool) -> impl Future<Output = StoreResult<()>> + Send;
 
-    /// Commits the work's writes with an entry of `claim`'s journal, unless `Store::append` would return false.
+    /// Commits the work's writes with an entry of `claim`'s journal, unless the key is another's or `number` is taken.
     fn commit_step(
         &mut self,
         claim: &Claim,

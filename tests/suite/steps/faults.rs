@@ -209,6 +209,11 @@ async fn a_user_that_may_not_create_the_journal_still_starts() {
     Sql::connect(&server.url()).await.run(&format!("{}{grant}", include_str!("../../golden/v1/postgres.sql"))).await;
     let key = Key::new(Opened::new(&(server.url() + "?options[role]=app"), 1).await.builder().build());
     assert_misuse(key.run(effects.step("a")).await, &["migrate()"]);
+    // A table that it may only read is no better than none.
+    let read_only =
+        format!("{}GRANT SELECT ON once_records_journal TO app", include_str!("../../golden/v2/postgres.sql"));
+    Sql::connect(&server.url()).await.run(&read_only).await;
+    assert_misuse(key.run(effects.step("a")).await, &["grant"]);
     assert_eq!(key.run(async { effects.add("no steps") }).await.unwrap(), 1);
 }
 
@@ -306,4 +311,21 @@ async fn an_abandoned_takeover_leaves_the_key_bound_to_its_input() {
     key.once.drain().await;
     assert!(matches!(refusal(key.run_with(1, effects.step("a")).await), Error::Mismatch));
     assert_eq!(key.run(effects.step("a")).await.unwrap(), 1);
+}
+
+#[tokio::test]
+async fn a_claim_whose_outcome_is_unknown_is_not_released_while_the_journal_cannot_be_read() {
+    let (key, store, effects, events) = on_faulty();
+    key.fail_after(effects.at_most_once("mail")).await;
+    store.plan(|call| {
+        [("claim", Fault::LoseReply), ("journal", Fault::Refuse)]
+            .iter()
+            .find(|(name, _)| *name == call)
+            .map(|(_, fault)| *fault)
+    });
+    key.run(effects.at_most_once("mail")).await.unwrap_err();
+    events.seen("journal", 3).await;
+    store.heal();
+    key.once.drain().await;
+    assert_eq!(key.run(effects.at_most_once("mail")).await.unwrap(), 1);
 }

@@ -136,3 +136,29 @@ async fn it_names_the_fix_on_another_store_and_under_transaction() {
     assert_misuse(inside.await, &["step_in_transaction"]);
     assert!(effects.all().is_empty());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn a_step_that_is_tried_again_during_its_own_slow_commit_commits_once() {
+    let server = Server::start(Kind::Postgres).await;
+    let (store, orders, sql) =
+        (Opened::new(&server.url(), 2).await, orders_table(&server).await, Sql::connect(&server.url()).await);
+    // Commits wait for a lock that the test holds.
+    sql.run(
+        "CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NULL; END';
+         CREATE CONSTRAINT TRIGGER wait AFTER INSERT ON orders INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION wait()",
+    )
+    .await;
+    let mut lock = sql.0.begin().await.unwrap();
+    sqlx::raw_sql("SELECT pg_advisory_xact_lock(1)::text").execute(&mut *lock).await.unwrap();
+    let key = Key::new(store.builder().store_timeout(crate::millis(1200)).build());
+    let work = async {
+        assert!(matches!(refusal(order(&store, "order", async { Ok(1) }).await), Error::Commit(_)));
+        let unblock = async { lock.rollback().await.map(|()| 1).map_err(|_| Failure::Own) };
+        match order(&store, "order", unblock).await {
+            Err(Failure::Once(Error::Commit(_))) => order(&store, "order", async { Ok(1) }).await,
+            result => result,
+        }
+    };
+    assert_eq!((key.run(work).await.unwrap(), orders().await), (1, 1));
+}

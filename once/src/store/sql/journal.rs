@@ -26,12 +26,17 @@ impl<D: Driver> Session<D> {
         self.has_journal().await.map_err(failure)?.then_some(()).ok_or_else(|| StoreError::unsupported(fix))
     }
 
-    pub(super) async fn append(&mut self, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
+    pub(super) async fn insert_entry(&mut self, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
         self.require_journal().await?;
-        let (statements, values) = (self.statements.clone(), Values { number, ..Values::claim(claim) });
-        if self.insert(&statements.journal.append, Values { record: Some(entry), ..values }).await? {
+        let values = Values { number, record: Some(entry), ..Values::claim(claim) };
+        self.insert(&self.statements.clone().journal.append, values).await
+    }
+
+    pub(super) async fn append(&mut self, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
+        if self.insert_entry(claim, number, entry).await? {
             return Ok(true);
         }
+        let (statements, values) = (self.statements.clone(), Values { number, ..Values::claim(claim) });
         let existing = self.entries(&statements.journal.read_own_entry, values).await?;
         Ok(existing.first().is_some_and(|(_, existing)| existing == entry))
     }

@@ -195,7 +195,8 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
     async fn commit_step(&mut self, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
         let session = &mut *self.session.lock().await;
         let changed_settings = end_work(session, true, true).await?;
-        if !session.append(claim, number, entry).await? {
+        // An equal entry that is there already belongs to an earlier try, whose writes have committed.
+        if !session.insert_entry(claim, number, entry).await? {
             return Ok(false);
         }
         commit(session, changed_settings).await.map(|()| true)

@@ -71,7 +71,7 @@ pub trait Dialect {
 
     fn journal_schema(table: &str) -> String;
 
-    /// Gives a row if the table has this column, and this user may read it. A missing table is no error.
+    /// Gives a row if the table has this column, and this user may use it. A missing table is no error.
     fn select_column(table: &str, column: &str) -> String;
 
     /// The settings that could lose a record.

@@ -78,7 +78,8 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
     fn select_column(table: &str, column: &str) -> String {
         format!(
             "SELECT 1 FROM pg_attribute WHERE attrelid = to_regclass('\"{table}\"') AND attname = '{column}' \
-             AND has_table_privilege(attrelid, 'SELECT')"
+             AND has_table_privilege(attrelid, 'SELECT') AND has_table_privilege(attrelid, 'INSERT') \
+             AND has_table_privilege(attrelid, 'UPDATE') AND has_table_privilege(attrelid, 'DELETE')"
         )
     }
 
