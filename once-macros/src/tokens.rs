@@ -114,7 +114,7 @@ pub(crate) fn ticket(
     let Some(Transaction { pattern, connection: ty, is_shared }) = transaction else {
         return (quote!(#krate::__private::Lease), quote!(let () = #connection;));
     };
-    let as_connection = quote_spanned!(generated_at(ty.span())=> <#ty as #krate::store::Lend<'_>>);
+    let as_connection = quote_spanned!(generated_at(ty.span())=> <#ty as #krate::__private::Lend<'_>>);
     let [lend, borrow] =
         [quote!(lend), quote!(borrow)].map(|method| quote_spanned!(generated_at(ty.span())=> #as_connection::#method));
     let (loan, share) = (local("loan"), is_shared.then(|| quote!(&*)));

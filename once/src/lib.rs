@@ -34,6 +34,7 @@
 //! |---|---|
 //! | `axum` (default) | Handlers, the layer and the `http` module |
 //! | `redis`, `postgres`, `sqlite`, `mysql` | A shared store each; the SQL ones also add `transaction` |
+//! | `sea-orm`, `diesel-async`, `tokio-postgres` | A PostgreSQL store each, over that library's pool |
 //! | `json` | A JSON codec for function results |
 //! | `tonic` | Codecs and a fingerprint for prost messages, and [`Error`] as a `tonic::Status` |
 //! | `encryption` | Sealed records and journals |

@@ -3,7 +3,7 @@
 macro_rules! pages {
     ($($module:ident: $path:literal,)*) => {
         /// Each page's path from the repository's root. The last are compiled by the packages that have their dependencies.
-        pub const PAGES: &[&str] = &[$($path,)* "docs/calling.md", "docs/grpc.md"];
+        pub const PAGES: &[&str] = &[$($path,)* "docs/calling.md", "docs/drivers.md", "docs/grpc.md"];
         $(
             #[cfg(doctest)]
             #[doc = include_str!(concat!("../../", $path))]

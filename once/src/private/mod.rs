@@ -6,6 +6,7 @@ pub use crate::format::input::{Arguments, Text, text};
 pub use crate::function::attribute::{AnnotatedFunction, call, error_filter};
 #[cfg(feature = "axum")]
 pub use crate::http::axum::*;
+pub use crate::transaction::Lend;
 
 /// Passes a handler through, or says which feature it needs.
 #[cfg(feature = "axum")]

@@ -51,8 +51,6 @@ pub use self::survey::{Finding, Page};
 use crate::RecordId;
 pub use crate::error::StoreError;
 pub(crate) use crate::error::StoreResult;
-#[doc(hidden)]
-pub use crate::transaction::Lend;
 
 /// Keeps one [`Entry`] for each [`RecordId`].
 ///
