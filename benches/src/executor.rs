@@ -32,6 +32,12 @@ where
     })
 }
 
+/// The end of a workflow's work.
+pub fn counted() -> dbos::Result<()> {
+    RUNS.fetch_add(1, Relaxed);
+    Ok(())
+}
+
 pub async fn empty() -> Result<(), BoxError> {
     RUNS.fetch_add(1, Relaxed);
     Ok(())
@@ -106,8 +112,7 @@ pub async fn beside_dbos(callers: Vec<usize>) {
     let (server, pool) = start().await;
     let operation = operation_on(&pool, "once_records").await;
     let dbos = dbos_on(&server);
-    let workflow =
-        dbos.register_workflow("empty", async |_: u64| dbos::Result::<()>::Ok(empty().await.unwrap())).unwrap();
+    let workflow = dbos.register_workflow("empty", async |_: u64| counted()).unwrap();
     dbos.launch().await.unwrap();
 
     let arms = [
@@ -120,10 +125,8 @@ pub async fn beside_dbos(callers: Vec<usize>) {
             |operation, key| async move { operation.execute_in_transaction(&key, &100, insert).await },
         ),
         arm(workflow, |workflow, key| async move {
-            Ok(workflow
-                .run_with(100, dbos::RunOptions { workflow_id: Some(&key), ..Default::default() })
-                .await
-                .unwrap())
+            workflow.run_with(100, dbos::RunOptions { workflow_id: Some(&key), ..Default::default() }).await.unwrap();
+            Ok(())
         }),
         empty_work(operation),
     ];

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use once::{BoxError, Operation};
 
-use crate::executor::{ROUNDS, arm, dbos_on, empty, operation_on, rounds, start};
+use crate::executor::{ROUNDS, arm, counted, dbos_on, empty, operation_on, rounds, start};
 use crate::{median, table};
 
 /// Checks that each step runs, by the sum of their values.
@@ -24,16 +24,14 @@ pub async fn beside_dbos() {
         for name in ["0", "1", "2"] {
             dbos::step(name, || async { dbos::Result::<u64>::Ok(1) }).await?;
         }
-        dbos::Result::<()>::Ok(empty().await.unwrap())
+        counted()
     };
     let workflow = dbos.register_workflow("steps", three_steps).unwrap();
     dbos.launch().await.unwrap();
     let arms = [
         arm(workflow, |workflow, key| async move {
-            Ok(workflow
-                .run_with(100, dbos::RunOptions { workflow_id: Some(&key), ..Default::default() })
-                .await
-                .unwrap())
+            workflow.run_with(100, dbos::RunOptions { workflow_id: Some(&key), ..Default::default() }).await.unwrap();
+            Ok(())
         }),
         arm(operation.clone(), |operation, key| async move {
             operation.execute(&key, &100, || async { steps(3).await.and(empty().await) }).await
