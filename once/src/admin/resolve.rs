@@ -83,7 +83,7 @@ impl Once {
             }
             answer => {
                 let value = Resolution(answer).into_value("this key is a function's, so it needs a value")?;
-                record::encode(Kind::Value, value.len(), |payload| payload.extend_from_slice(&value))
+                record::wrap(Kind::Value, &value)
             }
         };
         self.engine().settle_key(id, &entry, record).await?;

@@ -120,25 +120,23 @@ impl<'a> JournalWriter<'a> {
     /// Writes a step's progress. If that fails or is cancelled, it is written before the next step or at
     /// the attempt's end.
     pub(crate) async fn save(self, name: &str, progress: Progress) -> Result<(), Error> {
-        let (number, entry) = self.entry(Some((name, &progress)));
-        self.journaling.state.lock().journal.set(name, progress);
-        self.write(number, &entry, UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), undoes: false })
-            .await
+        self.write(name, progress, None).await
     }
 
     /// Notes that an at-most-once step begins. Unless that is confirmed the step does not run, so it may run later.
     pub(crate) async fn begin(self, name: &str) -> Result<(), Error> {
-        let (number, entry) = self.entry(Some((name, &Progress::Begun)));
-        self.journaling.state.lock().journal.set(name, Progress::Begun);
-        self.write(number, &entry, UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), undoes: true })
-            .await
+        self.write(name, Progress::Begun, Some(Progress::Failed)).await
     }
 
-    async fn write(self, number: u32, entry: &[u8], mut unconfirmed: UnconfirmedOnDrop<'_>) -> Result<(), Error> {
-        if !self.append(number, entry).await? {
+    async fn write(self, name: &str, progress: Progress, if_unconfirmed: Option<Progress>) -> Result<(), Error> {
+        let (number, entry) = self.entry(Some((name, &progress)));
+        self.journaling.state.lock().journal.set(name, progress);
+        let mut unconfirmed =
+            UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), progress: if_unconfirmed };
+        if !self.append(number, &entry).await? {
             // The store may have lost the key, which can then be taken back.
             Box::pin(self.confirm_ownership()).await?;
-            if !self.append(number, entry).await? {
+            if !self.append(number, &entry).await? {
                 return Err(self.lost());
             }
         }
@@ -280,16 +278,16 @@ struct UnconfirmedOnDrop<'a> {
     journaling: &'a Journaling,
     /// `None` once the write is confirmed.
     name: Option<&'a str>,
-    /// Whether the step then counts as failed. Otherwise it keeps its progress, which may be newer than this write.
-    undoes: bool,
+    /// What the step then counts as. With `None` it keeps its progress, which may be newer than this write.
+    progress: Option<Progress>,
 }
 
 impl Drop for UnconfirmedOnDrop<'_> {
     fn drop(&mut self) {
         let Some(name) = self.name else { return };
         let mut state = self.journaling.state.lock();
-        if self.undoes {
-            state.journal.set(name, Progress::Failed);
+        if let Some(progress) = self.progress.take() {
+            state.journal.set(name, progress);
         }
         state.unconfirmed.insert(name.to_owned());
     }

@@ -35,6 +35,11 @@ pub(crate) fn encode(kind: Kind, size: usize, write: impl FnOnce(&mut Vec<u8>)) 
     record
 }
 
+/// Builds a record around a payload that is already encoded.
+pub(crate) fn wrap(kind: Kind, payload: &[u8]) -> Vec<u8> {
+    encode(kind, payload.len(), |out| out.extend_from_slice(payload))
+}
+
 pub(crate) fn not_replayable() -> Vec<u8> {
     encode(Kind::NotReplayable, 0, |_| ())
 }

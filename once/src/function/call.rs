@@ -109,7 +109,7 @@ fn encode(id: RecordId, kind: Kind, encoded: Result<Vec<u8>, BoxError>) -> Vec<u
         tracing::error!(%id, "a result cannot be encoded, or would be decoded as another value; retries will get an error");
         return record::not_replayable();
     };
-    record::encode(kind, bytes.len(), |payload| payload.extend_from_slice(&bytes))
+    record::wrap(kind, &bytes)
 }
 
 fn replay<T, E>(record: Bytes, codec: &impl Codec<T>, errors: &impl ErrorPolicy<E>) -> Result<Result<T, E>, Error> {
