@@ -154,8 +154,15 @@ async fn a_step_that_is_tried_again_during_its_own_slow_commit_commits_once() {
     let key = Key::new(store.builder().store_timeout(crate::millis(1200)).build());
     let work = async {
         assert!(matches!(refusal(order(&store, "order", async { Ok(1) }).await), Error::Commit(_)));
-        let unblock = async { lock.rollback().await.map(|()| 1).map_err(|_| Failure::Own) };
-        match order(&store, "order", unblock).await {
+        // The second try finds no entry yet, and then its renewal waits for the first try's lock on the key.
+        let unblock = async {
+            let waiting = "SELECT COUNT(*) FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted";
+            let committing = "SELECT COUNT(*) FROM pg_stat_activity WHERE query = 'COMMIT' AND state = 'active'";
+            let is_time = async || (sql.number(waiting).await > 0 || sql.number(committing).await == 0).then_some(());
+            once_tests::eventually("the second try waits", is_time).await;
+            lock.rollback().await.unwrap();
+        };
+        match tokio::join!(order(&store, "order", async { Ok(1) }), unblock).0 {
             Err(Failure::Once(Error::Commit(_))) => order(&store, "order", async { Ok(1) }).await,
             result => result,
         }
