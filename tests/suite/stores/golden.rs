@@ -2,8 +2,9 @@
 //!
 //! The `reads` tests hold for ever. The `writes` tests say what this build stores, and a new format may replace them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
+use std::hash::{BuildHasherDefault, Hasher};
 use std::path::Path;
 
 use axum::http::StatusCode;
@@ -154,6 +155,37 @@ async fn changed_calls(once: &Once) -> Vec<(RecordId, String)> {
     answers
 }
 
+/// Calls whose fingerprints or values version 3 stores in another way than version 2 did.
+async fn caller_calls(once: &Once) -> Vec<(RecordId, String)> {
+    let app = Router::new().route("/", routing::post(async || "ok")).layer(IdempotencyLayer::new(once.clone()));
+    let requests = [
+        ("nobody", post("/")),
+        ("tenant", post("/").header("x-tenant-id", "a").header("stripe-account", "acct_1")),
+        ("user", post("/").header("x-forwarded-user", "ann").header("authorization", "Bearer t")),
+        ("host", post("/").header("x-forwarded-host", "Shop.example:443")),
+    ];
+    let mut answers = Vec::new();
+    for (key, call) in requests {
+        answers.push((RecordId::new(Namespace::Layer, None, key), format!("{:?}", call.key(key).to(&app).await)));
+    }
+    /// Gives a set the same order in every build.
+    #[derive(Default)]
+    struct LastByte(u8);
+    impl Hasher for LastByte {
+        fn write(&mut self, bytes: &[u8]) {
+            self.0 = bytes[0];
+        }
+
+        fn finish(&self) -> u64 {
+            self.0.into()
+        }
+    }
+    let set: HashSet<u8, BuildHasherDefault<LastByte>> = [0, 1, 2].into_iter().collect();
+    let result = once.operation("op").execute("set", &("first", set), async || Ok::<_, once::Error>(1)).await;
+    answers.push((RecordId::new(Namespace::Function("op"), None, "set"), format!("{result:?}")));
+    answers
+}
+
 /// The entries that `calls` leave, a line each.
 async fn written(builder: OnceBuilder, calls: impl AsyncFn(&Once) -> Vec<(RecordId, String)>) -> String {
     let (once, mut text) = (builder.build().unwrap(), String::new());
@@ -208,6 +240,9 @@ async fn writes_version_1_by_default() {
 
 #[tokio::test]
 async fn reads_version_2() {
+    for builder in [Once::builder, by_content] {
+        assert_reads("v2/callers.txt", builder(), 5, caller_calls).await;
+    }
     assert_reads("v2/changed.txt", by_content(), 4, changed_calls).await;
     let stored = hex::decode(read("v2/readable.txt").trim()).unwrap();
     assert_eq!(Codec::<Host>::decode(&MessagePack, &stored).unwrap(), READY);
