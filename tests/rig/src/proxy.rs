@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -16,8 +17,8 @@ enum Link {
     Cut,
 }
 
-/// What a request contains if its reply is to be lost.
-type Trap = Arc<Mutex<Option<Vec<u8>>>>;
+/// What a request contains if its reply is to be lost, and how late it reaches the server.
+type Trap = Arc<Mutex<Option<(Vec<u8>, Duration)>>>;
 
 #[derive(Debug)]
 pub struct Proxy {
@@ -73,10 +74,15 @@ impl Proxy {
 
     /// Delivers the next request that contains `marker`, and hangs up in place of its reply.
     pub fn lose_reply_to(&self, marker: &[u8]) {
-        *self.trap.lock().unwrap() = Some(marker.to_vec());
+        self.deliver_late(marker, Duration::ZERO);
     }
 
-    /// Whether `lose_reply_to` is still waiting for its request.
+    /// Hangs up on the next request that contains `marker`, and delivers it after `delay`.
+    pub fn deliver_late(&self, marker: &[u8], delay: Duration) {
+        *self.trap.lock().unwrap() = Some((marker.to_vec(), delay));
+    }
+
+    /// Whether one of those two is still waiting for its request.
     pub fn is_armed(&self) -> bool {
         self.trap.lock().unwrap().is_some()
     }
@@ -101,7 +107,15 @@ async fn relay(mut client: TcpStream, upstream: SocketAddr, mut link: watch::Rec
             _ = link.changed() => {}
             read = client.read(&mut request) => {
                 let bytes = &request[..read.ok().filter(|read| *read > 0)?];
-                doomed |= trap.lock().unwrap().take_if(|marker| bytes.windows(marker.len()).any(|part| part == *marker)).is_some();
+                let is_marked = |(marker, _): &mut (Vec<u8>, _)| bytes.windows(marker.len()).any(|part| part == *marker);
+                let delay = trap.lock().unwrap().take_if(is_marked).map(|(_, delay)| delay);
+                doomed |= delay.is_some();
+                if let Some(delay) = delay.filter(|delay| !delay.is_zero()) {
+                    drop(client);
+                    tokio::time::sleep(delay).await;
+                    server.write_all(bytes).await.ok()?;
+                    return server.read(&mut reply).await.ok().map(drop);
+                }
                 server.write_all(bytes).await.ok()?;
             }
             read = server.read(&mut reply) => {

@@ -37,13 +37,14 @@ macro_rules! on_own_connection {
 }
 
 impl<D: Driver> TableStore<D> {
-    /// `takeover` outlives a connection that breaks. Without it, a takeover whose reply was lost would
-    /// look like a first attempt when it is repeated, and its journal would not be read.
+    /// `unconfirmed` is a takeover that was sent on a connection which then broke. It may commit at any
+    /// moment, so it stays set. Otherwise finding its own row would look like a first attempt, which
+    /// reads no journal and releases the key if it fails.
     async fn claim_on(
         &self,
         session: &mut Session<D>,
         claim: &Claim,
-        takeover: &mut Option<ClaimOutcome>,
+        unconfirmed: &mut Option<ClaimOutcome>,
     ) -> StoreResult<ClaimOutcome> {
         for _ in 0..MAX_CLAIM_RACES {
             let found = match &self.statements.lookup_or_insert {
@@ -59,17 +60,24 @@ impl<D: Driver> TableStore<D> {
             let Some((entry, owner)) = found else { continue };
             let outcome = claim.judge(self.with_heartbeat(entry));
             if !outcome.replaces_an_owner() {
-                return Ok(takeover.clone().filter(|_| outcome.is_won()).unwrap_or(outcome));
+                return Ok(unconfirmed.clone().filter(|_| outcome.is_won()).unwrap_or(outcome));
             }
-            *takeover = Some(outcome.clone());
             match session.transfer(&self.statements.replace, owner, claim).await {
                 Ok(true) => return Ok(outcome),
+                Ok(false) => {}
                 Err(error) if error.is_locked() => break,
-                Err(error) if !error.is_conflict() => return Err(failure(error)),
-                _ => *takeover = None,
+                Err(error) if error.is_conflict() => {}
+                Err(error) => {
+                    *unconfirmed = Some(outcome);
+                    return Err(failure(error));
+                }
             }
         }
-        Ok(ClaimOutcome::InProgress)
+        match unconfirmed {
+            // The lock may be this claim's own, so the engine must clean up as after any lost reply.
+            Some(_) => Err(StoreError::new("a takeover was sent, and its commit is not confirmed")),
+            None => Ok(ClaimOutcome::InProgress),
+        }
     }
 
     async fn renew_on(&self, session: &mut Session<D>, claim: &Claim) -> StoreResult<bool> {
@@ -112,8 +120,8 @@ async fn own_state<D: Driver>(session: &mut Session<D>, claim: &Claim) -> StoreR
 
 impl<D: Driver> Store for TableStore<D> {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        let mut takeover = None;
-        on_own_connection!(self, Own, |session| self.claim_on(&mut session, claim, &mut takeover)).await
+        let mut unconfirmed = None;
+        on_own_connection!(self, Own, |session| self.claim_on(&mut session, claim, &mut unconfirmed)).await
     }
 
     async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
