@@ -127,6 +127,13 @@ fn hello_charges_once_replays_and_refuses_a_reused_key_for_real_clients() {
         first.contains(r#""amount":"100""#) && curl(100) == first && curl(999).contains("idempotency_key_conflict")
     );
 
+    let with = |key, header| {
+        run("curl", format!("-s http://{address}/v1/charges -H Idempotency-Key:{key} -H {header} -d amount=100"))
+    };
+    assert!(with("two", "X-Tenant-Id:a").contains("amount") && with("two", "X-Tenant-Id:b").contains("key_conflict"));
+    let first = with("three", "X-Request-Id:a");
+    assert!(first.contains("amount") && with("three", "X-Request-Id:b") == first);
+
     let output = run("node", format!("../tests/clients/reuse.cjs {}", address.port()));
     let [first, retry, reused] = output.lines().collect::<Vec<_>>()[..] else { panic!("{output}") };
     assert_eq!((first.len(), retry, reused), (36, first, "threw 422 idempotency_key_conflict"));

@@ -8,7 +8,7 @@ use syn::{Block, Expr, ExprCall, Result, Stmt, Type};
 
 use crate::item::Function;
 use crate::options::Options;
-use crate::syntax::{mentions, nameable};
+use crate::syntax::{bindings, mentions, nameable};
 use crate::tokens::{self, generated_at, local, optional, private_at};
 use crate::valid;
 
@@ -97,13 +97,22 @@ fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
     };
     let key = options.key.as_ref().map(|key| tokens::text(options, key));
     let scope = optional(options.scope.as_ref().map(|scope| tokens::text(options, scope)));
-    let [settings, instance, compare] = ["settings", "instance", "compare"].map(local);
+    let [settings, instance, compare, input] = ["settings", "instance", "compare", "input"].map(local);
+    let (arguments, has_scope) = (item.typed_arguments().flat_map(|it| bindings(&it.pat)), options.scope.is_some());
     let prepare = quote! {{
         static __ONCE_FUNCTION: #krate::__private::AnnotatedFunction =
             #krate::__private::AnnotatedFunction::new(#name, ::core::concat!(::core::file!(), ":", ::core::line!()));
         let #settings = #common;
         let (#instance, #compare) = #krate::__private::AnnotatedFunction::instance(#settings, #once);
-        __ONCE_FUNCTION.prepare(#settings, #instance, #key, #scope, #fingerprint)
+        #[allow(unused_mut)]
+        let mut #input = #krate::__private::CallInput { once: &#instance, has_scope: #has_scope, fingerprints: #fingerprint };
+        {
+            #[allow(unused_imports)]
+            use #krate::__private::{HasCaller as _, NoCaller as _};
+            #((&#krate::__private::MaybeRequest(&#arguments)).add_caller(&mut #input);)*
+        }
+        let #input = #input.fingerprints;
+        __ONCE_FUNCTION.prepare(#settings, #instance, #key, #scope, #input)
     }};
     (prepare, marker)
 }

@@ -51,6 +51,7 @@ const BUILDER_ONLY: &[&str] = &[
     "replay_header_if",
     "credential_headers",
     "credential_cookies",
+    "selector_headers",
     "max_key_len",
     "max_waiters",
     "retry_after",

@@ -45,6 +45,8 @@
 
 pub mod admin;
 mod background;
+#[cfg(any(feature = "axum", feature = "tonic"))]
+mod caller;
 // What is `pub` in the engine is so only for generated code, and is hidden from the docs.
 #[allow(missing_docs, missing_debug_implementations)]
 mod engine;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Admission, Admitted, ClaimRequest, Engine, Ticket};
+use super::{Admission, Admitted, ClaimRequest, Engine, Ticket, WorkResult};
 use crate::Error;
 use crate::observe::Outcome;
 
@@ -15,10 +15,7 @@ const SLOWEST_POLL: Duration = Duration::from_millis(250);
 impl Engine {
     /// Claims the key, waiting for it if the settings say so. `request.id` may change to an older id.
     pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
-        let first_try = match request.older {
-            None => K::claim(self, request).await,
-            Some(_) => Box::pin(self.claim_or_older(request)).await,
-        };
+        let first_try = self.claim(request).await;
         let settings = &request.settings;
         match first_try {
             Err(Error::InProgress) if !settings.wait.is_zero() => Box::pin(self.wait(request)).await,
@@ -31,23 +28,35 @@ impl Engine {
     }
 
     /// Claims the key, or finds the entry that this call made under an earlier id or fingerprint.
-    async fn claim_or_older<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
-        if let Some(id) = request.older.as_mut().and_then(|older| older.id.take())
-            && self.monitor.call("lookup", self.store.lookup(&id)).await?.is_some()
+    async fn claim<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
+        if let Some(id) = request.older_id.take()
+            && Box::pin(self.lookup(&id)).await?.is_some()
         {
             // The key is known to be in use, so `fail_open` must not run it.
-            (request.id, request.settings.fail_open) = (id, false);
+            (request.id, request.settings.fail_open) = (*id, false);
         }
-        let older = request.older.as_ref().map_or(&[][..], |older| &older.fingerprints);
-        for &fingerprint in std::iter::once(&request.fingerprint).chain(older) {
-            match K::claim(self, &ClaimRequest { fingerprint, name: request.name.clone(), older: None, ..*request })
-                .await
-            {
-                Err(Error::Mismatch) => request.settings.fail_open = false,
-                admission => return admission,
+        match K::claim(self, request).await {
+            Err(Error::Mismatch) if !request.older_fingerprints.is_empty() => {}
+            admission => return admission,
+        }
+        request.settings.fail_open = false;
+        Box::pin(self.claim_older_entry(request)).await
+    }
+
+    /// An older fingerprint tells fewer callers apart. So it may match an entry, and must never make one.
+    async fn claim_older_entry<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
+        match self.lookup(&request.id).await?.map(|entry| entry.fingerprint) {
+            Some(fingerprint) if request.older_fingerprints.contains(&fingerprint) => {
+                match K::claim(self, &ClaimRequest { fingerprint, ..request.clone() }).await? {
+                    Admission::Run(ticket, _) if ticket.is_first_attempt() => ticket.settle(WorkResult::Failed).await?,
+                    admission => return Ok(admission),
+                }
             }
+            Some(fingerprint) if fingerprint != request.fingerprint => return Err(Error::Mismatch),
+            _ => {}
         }
-        Err(Error::Mismatch)
+        // The entry that was in the way has gone meanwhile.
+        K::claim(self, request).await
     }
 
     /// Claims again and again while the key is in progress, for as long as `wait` allows.
@@ -60,7 +69,7 @@ impl Engine {
         loop {
             // Listen before claiming, so that work which ends in between still wakes this waiter.
             let ended = waiter.as_ref().map(|waiter| waiter.ended());
-            match (self.claim_or_older(request).await, ended) {
+            match (self.claim(request).await, ended) {
                 (Err(Error::InProgress), Some(ended)) if Instant::now() < deadline => {
                     let _ = tokio::time::timeout_at(deadline.min(Instant::now() + pause), ended).await;
                     pause = SLOWEST_POLL.min(pause * 2);

@@ -79,10 +79,9 @@ async fn end_remotely(remote: &Arc<Remote>, attempt: &Attempt, ending: &mut Endi
 /// operator has settled: its caller must get the same answer as every retry.
 async fn may_deliver_after_loss(attempt: &Attempt) -> bool {
     let Attempt { engine, claim, .. } = attempt;
-    let lookup = || engine.monitor.call("lookup", engine.store.lookup(&claim.id));
     !attempt.has_steps()
         && !attempt.is_lost()
-        && lookup().await.is_ok_and(|entry| entry.is_none_or(|entry| !entry.is_resolved))
+        && engine.lookup(&claim.id).await.is_ok_and(|entry| entry.is_none_or(|entry| !entry.is_resolved))
 }
 
 impl Ticket for Lease {
@@ -112,6 +111,10 @@ impl Ticket for Lease {
 
     fn has_key(&self) -> bool {
         self.attempt.is_some()
+    }
+
+    fn is_first_attempt(&self) -> bool {
+        self.attempt.as_ref().is_none_or(|attempt| attempt.start == Start::New)
     }
 
     fn step_mode(&self) -> StepMode {

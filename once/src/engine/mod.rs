@@ -32,7 +32,7 @@ use self::waiters::Waiters;
 use crate::format::journal::Journal;
 use crate::format::sealing::{Place, Sealing};
 use crate::observe::Event;
-use crate::store::{Capabilities, StoreError};
+use crate::store::{Capabilities, Entry, StoreError};
 use crate::{ConfigError, Error, RecordId};
 
 /// The builder's settings that concern the engine.
@@ -100,6 +100,10 @@ impl Engine {
             keeps_journals: false.into(),
             remote,
         })
+    }
+
+    pub(crate) async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
+        self.monitor.call("lookup", self.store.lookup(id)).await
     }
 
     pub(crate) async fn sweep(&self) -> Result<u64, StoreError> {

@@ -12,7 +12,7 @@ use crate::{Error, RecordId};
 impl Engine {
     /// The entry of a key that is neither running nor complete.
     pub(crate) async fn unsettled(&self, id: RecordId) -> Result<Entry, Error> {
-        let entry = self.monitor.call("lookup", self.store.lookup(&id)).await?.ok_or(Error::NotFound("key"))?;
+        let entry = self.lookup(&id).await?.ok_or(Error::NotFound("key"))?;
         match entry.state {
             State::Completed(_) => Err(Error::AlreadyComplete),
             State::Running(_) => Err(Error::InProgress),

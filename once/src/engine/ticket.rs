@@ -19,7 +19,9 @@ pub struct ClaimRequest {
     pub(crate) fingerprint: Fingerprint,
     pub(crate) settings: CallSettings,
     pub(super) name: WorkName,
-    pub(super) older: Option<Box<OlderIdentity>>,
+    /// How this same call may have been stored under earlier rules.
+    pub(super) older_id: Option<Box<RecordId>>,
+    pub(super) older_fingerprints: Vec<Fingerprint>,
 }
 
 /// What a journal calls the work. It becomes text only if a journal is written.
@@ -45,13 +47,6 @@ impl WorkName {
     }
 }
 
-/// How this same call may have been stored under earlier rules.
-#[derive(Debug, Clone)]
-pub(super) struct OlderIdentity {
-    pub(super) id: Option<RecordId>,
-    pub(super) fingerprints: Vec<Fingerprint>,
-}
-
 impl ClaimRequest {
     pub(crate) fn new(
         id: RecordId,
@@ -61,9 +56,7 @@ impl ClaimRequest {
         name: WorkName,
     ) -> Self {
         let Fingerprints { current, older } = fingerprints;
-        let older = (older_id.is_some() || !older.is_empty())
-            .then(|| Box::new(OlderIdentity { id: older_id, fingerprints: older }));
-        Self { id, fingerprint: current, settings, name, older }
+        Self { id, fingerprint: current, settings, name, older_id: older_id.map(Box::new), older_fingerprints: older }
     }
 
     pub(crate) fn claim(&self, owner: Owner) -> Claim {
@@ -150,6 +143,9 @@ pub trait Ticket: Sized + Send + Sync + 'static {
 
     /// Whether a record will be stored.
     fn has_key(&self) -> bool;
+
+    /// Whether the key was free, and not taken over.
+    fn is_first_attempt(&self) -> bool;
 
     /// How steps run in this ticket's work.
     fn step_mode(&self) -> StepMode;

@@ -14,6 +14,7 @@ use crate::{ConfigError, Error, RecordId};
 /// An open transaction on the store `S`.
 pub struct Transaction<S: TransactionStore> {
     open: S::Open,
+    is_first_attempt: bool,
     interrupt_guard: InterruptGuard,
 }
 
@@ -61,7 +62,8 @@ impl<S: TransactionStore> Transaction<S> {
                 id,
                 _drain_token: engine.tasks.token(),
             }));
-            Self { open, interrupt_guard: InterruptGuard { engine: engine.clone(), id } }
+            let interrupt_guard = InterruptGuard { engine: engine.clone(), id };
+            Self { open, is_first_attempt: !outcome.replaces_an_owner(), interrupt_guard }
         });
         Ok((outcome, ticket))
     }
@@ -83,6 +85,10 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
         self.interrupt_guard.id.is_some()
     }
 
+    fn is_first_attempt(&self) -> bool {
+        self.is_first_attempt
+    }
+
     fn step_mode(&self) -> StepMode {
         StepMode::InTransaction
     }
@@ -95,7 +101,7 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
     fn work_done(&mut self) {}
 
     async fn settle(self, result: WorkResult) -> Result<(), Error> {
-        let Self { mut open, mut interrupt_guard } = self;
+        let Self { mut open, mut interrupt_guard, .. } = self;
         let (id, Engine { monitor, sealing, .. }) = (interrupt_guard.id.take(), &*interrupt_guard.engine);
         let keep_writes = matches!(result, WorkResult::Succeeded(_));
         let mut committed = Ok(());
@@ -119,7 +125,7 @@ pub trait StepTransaction: Ticket {
 
 impl<S: TransactionStore> StepTransaction for Transaction<S> {
     async fn commit_step(self, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
-        let Self { mut open, interrupt_guard } = self;
+        let Self { mut open, interrupt_guard, .. } = self;
         let commit = Box::pin(open.commit_step(claim, number, entry));
         let committed = interrupt_guard.engine.monitor.call("commit", commit).await;
         Box::pin(open.end()).await;

@@ -64,8 +64,19 @@ pub struct Fingerprints {
 
 impl Fingerprints {
     pub(crate) fn new(current: Fingerprint, older: impl IntoIterator<Item = Fingerprint>) -> Self {
-        let mut older: Vec<_> = older.into_iter().filter(|older| *older != current).collect();
-        older.dedup();
-        Self { current, older }
+        Self { current, older: older.into_iter().filter(|older| *older != current).collect() }
+    }
+
+    /// These fingerprints under a newer rule, which `upgrade` applies. They stay on as older ones.
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    pub(crate) fn upgraded(&self, upgrade: impl Fn(Fingerprint) -> Fingerprint) -> Self {
+        let upgraded = self.older.iter().copied().map(&upgrade);
+        Self { current: upgrade(self.current), older: upgraded.chain(self.all()).collect() }
+    }
+
+    /// The current one comes first.
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    pub(crate) fn all(&self) -> impl Iterator<Item = Fingerprint> {
+        std::iter::once(self.current).chain(self.older.iter().copied())
     }
 }

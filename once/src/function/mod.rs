@@ -8,6 +8,8 @@ mod errors;
 mod operation;
 #[cfg(feature = "tonic")]
 mod protobuf;
+#[allow(missing_docs, missing_debug_implementations)]
+pub(crate) mod request_argument;
 mod round_trip;
 
 pub use self::call::Execution;

@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 
 use super::OnOversize;
 use super::Rejection;
-use crate::{ConfigError, OnceBuilder};
+use crate::OnceBuilder;
 
 /// Settings for handlers and the layer.
 impl OnceBuilder {
@@ -29,32 +29,6 @@ impl OnceBuilder {
     /// ```
     pub fn scope<S: Display>(mut self, scope: impl Fn(&Parts) -> Option<S> + Send + Sync + 'static) -> Self {
         self.http.scope = Some(Box::new(move |head| scope(head).map(|scope| scope.to_string())));
-        self
-    }
-
-    /// The headers that identify a caller who has no scope: `Authorization`, `Cookie` and
-    /// `X-Api-Key` by default. A retry that sends other values gets a 422.
-    ///
-    /// With an empty list and no scope, **anyone who knows a key can get its response**.
-    pub fn credential_headers(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        let names = names.into_iter().map(|name| self.header_name("credential_headers", name));
-        self.http.credentials.headers = names.flatten().collect();
-        self
-    }
-
-    /// The only cookies that identify a caller who has no scope. Names are case-sensitive.
-    ///
-    /// By default every cookie does, except those of AWS load balancers and Cloudflare.
-    /// **If the session's cookie is not in this list, users who share a key share its response.**
-    pub fn credential_cookies(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        let names: Vec<String> = names.into_iter().map(|name| name.as_ref().into()).collect();
-        let is_invalid =
-            |name: &&String| name.is_empty() || name.contains(|c: char| !c.is_ascii_graphic() || "=;,".contains(c));
-        if let Some(name) = names.iter().find(is_invalid) {
-            self.http.config_error =
-                Some(ConfigError::new("credential_cookies", format!("{name:?} is not a cookie name")));
-        }
-        self.http.credentials.cookies = Some(names);
         self
     }
 
@@ -144,12 +118,5 @@ impl OnceBuilder {
     pub fn on_rejection<R: IntoResponse>(mut self, render: impl Fn(&Rejection) -> R + Send + Sync + 'static) -> Self {
         self.http.on_rejection = Some(Box::new(move |rejection| render(rejection).into_response()));
         self
-    }
-
-    fn header_name(&mut self, setting: &'static str, name: impl AsRef<str>) -> Option<HeaderName> {
-        let name = name.as_ref();
-        let config_error =
-            |_: &_| self.http.config_error = Some(ConfigError::new(setting, format!("{name:?} is not a header name")));
-        name.parse().inspect_err(config_error).ok()
     }
 }

@@ -53,13 +53,17 @@ impl<'a> Guard<'a> {
         self.once.engine().defaults.with(&self.options.common)
     }
 
+    pub(crate) fn key_header(&self) -> &HeaderName {
+        self.options.header.as_ref().unwrap_or(&self.once.http().header)
+    }
+
     /// The key to guard this request with, or `None` to let it pass.
     pub(crate) fn key(&self, head: &Parts) -> Result<Option<Key>, Rejection> {
         let settings = self.once.http();
         if !settings.methods.contains(&head.method) {
             return Ok(None);
         }
-        let header = self.options.header.as_ref().unwrap_or(&settings.header);
+        let header = self.key_header();
         match key::find(&head.headers, header, self.once.engine().max_key_len)? {
             None if self.options.require_key.unwrap_or(settings.require_key) => Err(Rejection::missing_key(header)),
             key => Ok(key),

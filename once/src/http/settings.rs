@@ -8,7 +8,6 @@ use axum::http::request::Parts;
 use axum::response::Response;
 
 use super::Rejection;
-use super::request::credentials::Credentials;
 use crate::ConfigError;
 use crate::engine::check_duration;
 
@@ -29,7 +28,6 @@ pub(crate) struct Settings {
     pub(crate) header: HeaderName,
     pub(crate) replayed_header: HeaderName,
     pub(crate) methods: Vec<Method>,
-    pub(crate) credentials: Credentials,
     pub(crate) require_key: bool,
     pub(crate) max_body: usize,
     pub(crate) max_response: usize,
@@ -41,8 +39,6 @@ pub(crate) struct Settings {
     pub(crate) replay_header_if: Callback<HeaderName, bool>,
     pub(crate) on_rejection: Option<Callback<Rejection, Response>>,
     pub(crate) compression_warning: std::sync::Once,
-    /// An invalid value given to the builder, which `build` reports.
-    pub(crate) config_error: Option<ConfigError>,
 }
 
 impl Default for Settings {
@@ -51,7 +47,6 @@ impl Default for Settings {
             header: HeaderName::from_static("idempotency-key"),
             replayed_header: HeaderName::from_static("idempotency-replayed"),
             methods: vec![Method::POST, Method::PUT, Method::PATCH, Method::DELETE],
-            credentials: Credentials::default(),
             require_key: false,
             max_body: 1 << 20,
             max_response: 1 << 20,
@@ -63,16 +58,12 @@ impl Default for Settings {
             replay_header_if: Box::new(is_replayed_header),
             on_rejection: None,
             compression_warning: std::sync::Once::new(),
-            config_error: None,
         }
     }
 }
 
 impl Settings {
-    pub(crate) fn checked(mut self) -> Result<Self, ConfigError> {
-        if let Some(config_error) = self.config_error {
-            return Err(config_error);
-        }
+    pub(crate) fn checked(self) -> Result<Self, ConfigError> {
         check_duration("retry_after", self.retry_after)?;
         check_duration("detached_limit", self.detached_limit)?;
         let amounts =
@@ -80,7 +71,6 @@ impl Settings {
         if let Some((setting, _)) = amounts.into_iter().find(|(_, amount)| *amount == 0) {
             return Err(ConfigError::new(setting, "must not be zero or empty"));
         }
-        self.credentials.normalize();
         Ok(self)
     }
 }

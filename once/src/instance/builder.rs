@@ -23,6 +23,10 @@ use crate::{Compare, ConfigError, OnInterrupt};
 pub struct OnceBuilder {
     config: Config,
     store: Option<Arc<dyn ErasedStore>>,
+    /// An invalid value that a setter was given, which `build` reports.
+    pub(super) config_error: Option<ConfigError>,
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    pub(super) caller: crate::caller::CallerHeaders,
     #[cfg(feature = "axum")]
     pub(crate) http: crate::http::settings::Settings,
 }
@@ -110,7 +114,10 @@ impl OnceBuilder {
     /// # Errors
     /// If a setting cannot work. The error names it.
     pub fn build(self) -> Result<Once, ConfigError> {
+        self.config_error.map_or(Ok(()), Err)?;
         let once = Once(Arc::new(Shared {
+            #[cfg(any(feature = "axum", feature = "tonic"))]
+            caller: self.caller.normalized(),
             #[cfg(feature = "axum")]
             http: self.http.checked()?,
             engine: Arc::new(Engine::new(self.config, self.store.unwrap_or_else(|| Arc::new(MemoryStore::new())))?),

@@ -1,6 +1,8 @@
 //! [`Once`]: a store with its settings, and how a call finds one.
 
 mod builder;
+#[cfg(any(feature = "axum", feature = "tonic"))]
+mod caller_settings;
 mod context;
 mod step_names;
 mod sweeper;
@@ -43,6 +45,8 @@ pub struct Once(Arc<Shared>);
 
 struct Shared {
     engine: Arc<Engine>,
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    caller: crate::caller::CallerHeaders,
     #[cfg(feature = "axum")]
     http: crate::http::settings::Settings,
 }
@@ -72,8 +76,7 @@ impl Once {
     /// # Errors
     /// If the store fails, or the entry is unreadable.
     pub async fn inspect(&self, id: RecordId) -> Result<Option<Entry>, Error> {
-        let engine = self.engine();
-        Ok(engine.monitor.call("lookup", engine.store.lookup(&id)).await?)
+        Ok(self.engine().lookup(&id).await?)
     }
 
     /// Deletes a key's entry, so that **its next use runs the work again**. Returns whether it had one.
@@ -110,6 +113,11 @@ impl Once {
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.0.engine
+    }
+
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    pub(crate) fn caller_headers(&self) -> &crate::caller::CallerHeaders {
+        &self.0.caller
     }
 
     #[cfg(feature = "axum")]

@@ -1,4 +1,5 @@
 mod attribute;
+mod callers;
 mod identity;
 mod layer;
 mod lifecycle;

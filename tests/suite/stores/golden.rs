@@ -233,12 +233,6 @@ async fn reads_version_1() {
 }
 
 #[tokio::test]
-async fn writes_version_1_by_default() {
-    assert_golden("v1/records.txt", &written(Once::builder(), calls).await);
-    assert_golden("v1/layer.txt", &written(Once::builder(), layer_calls).await);
-}
-
-#[tokio::test]
 async fn reads_version_2() {
     for builder in [Once::builder, by_content] {
         assert_reads("v2/callers.txt", builder(), 5, caller_calls).await;
@@ -249,8 +243,19 @@ async fn reads_version_2() {
 }
 
 #[tokio::test]
-async fn writes_version_2_where_it_must() {
-    assert_golden("v2/changed.txt", &written(by_content(), changed_calls).await);
+async fn reads_version_3() {
+    for builder in [Once::builder, by_content] {
+        assert_reads("v3/records.txt", builder(), 6, calls).await;
+        assert_reads("v3/callers.txt", builder(), 5, caller_calls).await;
+    }
+    assert_reads("v3/content.txt", by_content(), 4, changed_calls).await;
+}
+
+#[tokio::test]
+async fn writes_version_3() {
+    assert_golden("v3/records.txt", &written(Once::builder(), calls).await);
+    assert_golden("v3/callers.txt", &written(Once::builder(), caller_calls).await);
+    assert_golden("v3/content.txt", &written(by_content(), changed_calls).await);
     assert_golden("v2/readable.txt", &(hex::encode(MessagePack.encode(&READY).unwrap()) + "\n"));
 }
 

@@ -73,6 +73,50 @@ async fn a_method_runs_once_for_each_request_id() {
     assert_eq!(client.bill(labelled("r2", 5)).await.unwrap().into_inner(), receipt(3));
 }
 
+fn from(name: &'static str, value: &str) -> Request<Charge> {
+    let mut request = Request::new(labelled(name, 5));
+    request.metadata_mut().insert(name, value.parse().unwrap());
+    request
+}
+
+#[tokio::test]
+async fn a_method_without_a_scope_refuses_another_caller() {
+    let service = Service { once: Once::builder().build().unwrap(), runs: Runs::default() };
+    for name in ["authorization", "x-api-key", "x-forwarded-user", "x-tenant-id"] {
+        let first = service.bill(from(name, "a")).await.unwrap().into_inner();
+        for other in [from(name, "b"), Request::new(labelled(name, 5))] {
+            assert_refused(service.bill(other).await, Code::InvalidArgument, "idempotency_key_conflict");
+        }
+        assert_eq!(service.bill(from(name, "a")).await.unwrap().into_inner(), first);
+    }
+    for id in ["a", "b"] {
+        assert_eq!(service.bill(from("x-request-id", id)).await.unwrap().into_inner(), receipt(5));
+    }
+}
+
+#[tokio::test]
+async fn with_a_scope_a_request_may_have_other_credentials_and_not_another_tenant() {
+    #[idempotent(name = "scoped", key = request.get_ref().request_id, scope = "ann", skip(runs, request))]
+    async fn bill(runs: &Runs, request: &Request<Charge>) -> Result<u64, Error> {
+        Ok(runs.next())
+    }
+    let (once, runs) = (Once::builder().build().unwrap(), Runs::default());
+    let call = async |name, value| once.task_scope(bill(&runs, &from(name, value))).await;
+    assert!(matches!([call("authorization", "a").await, call("authorization", "b").await], [Ok(1), Ok(1)]));
+    assert!(matches!([call("x-tenant-id", "a").await, call("x-tenant-id", "b").await], [Ok(2), Err(Error::Mismatch)]));
+}
+
+#[tokio::test]
+async fn a_record_that_was_stored_without_its_caller_still_replays() {
+    let service = Service { once: Once::builder().build().unwrap(), runs: Runs::default() };
+    // The executor hashes the message alone, as the attribute did in format version 2.
+    let (old, message) = (service.once.operation("bill").codec(ProstResponse), labelled("authorization", 5));
+    old.execute("authorization", &Prost::fingerprint(&message), async || Ok::<_, Error>(with_metadata(7)))
+        .await
+        .unwrap();
+    assert_eq!(service.bill(from("authorization", "a")).await.unwrap().into_inner(), receipt(7));
+}
+
 #[tokio::test]
 async fn a_function_takes_and_returns_messages() {
     #[idempotent(key = request.request_id, fingerprint = Prost::fingerprint(&request), codec = Prost)]

@@ -1,18 +1,18 @@
-//! The fingerprint of a request: method, target, credentials and body.
+//! The fingerprint of a request: method, target, caller and body.
 
 use axum::extract::OriginalUri;
 use axum::http::request::Parts;
 use axum::http::uri::PathAndQuery;
-use axum::http::{Method, Uri, header};
+use axum::http::{HeaderMap, Method, Uri, header};
 use memchr::memmem;
 
 use super::content;
-use super::credentials::Credentials;
+use crate::caller::{Caller, CallerHeaders};
 use crate::format::{Fingerprints, FramedHash};
 use crate::{Compare, Fingerprint};
 
 impl Fingerprint {
-    /// The fingerprint of a request that has a scope, or sends no credentials.
+    /// The fingerprint of a request that has no header which identifies a caller or a tenant.
     ///
     /// `content_type` matters only for a multipart body, whose boundary is left out.
     ///
@@ -28,14 +28,15 @@ impl Fingerprint {
         let mut hash = FramedHash::default();
         add_target(&mut hash, method, uri, Compare::Bytes);
         add_body(&mut hash, content_type.map(str::as_bytes), body, Compare::Bytes);
-        Self::from_bytes(hash.finish())
+        let caller = Caller { headers: &HeaderMap::new(), target_host: uri.host(), key_header: None, has_scope: false };
+        CallerHeaders::default().bind(Self::from_bytes(hash.finish()), &caller)
     }
 }
 
-/// `credentials` is `None` for a request with a scope, and `body` for one whose handler replaces it.
+/// `body` is `None` for a request whose handler replaces it.
 pub(crate) fn of(
     head: &Parts,
-    credentials: Option<&Credentials>,
+    (caller_headers, caller): (&CallerHeaders, &Caller),
     body: Option<&[u8]>,
     compare: Compare,
 ) -> Fingerprints {
@@ -44,33 +45,28 @@ pub(crate) fn of(
     let under = |compare, every_cookie| {
         let mut hash = FramedHash::default();
         add_target(&mut hash, &head.method, uri, compare);
-        let skipped_a_cookie =
-            credentials.is_some_and(|credentials| credentials.add_to(&mut hash, &head.headers, every_cookie));
+        let skipped_a_cookie = caller_headers.add_credentials(&mut hash, caller, every_cookie);
         if let Some(body) = body {
             add_body(&mut hash, head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes()), body, compare);
         }
         (Fingerprint::from_bytes(hash.finish()), skipped_a_cookie)
     };
-    let (current, skipped_a_cookie) = under(compare, false);
-    if compare == Compare::Bytes && !skipped_a_cookie {
-        return Fingerprints { current, older: Vec::new() };
-    }
+    let (version_2, skipped_a_cookie) = under(compare, false);
     let as_bytes = (compare != Compare::Bytes).then(|| under(Compare::Bytes, false).0);
     let version_1 = skipped_a_cookie.then(|| under(Compare::Bytes, true).0);
-    Fingerprints::new(current, as_bytes.into_iter().chain(version_1))
+    Fingerprints::new(version_2, as_bytes.into_iter().chain(version_1))
+        .upgraded(|each| caller_headers.bind(each, caller))
 }
 
 /// Joins the fingerprint of a request without its body to that of the value which replaces it.
-pub(crate) fn joined(request: Fingerprints, value: &Fingerprints) -> Fingerprints {
-    let join = |request: Fingerprint, value: Fingerprint| {
+pub(crate) fn joined(request: &Fingerprints, value: &Fingerprints) -> Fingerprints {
+    let join = |(request, value): (Fingerprint, Fingerprint)| {
         Fingerprint::from_bytes(
             FramedHash::default().tag(b'J').fixed(*request.as_bytes()).fixed(*value.as_bytes()).finish(),
         )
     };
-    let value_as_bytes = value.older.first().copied().unwrap_or(value.current);
-    let same_request = (value_as_bytes != value.current).then_some(request.current);
-    let older = same_request.into_iter().chain(request.older).map(|request| join(request, value_as_bytes));
-    Fingerprints::new(join(request.current, value.current), older)
+    let pairs = request.all().flat_map(|request| value.all().map(move |value| (request, value)));
+    Fingerprints::new(join((request.current, value.current)), pairs.skip(1).map(join))
 }
 
 fn add_target(hash: &mut FramedHash, method: &Method, uri: &Uri, compare: Compare) {

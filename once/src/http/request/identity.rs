@@ -4,6 +4,7 @@ use axum::extract::MatchedPath;
 
 use super::key::Key;
 use super::{BoxedRequest, fingerprint};
+use crate::caller::Caller;
 use crate::engine::{CallSettings, ClaimRequest, WorkName};
 use crate::format::Fingerprints;
 use crate::format::input::Text;
@@ -34,10 +35,15 @@ impl Guard<'_> {
         })?;
 
         let scope = settings.scope.as_ref().filter(|_| !overridden.scope).and_then(|scope| scope(head));
-        // A scope says who the caller is. Without one, only the same credentials get the result.
-        let credentials = (!overridden.scope && scope.is_none()).then_some(&settings.credentials);
+        let caller = Caller {
+            headers: &head.headers,
+            target_host: head.uri.host(),
+            key_header: Some(self.key_header()),
+            has_scope: overridden.scope || scope.is_some(),
+        };
         let compared_body = (!overridden.fingerprint).then(|| buffer.data());
-        let fingerprints = fingerprint::of(head, credentials, compared_body, self.settings().compare);
+        let fingerprints =
+            fingerprint::of(head, (self.once.caller_headers(), &caller), compared_body, self.settings().compare);
         *body = buffer.into_body();
         let name = WorkName::Route(head.method.clone(), head.extensions.get::<MatchedPath>().cloned());
         Ok(RequestIdentity { name, key, scope: scope.map(Text::from), fingerprints, settings: self.settings() })
@@ -75,7 +81,7 @@ impl RequestIdentity {
         let scope = scope.as_ref().map(Text::as_scope).transpose()?;
         let id_of = |key: &[u8]| RecordId::of_bytes(namespace, scope, key);
         let fingerprints = match supplied.fingerprint {
-            Some(value) => fingerprint::joined(self.fingerprints, &value?),
+            Some(value) => fingerprint::joined(&self.fingerprints, &value?),
             None => self.fingerprints,
         };
         Ok(ClaimRequest::new(

@@ -1,7 +1,6 @@
 //! Which record a request belongs to: its key, its caller and its fingerprint.
 
 mod content;
-pub(super) mod credentials;
 mod fingerprint;
 pub(super) mod identity;
 pub(super) mod key;

@@ -49,8 +49,8 @@ problems! {
     STORE_UNAVAILABLE: StoreUnavailable, SERVICE_UNAVAILABLE, "idempotency_store_unavailable", "Idempotency store unavailable";
 }
 
-const KEY_REUSED: &str = "This key was first used with another method, path, query, body or credentials. Repeat that \
-    request exactly, or use a new key for a new one. A server whose callers refresh their credentials should set `scope`.";
+const KEY_REUSED: &str = "This key was first used with another method, path, query, body, credentials or tenant. Repeat \
+    that request exactly, or use a new key for a new one. A server whose callers refresh their credentials should set `scope`.";
 const CHECK_FIRST: &str = "Check its effect before you send it with a new key.";
 
 /// Why a request got an answer from `once` and not from its handler.

@@ -1,0 +1,163 @@
+//! The headers that tell callers and tenants apart, and those that must not.
+
+use axum::extract::Request;
+use axum::http::request::Parts;
+use once::store::{Claim, Store};
+use once::{Fingerprint, Once, OnceBuilder};
+use once_tests::{App, Call, Faulty, Front, on_both_fronts, post};
+use tower::ServiceExt;
+
+use crate::HOUR;
+
+const CREDENTIALS: &str = "Authorization Proxy-Authorization X-Forwarded-Authorization Api-Key apikey X-API-KEY x_api_key
+    X-Goog-Api-Key X-RapidAPI-Key DD-APPLICATION-KEY Ocp-Apim-Subscription-Key X-Auth-Token X-AuthToken Private-Token
+    X-Vault-Token X-Shopify-Access-Token X-Amz-Security-Token X-DocuSign-Authentication X-Forwarded-User X-Forwarded-Email
+    X-Forwarded-Preferred-Username X-Auth-Request-User X-Auth-Request-Email Remote-User X-WEBAUTH-USER X-UserId X-User-E-Mail
+    X-User-Email-Address X-Hasura-User-Id X-Goog-Authenticated-User-Id Cf-Access-Authenticated-User-Email CF-Access-Client-Id
+    X-MS-CLIENT-PRINCIPAL-ID X-Amzn-Oidc-Identity X-Amzn-Oidc-Accesstoken X-Request-Identity X-Consumer-Custom-ID
+    X-Credential-Identifier X-Session-Id X-SessionId X-Forwarded-Client-Cert X-ARR-ClientCert ssl-client-subject-dn
+    X-Amzn-Mtls-Clientcert-Subject X-Client-Certificate PLAID-SECRET X-Agent-Token X-Signed-In-User X-Signature-User
+    X-Validated-User X-Forge-OAuth-User X-User-Membership X-Dynatrace-Token";
+
+const SELECTORS: &str =
+    "Stripe-Account Stripe-Context X-Tenant-Id X-TenantId x_tenant_id xtenantid Tenant Xero-Tenant-Id
+    Fineract-Platform-TenantId X-Account-Token Harvest-Account-Id OpenAI-Organization OpenAI-Project X-Organisation-Id
+    X-Scope-OrgID X-Grafana-Org-Id X-Org X-AcmeOrgSlug X-Goog-User-Project X-Workspace-Id X-Merchant-Id On-Behalf-Of
+    X-OnBehalfOf Impersonate-User Impersonate-Group X-Impersonation-Id As-User Sudo X-Shopify-Shop-Domain X-Team-Id
+    X-Forwarded-Host X-Original-Host";
+
+/// These change between attempts, or are unknown.
+const OTHERS: &str = "X-Request-Id X-Correlation-Id X-Amzn-Trace-Id traceparent tracestate X-B3-TraceId X-Cloud-Trace-Context
+    sentry-trace baggage X-Trace-Token x-ms-client-request-id amz-sdk-invocation-id amz-sdk-request CF-Ray X-Auth-Request-Id
+    X-Tenant-Request-Id X-Account-RequestId X-Session-Trace-Id X-ForgeRock-TransactionId X-Vendor-Guid User-Agent X-Amz-User-Agent
+    X-Stripe-Client-User-Agent X-Stripe-Client-Telemetry X-UserAgent Sec-Fetch-User X-Forwarded-For X-Real-IP True-Client-IP
+    X-User-IP X-UserIP X-ProxyUser-Ip X-User-Ip-Address X-Auth-Client-Ip X-Client-Host X-Forwarded-Server X-Stainless-Retry-Count
+    X-Envoy-Attempt-Count X-Consumer-Retry-Count grpc-previous-rpc-attempts Date X-Amz-Date X-Auth-Timestamp X-Auth-Date X-AuthTime
+    X-MS-TOKEN-AAD-EXPIRES-ON X-Auth-Nonce X-Nonce-Token Stripe-Signature X-Hub-Signature-256 X-Auth-Signature X-Merchant-Signature
+    X-Auth-Hmac-Sha256 X-CSRF-Token X-CSRFToken X-XSRF-TOKEN RequestVerificationToken X-Anti-Forgery-Token X-Authenticity-Token
+    X-Captcha-Token X-Recaptcha-Token X-Turnstile-Token X-Aws-Waf-Token X-SSL-Session-Id Accept Accept-Language Origin Referer
+    X-Colour";
+
+on_both_fronts! {
+    other_credentials_are_refused_unless_there_is_a_scope,
+    another_tenant_is_refused_even_with_a_scope,
+    what_changes_between_attempts_still_replays,
+    the_order_of_headers_does_not_count,
+    a_host_counts_by_its_name,
+    only_the_host_counts_in_forwarded,
+    named_headers_replace_those_of_their_own_kind,
+    the_keys_own_header_is_no_credential,
+    an_older_fingerprint_never_makes_a_new_entry,
+}
+
+fn scoped() -> OnceBuilder {
+    Once::builder().scope(|_: &Parts| Some("platform"))
+}
+
+/// Sends `first`, and then `second` under the same key. Returns whether that was replayed, or else refused.
+async fn replays(app: &App, first: impl Fn() -> Call, second: Call) -> bool {
+    let (key, runs) = (uuid::Uuid::new_v4().to_string(), app.work.runs());
+    let answer = first().key(&key).to(app).await;
+    let second = second.key(&key).to(app).await;
+    first().key(&key).to(app).await.assert_replay(answer.text());
+    assert_eq!((app.work.runs(), second.status), (runs + 1, if second.replayed() { 200 } else { 422 }));
+    second.replayed()
+}
+
+/// Checks another value of each header, and a value on one side only.
+async fn assert_replays(app: &App, names: &str, expected: bool) {
+    for name in names.split_whitespace() {
+        let with = |value| post("/").header(name, value);
+        let found = [
+            replays(app, || with("a"), with("b")).await,
+            replays(app, || with("a"), post("/")).await,
+            replays(app, || post("/"), with("a")).await,
+        ];
+        assert_eq!(found, [expected; 3], "{name}");
+    }
+}
+
+async fn other_credentials_are_refused_unless_there_is_a_scope(front: Front) {
+    assert_replays(&front.app(Once::builder()), CREDENTIALS, false).await;
+    assert_replays(&front.app(scoped()), CREDENTIALS, true).await;
+}
+
+async fn another_tenant_is_refused_even_with_a_scope(front: Front) {
+    for builder in [Once::builder(), scoped(), Once::builder().compare(once::Compare::Content)] {
+        assert_replays(&front.app(builder), SELECTORS, false).await;
+    }
+}
+
+async fn what_changes_between_attempts_still_replays(front: Front) {
+    assert_replays(&front.app(Once::builder()), OTHERS, true).await;
+}
+
+async fn the_order_of_headers_does_not_count(front: Front) {
+    let first = || post("/").header("x-tenant-id", "a").header("x-user-id", "b");
+    let reordered = post("/").header("x-user-id", " b").header("x-tenant-id", "a");
+    assert!(replays(&front.app(Once::builder()), first, reordered).await);
+}
+
+async fn a_host_counts_by_its_name(front: Front) {
+    let app = front.app(scoped());
+    // HTTP/2 has the host in the target, and HTTP/1.1 in a header.
+    let status = async |key, host: &str| {
+        let request = if host.contains("//") { Request::post(host) } else { Request::post("/").header("host", host) };
+        let request = request.header("idempotency-key", key).body(String::new()).unwrap();
+        app.router.clone().oneshot(request).await.unwrap().status().as_u16()
+    };
+    let names = ["a.example", "A.Example:8443", "a.example.", "https://a.EXAMPLE:443/"];
+    let addresses = ["localhost:3000", "LOCALHOST", "192.0.2.7", "192.0.2.8:80", "[::1]:80", "http://[2001:db8::1]/"];
+    for (key, same, others) in [("name", &names[..], &addresses[..]), ("address", &addresses, &names)] {
+        for host in same {
+            assert_eq!(status(key, host).await, 200, "{host}");
+        }
+        for host in others.iter().chain(&["b.example", "https://b.example/", "a.localhost", "1.example"]) {
+            assert_eq!(status(key, host).await, 422, "{host}");
+        }
+    }
+    assert_eq!(app.work.runs(), 2);
+}
+
+async fn only_the_host_counts_in_forwarded(front: Front) {
+    let (app, via) = (front.app(Once::builder()), |value| post("/").header("forwarded", value));
+    let first = || via("for=192.0.2.7;host=a.example");
+    assert!(replays(&app, first, via(r#"Host="A.example:443"; for="[2001:db8::1]", for=192.0.2.9"#)).await);
+    assert!(!replays(&app, first, via("for=192.0.2.7;host=b.example")).await);
+}
+
+async fn named_headers_replace_those_of_their_own_kind(front: Front) {
+    let app = front.app(Once::builder().credential_headers(["X-Colour"]));
+    assert_replays(&app, "X-Colour X-Tenant-Id", false).await;
+    assert_replays(&app, "Authorization X-Forwarded-User", true).await;
+    let app = front.app(Once::builder().selector_headers(["X-Colour"]));
+    assert_replays(&app, "X-Colour X-Forwarded-User X-Tenant-User", false).await;
+    assert_replays(&app, "X-Tenant-Id X-Forwarded-Host", true).await;
+    assert_replays(&front.app(scoped().selector_headers(["X-Colour", "X-Api-Key"])), "X-Colour X-Api-Key", false).await;
+    assert_eq!(Once::builder().selector_headers(["a b"]).build().unwrap_err().setting(), "selector_headers");
+}
+
+async fn the_keys_own_header_is_no_credential(front: Front) {
+    let app = front.app(Once::builder().header("X-Client-Token"));
+    post("/").header("x-client-token", "k").to(&app).await.assert_ran("run 1");
+    post("/").header("x-client-token", r#""k""#).to(&app).await.assert_replay("run 1");
+}
+
+/// An entry of format version 2 is released just when a request is about to claim it by its old fingerprint.
+async fn an_older_fingerprint_never_makes_a_new_entry(front: Front) {
+    let golden = include_str!("../../golden/v2/callers.txt").split(' ').nth(1).unwrap();
+    let old = Claim::new(front.id("k"), Fingerprint::from_bytes(hex::FromHex::from_hex(golden).unwrap()), HOUR, HOUR);
+    let (store, mut claims) = (Faulty::default(), 0);
+    store.claim(&old).await.unwrap();
+    let inner = store.inner.clone();
+    store.plan(move |call| {
+        claims += usize::from(call == "claim");
+        if claims == 2 {
+            futures_util::FutureExt::now_or_never(inner.release(&old)).unwrap().unwrap();
+        }
+        None
+    });
+    let (app, tenant) = (front.app(Once::builder().store(store)), |id| post("/").key("k").header("x-tenant-id", id));
+    tenant("a").to(&app).await.assert_ran("run 1");
+    tenant("b").to(&app).await.assert_problem(422, "idempotency_key_conflict");
+}
