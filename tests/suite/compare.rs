@@ -1,5 +1,7 @@
 //! `compare = "content"`, and the cookies that do not identify a caller.
 
+use std::collections::{HashMap, HashSet};
+
 use axum::extract::State;
 use axum::{Extension, Json, Router, routing};
 use once::store::MemoryStore;
@@ -186,6 +188,36 @@ async fn a_struct_may_reorder_its_fields_and_gain_a_none_but_not_a_value() {
     assert_eq!(by_bytes.execute(&2, &before(), async || Ok::<_, Error>(2)).await.unwrap(), 2);
     assert_eq!(executor.execute(&2, &before(), async || Ok::<_, Error>(3)).await.unwrap(), 2);
     assert!(matches!(by_bytes.execute(&2, &after(None, [1, 2]), async || Ok(4)).await, Err(Error::Mismatch)));
+}
+
+#[tokio::test]
+async fn an_equal_set_is_the_same_input_at_any_depth_and_a_reordered_list_is_not() {
+    #[derive(Serialize)]
+    struct Basket {
+        by_shelf: HashMap<u8, HashSet<u32>>,
+        #[serde(flatten)]
+        flattened: Tags,
+    }
+    #[derive(Serialize)]
+    struct Tags {
+        tags: Option<HashSet<u32>>,
+    }
+    // Each new set has an order of its own.
+    let set = |from| (from..from + 50).collect::<HashSet<u32>>();
+    let input = |from, list: [u8; 2]| {
+        let basket = Basket { by_shelf: [(1, set(0))].into(), flattened: Tags { tags: Some(set(0)) } };
+        (set(from), basket, Tags { tags: Some(set(0)) }, list.to_vec())
+    };
+    for builder in [Once::builder(), content()] {
+        let (operation, work) = (builder.build().unwrap().operation("op"), Work::default());
+        let call = async |input| operation.execute("k", &input, async || Ok::<_, Error>(work.run().await)).await;
+        for _ in 0..5 {
+            assert_eq!(call(input(0, [1, 2])).await.unwrap(), 1);
+        }
+        for other in [input(1, [1, 2]), input(0, [2, 1])] {
+            assert!(matches!(call(other).await, Err(Error::Mismatch)));
+        }
+    }
 }
 
 #[tokio::test]

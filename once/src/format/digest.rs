@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct FramedHash(Sha256);
 
 impl FramedHash {

@@ -25,13 +25,12 @@ digest_type!(Fingerprint);
 impl Fingerprint {
     /// The fingerprint of a function's input.
     ///
-    /// The order of a map's entries does not count. A set reaches serde as a sequence, whose
-    /// order does count, so use `BTreeSet` rather than `HashSet`.
+    /// The order of a map's entries or a `HashSet`'s members does not count. That of a `Vec` does.
     ///
     /// # Errors
     /// [`Error::Fingerprint`] if the value's `Serialize` implementation fails.
     pub fn of_value<T: Serialize + ?Sized>(value: &T) -> Result<Self, Error> {
-        ValueHasher::new(Compare::Bytes).and(value).finish()
+        Ok(ValueHasher::new(Compare::Bytes).and(value).finish()?.current)
     }
 }
 
@@ -75,7 +74,6 @@ impl Fingerprints {
     }
 
     /// The current one comes first.
-    #[cfg(any(feature = "axum", feature = "tonic"))]
     pub(crate) fn all(&self) -> impl Iterator<Item = Fingerprint> {
         std::iter::once(self.current).chain(self.older.iter().copied())
     }

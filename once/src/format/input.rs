@@ -82,6 +82,8 @@ impl Arguments {
     /// The fingerprint.
     pub fn finish(&mut self) -> Result<Fingerprints, Error> {
         let bytes = self.bytes.finish()?;
-        Ok(Fingerprints::new(self.content.as_mut().map_or(Ok(bytes), |content| content.finish())?, [bytes]))
+        let Some(content) = &mut self.content else { return Ok(bytes) };
+        let Fingerprints { current, older } = content.finish()?;
+        Ok(Fingerprints::new(current, older.into_iter().chain(bytes.all())))
     }
 }

@@ -6,31 +6,40 @@ use std::sync::LazyLock;
 use serde::ser::{self, Serialize};
 
 use super::depth::{Depth, Nesting};
-use super::{Compare, Fingerprint, FramedHash};
+use super::{Compare, Fingerprint, Fingerprints, FramedHash};
 use crate::Error;
 
 /// The fingerprint of several values in a row: a function's arguments.
 #[derive(Debug)]
 pub struct ValueHasher {
     hasher: Hasher,
+    /// Made by the first set. It hashes sets in the order in which they come, as format version 2 did.
+    with_ordered_sets: Option<Box<Hasher>>,
     failure: Option<SerializeError>,
 }
 
 impl ValueHasher {
     pub(crate) fn new(compare: Compare) -> Self {
-        Self { hasher: Hasher::new(compare), failure: None }
+        let hasher =
+            Hasher { hash: FramedHash::default(), compare, depth: Depth::default(), sorts_sets: true, has_set: false };
+        Self { hasher, with_ordered_sets: None, failure: None }
     }
 
     pub(crate) fn and<T: Serialize + ?Sized>(&mut self, value: &T) -> &mut Self {
-        if let Err(failure) = value.serialize(&mut self.hasher) {
-            self.failure = Some(failure);
+        let before = self.hasher.clone();
+        let mut hashed = value.serialize(&mut self.hasher);
+        if self.hasher.has_set {
+            let older = self.with_ordered_sets.get_or_insert_with(|| Box::new(Hasher { sorts_sets: false, ..before }));
+            hashed = hashed.and_then(|()| value.serialize(&mut **older));
         }
+        self.failure = hashed.err().or(self.failure.take());
         self
     }
 
-    pub(crate) fn finish(&mut self) -> Result<Fingerprint, Error> {
+    pub(crate) fn finish(&mut self) -> Result<Fingerprints, Error> {
+        let finish = |hasher: &mut Hasher| Fingerprint::from_bytes(hasher.hash.finish());
         match self.failure.take() {
-            None => Ok(Fingerprint::from_bytes(self.hasher.hash.finish())),
+            None => Ok(Fingerprints::new(finish(&mut self.hasher), self.with_ordered_sets.as_deref_mut().map(finish))),
             Some(failure) => Err(Error::Fingerprint(failure.into())),
         }
     }
@@ -51,21 +60,28 @@ type Name = &'static str;
 
 const END: u8 = b'.';
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Hasher {
     hash: FramedHash,
     compare: Compare,
     depth: Depth,
+    sorts_sets: bool,
+    /// Whether it has sorted one.
+    has_set: bool,
+}
+
+/// Whether a collection of this type has no order. serde presents every set as a sequence.
+///
+/// A type's name could change with the compiler. A retry would then be refused, and not run again.
+fn is_unordered(type_name: &str) -> bool {
+    let path = type_name.split('<').next().unwrap_or_default();
+    ["::HashSet", "::hash::set::Iter", "::BinaryHeap"].iter().any(|end| path.ends_with(end))
 }
 
 impl Hasher {
-    fn new(compare: Compare) -> Self {
-        Self { hash: FramedHash::default(), compare, depth: Depth::default() }
-    }
-
     /// A hasher for a member of the value that this one is at. Boxed, to keep deep values off the stack.
     fn for_member(&self) -> Box<Self> {
-        Box::new(Self { depth: self.depth, ..Self::new(self.compare) })
+        Box::new(Self { hash: FramedHash::default(), ..*self })
     }
 
     fn nested<T: Serialize + ?Sized>(&mut self, nesting: Nesting, value: &T) -> Hashed {
@@ -203,6 +219,20 @@ impl<'a> ser::Serializer for &'a mut Hasher {
         self.open(b'[')
     }
 
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Hashed {
+        if self.sorts_sets && is_unordered(std::any::type_name::<I>()) {
+            self.has_set = true;
+            let mut set = self.serialize_map(None)?;
+            items.into_iter().try_for_each(|item| ser::SerializeMap::serialize_value(&mut set, &item))?;
+            return set.end_as(b'e');
+        }
+        self.hash.tag(b'[');
+        for item in items {
+            self.nested(Nesting::Member, &item)?;
+        }
+        self.tag(END)
+    }
+
     fn serialize_tuple(self, _: usize) -> Hashed<Self> {
         self.open(b'[')
     }
@@ -274,6 +304,7 @@ macro_rules! structs {
                 }
                 let mut field = self.parent.for_member();
                 field.nested(Nesting::Member, value)?;
+                self.parent.has_set |= field.has_set;
                 self.fields.extend(Some((name, field.hash.finish())).filter(|(_, digest)| *digest != *NONE));
                 Ok(())
             }
@@ -291,7 +322,7 @@ macro_rules! structs {
 
 structs!(SerializeStruct, SerializeStructVariant);
 
-/// Hashes each entry alone and sorts the digests, so that iteration order does not count.
+/// Hashes each entry of a map or a set alone and sorts the digests, so that iteration order does not count.
 struct Map<'a> {
     parent: &'a mut Hasher,
     entry: Box<Hasher>,
@@ -312,8 +343,15 @@ impl ser::SerializeMap for Map<'_> {
         Ok(())
     }
 
-    fn end(mut self) -> Hashed {
+    fn end(self) -> Hashed {
+        self.end_as(b'm')
+    }
+}
+
+impl Map<'_> {
+    fn end_as(mut self, tag: u8) -> Hashed {
+        self.parent.has_set |= self.entry.has_set;
         self.entries.sort_unstable();
-        self.parent.text(b'm', self.entries.as_flattened())
+        self.parent.text(tag, self.entries.as_flattened())
     }
 }
