@@ -88,15 +88,63 @@ async fn a_value_that_would_come_back_changed_is_an_error_and_is_logged_at_the_f
 }
 
 #[tokio::test]
-async fn sets_maps_and_nested_options_keep_working() {
+async fn sets_and_maps_round_trip() {
     round_trips((0..100).collect::<HashSet<u32>>()).await;
     round_trips((0..100).map(|key| (key, HashSet::from([key, key + 1]))).collect::<HashMap<u32, _>>()).await;
     round_trips(serde_json::json!({ "a": [1, -1, 1.5, null, "text"], "b": {} })).await;
     let floats = BTreeMap::from([(1, (0.1_f32, -0.0_f64)), (2, (f32::MAX, f64::MIN_POSITIVE))]);
     assert_eq!(replay(Json, floats.clone()).await, Some(floats));
-    assert_eq!(replay(MessagePack, Some(None::<u8>)).await, Some(None));
-    assert_eq!(replay(Json, Some(())).await, Some(None));
-    assert_eq!(replay(MessagePack, Holder { held: Some(None::<u8>) }).await, Some(Holder { held: None }));
+}
+
+#[tokio::test]
+async fn a_some_around_a_null_replays_as_itself_at_any_depth() {
+    #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+    struct Marker;
+    #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+    struct Wrapped(Option<u8>);
+    #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+    enum Shape {
+        Unit,
+        Newtype(Option<()>),
+        Tuple(i128, char),
+        Struct { note: Option<Option<String>> },
+    }
+    #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+    #[serde(tag = "kind")]
+    enum Patch {
+        Set { name: Option<Option<String>>, host: Host },
+    }
+    async fn in_both<T: Clone + Debug + PartialEq + Serialize + DeserializeOwned>(value: T) {
+        assert_eq!(replay(Json, value.clone()).await.as_ref(), Some(&value));
+        round_trips(value).await;
+    }
+    in_both(Some(())).await;
+    in_both(Some(serde_json::Value::Null)).await;
+    in_both([None, Some(None), Some(Some(None)), Some(Some(Some(7_u8)))]).await;
+    in_both((Some(Marker), Some(Wrapped(None)), 0.1_f32, u64::MAX, c"bytes".to_owned())).await;
+    in_both(vec![
+        Shape::Unit,
+        Shape::Newtype(Some(())),
+        Shape::Tuple(i128::MIN, 'é'),
+        Shape::Struct { note: Some(None) },
+    ])
+    .await;
+    in_both(BTreeMap::from([(1, Holder { held: Some(()) }), (2, Holder { held: None })])).await;
+    in_both(Flattened { inner: Some(Holder { held: Some(None::<u8>) }) }).await;
+    in_both(Patch::Set { name: Some(None), host: READY }).await;
+}
+
+#[test]
+fn no_damage_to_a_value_with_marked_somes_makes_decoding_panic() {
+    type Value = Vec<(Option<Option<u8>>, BTreeMap<String, Host>)>;
+    let stored = MessagePack.encode(&vec![(Some(None::<u8>), BTreeMap::from([("a".to_owned(), READY)]))]).unwrap();
+    for at in 0..stored.len() {
+        assert!(Codec::<Value>::decode(&MessagePack, &stored[..at]).is_err());
+        for byte in 0..=u8::MAX {
+            let _ = Codec::<Value>::decode(&MessagePack, &[&stored[..at], &[byte], &stored[at + 1..]].concat());
+        }
+    }
+    assert!(Codec::<serde_json::Value>::decode(&MessagePack, &[0xc1; 100_000]).is_err());
 }
 
 #[test]
@@ -117,10 +165,7 @@ enum Tree {
     Branch(Vec<Tree>),
 }
 
-async fn nests_to_1000_and_is_refused_at_20000<T: Serialize + DeserializeOwned>(
-    calls: usize,
-    nested: impl Fn(usize) -> T,
-) {
+async fn nests_to_1000_and_is_refused_at_20000<T: Serialize + DeserializeOwned>(nested: impl Fn(usize) -> T) {
     // Never dropped, since that recurses too.
     let (shallow, deep) = (nested(1000), std::mem::ManuallyDrop::new(nested(20_000)));
     for compare in [once::Compare::Bytes, once::Compare::Content] {
@@ -130,7 +175,7 @@ async fn nests_to_1000_and_is_refused_at_20000<T: Serialize + DeserializeOwned>(
             result.await.map(std::mem::forget)
         };
         assert!(matches!(call("argument", &deep, 0).await, Err(Error::Fingerprint(_))));
-        for _ in 0..calls {
+        for _ in 0..2 {
             call("both", &shallow, 1000).await.unwrap();
         }
         let results = [call("result", &shallow, 20_000).await, call("result", &shallow, 20_000).await];
@@ -139,24 +184,27 @@ async fn nests_to_1000_and_is_refused_at_20000<T: Serialize + DeserializeOwned>(
     }
 }
 
-async fn deep_values(calls: usize) {
-    nests_to_1000_and_is_refused_at_20000(calls, |depth| {
-        (0..depth).fold(None, |next, _| Some(Box::new(Node { next })))
-    })
-    .await;
-    nests_to_1000_and_is_refused_at_20000(calls, |depth| {
-        (0..depth).fold(Tree::Leaf, |tree, _| Tree::Branch(vec![tree]))
-    })
-    .await;
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "kind")]
+enum Tagged {
+    Leaf { mark: Option<()> },
+    Branch { next: Box<Tagged> },
+}
+
+async fn deep_values() {
+    nests_to_1000_and_is_refused_at_20000(|depth| (0..depth).fold(None, |next, _| Some(Box::new(Node { next })))).await;
+    nests_to_1000_and_is_refused_at_20000(|depth| (0..depth).fold(Tree::Leaf, |tree, _| Tree::Branch(vec![tree])))
+        .await;
     let json = |depth| (0..depth).fold(serde_json::Value::Null, |value, _| serde_json::Value::Array(vec![value]));
-    nests_to_1000_and_is_refused_at_20000(calls, json).await;
+    nests_to_1000_and_is_refused_at_20000(json).await;
+    for mark in [None, Some(())] {
+        let tagged = |depth| (0..depth).fold(Tagged::Leaf { mark }, |next, _| Tagged::Branch { next: Box::new(next) });
+        nests_to_1000_and_is_refused_at_20000(tagged).await;
+    }
 }
 
 #[test]
-fn a_value_that_nests_too_deep_is_an_error_and_is_not_run_again() {
-    // A first call fits in a Tokio worker's stack. In an unoptimised build its replay needs more.
-    for (calls, stack) in [(1, 2 << 20), (2, 8 << 20)] {
-        let run = move || tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(deep_values(calls));
-        std::thread::Builder::new().stack_size(stack).spawn(run).unwrap().join().unwrap();
-    }
+fn a_deep_value_replays_on_a_workers_stack_and_a_deeper_one_is_an_error() {
+    let run = || tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(deep_values());
+    std::thread::Builder::new().stack_size(2 << 20).spawn(run).unwrap().join().unwrap();
 }

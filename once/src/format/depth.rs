@@ -16,7 +16,7 @@ pub(crate) enum Nesting {
 /// Counts levels as a reader would: `Some`, and a newtype around a container, add none of their own.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Depth {
-    pub(crate) levels: u16,
+    levels: u16,
     last: Nesting,
 }
 

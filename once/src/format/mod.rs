@@ -4,6 +4,7 @@
 
 pub(crate) mod depth;
 mod digest;
+pub(crate) mod explicit_some;
 mod fingerprint;
 mod id;
 pub(crate) mod input;

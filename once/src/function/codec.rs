@@ -19,14 +19,15 @@
 
 use std::fmt;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
 
 pub use super::errors::{ErrorPolicy, KeepErrors, ReleaseErrors};
 #[cfg(feature = "tonic")]
 pub use super::protobuf::{Prost, ProstResponse};
 use super::round_trip::Original;
 use crate::BoxError;
+use crate::format::explicit_some;
 
 /// Encodes and decodes results of type `T`.
 #[diagnostic::on_unimplemented(
@@ -51,33 +52,62 @@ pub trait Codec<T> {
 
 /// The default: MessagePack with named fields.
 ///
-/// It keeps `NaN`, tuple keys, `flatten` and `untagged`. Encoding fails for a value that would
-/// come back as another, except that `Some(None)` and `Some(())` come back as `None`, as in JSON.
+/// It keeps `NaN`, tuple keys, `Some(None)`, `flatten` and `untagged`. Encoding fails for a value that would
+/// come back as another.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct MessagePack;
 
 /// Opens a value in serde's human-readable form. No MessagePack value starts with this byte.
 const HUMAN_READABLE: u8 = 0xc1;
+/// Opens a value in which each `Some` is marked. No JSON starts with this either.
+const EXPLICIT_SOME: [u8; 2] = [HUMAN_READABLE; 2];
+
+/// A value that nests deeper is decoded on a stack of its own. Unoptimised, a decoder takes kilobytes for each level.
+const SHALLOW: usize = 64;
+const LARGE_STACK: usize = 64 << 20;
 
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned> Codec<T> for MessagePack {
     fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
         let original = Original::new(value)?;
-        verified(self, &original, rmp_serde::to_vec_named(value)?).or_else(|_| {
+        verified(self, &original, rmp_serde::to_vec_named(value)?)
             // Inside `untagged`, `tag` and `flatten`, serde reads only the human-readable form of a
             // type that has two, such as an IP address.
-            verified(self, &original, encode_readable(value)?)
-        })
+            .or_else(|_| verified(self, &original, encode_readable(value)?))
+            .or_else(|error| with_explicit_some(&original, value, error))
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<T, BoxError> {
-        Ok(match bytes {
-            [HUMAN_READABLE, rest @ ..] => {
-                T::deserialize(&mut rmp_serde::Deserializer::from_read_ref(rest).with_human_readable())?
+        let decode = || match (bytes.strip_prefix(&EXPLICIT_SOME), bytes) {
+            (Some(rest), _) => explicit_some::from_slice(rest),
+            (_, [HUMAN_READABLE, rest @ ..]) => {
+                T::deserialize(&mut rmp_serde::Deserializer::from_read_ref(rest).with_human_readable())
             }
-            _ => rmp_serde::from_slice(bytes)?,
-        })
+            _ => rmp_serde::from_slice(bytes),
+        };
+        Ok(if may_be_deep(bytes) { stacker::grow(LARGE_STACK, decode) } else { decode() }?)
     }
+}
+
+fn may_be_deep(bytes: &[u8]) -> bool {
+    // Each level starts with one of these bytes, and counting them is far quicker than parsing.
+    let markers = bytes.iter().filter(|byte| matches!(byte, 0x80..=0x9f | 0xc1 | 0xdc..=0xdf));
+    markers.count() > SHALLOW && {
+        let mut parser = rmp_serde::Deserializer::from_read_ref(bytes.strip_prefix(&[HUMAN_READABLE]).unwrap_or(bytes));
+        parser.set_max_depth(SHALLOW);
+        IgnoredAny::deserialize(&mut parser).is_err()
+    }
+}
+
+/// For a value that a codec's own form has changed, with `error`.
+fn with_explicit_some<T>(original: &Original<T>, value: &T, error: BoxError) -> Result<Vec<u8>, BoxError>
+where
+    T: Serialize + DeserializeOwned,
+{
+    if !original.has_some_null {
+        return Err(error);
+    }
+    verified(&MessagePack, original, explicit_some::to_vec(&EXPLICIT_SOME, value)?)
 }
 
 /// MessagePack of serde's human-readable form, in which an id or an address is text, as a person writes it.
@@ -88,6 +118,8 @@ pub(crate) fn encode_readable(value: &(impl Serialize + ?Sized)) -> Result<Vec<u
 }
 
 /// JSON. Encoding fails for `NaN`, infinity, and maps whose keys are tuples or structs.
+///
+/// JSON cannot tell `Some(None)` or `Some(())` from `None`, so a value that holds one is stored as [`MessagePack`] stores it.
 #[cfg(feature = "json")]
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Json;
@@ -96,21 +128,19 @@ pub struct Json;
 #[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
     fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
-        verified(self, &Original::new(value)?, serde_json::to_vec(value)?)
+        let original = Original::new(value)?;
+        verified(self, &original, serde_json::to_vec(value)?)
+            .or_else(|error| with_explicit_some(&original, value, error))
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<T, BoxError> {
-        Ok(serde_json::from_slice(bytes)?)
+        if bytes.starts_with(&EXPLICIT_SOME) { MessagePack.decode(bytes) } else { Ok(serde_json::from_slice(bytes)?) }
     }
 }
 
 /// Passes `bytes` on only if a retry would decode them to the original.
-fn verified<T: Serialize>(
-    codec: &(impl Codec<T> + Sync),
-    original: &Original<T>,
-    bytes: Vec<u8>,
-) -> Result<Vec<u8>, BoxError> {
-    if original.is_same_as(|| codec.decode(&bytes))? {
+fn verified<T: Serialize>(codec: &impl Codec<T>, original: &Original<T>, bytes: Vec<u8>) -> Result<Vec<u8>, BoxError> {
+    if original.is_same_as(&codec.decode(&bytes)?)? {
         Ok(bytes)
     } else {
         Err("the value would be decoded as another".into())

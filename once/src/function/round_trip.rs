@@ -5,68 +5,52 @@
 use std::cell::Cell;
 use std::hash::{BuildHasher, Hash};
 use std::mem::{Discriminant, discriminant};
-use std::thread;
 
 use foldhash::quality::RandomState;
 use serde::de::value::Error;
 use serde::ser::{self, Serialize};
 
-use crate::BoxError;
 use crate::format::depth::{Depth, Nesting};
-
-/// Past this depth a result is decoded on a thread with `LARGE_STACK`. Unoptimised, a decoder takes
-/// kilobytes for each level, and to abort before the record is written would run the work again.
-const SHALLOW: u16 = 64;
-const LARGE_STACK: usize = 32 << 20;
 
 /// What a result must still be after it is decoded.
 pub(super) struct Original<T> {
     state: RandomState,
     digest: u64,
     variant: Discriminant<T>,
-    is_deep: bool,
+    /// Whether it holds a `Some` around what MessagePack or JSON writes as null.
+    pub(super) has_some_null: bool,
 }
 
 impl<T: Serialize> Original<T> {
     /// Fails for a value that nests too deep to be encoded safely.
     pub(super) fn new(value: &T) -> Hashed<Self> {
-        let (state, is_deep) = (RandomState::default(), Cell::new(false));
-        let digest = value.serialize(Digester { state: &state, depth: Depth::default(), is_deep: &is_deep })?;
-        Ok(Self { state, digest, variant: discriminant(value), is_deep: is_deep.get() })
+        let (state, nulls) = (RandomState::default(), Nulls::default());
+        let digest = value.serialize(Digester { state: &state, depth: Depth::default(), nulls: &nulls })?;
+        Ok(Self { state, digest, variant: discriminant(value), has_some_null: nulls.one_is_in_some.get() })
     }
 
-    pub(super) fn is_same_as(&self, decode: impl FnOnce() -> Result<T, BoxError> + Send) -> Result<bool, BoxError> {
-        let compare = || {
-            let decoded = decode()?;
-            let digest = decoded.serialize(Digester {
-                state: &self.state,
-                depth: Depth::default(),
-                is_deep: &Cell::default(),
-            })?;
-            // Two variants of an untagged enum can look alike to serde. `Some(None)` may become `None`.
-            Ok(digest == self.digest && (digest == NONE || discriminant(&decoded) == self.variant))
-        };
-        if !self.is_deep {
-            return compare();
-        }
-        thread::scope(|scope| {
-            let thread = thread::Builder::new().stack_size(LARGE_STACK).spawn_scoped(scope, compare)?;
-            thread.join().map_err(|_| "decoding panicked")?
-        })
+    pub(super) fn is_same_as(&self, decoded: &T) -> Hashed<bool> {
+        let digester = Digester { state: &self.state, depth: Depth::default(), nulls: &Nulls::default() };
+        // Two variants of an untagged enum can look alike to serde.
+        Ok(decoded.serialize(digester)? == self.digest && discriminant(decoded) == self.variant)
     }
 }
 
 type Hashed<T = u64> = Result<T, Error>;
 type Name = &'static str;
 
-const NONE: u64 = 0;
-const UNIT: u64 = 1;
+#[derive(Default)]
+struct Nulls {
+    /// The digest of the last value that is written as null.
+    last: Cell<Option<u64>>,
+    one_is_in_some: Cell<bool>,
+}
 
 #[derive(Clone, Copy)]
 struct Digester<'a> {
     state: &'a RandomState,
     depth: Depth,
-    is_deep: &'a Cell<bool>,
+    nulls: &'a Nulls,
 }
 
 impl<'a> Digester<'a> {
@@ -74,8 +58,15 @@ impl<'a> Digester<'a> {
         Ok(self.state.hash_one(value))
     }
 
+    fn null(self, value: impl Hash) -> Hashed {
+        self.leaf(value).inspect(|digest| self.nulls.last.set(Some(*digest)))
+    }
+
+    fn is_null(self, digest: u64) -> bool {
+        self.nulls.last.get() == Some(digest)
+    }
+
     fn nested<T: Serialize + ?Sized>(self, nesting: Nesting, value: &T) -> Hashed {
-        self.is_deep.set(self.is_deep.get() || self.depth.levels > SHALLOW);
         value.serialize(Self { depth: self.depth.enter(nesting)?, ..self })
     }
 
@@ -118,22 +109,21 @@ impl<'a> ser::Serializer for Digester<'a> {
     }
 
     fn serialize_none(self) -> Hashed {
-        Ok(NONE)
+        self.null("None")
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Hashed {
-        match self.nested(Nesting::Some, value)? {
-            NONE | UNIT => Ok(NONE),
-            digest => self.leaf(("Some", digest)),
-        }
+        let digest = self.nested(Nesting::Some, value)?;
+        self.nulls.one_is_in_some.update(|found| found || self.is_null(digest));
+        self.leaf(("Some", digest))
     }
 
     fn serialize_unit(self) -> Hashed {
-        Ok(UNIT)
+        self.null("unit")
     }
 
     fn serialize_unit_struct(self, name: Name) -> Hashed {
-        self.leaf(("unit struct", name))
+        self.null(("unit struct", name))
     }
 
     fn serialize_unit_variant(self, name: Name, index: u32, _: Name) -> Hashed {
@@ -141,7 +131,8 @@ impl<'a> ser::Serializer for Digester<'a> {
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: Name, value: &T) -> Hashed {
-        self.leaf((name, self.nested(Nesting::Newtype, value)?))
+        let digest = self.nested(Nesting::Newtype, value)?;
+        if self.is_null(digest) { self.null((name, digest)) } else { self.leaf((name, digest)) }
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(self, name: Name, index: u32, _: Name, value: &T) -> Hashed {

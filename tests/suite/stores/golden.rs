@@ -219,6 +219,9 @@ async fn assert_reads(
     assert_eq!((events.count("acquired"), events.count("replayed")), (0, replays), "{name}");
 }
 
+type WithSomeNull = ([Option<Option<u8>>; 3], Result<Host, ()>);
+const WITH_SOME_NULL: WithSomeNull = ([None, Some(None), Some(Some(7))], Ok(READY));
+
 fn by_content() -> OnceBuilder {
     Once::builder().compare(Compare::Content)
 }
@@ -249,6 +252,8 @@ async fn reads_version_3() {
         assert_reads("v3/callers.txt", builder(), 5, caller_calls).await;
     }
     assert_reads("v3/content.txt", by_content(), 4, changed_calls).await;
+    let stored = hex::decode(read("v3/explicit_some.txt").trim()).unwrap();
+    assert_eq!(Codec::<WithSomeNull>::decode(&MessagePack, &stored).unwrap(), WITH_SOME_NULL);
 }
 
 #[tokio::test]
@@ -256,6 +261,7 @@ async fn writes_version_3() {
     assert_golden("v3/records.txt", &written(Once::builder(), calls).await);
     assert_golden("v3/callers.txt", &written(Once::builder(), caller_calls).await);
     assert_golden("v3/content.txt", &written(by_content(), changed_calls).await);
+    assert_golden("v3/explicit_some.txt", &(hex::encode(MessagePack.encode(&WITH_SOME_NULL).unwrap()) + "\n"));
     assert_golden("v2/readable.txt", &(hex::encode(MessagePack.encode(&READY).unwrap()) + "\n"));
 }
 
