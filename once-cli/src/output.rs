@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Write};
 use std::time::{Duration, SystemTime};
 
-use once::admin::{KeyReport, StepState, StoredResult};
+use once::admin::{KeyReport, StepReport, StepState, StoredResult};
 use once::codec::{Codec, MessagePack};
 use once::store::State;
 use serde_json::{Value, json};
@@ -44,6 +44,14 @@ fn state(key: &KeyReport) -> &'static str {
     }
 }
 
+/// What a retry gets first from a step.
+fn step_state(step: &StepReport) -> &'static str {
+    match step.state {
+        StepState::Saved | StepState::Failed if step.saved_failures > 0 => "failure_saved",
+        state => state.as_str(),
+    }
+}
+
 pub fn age(key: &KeyReport) -> Option<Duration> {
     key.first_started.map(|time| time.elapsed().unwrap_or_default())
 }
@@ -64,8 +72,9 @@ fn or_dash(value: Option<impl ToString>) -> String {
 }
 
 pub fn to_json(key: &KeyReport) -> Value {
-    let steps =
-        key.steps.iter().map(|step| json!({ "name": step.name, "state": step.state.as_str(), "key": step.key }));
+    let steps = key.steps.iter().map(|step| {
+        json!({ "name": step.name, "state": step.state.as_str(), "key": step.key, "saved_failures": step.saved_failures })
+    });
     json!({
         "id": key.id.to_string(),
         "state": state(key),
@@ -88,9 +97,9 @@ pub fn heading() -> String {
 }
 
 pub fn row(key: &KeyReport) -> String {
-    let (saved, open): (Vec<_>, Vec<_>) = key.steps.iter().partition(|step| step.state == StepState::Saved);
+    let (saved, open): (Vec<_>, Vec<_>) = key.steps.iter().partition(|step| step_state(step) == "saved");
     let mut steps: Vec<_> = (!saved.is_empty()).then(|| format!("{} saved", saved.len())).into_iter().collect();
-    steps.extend(open.iter().take(STEPS_IN_A_ROW).map(|step| format!("{}: {}", step.name, step.state.as_str())));
+    steps.extend(open.iter().take(STEPS_IN_A_ROW).map(|step| format!("{}: {}", step.name, step_state(step))));
     steps.extend((open.len() > STEPS_IN_A_ROW).then(|| format!("{} more", open.len() - STEPS_IN_A_ROW)));
     steps.extend(key.is_unreadable.then(|| "unreadable".into()));
     let steps = or_dash((!steps.is_empty()).then(|| steps.join(", ")));
@@ -117,7 +126,7 @@ pub fn details(key: &KeyReport) -> Vec<String> {
         key.is_unreadable.then(|| field("journal", "unreadable; if it is sealed, set ONCE_KEYRING or pass --keyring")),
     );
     let steps =
-        key.steps.iter().map(|step| format!("{:15}  key {}  {}", step.state.as_str(), step.key, escaped(&step.name)));
+        key.steps.iter().map(|step| format!("{:15}  key {}  {}", step_state(step), step.key, escaped(&step.name)));
     lines.extend(steps.map(|step| field("step", step)));
     lines
 }

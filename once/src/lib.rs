@@ -107,7 +107,7 @@ pub use self::function::{Execution, Operation, codec};
 #[cfg(feature = "axum")]
 #[doc(inline)]
 pub use self::http::layer::IdempotencyLayer;
-pub use self::instance::{Once, OnceBuilder, Sweeper, derived_key};
+pub use self::instance::{Attempt, Once, OnceBuilder, Sweeper, attempt, derived_key};
 pub use self::step::{Step, TransactionWork, step, step_at_most_once, step_in_transaction};
 pub use self::store::claim::OnInterrupt;
 pub use self::store::transaction::Isolation;

@@ -1,15 +1,16 @@
 //! What is known of one key.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::format::journal::{Journal, Progress};
+use crate::format::journal::{End, Journal, Progress};
 use crate::format::record::{self, Kind};
 use crate::format::sealing::Place;
 use crate::store::{Bytes, Entry, State};
 use crate::{Error, Once, RecordId};
 
-/// A key, with what its journal says. Only unfinished work that has steps or `"hold"` has a journal.
+/// A key, with what its journal says. Only unfinished work has one: with steps or `"hold"`, or after a takeover.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct KeyReport {
@@ -23,7 +24,7 @@ pub struct KeyReport {
     pub operation: Option<String>,
     /// When the first attempt began its journal, by its own clock.
     pub first_started: Option<SystemTime>,
-    /// The attempts that reached their first step, or were held.
+    /// How many attempts there have been.
     pub attempts: Option<u32>,
     /// In the order in which the journal first has them. A plain step appears when it ends.
     pub steps: Vec<StepReport>,
@@ -41,6 +42,8 @@ pub struct StepReport {
     pub state: StepState,
     /// Its [`Step::key`](crate::Step::key), to look up at the service that it calls.
     pub key: String,
+    /// How many of its calls a retry gets [`Error::StepFailed`] for, because the work went on from their failure.
+    pub saved_failures: u32,
 }
 
 /// How far a step has come.
@@ -53,7 +56,7 @@ pub enum StepState {
     OutcomeUnknown,
     /// It has run, but its value could not be saved.
     NotReplayable,
-    /// It failed or was forgotten, and runs again on a retry.
+    /// It failed or was forgotten, and runs again once a retry has been given its saved failures.
     Failed,
 }
 
@@ -131,7 +134,12 @@ impl Once {
             self.readable_journal(id).await?
         };
         let (is_unreadable, journal) = (journal.is_none(), journal.unwrap_or_default());
-        let steps = journal.steps().map(|(name, progress)| StepReport {
+        let mut failures = HashMap::<&str, u32>::new();
+        for (name, _) in journal.path.iter().filter(|(_, end)| *end != End::Value) {
+            *failures.entry(name).or_default() += 1;
+        }
+        let steps = journal.steps().map(|(name, progress, _)| StepReport {
+            saved_failures: failures.get(name).copied().unwrap_or_default(),
             name: name.to_owned(),
             key: id.step_key(&fingerprint, name),
             state: match progress {

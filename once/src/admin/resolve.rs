@@ -91,7 +91,7 @@ impl Once {
         Ok(())
     }
 
-    /// Gives a step its value. The key's next retry resumes with it, even if the key was held.
+    /// Gives a step its value, in place of any saved failure. The key's next retry resumes with it, even if the key was held.
     ///
     /// # Errors
     /// As for [`resolve`](Self::resolve). [`Error::NotFound`] also if the key's journal lacks the step.
@@ -103,6 +103,7 @@ impl Once {
     }
 
     /// Says that a step had no effect, so that **the key's next retry runs it again**, even if the key was held.
+    /// It also takes the step's saved failures back.
     ///
     /// # Errors
     /// As for [`resolve_step`](Self::resolve_step).

@@ -47,7 +47,7 @@ impl Engine {
     async fn claim_older_entry<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
         match self.lookup(&request.id).await?.map(|entry| entry.fingerprint) {
             Some(fingerprint) if request.older_fingerprints.contains(&fingerprint) => {
-                match K::claim(self, &ClaimRequest { fingerprint, ..request.clone() }).await? {
+                match K::claim(self, &mut ClaimRequest { fingerprint, ..request.clone() }).await? {
                     Admission::Run(ticket, _) if ticket.is_first_attempt() => ticket.settle(WorkResult::Failed).await?,
                     admission => return Ok(admission),
                 }

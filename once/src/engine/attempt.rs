@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::backend::{Ending, FinalWrite};
 use super::journaling::{JournalWriter, Journaling};
 use super::{Engine, WorkName};
+use crate::observe::Incident;
 use crate::store::{Claim, ClaimOutcome};
 use crate::{Error, OnInterrupt};
 
@@ -51,7 +52,7 @@ impl Attempt {
     }
 
     /// The key's journal, read from the store if an earlier attempt may have written one.
-    pub(crate) async fn journal(&self) -> Result<JournalWriter<'_>, Error> {
+    pub(crate) async fn journal(self: &Arc<Self>) -> Result<JournalWriter<'_>, Error> {
         let writer = self.writer();
         if !writer.is_loaded() {
             Box::pin(writer.load()).await?;
@@ -59,12 +60,31 @@ impl Attempt {
         Ok(writer)
     }
 
-    pub(super) fn writer(&self) -> JournalWriter<'_> {
+    /// The same, as far as it has been read.
+    pub(crate) fn writer(self: &Arc<Self>) -> JournalWriter<'_> {
         JournalWriter::new(self, self.journaling.get_or_init(|| Box::new(Journaling::new(self))))
     }
 
-    pub(crate) fn note_wait(&self) {
-        self.has_waited.store(true, Relaxed);
+    /// Call it whenever the whole work returns `Pending`. Returns whether it must be polled again at once.
+    pub(crate) fn work_is_pending(&self) -> bool {
+        let has_turn = self.journaling.get().is_some_and(|journaling| journaling.turns.advance());
+        if !has_turn {
+            self.has_waited.store(true, Relaxed);
+        }
+        has_turn
+    }
+
+    /// Which attempt at its key this is, from 1.
+    pub(crate) fn number(self: &Arc<Self>) -> u32 {
+        // A store without journals shows only that there has been another.
+        if self.start == Start::New { 1 } else { self.writer().attempt_number().max(2) }
+    }
+
+    /// Reports a final answer that was reached without a step that an earlier attempt took.
+    pub(super) fn report_divergence(self: &Arc<Self>) {
+        if let Some(step) = (self.start != Start::New).then(|| self.writer().missed_step()).flatten() {
+            self.engine.monitor.incident_at_step(Incident::Diverged, self.claim.id, Some(step));
+        }
     }
 
     pub(super) fn note_over(&self) {
@@ -75,16 +95,16 @@ impl Attempt {
         self.is_over.load(Relaxed)
     }
 
-    pub(crate) fn saved_bytes(&self) -> usize {
+    pub(crate) fn saved_bytes(self: &Arc<Self>) -> usize {
         self.writer().read(|journal| journal.saved_bytes())
     }
 
-    pub(super) fn has_steps(&self) -> bool {
+    pub(super) fn has_steps(self: &Arc<Self>) -> bool {
         self.journaling.get().is_some() && self.writer().has_steps()
     }
 
     /// Whether a step has found that the key is another's.
-    pub(super) fn is_lost(&self) -> bool {
+    pub(super) fn is_lost(self: &Arc<Self>) -> bool {
         self.journaling.get().is_some() && self.writer().is_lost()
     }
 
@@ -94,23 +114,23 @@ impl Attempt {
     }
 
     /// After a failure the key is freed, unless that would let a step run again, or with other input.
-    pub(super) fn after_failure(&self) -> Ending {
+    pub(super) fn after_failure(self: &Arc<Self>) -> Ending {
         self.with_unconfirmed(match self.start {
             _ if self.has_steps() => FinalWrite::Suspend,
             Start::Resumed => FinalWrite::Suspend,
-            Start::TakenOver => FinalWrite::ReleaseUnlessJournaled,
-            Start::New => FinalWrite::Release,
+            Start::TakenOver if !self.writer().is_loaded() => FinalWrite::ReleaseUnlessJournaled,
+            Start::TakenOver | Start::New => FinalWrite::Release,
         })
     }
 
-    pub(super) fn after_interruption(&self) -> Ending {
+    pub(super) fn after_interruption(self: &Arc<Self>) -> Ending {
         match self.claim.on_interrupt {
             OnInterrupt::Retry => self.after_failure(),
             OnInterrupt::Hold => self.with_unconfirmed(FinalWrite::Hold),
         }
     }
 
-    fn with_unconfirmed(&self, write: FinalWrite) -> Ending {
+    fn with_unconfirmed(self: &Arc<Self>, write: FinalWrite) -> Ending {
         let entries = self.journaling.get().map(|_| self.writer().take_unconfirmed()).unwrap_or_default();
         Ending { entries, write }
     }

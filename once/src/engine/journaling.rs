@@ -1,17 +1,22 @@
 //! An attempt's copy of its key's journal, and the writes that keep the store's in step with it.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, WeakShared};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::attempt::{Attempt, Start};
 use super::backend::inline;
+use super::path::{Exit, Path, Place as ReplayPlace, Plan};
+use super::turns::Turns;
 use super::{StepTransaction, WorkResult};
 use crate::Error;
-use crate::format::journal::{self, Header, Journal, Progress};
+use crate::format::journal::{self, Entry, Header, Journal, Progress};
 use crate::format::sealing::Place;
 use crate::observe::Incident;
 use crate::store::{Claim, StoreError};
@@ -22,11 +27,15 @@ const MAX_NOTED_ATTEMPTS: u32 = 1000;
 pub(super) struct Journaling {
     loaded: OnceCell<()>,
     state: Mutex<State>,
+    pub(super) turns: Turns,
 }
 
 struct State {
     header: Header,
     journal: Journal,
+    path: Path,
+    /// The write of the path that is under way. Steps that start together share it.
+    path_write: Option<WeakShared<PathWrite>>,
     /// Steps whose progress in `journal` may not be in the store.
     unconfirmed: BTreeSet<String>,
     /// When a call that restarted the lease was last known to be sent.
@@ -34,31 +43,49 @@ struct State {
     is_lost: bool,
 }
 
+type PathWrite = BoxFuture<'static, Result<(), Arc<Error>>>;
+
+/// One call of a step, and what it is to get.
+#[derive(Clone, Copy)]
+pub(crate) struct PlannedCall {
+    pub(crate) plan: Plan,
+    /// Whether it comes after a step that was told to retry. It may be undoing one that has succeeded.
+    pub(crate) follows_a_refusal: bool,
+    place: ReplayPlace,
+}
+
 impl State {
     /// The store lost the key, and the journal with it.
     fn mark_all_unconfirmed(&mut self) {
-        self.unconfirmed.extend(self.journal.steps().map(|(name, _)| name.to_owned()));
+        self.unconfirmed.extend(self.journal.steps().map(|(name, ..)| name.to_owned()));
+        self.path.mark_unconfirmed();
     }
 }
 
 impl Journaling {
     pub(super) fn new(attempt: &Attempt) -> Self {
         attempt.engine.remote.iter().for_each(|remote| remote.renewals.note_journal(&attempt.claim));
-        let (header, leased_at) = (attempt.name.first_header(), attempt.claimed_at);
-        let state =
-            State { header, journal: Journal::default(), unconfirmed: BTreeSet::new(), leased_at, is_lost: false };
-        Self { loaded: OnceCell::new(), state: Mutex::new(state) }
+        let state = State {
+            header: attempt.name.first_header(),
+            journal: Journal::default(),
+            path: Path::default(),
+            path_write: None,
+            unconfirmed: BTreeSet::new(),
+            leased_at: attempt.claimed_at,
+            is_lost: false,
+        };
+        Self { loaded: OnceCell::new(), state: Mutex::new(state), turns: Turns::default() }
     }
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct JournalWriter<'a> {
-    attempt: &'a Attempt,
+    attempt: &'a Arc<Attempt>,
     journaling: &'a Journaling,
 }
 
 impl<'a> JournalWriter<'a> {
-    pub(super) fn new(attempt: &'a Attempt, journaling: &'a Journaling) -> Self {
+    pub(super) fn new(attempt: &'a Arc<Attempt>, journaling: &'a Journaling) -> Self {
         Self { attempt, journaling }
     }
 
@@ -67,7 +94,7 @@ impl<'a> JournalWriter<'a> {
     }
 
     pub(super) async fn load(self) -> Result<(), Error> {
-        let Attempt { engine, claim, start, .. } = self.attempt;
+        let Attempt { engine, claim, start, .. } = &**self.attempt;
         let load = async || {
             // A first attempt has nothing to read. It asks only to learn, before any step runs, that
             // the store keeps journals.
@@ -89,19 +116,51 @@ impl<'a> JournalWriter<'a> {
         let state = &mut *self.journaling.state.lock();
         let earlier = stored.header.as_ref().unwrap_or(&state.header);
         state.header = Header { attempt: earlier.attempt.saturating_add(1), ..earlier.clone() };
-        state.journal = stored;
+        (state.path, state.journal) = (Path::of(&stored), stored);
         state.header.attempt
     }
 
     /// Tells operators of this attempt. The work does not depend on it, so a failure is ignored.
     pub(super) async fn note_attempt(self) {
-        let (number, entry) = self.entry(None);
+        let (number, entry) = self.entry(Entry::Attempt);
         let _ = self.append(number, &entry).await;
     }
 
     /// Reads the attempt's copy.
     pub(crate) fn read<T>(self, read: impl FnOnce(&Journal) -> T) -> T {
         read(&self.journaling.state.lock().journal)
+    }
+
+    /// Which attempt this is, from 1.
+    pub(super) fn attempt_number(self) -> u32 {
+        self.journaling.state.lock().header.attempt
+    }
+
+    /// Notes that the work calls a step. It must tell [`exit`](Self::exit) how that ends.
+    pub(crate) fn call(self, name: &Arc<str>) -> PlannedCall {
+        let State { journal, path, .. } = &mut *self.journaling.state.lock();
+        let (plan, place) = path.call(name, journal.get(name).is_none_or(|progress| *progress == Progress::Failed));
+        PlannedCall { plan, place, follows_a_refusal: path.goes_on_from_a_refusal(name) }
+    }
+
+    /// Waits for the calls that ended before this one in an earlier attempt.
+    pub(crate) async fn wait_for_turn(self, call: PlannedCall) {
+        let is_first = self.journaling.state.lock().path.is_first(call.place);
+        if let Some(is_first) = is_first {
+            self.journaling.turns.wait(call.place, is_first).await;
+        }
+    }
+
+    pub(crate) fn exit(self, name: &Arc<str>, call: PlannedCall, exit: Exit) {
+        self.journaling.state.lock().path.exit(name, call.place, exit);
+    }
+
+    pub(crate) fn path_len(self) -> usize {
+        self.journaling.state.lock().path.len()
+    }
+
+    pub(super) fn missed_step(self) -> Option<String> {
+        self.journaling.state.lock().path.missed_step().map(str::to_owned)
     }
 
     pub(super) fn has_steps(self) -> bool {
@@ -129,19 +188,60 @@ impl<'a> JournalWriter<'a> {
     }
 
     async fn write(self, name: &str, progress: Progress, if_unconfirmed: Option<Progress>) -> Result<(), Error> {
-        let (number, entry) = self.entry(Some((name, &progress)));
+        let (number, entry) = self.entry(Entry::Step(name, &progress));
         self.journaling.state.lock().journal.set(name, progress);
         let mut unconfirmed =
             UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), progress: if_unconfirmed };
-        if !self.append(number, &entry).await? {
+        self.append_as_owner(number, &entry).await?;
+        unconfirmed.name = None;
+        Ok(())
+    }
+
+    async fn append_as_owner(self, number: u32, entry: &[u8]) -> Result<(), Error> {
+        if !self.append(number, entry).await? {
             // The store may have lost the key, which can then be taken back.
             Box::pin(self.confirm_ownership()).await?;
-            if !self.append(number, &entry).await? {
+            if !self.append(number, entry).await? {
                 return Err(self.lost());
             }
         }
-        unconfirmed.name = None;
         Ok(())
+    }
+
+    /// Makes sure that the store has the path that leads to the next step.
+    pub(crate) async fn save_path(self) -> Result<(), Error> {
+        loop {
+            let write = {
+                let state = &mut *self.journaling.state.lock();
+                if state.path.unconfirmed().is_none() {
+                    return Ok(());
+                }
+                // Whichever step is polled drives the write, so one that the work has set aside blocks no other.
+                let under_way = state.path_write.as_ref().and_then(WeakShared::upgrade);
+                let write = under_way.filter(|write| write.peek().is_none()).unwrap_or_else(|| {
+                    let attempt = self.attempt.clone();
+                    async move { attempt.writer().write_path().await.map_err(Arc::new) }.boxed().shared()
+                });
+                state.path_write = write.downgrade();
+                write
+            };
+            write
+                .await
+                .map_err(|error| if self.is_lost() { Error::InProgress } else { StoreError::new(error).into() })?;
+        }
+    }
+
+    async fn write_path(self) -> Result<(), Error> {
+        let Some((written, (number, entry))) = self.path_entry() else { return Ok(()) };
+        self.append_as_owner(number, &entry).await?;
+        self.journaling.state.lock().path.confirm(written);
+        Ok(())
+    }
+
+    fn path_entry(self) -> Option<(std::ops::Range<usize>, (u32, Vec<u8>))> {
+        let (start, items) =
+            self.journaling.state.lock().path.unconfirmed().map(|(start, items)| (start, items.to_vec()))?;
+        Some((start..start + items.len(), self.entry(Entry::Path { start, items: &items })))
     }
 
     /// Commits a transaction together with a step's progress. `number` is the same for each try at one
@@ -155,7 +255,7 @@ impl<'a> JournalWriter<'a> {
         if self.is_lost() {
             return transaction.settle(WorkResult::Failed).await.and(Err(Error::InProgress));
         }
-        let entry = self.encode(number, Some((name, &progress)));
+        let entry = self.encode(number, Entry::Step(name, &progress));
         if !transaction.commit_step(&self.claim(), number, &entry).await.map_err(Error::Commit)? {
             self.confirm_ownership().await?;
             return Err(Error::Commit(StoreError::new("the step's entry was refused, so its writes were undone")));
@@ -177,11 +277,17 @@ impl<'a> JournalWriter<'a> {
         Ok(())
     }
 
+    /// Whether the store may lack a step's progress, so that the work must not go on from it yet.
+    pub(crate) fn is_unconfirmed(self, name: &str) -> bool {
+        let state = self.journaling.state.lock();
+        state.is_lost || state.unconfirmed.contains(name)
+    }
+
     /// Makes sure that the key is still this attempt's, and that the store has every earlier step.
     ///
     /// A step that directly follows the claim or a save needs no call for that.
     pub(crate) async fn catch_up(self) -> Result<(), Error> {
-        let Attempt { claim, has_waited, .. } = self.attempt;
+        let Attempt { claim, has_waited, .. } = &**self.attempt;
         let is_sure = {
             let state = self.journaling.state.lock();
             !state.is_lost
@@ -225,7 +331,7 @@ impl<'a> JournalWriter<'a> {
 
     /// The key is another's, so to this caller it is in progress.
     fn lost(self) -> Error {
-        let Attempt { engine, claim, .. } = self.attempt;
+        let Attempt { engine, claim, .. } = &**self.attempt;
         self.journaling.state.lock().is_lost = true;
         if engine.remote.as_ref().is_some_and(|remote| remote.renewals.first_loss(claim)) {
             engine.monitor.incident(Incident::LeaseLost, claim.id);
@@ -234,7 +340,7 @@ impl<'a> JournalWriter<'a> {
     }
 
     fn pop_unconfirmed(self) -> Option<(String, Progress)> {
-        let Attempt { engine, claim, .. } = self.attempt;
+        let Attempt { engine, claim, .. } = &**self.attempt;
         let is_reclaimed = engine.remote.as_ref().is_some_and(|remote| remote.renewals.replace_reclaimed(claim, false));
         let state = &mut *self.journaling.state.lock();
         if is_reclaimed {
@@ -246,16 +352,22 @@ impl<'a> JournalWriter<'a> {
 
     pub(super) fn take_unconfirmed(self) -> Vec<(u32, Vec<u8>)> {
         let steps = std::iter::from_fn(|| self.pop_unconfirmed());
-        steps.map(|(name, progress)| self.entry(Some((&name, &progress)))).collect()
+        let mut entries: Vec<_> = steps.map(|(name, progress)| self.entry(Entry::Step(&name, &progress))).collect();
+        entries.extend(self.path_entry().map(|(_, entry)| entry));
+        entries
     }
 
-    fn entry(self, step: Option<(&str, &Progress)>) -> (u32, Vec<u8>) {
+    fn entry(self, entry: Entry) -> (u32, Vec<u8>) {
         let number = self.take_number();
-        (number, self.encode(number, step))
+        (number, self.encode(number, entry))
     }
 
-    fn encode(self, number: u32, step: Option<(&str, &Progress)>) -> Vec<u8> {
-        let entry = journal::encode(&self.journaling.state.lock().header, step);
+    fn encode(self, number: u32, entry: Entry) -> Vec<u8> {
+        let state = &mut *self.journaling.state.lock();
+        if let Entry::Step(name, Progress::Saved(_)) = entry {
+            state.path.saving(name, number);
+        }
+        let entry = journal::encode(&state.header, entry);
         self.attempt.engine.sealing.seal(Place::JournalEntry(self.attempt.claim.id, number), entry)
     }
 

@@ -33,6 +33,23 @@ impl Lease {
         Admission::of(outcome, engine, request.id, || lease)
     }
 
+    /// Reads what earlier attempts did, before the work begins.
+    async fn with_history(mut self) -> Result<Self, Error> {
+        let Some(attempt) = &self.attempt else { return Ok(self) };
+        // A caller that leaves now has interrupted nothing.
+        self.ending = Some(Box::new(attempt.after_failure()));
+        let loaded = attempt.journal().await.map(drop);
+        self.ending = None;
+        match loaded {
+            // If the store keeps no journals, only a step is refused.
+            Ok(()) | Err(Error::Config(_)) => Ok(self),
+            Err(error) => {
+                self.end(WorkResult::Failed).await;
+                Err(error)
+            }
+        }
+    }
+
     /// Ends the attempt. If the store does not take the write now, it is retried in the background.
     ///
     /// Returns whether the work's result may be delivered.
@@ -42,6 +59,7 @@ impl Lease {
         let (engine, claim) = (&attempt.engine, attempt.final_claim());
         let ending = match result {
             WorkResult::Succeeded(record) | WorkResult::Declined(record) => {
+                attempt.report_divergence();
                 FinalWrite::Complete(engine.sealing.seal(Place::Record(claim.id), record)).into()
             }
             WorkResult::Failed => attempt.after_failure(),
@@ -64,7 +82,7 @@ impl Lease {
 }
 
 /// Makes one try. If the store takes it, returns whether the work's result may be delivered.
-async fn end_remotely(remote: &Arc<Remote>, attempt: &Attempt, ending: &mut Ending) -> Option<bool> {
+async fn end_remotely(remote: &Arc<Remote>, attempt: &Arc<Attempt>, ending: &mut Ending) -> Option<bool> {
     let (monitor, claim) = (&attempt.engine.monitor, attempt.final_claim());
     let Ok(is_stored) = remote.end(&claim, ending, monitor.store_timeout).await else {
         if matches!(ending.write, FinalWrite::Complete(_)) {
@@ -77,8 +95,8 @@ async fn end_remotely(remote: &Arc<Remote>, attempt: &Attempt, ending: &mut Endi
 
 /// Once its key is another's, work with steps has no result of its own. Nor has work whose key an
 /// operator has settled: its caller must get the same answer as every retry.
-async fn may_deliver_after_loss(attempt: &Attempt) -> bool {
-    let Attempt { engine, claim, .. } = attempt;
+async fn may_deliver_after_loss(attempt: &Arc<Attempt>) -> bool {
+    let Attempt { engine, claim, .. } = &**attempt;
     !attempt.has_steps()
         && !attempt.is_lost()
         && engine.lookup(&claim.id).await.is_ok_and(|entry| entry.is_none_or(|entry| !entry.is_resolved))
@@ -87,7 +105,7 @@ async fn may_deliver_after_loss(attempt: &Attempt) -> bool {
 impl Ticket for Lease {
     type Connection = ();
 
-    async fn claim(engine: &Arc<Engine>, request: &ClaimRequest) -> Result<Admission<Self>, Error> {
+    async fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Result<Admission<Self>, Error> {
         let admission = match &engine.remote {
             None => Self::admission(engine, request, inline::claim(engine, request)?, None)?,
             // Boxed, so that calls to an inline store have a small future.
@@ -99,10 +117,15 @@ impl Ticket for Lease {
                 .await?
             }
         };
-        if request.settings.on_interrupt == OnInterrupt::Retry {
-            return Ok(admission);
+        match admission {
+            Admission::Run(lease, outcome) if !lease.is_first_attempt() => {
+                // The key has been used, so its work must not run unguarded.
+                request.settings.fail_open = false;
+                Ok(Admission::Run(Box::pin(lease.with_history()).await?, outcome))
+            }
+            admission if request.settings.on_interrupt == OnInterrupt::Retry => Ok(admission),
+            admission => Box::pin(note_held_work(admission)).await,
         }
-        Box::pin(note_held_work(admission)).await
     }
 
     async fn keyless(_: &Arc<Engine>, _: &CallSettings) -> Result<Self, Error> {
@@ -134,9 +157,7 @@ impl Ticket for Lease {
 
 /// Under `"hold"` an operator may have to settle the key, so its journal says what the work is.
 async fn note_held_work(mut admission: Admission<Lease>) -> Result<Admission<Lease>, Error> {
-    if let Admission::Run(Lease { attempt: Some(attempt), ending }, _) = &mut admission
-        && attempt.start == Start::New
-    {
+    if let Admission::Run(Lease { attempt: Some(attempt), ending }, _) = &mut admission {
         // The work has not begun, so a caller that leaves now must not leave the key held.
         *ending = Some(Box::new(FinalWrite::Release.into()));
         attempt.writer().note_attempt().await;

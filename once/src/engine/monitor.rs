@@ -35,8 +35,12 @@ impl Monitor {
     }
 
     pub(crate) fn incident(&self, kind: Incident, id: RecordId) {
-        tracing::warn!(kind = kind.as_str(), %id, "idempotency incident");
-        self.emit(|| Event::Incident { kind, id });
+        self.incident_at_step(kind, id, None);
+    }
+
+    pub(crate) fn incident_at_step(&self, kind: Incident, id: RecordId, step: Option<String>) {
+        tracing::warn!(kind = kind.as_str(), %id, step, "idempotency incident");
+        self.emit(|| Event::Incident { kind, id, step });
     }
 
     pub(crate) fn intervention(&self, action: Action, id: RecordId, step: Option<&str>) {

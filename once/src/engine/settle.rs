@@ -4,7 +4,7 @@
 //! "in progress" meanwhile, and the last owner can write nothing more.
 
 use super::Engine;
-use crate::format::journal::{self, Progress};
+use crate::format::journal::{self, Entry as JournalEntry, Progress};
 use crate::format::sealing::Place;
 use crate::store::{Claim, ClaimOutcome, Entry, Owner, State};
 use crate::{Error, RecordId};
@@ -46,17 +46,22 @@ impl Engine {
         is_stored.then_some(()).ok_or(Error::InProgress)
     }
 
-    /// Leaves the key suspended, so that its next retry resumes even under `"hold"`.
+    /// Also takes the step's saved failures back. Leaves the key suspended, so that its next retry resumes even under `"hold"`.
     pub(crate) async fn settle_step(&self, id: RecordId, name: &str, progress: Progress) -> Result<(), Error> {
         let entry = self.unsettled(id).await?;
         self.read_journal(&id).await?.get(name).ok_or(Error::NotFound("step"))?;
         let claim = self.take_over(id, &entry).await?;
         // A retry may have run in between, so only this second reading is sure to have every entry.
         let mut stored = self.read_journal(&id).await?;
-        let (number, header) = (stored.take_number(), stored.header.ok_or(Error::NotFound("step"))?);
-        let entry =
-            self.sealing.seal(Place::JournalEntry(id, number), journal::encode(&header, Some((name, &progress))));
-        let is_added = self.monitor.call("append", self.store.append(&claim, number, &entry)).await?;
+        let (header, path) = (stored.header.take().ok_or(Error::NotFound("step"))?, std::mem::take(&mut stored.path));
+        let others: Vec<_> = path.iter().filter(|(step, _)| **step != *name).cloned().collect();
+        let new_path = (others.len() < path.len()).then_some(JournalEntry::Path { start: 0, items: &others });
+        let mut is_added = true;
+        for entry in std::iter::once(JournalEntry::Step(name, &progress)).chain(new_path) {
+            let number = stored.take_number();
+            let entry = self.sealing.seal(Place::JournalEntry(id, number), journal::encode(&header, entry));
+            is_added &= self.monitor.call("append", self.store.append(&claim, number, &entry)).await?;
+        }
         self.monitor.call("suspend", self.store.suspend(&claim)).await?;
         self.waiters.wake(&id);
         is_added.then_some(()).ok_or(Error::InProgress)

@@ -136,7 +136,7 @@ pub trait Ticket: Sized + Send + Sync + 'static {
     type Connection: Send + 'static;
 
     /// Makes one attempt at the key.
-    fn claim(engine: &Arc<Engine>, request: &ClaimRequest) -> impl Future<Output = Admitted<Self>> + Send;
+    fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> impl Future<Output = Admitted<Self>> + Send;
 
     /// A ticket for work that runs unguarded. It records nothing.
     fn keyless(engine: &Arc<Engine>, settings: &CallSettings) -> impl Future<Output = Result<Self, Error>> + Send;

@@ -72,7 +72,7 @@ impl<S: TransactionStore> Transaction<S> {
 impl<S: TransactionStore> Ticket for Transaction<S> {
     type Connection = <S::Open as OpenTransaction>::Connection;
 
-    async fn claim(engine: &Arc<Engine>, request: &ClaimRequest) -> Result<Admission<Self>, Error> {
+    async fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Result<Admission<Self>, Error> {
         let (outcome, ticket) = Self::begin(engine, Some(request.claim(Owner::random())), &request.settings).await?;
         Admission::of(outcome, engine, request.id, || ticket)
     }

@@ -39,6 +39,13 @@ pub enum Error {
     /// [`step_at_most_once`](crate::step_at_most_once): the step was begun, and has no result.
     #[error("an earlier call with this idempotency key was interrupted; its outcome is unknown")]
     OutcomeUnknown,
+    /// This step failed in an earlier attempt, and the work went on to another step, perhaps to undo its
+    /// effects. So the step has not run again.
+    #[error(
+        "the step {0:?} failed in an earlier attempt, and the work went on from that, so it fails again; \
+         if a retry should redo it, call `step.always_retry()` in it, or settle this key with `once forget --step`"
+    )]
+    StepFailed(String),
     /// The key cannot be used. The text names the cause.
     #[error("the idempotency key {0}")]
     InvalidKey(&'static str),
@@ -80,7 +87,7 @@ impl Error {
 
     /// Whether retries get this until an operator acts.
     pub(crate) fn needs_operator(&self) -> bool {
-        matches!(self, Self::OutcomeUnknown | Self::Codec(_) | Self::RecordUnreadable)
+        matches!(self, Self::OutcomeUnknown | Self::StepFailed(_) | Self::Codec(_) | Self::RecordUnreadable)
     }
 
     /// The serialized form, which `store_err` may store.
@@ -95,11 +102,17 @@ impl Error {
     }
 }
 
+/// The serialized form of `StepFailed`, before the step's name.
+const STEP_FAILED: &str = "step_failed:";
+
 /// The variant's name, or `"other"` if it has a cause. With `Deserialize`, this lets an error enum
 /// that wraps this one use `store_err`.
 impl Serialize for Error {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
+        match self {
+            Self::StepFailed(step) => serializer.collect_str(&format_args!("{STEP_FAILED}{step}")),
+            _ => serializer.serialize_str(self.name()),
+        }
     }
 }
 
@@ -110,6 +123,7 @@ impl<'de> Deserialize<'de> for Error {
         [Self::InProgress, Self::Mismatch, Self::OutcomeUnknown, Self::InvalidScope]
             .into_iter()
             .find(|error| error.name() == name)
+            .or_else(|| name.strip_prefix(STEP_FAILED).map(|step| Self::StepFailed(step.into())))
             .ok_or_else(|| serde::de::Error::custom("this `once::Error` cannot be restored without its cause"))
     }
 }

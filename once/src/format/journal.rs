@@ -1,7 +1,8 @@
 //! The journal of an unfinished key: its entries as bytes, and what they add up to.
 
 use std::collections::HashMap;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -41,47 +42,73 @@ pub(crate) enum Progress {
     Forgotten,
 }
 
-/// An entry about a step, or with `None` one that only notes an attempt.
-pub(crate) fn encode(header: &Header, step: Option<(&str, &Progress)>) -> Vec<u8> {
-    let (tag, value): (u8, &[u8]) = match step {
-        None => (0, &[]),
-        Some((_, Progress::Begun)) => (1, &[]),
-        Some((_, Progress::Saved(value))) => (2, value),
-        Some((_, Progress::NotReplayable)) => (3, &[]),
-        Some((_, Progress::Failed)) => (4, &[]),
-        Some((_, Progress::Forgotten)) => (5, &[]),
+/// How one call of a step ended for the work. A list of these is the work's path.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum End {
+    Value,
+    Failure,
+    /// The work stopped waiting for it after this long, as a timeout or a race does.
+    Cancelled(Duration),
+}
+
+pub(crate) type PathItem = (Arc<str>, End);
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Entry<'a> {
+    /// Only notes an attempt.
+    Attempt,
+    Step(&'a str, &'a Progress),
+    /// Replaces the path from `start` on, so that writing a part twice does no harm.
+    Path {
+        start: usize,
+        items: &'a [PathItem],
+    },
+}
+
+pub(crate) fn encode(header: &Header, entry: Entry) -> Vec<u8> {
+    let (tag, name, value): (u8, _, &[u8]) = match entry {
+        Entry::Attempt => (0, "", &[]),
+        Entry::Step(name, Progress::Begun) => (1, name, &[]),
+        Entry::Step(name, Progress::Saved(value)) => (2, name, value),
+        Entry::Step(name, Progress::NotReplayable) => (3, name, &[]),
+        Entry::Step(name, Progress::Failed) => (4, name, &[]),
+        Entry::Step(name, Progress::Forgotten) => (5, name, &[]),
+        Entry::Path { start, items } => (6, "", &encode_path(start, items)),
     };
-    let name = step.map_or("", |(name, _)| name);
     record::encode(Kind::JournalEntry, 22 + header.operation.len() + name.len() + value.len(), |out| {
         out.put_slice(&[tag, header.is_http.into()]);
         out.put_u32(header.attempt);
         out.put_u64(header.first_started);
-        for text in [&header.operation, name] {
-            out.put_u32(text.len() as u32);
-            out.put_slice(text.as_bytes());
-        }
+        put_text(out, &header.operation);
+        put_text(out, name);
         out.put_slice(value);
     })
 }
 
-fn decode(mut payload: Bytes) -> Option<(Header, String, Option<Progress>)> {
-    let (tag, is_http) = (payload.try_get_u8().ok()?, payload.try_get_u8().ok()? == 1);
-    let (attempt, first_started) = (payload.try_get_u32().ok()?, payload.try_get_u64().ok()?);
-    let mut text = || {
-        let len = payload.try_get_u32().ok().map(|len| len as usize).filter(|len| *len <= payload.len())?;
-        String::from_utf8(payload.split_to(len).into()).ok()
-    };
-    let (operation, name) = (text()?, text()?);
-    let progress = match tag {
-        0 => None,
-        1 => Some(Progress::Begun),
-        2 => Some(Progress::Saved(payload)),
-        3 => Some(Progress::NotReplayable),
-        4 => Some(Progress::Failed),
-        5 => Some(Progress::Forgotten),
-        _ => return None,
-    };
-    Some((Header { is_http, operation, first_started, attempt }, name, progress))
+fn encode_path(start: usize, items: &[PathItem]) -> Vec<u8> {
+    let mut out = (start as u32).to_be_bytes().to_vec();
+    for (name, end) in items {
+        put_text(&mut out, name);
+        match end {
+            End::Value => out.put_u8(0),
+            End::Failure => out.put_u8(1),
+            End::Cancelled(after) => {
+                out.put_u8(2);
+                out.put_u32(after.as_millis().try_into().unwrap_or(u32::MAX));
+            }
+        }
+    }
+    out
+}
+
+fn put_text(out: &mut Vec<u8>, text: &str) {
+    out.put_u32(text.len() as u32);
+    out.put_slice(text.as_bytes());
+}
+
+fn take_text(payload: &mut Bytes) -> Option<String> {
+    let len = payload.try_get_u32().ok().map(|len| len as usize).filter(|len| *len <= payload.len())?;
+    String::from_utf8(payload.split_to(len).into()).ok()
 }
 
 /// The sum of a key's entries.
@@ -89,44 +116,88 @@ fn decode(mut payload: Bytes) -> Option<(Header, String, Option<Progress>)> {
 pub(crate) struct Journal {
     /// The last entry's.
     pub(crate) header: Option<Header>,
-    /// Each step's place in order of first mention, and its progress.
-    steps: HashMap<String, (usize, Progress)>,
+    /// Values that are not on it come after it, in order of their entries' numbers.
+    pub(crate) path: Vec<PathItem>,
+    steps: HashMap<String, Step>,
     saved_bytes: usize,
     next_number: u32,
+}
+
+#[derive(Debug)]
+struct Step {
+    /// In order of first mention.
+    place: usize,
+    /// Of the entry that its progress was read from.
+    number: u32,
+    progress: Progress,
 }
 
 impl Journal {
     /// Adds an entry. They must come in order of number.
     pub(crate) fn read(&mut self, number: u32, entry: Bytes) -> Result<(), Error> {
         let (Kind::JournalEntry, payload) = record::decode(entry)? else { return Err(Error::RecordUnreadable) };
-        let (header, name, progress) = decode(payload).ok_or(Error::RecordUnreadable)?;
-        (self.header, self.next_number) = (Some(header), number.saturating_add(1));
-        match (progress, self.get(&name)) {
+        self.read_payload(number, payload).ok_or(Error::RecordUnreadable)
+    }
+
+    fn read_payload(&mut self, number: u32, mut payload: Bytes) -> Option<()> {
+        let (tag, is_http) = (payload.try_get_u8().ok()?, payload.try_get_u8().ok()? == 1);
+        let (attempt, first_started) = (payload.try_get_u32().ok()?, payload.try_get_u64().ok()?);
+        let (operation, name) = (take_text(&mut payload)?, take_text(&mut payload)?);
+        self.header = Some(Header { is_http, operation, first_started, attempt });
+        self.next_number = number.saturating_add(1);
+        let progress = match tag {
+            0 => return Some(()),
+            1 => Progress::Begun,
+            2 => Progress::Saved(payload),
+            3 => Progress::NotReplayable,
             // A transactional step keeps its number across tries, so its success can come before a failure.
-            (None, _) | (Some(Progress::Failed), Some(Progress::Saved(_) | Progress::NotReplayable)) => {}
-            (Some(Progress::Forgotten), _) => self.set(&name, Progress::Failed),
-            (Some(progress), _) => self.set(&name, progress),
+            4 if matches!(self.get(&name), Some(Progress::Saved(_) | Progress::NotReplayable)) => return Some(()),
+            4 | 5 => Progress::Failed,
+            6 => return self.read_path(payload),
+            _ => return None,
+        };
+        self.set(&name, progress);
+        self.step(&name).number = number;
+        Some(())
+    }
+
+    fn read_path(&mut self, mut payload: Bytes) -> Option<()> {
+        self.path.truncate(payload.try_get_u32().ok()? as usize);
+        while !payload.is_empty() {
+            let name = take_text(&mut payload)?;
+            let end = match payload.try_get_u8().ok()? {
+                0 => End::Value,
+                1 => End::Failure,
+                2 => End::Cancelled(Duration::from_millis(payload.try_get_u32().ok()?.into())),
+                _ => return None,
+            };
+            // A cancelled step may have no entry of its own.
+            self.step(&name);
+            self.path.push((name.into(), end));
         }
-        Ok(())
+        Some(())
+    }
+
+    fn step(&mut self, name: &str) -> &mut Step {
+        let first_mention = Step { place: self.steps.len(), number: 0, progress: Progress::Failed };
+        self.steps.entry(name.to_owned()).or_insert(first_mention)
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Progress> {
-        self.steps.get(name).map(|(_, progress)| progress)
+        self.steps.get(name).map(|step| &step.progress)
     }
 
     pub(crate) fn set(&mut self, name: &str, progress: Progress) {
         let size = |progress: &Progress| if let Progress::Saved(value) = progress { value.len() } else { 0 };
-        let first_mention = (self.steps.len(), Progress::Failed);
-        let (_, current) = self.steps.entry(name.to_owned()).or_insert(first_mention);
-        self.saved_bytes = self.saved_bytes - size(current) + size(&progress);
-        *current = progress;
+        self.saved_bytes += size(&progress);
+        self.saved_bytes -= size(&std::mem::replace(&mut self.step(name).progress, progress));
     }
 
-    /// In order of first mention.
-    pub(crate) fn steps(&self) -> impl Iterator<Item = (&str, &Progress)> {
+    /// In order of first mention, each with the number of the entry that it was read from.
+    pub(crate) fn steps(&self) -> impl Iterator<Item = (&str, &Progress, u32)> {
         let mut steps: Vec<_> = self.steps.iter().collect();
-        steps.sort_unstable_by_key(|(_, (place, _))| *place);
-        steps.into_iter().map(|(name, (_, progress))| (name.as_str(), progress))
+        steps.sort_unstable_by_key(|(_, step)| step.place);
+        steps.into_iter().map(|(name, step)| (name.as_str(), &step.progress, step.number))
     }
 
     pub(crate) fn step_count(&self) -> usize {
@@ -154,12 +225,22 @@ mod tests {
     fn only_an_operator_undoes_a_success() {
         let (header, mut journal) = (Header::first(false, "pay".into()), Journal::default());
         let mut after = |progress| {
-            journal.read(0, encode(&header, Some(("a", &progress))).into()).unwrap();
+            journal.read(0, encode(&header, Entry::Step("a", &progress)).into()).unwrap();
             journal.get("a").cloned()
         };
         let saved = Progress::Saved("value".into());
         assert_eq!(after(saved.clone()), after(Progress::Failed));
         assert_eq!(after(Progress::Forgotten), Some(Progress::Failed));
+    }
+
+    #[test]
+    fn a_part_of_the_path_that_is_written_again_counts_once() {
+        let (header, mut journal) = (Header::first(false, "pay".into()), Journal::default());
+        let path = [End::Value, End::Failure, End::Cancelled(Duration::from_millis(7))].map(|end| ("a".into(), end));
+        for (start, end) in [(0, 1), (1, 2), (1, 3)] {
+            journal.read(0, encode(&header, Entry::Path { start, items: &path[start..end] }).into()).unwrap();
+        }
+        assert_eq!(journal.path, path);
     }
 
     proptest! {
@@ -169,7 +250,7 @@ mod tests {
         fn an_entry_comes_back_whole(is_http: bool, operation: String, name: String, value: Vec<u8>) {
             let (header, mut journal) = (Header::first(is_http, operation), Journal::default());
             for progress in [Progress::Begun, Progress::Failed, Progress::Saved(value.into()), Progress::NotReplayable] {
-                journal.read(0, encode(&header, Some((&name, &progress))).into()).unwrap();
+                journal.read(0, encode(&header, Entry::Step(&name, &progress)).into()).unwrap();
                 prop_assert_eq!((journal.header.as_ref(), journal.get(&name)), (Some(&header), Some(&progress)));
             }
             prop_assert_eq!((journal.step_count(), journal.saved_bytes()), (1, 0));
@@ -177,9 +258,9 @@ mod tests {
 
         #[test]
         fn a_cut_payload_is_unreadable(name: String, at: prop::sample::Index) {
-            let entry = encode(&Header::first(true, "POST /".into()), Some((&name, &Progress::Begun)));
+            let entry = encode(&Header::first(true, "POST /".into()), Entry::Step(&name, &Progress::Begun));
             let (_, payload) = record::decode(entry.into()).unwrap();
-            prop_assert!(decode(payload.slice(..at.index(payload.len()))).is_none());
+            prop_assert!(Journal::default().read_payload(0, payload.slice(..at.index(payload.len()))).is_none());
         }
     }
 }

@@ -24,6 +24,10 @@ impl From<Error> for Status {
             // The client is told nothing of it, so this is the operator's only clue.
             tracing::error!(%error, "idempotency is misconfigured");
             "the call did not run; the server's log names the cause".to_owned()
+        } else if let Error::StepFailed(_) = error {
+            // A step's name may hold a user's data, so only the log has it.
+            tracing::warn!(id = record.map(tracing::field::display), %error, "an idempotency key needs an operator");
+            "a part of the first call with this key failed".to_owned()
         } else {
             error.to_string()
         };
@@ -42,6 +46,7 @@ fn code_of(error: &Error) -> &'static str {
         Error::InProgress => "idempotency_in_progress",
         Error::Mismatch => "idempotency_key_conflict",
         Error::OutcomeUnknown => "idempotency_outcome_unknown",
+        Error::StepFailed(_) => "idempotency_step_failed",
         Error::InvalidKey(_) => "invalid_idempotency_key",
         Error::InvalidScope => "invalid_idempotency_scope",
         Error::Store(_) | Error::Commit(_) => "idempotency_store_unavailable",

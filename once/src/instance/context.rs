@@ -34,6 +34,8 @@ pub(crate) struct Context {
     /// The record of the innermost guarded work, if it has a key.
     key: Option<(RecordId, Fingerprint)>,
     step_mode: StepMode,
+    /// Whether this is the context of the whole work, and not of a part of it.
+    is_outermost: bool,
     /// Made by the first step.
     step_names: OnceCell<Arc<StepNames>>,
     /// The guarded functions and steps that this work called and that were told to retry later.
@@ -57,6 +59,7 @@ impl Context {
             once,
             key: None,
             step_mode,
+            is_outermost: false,
             step_names: OnceCell::new(),
             refused_calls: RefCell::default(),
             unsettled: Cell::new(None),
@@ -68,7 +71,7 @@ impl Context {
         // The key may have been claimed under an older fingerprint, and its steps must keep their keys.
         let fingerprint =
             if let StepMode::Journaled(attempt) = &step_mode { attempt.claim.fingerprint } else { request.fingerprint };
-        Self { key: Some((request.id, fingerprint)), ..Self::new(once, step_mode) }
+        Self { key: Some((request.id, fingerprint)), is_outermost: true, ..Self::new(once, step_mode) }
     }
 
     /// A context for `once` that stays part of this task's work. If there is none, steps are as `step_mode` says.
@@ -89,6 +92,13 @@ impl Context {
             names: context.step_names.get_or_init(Arc::default).clone(),
         };
         TASK.try_with(read).ok()
+    }
+
+    /// Which attempt at its key the work running in this task is.
+    pub(super) fn attempt_number() -> u32 {
+        let number =
+            |context: &Self| if let StepMode::Journaled(attempt) = &context.step_mode { attempt.number() } else { 1 };
+        TASK.try_with(number).unwrap_or(1)
     }
 
     /// Tells the work running in this task how its latest call of `id` ended.
@@ -129,7 +139,7 @@ impl Context {
 pub(crate) type InContext<F> = TaskLocalFuture<Context, NoteWaits<F>>;
 
 pin_project_lite::pin_project! {
-    /// Tells the attempt when its work waits, since the key may then pass to another owner.
+    /// Tells the attempt when its work waits: the key may then pass to another owner, and a step may have its turn.
     pub(crate) struct NoteWaits<F> {
         #[pin]
         work: F,
@@ -143,8 +153,11 @@ impl<F: Future> Future for NoteWaits<F> {
         let poll = self.project().work.poll(cx);
         if poll.is_pending() {
             let _ = TASK.try_with(|context| {
-                if let StepMode::Journaled(attempt) = &context.step_mode {
-                    attempt.note_wait();
+                if let StepMode::Journaled(attempt) = &context.step_mode
+                    && context.is_outermost
+                    && attempt.work_is_pending()
+                {
+                    cx.waker().wake_by_ref();
                 }
             });
         }

@@ -1,5 +1,6 @@
 //! [`Once`]: a store with its settings, and how a call finds one.
 
+mod attempt;
 mod builder;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod caller_settings;
@@ -11,6 +12,7 @@ pub(crate) mod unsettled;
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::attempt::{Attempt, attempt};
 pub use self::builder::OnceBuilder;
 #[cfg(feature = "axum")]
 pub(crate) use self::context::InContext;

@@ -61,6 +61,8 @@ pub enum Event {
         kind: Incident,
         /// The record, for [`Once::inspect`](crate::Once::inspect).
         id: RecordId,
+        /// The step that the work did not reach, if it [diverged](Incident::Diverged).
+        step: Option<String>,
     },
     /// A [`step`](crate::step) ended. Its name may come from data, so it is left out.
     #[non_exhaustive]
@@ -111,6 +113,8 @@ named_enum! {
         Takeover = "takeover",
         /// The work's record could not be written at the first try, or its commit failed.
         CompletionFailed = "completion_failed",
+        /// Work gave its final answer without reaching a step that an earlier attempt saved.
+        Diverged = "diverged",
     }
 }
 
@@ -145,6 +149,8 @@ named_enum! {
         NotReplayable = "not_replayable",
         /// The key is held after an interruption.
         OutcomeUnknown = "outcome_unknown",
+        /// A step's saved failure was passed up.
+        StepFailed = "step_failed",
         /// The store was down, slow or full, or a commit failed.
         StoreUnavailable = "store_unavailable",
         /// The stored record could not be read.
@@ -159,7 +165,7 @@ named_enum! {
     StepOutcome {
         /// It ran and succeeded.
         Ran = "ran",
-        /// It got the value that an earlier attempt saved.
+        /// It got the value or the failure that an earlier attempt saved.
         Replayed = "replayed",
         /// It ran, and returned an error, panicked or was cancelled.
         Failed = "failed",
@@ -190,6 +196,7 @@ impl Error {
             Self::InProgress => Outcome::InProgress,
             Self::Mismatch => Outcome::Mismatch,
             Self::OutcomeUnknown => Outcome::OutcomeUnknown,
+            Self::StepFailed(_) => Outcome::StepFailed,
             Self::InvalidKey(_) => Outcome::InvalidKey,
             Self::InvalidScope => Outcome::InvalidScope,
             Self::Store(_) | Self::Commit(_) => Outcome::StoreUnavailable,

@@ -41,7 +41,7 @@ impl OpenTelemetry {
                 .build(),
             incidents: meter
                 .u64_counter("once.incidents")
-                .with_description("Interruptions, lost leases, takeovers and failed completions")
+                .with_description("Interruptions, lost leases, takeovers, failed completions and divergences")
                 .build(),
             steps: meter.u64_counter("once.steps").with_description("Steps, by outcome").build(),
             interventions: meter

@@ -1,8 +1,9 @@
-//! The points in a step at which a test can make the work die.
+//! The points in a step at which a test can make the work die, or the step fail.
 
-use super::run::StepCall;
+use super::call::StepCall;
+use crate::Error;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Moment {
     BeforeEffect,
     BeforeSave,
@@ -10,9 +11,11 @@ pub(crate) enum Moment {
 }
 
 #[cfg(not(feature = "testing"))]
-pub(super) fn point(_: &StepCall, _: Moment) {}
+pub(super) fn point(_: &StepCall, _: Moment) -> Result<(), Error> {
+    Ok(())
+}
 
 #[cfg(feature = "testing")]
-pub(super) fn point(call: &StepCall, moment: Moment) {
-    crate::testing::crash::reach(&call.context.once, &call.name.name, moment);
+pub(super) fn point(call: &StepCall, moment: Moment) -> Result<(), Error> {
+    crate::testing::crash::reach(&call.context.once, (&call.name.name, &call.step), moment)
 }

@@ -1,7 +1,7 @@
 //! Steps: parts of guarded work whose results are saved, so that a retry resumes after them.
 
+mod call;
 pub(crate) mod crash;
-mod run;
 mod transaction;
 
 use std::fmt::Display;
@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::run::{Guarantee, run};
+use self::call::{Guarantee, StepCall};
 pub use self::transaction::{TransactionWork, step_in_transaction};
 use crate::Error;
 
@@ -23,11 +23,17 @@ pub struct Step(Arc<Shared>);
 struct Shared {
     key: String,
     allows_retry: AtomicBool,
+    always_retries: AtomicBool,
 }
 
 impl Step {
     fn new(key: String) -> Self {
-        Self(Arc::new(Shared { key, allows_retry: AtomicBool::new(false) }))
+        Self(Arc::new(Shared { key, allows_retry: false.into(), always_retries: false.into() }))
+    }
+
+    /// The step whose closure is running in this task. The closure of a [`step_in_transaction`] has no other way to it.
+    pub fn current() -> Option<Self> {
+        call::running_step()
     }
 
     /// The idempotency key to send with this step's call, shaped as a UUID.
@@ -42,6 +48,19 @@ impl Step {
     /// step may run again. Other steps always may.
     pub fn allow_retry(&self) {
         self.0.allows_retry.store(true, Ordering::Relaxed);
+    }
+
+    /// Says that a retry of the work should run this step again after a failure, even if the work went on to
+    /// other steps. Otherwise it would get [`Error::StepFailed`].
+    ///
+    /// Call it first thing in each step of a fan-out that collects its errors. **Do not call it if the work
+    /// undoes anything when this step fails**: a retry could then succeed with that undone.
+    pub fn always_retry(&self) {
+        self.0.always_retries.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn always_retries(&self) -> bool {
+        self.0.always_retries.load(Ordering::Relaxed)
     }
 
     fn allows_retry(&self) -> bool {
@@ -65,8 +84,9 @@ impl Step {
 /// ```
 ///
 /// # Errors
-/// The work's own error, which is not saved, or an [`Error`] converted into it:
+/// The work's own error, or an [`Error`] converted into it:
 ///
+/// - [`Error::StepFailed`] if it failed in an earlier attempt, and the work then went on to another step.
 /// - [`Error::Store`] if the result cannot be saved now, and [`Error::InProgress`] if the key has passed to another attempt.
 /// - [`Error::Codec`] if the value cannot be encoded, is over 1 MiB, or no longer decodes. It does not run again.
 /// - [`Error::Config`] outside guarded work, under `transaction`, inside another step, for a name
@@ -107,4 +127,26 @@ where
     E: From<Error>,
 {
     run(name.to_string(), Guarantee::AtMostOnce, work)
+}
+
+async fn run<T: Serialize + DeserializeOwned, E: From<Error>, F: Future<Output = Result<T, E>>>(
+    name: String,
+    guarantee: Guarantee,
+    work: impl FnOnce(Step) -> F,
+) -> Result<T, E> {
+    let mut call = StepCall::new(&name, guarantee)?;
+    if let Some(replay) = Box::pin(call.start()).await? {
+        return Ok(call.replay(replay)?);
+    }
+    match call.effect(work).await {
+        Ok(value) => {
+            let progress = call.encode(&value);
+            let saved = Box::pin(call.save(progress.clone())).await;
+            Ok(call.finish(saved, progress, value)?)
+        }
+        Err(error) => {
+            Box::pin(call.fail()).await;
+            Err(error)
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::run::{Guarantee, StepCall};
+use super::call::{Guarantee, StepCall};
 use crate::engine::{StepMode, StepTransaction, Ticket, WorkResult};
 use crate::format::journal::Progress;
 use crate::{Error, TransactionConnection};
@@ -129,9 +129,9 @@ where
     E: From<Error>,
     W: TransactionWork<X, T, E>,
 {
-    let mut call = StepCall::new(&name)?;
-    if let Some(progress) = Box::pin(call.start(Guarantee::AtLeastOnce)).await? {
-        return Ok(call.replay(progress)?);
+    let mut call = StepCall::new(&name, Guarantee::AtLeastOnce)?;
+    if let Some(replay) = Box::pin(call.start()).await? {
+        return Ok(call.replay(replay)?);
     }
     let engine = match &call.context.mode {
         StepMode::Journaled(attempt) => &attempt.engine,
@@ -140,15 +140,15 @@ where
     let transaction =
         Box::pin(W::Ticket::keyless(engine, &engine.defaults)).await.map_err(|error| call.refuse(error))?;
     let lent = transaction.lend_connection().await;
-    match call.effect(|| work.run(lent)).await {
+    match call.effect(|_| work.run(lent)).await {
         Ok(value) => {
             let progress = call.encode(&value);
             let saved = Box::pin(commit(&mut call, transaction, progress.clone())).await;
-            Ok(call.finish(saved, &progress).map(|()| value)?)
+            Ok(call.finish(saved, progress, value)?)
         }
         Err(error) => {
             let _ = Box::pin(transaction.settle(WorkResult::Failed)).await;
-            call.note_failure().await;
+            Box::pin(call.fail()).await;
             Err(error)
         }
     }
@@ -158,7 +158,7 @@ async fn commit(call: &mut StepCall, transaction: impl StepTransaction, progress
     let StepMode::Journaled(attempt) = &call.context.mode else {
         return transaction.settle(WorkResult::Succeeded(Vec::new())).await;
     };
-    let journal = attempt.journal().await?;
+    let journal = attempt.writer();
     let number = *call.name.commit_number.get_or_insert_with(|| journal.take_number());
     journal.save_in(transaction, number, (&call.name.name, progress)).await
 }

@@ -1,5 +1,6 @@
-//! Running a user's work once for each point at which it could die.
+//! Running a user's work once for each point at which it could die, and for each step that could fail.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::sync::Arc;
@@ -7,17 +8,18 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 
-use crate::Once;
 use crate::step::crash::Moment;
+use crate::{Error, Once, Step};
 
 tokio::task_local! {
     static TRIAL: Trial;
 }
 
-/// Runs `test` once for each point at which work with steps could die, and once more with no death.
-/// Returns the points, in words.
+/// Runs `test` once for each point at which work with steps could die, once with no fault, and once for each
+/// step that could fail. Returns the faults, in words.
 ///
-/// The points are before each step's effect, between its effect and its save, and after its save.
+/// The points are before each step's effect, between its effect and its save, and after its save. A step that
+/// is made to fail does not run, and gives [`Error::StepFailed`].
 /// `test` sets up what it needs, with a new key or a new [`Once`], calls [`Trial::run`], and asserts.
 ///
 /// ```
@@ -32,32 +34,54 @@ tokio::task_local! {
 ///     assert!(mails.load(SeqCst) <= 1, "{trial}");
 /// })
 /// .await;
-/// assert_eq!(points.len(), 3);
+/// assert_eq!(points.len(), 4);
 /// # }
 /// ```
+///
+/// # Panics
+/// If it sees no step, since it would then have tested nothing.
 pub async fn at_every_crash_point(mut test: impl AsyncFnMut(Trial)) -> Vec<String> {
-    let mut points = Vec::new();
-    loop {
-        let trial = Trial(Arc::new(Mutex::new(Plan { points_to_pass: points.len(), death: None })));
-        test(trial.clone()).await;
-        let Some(death) = trial.0.lock().death.take() else { return points };
-        points.push(death.point);
+    let (mut faults, mut always_retried) = (Vec::new(), HashSet::new());
+    for kind in [FaultKind::Death, FaultKind::Failure] {
+        for points_to_pass in 0.. {
+            let trial = Trial(Arc::new(Mutex::new(Plan { kind, points_to_pass, fault: None, always_retried })));
+            test(trial.clone()).await;
+            let mut plan = trial.0.lock();
+            always_retried = std::mem::take(&mut plan.always_retried);
+            let Some(fault) = plan.fault.take() else { break };
+            faults.push(fault.description);
+        }
+        assert!(
+            !faults.is_empty(),
+            "`at_every_crash_point` saw no step. Call the work from `trial.run`, in the test's own task: \
+             a function, or a `Router` as a service, and not a server or a spawned task"
+        );
     }
+    faults
 }
 
-/// One round of [`at_every_crash_point`]. It prints as the point at which the work died.
+/// One round of [`at_every_crash_point`]. It prints as its fault.
 #[derive(Debug, Clone)]
 pub struct Trial(Arc<Mutex<Plan>>);
 
-#[derive(Debug)]
-struct Plan {
-    points_to_pass: usize,
-    death: Option<Death>,
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum FaultKind {
+    Death,
+    Failure,
 }
 
 #[derive(Debug)]
-struct Death {
-    point: String,
+struct Plan {
+    kind: FaultKind,
+    points_to_pass: usize,
+    fault: Option<Fault>,
+    /// The steps that called `always_retry` in earlier rounds. One that is made to fail does not get to.
+    always_retried: HashSet<String>,
+}
+
+#[derive(Debug)]
+struct Fault {
+    description: String,
     once: Once,
 }
 
@@ -65,7 +89,7 @@ struct Death {
 struct Died;
 
 impl Trial {
-    /// Calls `attempt`, which dies at this round's point, and then again as the retry. Returns what the retry gives.
+    /// Calls `attempt`, which meets this round's fault, and then again as the retry. Returns what the retry gives.
     ///
     /// The work must run in this task: call a function, or a `Router` as a service, and not a server.
     /// It dies by unwinding, so destructors run, and its key is free at once.
@@ -75,7 +99,7 @@ impl Trial {
         {
             resume_unwind(panic);
         }
-        let once = self.0.lock().death.as_ref().map(|death| death.once.clone());
+        let once = self.0.lock().fault.as_ref().map(|fault| fault.once.clone());
         if let Some(once) = once {
             once.drain().await;
         }
@@ -85,23 +109,37 @@ impl Trial {
 
 impl fmt::Display for Trial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.lock().death.as_ref().map_or("no death", |death| &death.point))
+        f.write_str(self.0.lock().fault.as_ref().map_or("no fault", |fault| &fault.description))
     }
 }
 
-pub(crate) fn reach(once: &Once, step: &str, moment: Moment) {
-    let Ok(Trial(plan)) = TRIAL.try_with(Trial::clone) else { return };
+pub(crate) fn reach(once: &Once, (name, step): (&str, &Step), moment: Moment) -> Result<(), Error> {
+    let Ok(Trial(plan)) = TRIAL.try_with(Trial::clone) else { return Ok(()) };
     let mut plan = plan.lock();
+    if step.always_retries() {
+        plan.always_retried.insert(name.to_owned());
+    }
+    if plan.kind == FaultKind::Failure && (moment != Moment::BeforeEffect || plan.fault.is_some()) {
+        return Ok(());
+    }
     if let Some(left) = plan.points_to_pass.checked_sub(1) {
         plan.points_to_pass = left;
-        return;
+        return Ok(());
     }
-    let moment = match moment {
-        Moment::BeforeEffect => "before the effect",
-        Moment::BeforeSave => "between the effect and the save",
-        Moment::AfterSave => "after the save",
+    let fault = match (plan.kind, moment) {
+        (FaultKind::Failure, _) => "a failure",
+        (_, Moment::BeforeEffect) => "before the effect",
+        (_, Moment::BeforeSave) => "between the effect and the save",
+        (_, Moment::AfterSave) => "after the save",
     };
-    plan.death.get_or_insert_with(|| Death { point: format!("{moment} of step {step:?}"), once: once.clone() });
+    plan.fault.get_or_insert_with(|| Fault { description: format!("{fault} of step {name:?}"), once: once.clone() });
+    if plan.kind == FaultKind::Failure {
+        step.allow_retry();
+        if plan.always_retried.contains(name) {
+            step.always_retry();
+        }
+        return Err(Error::StepFailed(name.to_owned()));
+    }
     drop(plan);
     // Unlike `panic!`, this prints nothing.
     resume_unwind(Box::new(Died));

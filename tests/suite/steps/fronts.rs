@@ -80,8 +80,9 @@ async fn a_step_in_a_spawned_task_or_a_stream_is_refused(front: Front) {
 async fn a_failure_that_follows_a_refused_step_is_not_final(front: Front) {
     let store = Faulty::default();
     let app = front.scripted(Once::builder().store(store.clone()), async |run, _| {
-        let refused = step("a", async |_| Outcome::Ok(run.to_string())).await;
-        step("one that succeeds", async |_| Outcome::Ok(())).await.unwrap();
+        let beside = step("one that succeeds", async |_| Outcome::Ok(tokio::task::yield_now().await));
+        let (beside, refused) = tokio::join!(biased; beside, step("a", async |_| Outcome::Ok(run.to_string())));
+        beside.unwrap();
         refused.map_err(|_| StatusCode::BAD_REQUEST)
     });
     let mut faults = [Fault::Refuse].into_iter();
@@ -129,13 +130,13 @@ async fn a_misused_step_is_named_and_does_not_run() {
         key.fail_after(async {
             effects.step("a").await?;
             assert_misuse(effects.step("a").await, &["\"a\"", "its own name"]);
-            assert_misuse(step("outer", async |_| effects.step("inner").await).await, &["\"inner\"", "\"outer\""]);
             let slow = step("b", async |_| {
                 tokio::task::yield_now().await;
                 Outcome::Ok(())
             });
             assert_misuse(tokio::join!(slow, effects.step("b")).1, &["\"b\""]);
             assert_misuse(effects.step(&"é".repeat(600)).await, &["1024 bytes"]);
+            assert_misuse(step("outer", async |_| effects.step("inner").await).await, &["\"inner\"", "\"outer\""]);
             Ok(0)
         })
         .await;

@@ -3,7 +3,9 @@
 mod crashes;
 pub(crate) mod faults;
 mod fronts;
+mod generated;
 mod network;
+mod paths;
 mod rules;
 mod transactions;
 

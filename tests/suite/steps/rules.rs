@@ -206,7 +206,9 @@ async fn work_survives_death_at_every_point(store: &AnyStore) {
     })
     .await;
     let whole = "charge mail";
-    assert_eq!(runs, [whole, "charge charge mail", whole, "charge", whole, whole, whole], "{points:?}");
+    let deaths = [whole, "charge charge mail", whole, "charge", whole, whole, whole];
+    let failures = [whole, "charge", whole];
+    assert_eq!(runs, [&deaths[..], &failures].concat(), "{points:?}");
     assert_eq!(points[1], "between the effect and the save of step \"charge\"");
 }
 

@@ -48,7 +48,7 @@ async fn writes_happen_once_whenever_the_work_dies_or_fails(kind: Kind) {
         assert_eq!(orders().await, before + 1, "{trial}");
     })
     .await;
-    assert_eq!(points.len(), 3);
+    assert_eq!(points.len(), 4);
 
     let (key, effects, before) = (Key::new(store.builder().build()), Effects::default(), orders().await);
     let orders_side_by_side = async || {

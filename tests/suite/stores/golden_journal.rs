@@ -2,49 +2,69 @@
 
 use std::fmt::Write;
 
+use futures_util::FutureExt;
 use once::store::{Claim, MemoryStore, RedisStore, Store};
 use once::{Error, Fingerprint, Namespace, OnInterrupt, Once, RecordId, step, step_at_most_once};
 use once_tests::{Kind, Server};
 
 use super::golden::{assert_golden, fixed_claim, read};
 use crate::HOUR;
-use crate::steps::{Effects, Failure, refusal};
+use crate::steps::{Effects, Failure, Outcome, refusal};
 
 fn id() -> RecordId {
     RecordId::new(Namespace::Function("checkout"), None, "key-1")
+}
+
+/// Work whose path has a value, failures and a cancellation.
+async fn every_kind_of_entry() -> Outcome<()> {
+    step("saved", async |step| Ok::<_, Failure>(step.key().to_owned())).await?;
+    step("large", async |_| Ok::<_, Failure>("x".repeat(2 << 20))).await.unwrap_err();
+    step_at_most_once("begun", async |_| Err::<(), _>(Failure::Own)).await.unwrap_err();
+    assert!(step("cancelled", |_| std::future::pending::<Outcome>()).now_or_never().is_none());
+    step("failed", async |_| Err::<(), _>(Failure::Own)).await
 }
 
 #[tokio::test]
 async fn writes_each_kind_of_entry() {
     let store = MemoryStore::new();
     let once = Once::builder().store(store.clone()).on_interrupt(OnInterrupt::Hold).build().unwrap();
-    let work = async || {
-        step("saved", async |step| Ok::<_, Failure>(step.key().to_owned())).await?;
-        step("large", async |_| Ok::<_, Failure>("x".repeat(2 << 20))).await.unwrap_err();
-        step_at_most_once("begun", async |_| Err::<(), _>(Failure::Own)).await.unwrap_err();
-        step("failed", async |_| Err::<(), _>(Failure::Own)).await
-    };
-    once.operation("checkout").execute("key-1", &(), work).await.unwrap_err();
+    once.operation("checkout").execute("key-1", &(), every_kind_of_entry).await.unwrap_err();
     let found = store.journal(&id()).await.unwrap();
-    let (golden, mut text) = (read("v2/journal.txt"), String::new());
+    let (golden, mut text) = (read("v3/journal.txt"), String::new());
     for (number, entry) in &found {
         writeln!(text, "{number} {}", hex::encode(entry)).unwrap();
     }
-    // All but the time of the first start, and so the checksum.
-    let timeless =
-        |text: &str| text.lines().map(|line| [&line[..18], &line[34..line.len() - 8]].concat()).collect::<Vec<_>>();
-    assert!(timeless(&text) == timeless(&golden), "v2/journal.txt differs; this build gives:\n-----\n{text}-----");
+    // All but the time of the first start, the time until the cancellation, and the checksum.
+    let timeless = |line: &str| {
+        let end = line.len() - if line.contains(&hex::encode("cancelled")) { 16 } else { 8 };
+        [&line[..18], &line[34..end]].concat()
+    };
+    let is_golden = text.lines().map(timeless).eq(golden.lines().map(timeless));
+    assert!(is_golden, "v3/journal.txt differs; this build gives:\n-----\n{text}-----");
 }
 
-#[tokio::test]
-async fn reads_each_kind_of_entry() {
-    let (store, effects) = (MemoryStore::new(), Effects::default());
-    let claim = Claim::new(id(), Fingerprint::of_value(&()).unwrap(), HOUR, HOUR);
+/// A store with a suspended key that has a golden journal.
+async fn suspended_with(journal: &str) -> (MemoryStore, Claim) {
+    let (store, claim) = (MemoryStore::new(), Claim::new(id(), Fingerprint::of_value(&()).unwrap(), HOUR, HOUR));
     store.claim(&claim).await.unwrap();
-    for (number, entry) in read("v2/journal.txt").lines().filter_map(|line| line.split_once(' ')) {
+    for (number, entry) in read(journal).lines().filter_map(|line| line.split_once(' ')) {
         store.append(&claim, number.parse().unwrap(), &hex::decode(entry).unwrap()).await.unwrap();
     }
     store.suspend(&claim).await.unwrap();
+    (store, claim)
+}
+
+#[tokio::test]
+async fn reads_the_path_of_version_3() {
+    let once = Once::builder().store(suspended_with("v3/journal.txt").await.0).build().unwrap();
+    let steps = once.describe(id()).await.unwrap().unwrap().steps;
+    let failures: Vec<_> = steps.iter().map(|step| (&*step.name, step.saved_failures)).collect();
+    assert_eq!(failures, [("saved", 0), ("large", 1), ("begun", 1), ("cancelled", 1), ("failed", 0)]);
+}
+
+#[tokio::test]
+async fn reads_each_kind_of_entry_of_version_2() {
+    let ((store, claim), effects) = (suspended_with("v2/journal.txt").await, Effects::default());
     let work = async || {
         let saved = step("saved", async |_| Ok::<_, Failure>(String::new())).await?;
         assert_eq!(saved, claim.id.step_key(&claim.fingerprint, "saved"));

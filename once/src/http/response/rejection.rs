@@ -44,6 +44,7 @@ problems! {
     RESPONSE_TOO_LARGE: ResponseTooLarge, INTERNAL_SERVER_ERROR, "idempotency_response_too_large", "Response too large";
     NOT_REPLAYABLE: NotReplayable, INTERNAL_SERVER_ERROR, "idempotency_response_not_replayable", "Response not replayable";
     OUTCOME_UNKNOWN: OutcomeUnknown, INTERNAL_SERVER_ERROR, "idempotency_outcome_unknown", "Outcome unknown";
+    STEP_FAILED: StepFailed, INTERNAL_SERVER_ERROR, "idempotency_step_failed", "Step failed";
     RECORD_UNREADABLE: RecordUnreadable, INTERNAL_SERVER_ERROR, "idempotency_record_unreadable", "Record unreadable";
     MISCONFIGURED: Misconfigured, INTERNAL_SERVER_ERROR, "idempotency_misconfigured", "Idempotency misconfigured";
     STORE_UNAVAILABLE: StoreUnavailable, SERVICE_UNAVAILABLE, "idempotency_store_unavailable", "Idempotency store unavailable";
@@ -225,6 +226,11 @@ impl From<Error> for Rejection {
             Error::Mismatch => Self::new(MISMATCH, KEY_REUSED),
             Error::OutcomeUnknown => {
                 Self::new(OUTCOME_UNKNOWN, format!("The first request with this key was interrupted. {CHECK_FIRST}"))
+            }
+            Error::StepFailed(_) => {
+                // A step's name may hold a user's data, so only the log has it.
+                tracing::warn!(id = record.as_deref().map(tracing::field::display), %error, "an idempotency key needs an operator");
+                Self::new(STEP_FAILED, format!("A part of the first request with this key failed. {CHECK_FIRST}"))
             }
             Error::InvalidKey(cause) => {
                 Self::new(INVALID_KEY, format!("The idempotency key {cause}. Send one key, such as a UUID."))
