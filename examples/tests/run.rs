@@ -2,8 +2,10 @@
 
 use std::net::SocketAddr;
 use std::process::Command;
+use std::time::Duration;
 
-use once_rig::{Kind, Process, Server, post};
+use hmac::{Hmac, KeyInit, Mac};
+use once_rig::{Kind, Process, Server, eventually, post};
 use serde_json::json;
 
 fn start(program: &str, argument: Option<&str>, directory: &std::path::Path) -> (Process, SocketAddr) {
@@ -46,14 +48,26 @@ async fn streaming() {
 #[tokio::test]
 async fn webhooks() {
     let (_server, address) = example!("webhooks");
-    let push = || post("/push").header("X-GitHub-Delivery", "d").to(address);
+    let signed = |path, body: serde_json::Value| {
+        let mac = Hmac::<sha2::Sha256>::new_from_slice(b"example").unwrap().chain_update(body.to_string());
+        post(path).header("x-signature", hex::encode(mac.finalize().into_bytes())).json(body)
+    };
+    let push = || signed("/push", json!({})).header("X-Delivery", "d").to(address);
     let first = push().await;
     push().await.assert_replay(first.text());
 
-    let bill =
-        |attempt| post("/billing").json(json!({ "id": "evt_1", "invoice": "in_7", "attempt": attempt })).to(address);
-    let first = bill(1).await;
-    assert!(first.text().starts_with("sent receipt") && bill(2).await.body == first.body);
+    let event = |attempt| json!({ "id": "evt_1", "invoice": "in_7", "attempt": attempt });
+    let forged = async || post("/billing").header("x-signature", "00").json(event(1)).to(address).await.status;
+    assert_eq!(forged().await, 401);
+    // The sender gives up on each delivery after a second, so only a replay can be in time.
+    let mut attempts = 0;
+    let deliver = async || {
+        attempts += 1;
+        let answer = tokio::time::timeout(Duration::from_secs(1), signed("/billing", event(attempts)).to(address));
+        answer.await.ok().filter(|answer| answer.status != 409)
+    };
+    let answer = eventually("a delivery is answered", deliver).await;
+    assert!(answer.replayed() && answer.text().starts_with("sent receipt") && forged().await == 401);
 }
 
 #[tokio::test]

@@ -83,6 +83,7 @@ impl Block<'_> {
         let inherited = self.options.written.iter().filter(|option| {
             let applies = match kind {
                 Kind::OptOut => option.name == "crate",
+                Kind::Idempotent if own.key_from.is_some() => !option.is_about_the_header(),
                 Kind::Idempotent => option.mode == Mode::Both || own.key.is_none(),
             };
             applies && own.span_of(&option.name.to_string()).is_none()

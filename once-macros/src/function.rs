@@ -2,7 +2,6 @@
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};
-use syn::ext::IdentExt;
 use syn::visit::{self, Visit};
 use syn::{Block, Expr, ExprCall, Result, Stmt, Type};
 
@@ -43,7 +42,14 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let [codec_here, errors_here] =
         [&codec, &errors].map(|name| syn::Ident::new(&name.to_string(), name.span().located_at(span)));
     let run = quote_spanned! {generated_at(span)=>
-        #private::call::<#ticket, _, _, _, _, _>(#call, #codec_here, #errors_here, move |#connection| #work).await
+        #private::call::<#ticket, _, _, _, _, _>(#call, #codec_here, #errors_here, move |#connection| #work)
+    };
+    let run = match options.span_of("detach").filter(|_| options.detach) {
+        Some(span) => {
+            let private = private_at(options, span);
+            quote_spanned!(generated_at(span)=> #private::Detach::new(&#call).run(#run).await)
+        }
+        None => quote_spanned!(generated_at(span)=> #run.await),
     };
     item.set_body(quote! {
         let #call = #prepare;
@@ -61,21 +67,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
 /// The expression that makes the call's id and fingerprint, and an item that it needs beside the function.
 fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
     let krate = options.krate();
-    let function = item.sig.ident.unraw();
-    let (name, marker) = match &options.name {
-        Some(name) => (name.to_token_stream(), TokenStream::new()),
-        None => {
-            // An attribute cannot see the `impl` around it. Inside one, this constant is associated,
-            // its bare name does not resolve, and the compiler's error spells out the fix.
-            let marker = format_ident!(
-                "__{function}_is_in_an_impl_block_so_its_attribute_needs_a_name",
-                span = generated_at(function.span())
-            );
-            let suffix = format!("::{function}");
-            let name = quote!({ let () = #marker; ::core::concat!(::core::module_path!(), #suffix) });
-            (name, quote!(#[doc(hidden)] #[allow(non_upper_case_globals, dead_code)] const #marker: () = ();))
-        }
-    };
+    let (function, marker) = tokens::named_function(options, item);
     let fingerprint = match &options.fingerprint {
         Some(value) => tokens::fingerprint(options, [value]),
         None => {
@@ -100,8 +92,6 @@ fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
     let [settings, instance, compare, input] = ["settings", "instance", "compare", "input"].map(local);
     let (arguments, has_scope) = (item.typed_arguments().flat_map(|it| bindings(&it.pat)), options.scope.is_some());
     let prepare = quote! {{
-        static __ONCE_FUNCTION: #krate::__private::AnnotatedFunction =
-            #krate::__private::AnnotatedFunction::new(#name, ::core::concat!(::core::file!(), ":", ::core::line!()));
         let #settings = #common;
         let (#instance, #compare) = #krate::__private::AnnotatedFunction::instance(#settings, #once);
         #[allow(unused_mut)]
@@ -112,7 +102,7 @@ fn prepare(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
             #((&#krate::__private::MaybeRequest(&#arguments)).add_caller(&mut #input);)*
         }
         let #input = #input.fingerprints;
-        __ONCE_FUNCTION.prepare(#settings, #instance, #key, #scope, #input)
+        #function.prepare(#settings, #instance, #key, #scope, #input)
     }};
     (prepare, marker)
 }

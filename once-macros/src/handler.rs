@@ -31,7 +31,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
 
     let bind = arguments.all().map(Renamed::bind);
     // An argument that only an option reads is not unused.
-    let read = arguments.read_by([&options.scope, &options.fingerprint, &options.once]);
+    let read = arguments.read_by([&options.scope, &options.fingerprint, &options.key_from, &options.once]);
     let work = tokens::work(&output, &quote!(#(#bind)* #(let _ = &#read;)* #lend_connection), &item.block());
 
     let (head_names, head_types): (Vec<_>, Vec<_>) =
@@ -42,6 +42,8 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     };
     let (own_scope, own_fingerprint) = (options.scope.is_some(), options.fingerprint.is_some());
     let (settings, once, evaluate) = (settings(options), arguments.instance(options), arguments.evaluate(options));
+    let (key_from, marker) = arguments.key_from(options, &item).unzip();
+    let key_from = optional(key_from);
     let store_if = optional(options.store_if.as_ref());
     let span = item.output_span();
     let private_here = private_at(options, span);
@@ -57,6 +59,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
             store_if: #store_if,
             overridden: #private::OverriddenParts { scope: #own_scope, fingerprint: #own_fingerprint },
             evaluate: #evaluate,
+            key_from: #key_from,
             last_only_parses: {
                 #[allow(unused_imports)]
                 use #private::{MayCheck as _, OnlyParses as _};
@@ -70,7 +73,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     bound_generics(&mut item, &private);
     item.sig.inputs = arguments.signature(&private, &guarded);
     item.sig.output = parse_quote_spanned!(generated_at(span)=> -> #private_here::Reply<#output>);
-    Ok(quote!(#private::handler! { #[allow(clippy::type_complexity)] #item }))
+    Ok(quote!(#private::handler! { #[allow(clippy::type_complexity)] #item #marker }))
 }
 
 fn settings(options: &Options) -> TokenStream {
@@ -166,6 +169,15 @@ impl Arguments {
             }
             None => quote!(#krate::__private::Evaluate::FromHeads(|#allow (#(#heads,)*), #allow #compare| #supplied)),
         }
+    }
+
+    /// The closure that evaluates `key_from`, and an item that it needs beside the handler.
+    fn key_from(&self, options: &Options, item: &Function) -> Option<(TokenStream, TokenStream)> {
+        let key = tokens::text(options, options.key_from.as_ref()?);
+        let (heads, (function, marker)) = (self.head_patterns(), tokens::named_function(options, item));
+        let last = self.last.as_ref().map_or_else(|| parse_quote!(_), |last| borrowing(&last.argument.pat));
+        let allow = quote!(#[allow(unused_variables, clippy::ignored_unit_patterns)]);
+        Some((quote!(|#allow (#(#heads,)*), #allow #last| (#function.name(), #key)), marker))
     }
 
     fn signature(

@@ -37,11 +37,13 @@ const OPTIONS: &[(&str, Mode)] = &[
     ("max_body", Mode::Handlers),
     ("max_response", Mode::Handlers),
     ("store_if", Mode::Handlers),
+    ("key_from", Mode::Handlers),
     ("key", Mode::Functions),
     ("skip", Mode::Functions),
     ("name", Mode::Functions),
     ("codec", Mode::Functions),
     ("store_err", Mode::Functions),
+    ("detach", Mode::Functions),
 ];
 
 const BUILDER_ONLY: &[&str] = &[
@@ -70,6 +72,13 @@ pub(crate) struct Written {
     pub(crate) tokens: TokenStream,
 }
 
+impl Written {
+    /// Whether it is about the header that holds the key, which `key_from` replaces.
+    pub(crate) fn is_about_the_header(&self) -> bool {
+        self.name == "header" || self.name == "require_key"
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Options {
     pub(crate) written: Vec<Written>,
@@ -89,11 +98,13 @@ pub(crate) struct Options {
     pub(crate) max_body: Option<Value<u64>>,
     pub(crate) max_response: Option<Value<u64>>,
     pub(crate) store_if: Option<Expr>,
+    pub(crate) key_from: Option<Expr>,
     pub(crate) key: Option<Expr>,
     pub(crate) skip: Vec<Ident>,
     pub(crate) name: Option<LitStr>,
     pub(crate) codec: Option<Expr>,
     pub(crate) store_err: Option<Expr>,
+    pub(crate) detach: bool,
 }
 
 impl Options {
@@ -136,6 +147,7 @@ impl Options {
             }
             "skip" => return Err(Error::new(name.span(), "list the arguments in brackets: `skip(mailer, db)`")),
             "require_key" if !input.peek(Token![=]) => self.require_key = Some(true),
+            "detach" if !input.peek(Token![=]) => self.detach = true,
             _ if input.parse::<Option<Token![=]>>()?.is_some() => self.parse_value(&name, input)?,
             _ => return Err(Error::new(name.span(), format!("`{name}` needs a value: `{name} = ...`"))),
         }
@@ -190,6 +202,7 @@ impl Options {
             }
             "crate" => self.krate = Some(input.call(Path::parse_mod_style)?),
             "require_key" => self.require_key = Some(input.parse::<LitBool>()?.value),
+            "detach" => self.detach = input.parse::<LitBool>()?.value,
             "header" => self.header = Some(literal::header(input)?),
             "max_body" => self.max_body = Some(literal::size(input)?),
             "max_response" => self.max_response = Some(literal::size(input)?),
@@ -198,6 +211,7 @@ impl Options {
             "fingerprint" => self.fingerprint = Some(input.parse()?),
             "once" => self.once = Some(input.parse()?),
             "store_if" => self.store_if = Some(input.parse()?),
+            "key_from" => self.key_from = Some(input.parse()?),
             "key" => self.key = Some(input.parse()?),
             "codec" => self.codec = Some(input.parse()?),
             "store_err" => self.store_err = Some(input.parse()?),

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use proc_macro2::{Span, TokenStream};
-use quote::{ToTokens, quote, quote_spanned};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{Ident, Type};
 
@@ -87,7 +88,32 @@ pub(crate) fn instance(options: &Options) -> TokenStream {
     }))
 }
 
-/// The value of `key` or `scope`, as text.
+/// The runtime's record of an item that has keys of its own, and an item that it needs beside the function.
+pub(crate) fn named_function(options: &Options, item: &Function) -> (TokenStream, TokenStream) {
+    let (krate, function) = (options.krate(), item.sig.ident.unraw());
+    let (name, marker) = match &options.name {
+        Some(name) => (name.to_token_stream(), TokenStream::new()),
+        None => {
+            // An attribute cannot see the `impl` around it. Inside one, this constant is associated,
+            // its bare name does not resolve, and the compiler's error spells out the fix.
+            let marker = format_ident!(
+                "__{function}_is_in_an_impl_block_so_its_attribute_needs_a_name",
+                span = generated_at(function.span())
+            );
+            let suffix = format!("::{function}");
+            let name = quote!({ let () = #marker; ::core::concat!(::core::module_path!(), #suffix) });
+            (name, quote!(#[doc(hidden)] #[allow(non_upper_case_globals, dead_code)] const #marker: () = ();))
+        }
+    };
+    let function = quote! {({
+        static __ONCE_FUNCTION: #krate::__private::AnnotatedFunction =
+            #krate::__private::AnnotatedFunction::new(#name, ::core::concat!(::core::file!(), ":", ::core::line!()));
+        &__ONCE_FUNCTION
+    })};
+    (function, marker)
+}
+
+/// The value of `key`, `key_from` or `scope`, as text.
 pub(crate) fn text(options: &Options, value: &syn::Expr) -> TokenStream {
     let (krate, value) = (options.krate(), borrowed(value));
     quote!(#krate::__private::text(#value))
@@ -169,7 +195,7 @@ impl Renamed {
         let rename = |(at, argument): (usize, &syn::PatType)| {
             // Its own name, where it has one, reads better in docs and hints.
             let name = match &*crate::syntax::bindings(&argument.pat) {
-                [name] if !name.to_string().starts_with('_') => format!("{}_{at}", syn::ext::IdentExt::unraw(name)),
+                [name] if !name.to_string().starts_with('_') => format!("{}_{at}", name.unraw()),
                 _ => format!("argument_{at}"),
             };
             Self { name: local(&name), argument: argument.clone() }

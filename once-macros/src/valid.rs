@@ -1,7 +1,7 @@
 //! The mistakes that can be seen without types. Each error points at its cause and names the fix.
 
-use quote::ToTokens;
-use syn::{Attribute, Error, FnArg, Ident, Pat, Result, Type};
+use quote::{ToTokens, quote};
+use syn::{Attribute, Error, FnArg, Ident, Pat, Result, Type, WherePredicate};
 
 use crate::attrs::Kind;
 use crate::item::Function;
@@ -22,7 +22,7 @@ pub(crate) fn attributes(kind: Kind, others: &[Attribute]) -> Result<()> {
 }
 
 pub(crate) fn block(options: &Options) -> Result<()> {
-    match options.written.iter().find(|option| option.mode == Mode::Functions) {
+    match options.written.iter().find(|option| option.mode == Mode::Functions || option.name == "key_from") {
         Some(option) => fail(
             &option.name,
             format!("`{}` belongs to one function; move it to an attribute on that function", option.name),
@@ -47,8 +47,15 @@ pub(crate) fn handler(options: &Options, item: &Function) -> Result<()> {
         );
     }
     is_async(item)?;
-    if let Some(option) = options.written.iter().find(|option| option.mode == Mode::Functions) {
-        return fail(&option.name, format!("`{}` is not an option of handlers; {ADD_KEY}", option.name));
+    for option in &options.written {
+        let name = &option.name;
+        if name == "detach" {
+            return fail(name, "a handler always goes on when its client leaves; remove `detach`");
+        } else if options.key_from.is_some() && option.is_about_the_header() {
+            return fail(name, format!("with `key_from` the key is in no header; remove `{name}`"));
+        } else if option.mode == Mode::Functions && !(options.key_from.is_some() && name == "name") {
+            return fail(name, format!("`{name}` is not an option of handlers; {ADD_KEY}"));
+        }
     }
     for argument in item.typed_arguments() {
         if cannot_be_extractor(&argument.ty) {
@@ -79,8 +86,8 @@ pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool
     if looks_like_a_handler(item) {
         return fail(
             &options.key,
-            "`key` makes this a plain function, but it is written as an axum handler; for a key in the body, \
-             remove this attribute, and call a function that has `#[idempotent(key = ..)]` from the handler",
+            "`key` makes this a plain function, but it is written as an axum handler; for a key in its arguments, \
+             write `key_from` in place of `key`",
         );
     }
     if let (Some(skipped), Some(_)) = (options.skip.first(), &options.fingerprint) {
@@ -101,7 +108,53 @@ pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool
             format!(r#"a method needs a name to keep its keys apart from other types'; add `name = "Type::{name}"`"#),
         );
     }
-    Ok(())
+    owns_its_arguments(options, item)?;
+    tells_its_instances_apart(options, item)
+}
+
+/// Detached work outlives its caller.
+fn owns_its_arguments(options: &Options, item: &Function) -> Result<()> {
+    const PROBLEM: &str = "with `detach` the work can outlive its caller, so it must own its arguments";
+    let is_borrowed = |ty: &&Type| matches!(ungrouped(ty), Type::Reference(ty) if ty.lifetime.as_ref().is_none_or(|lifetime| lifetime.ident != "static"));
+    match (item.sig.receiver(), item.typed_arguments().map(|argument| &*argument.ty).find(is_borrowed)) {
+        _ if !options.detach => Ok(()),
+        (Some(receiver), _) if receiver.to_token_stream().to_string().contains('&') => {
+            fail(receiver, format!("{PROBLEM}; take `self: Arc<Self>`, or move the work to a function"))
+        }
+        (_, Some(ty)) => fail(ty, format!("{PROBLEM}; take this by value, or in an `Arc`")),
+        _ => Ok(()),
+    }
+}
+
+/// Only values are compared, so `charge::<Card>(17)` and `charge::<Invoice>(17)` would share a result.
+fn tells_its_instances_apart(options: &Options, item: &Function) -> Result<()> {
+    let generics = &item.sig.generics;
+    let (types, constants) = (generics.type_params().map(|it| &it.ident), generics.const_params().map(|it| &it.ident));
+    let mut unknown: Vec<_> = types.chain(constants).collect();
+    let (inputs, Options { key, scope, fingerprint, .. }) = (&item.sig.inputs, options);
+    let mut known = quote!(#inputs #key #scope #fingerprint);
+    // A parameter that is known fixes those in its bounds, as `F: Fn() -> R` fixes `R`.
+    while let Some(at) = unknown.iter().position(|parameter| mentions(&known, parameter)) {
+        let parameter = unknown.remove(at);
+        known.extend(generics.type_params().filter(|it| it.ident == *parameter).map(|it| it.bounds.to_token_stream()));
+        for predicate in generics.where_clause.iter().flat_map(|clause| &clause.predicates) {
+            if let WherePredicate::Type(predicate) = predicate
+                && mentions(&predicate.bounded_ty, parameter)
+            {
+                predicate.bounds.to_tokens(&mut known);
+            }
+        }
+    }
+    let Some(parameter) = unknown.first() else { return Ok(()) };
+    let is_constant = generics.const_params().any(|constant| constant.ident == **parameter);
+    let example = if is_constant { parameter.to_string() } else { format!("{parameter}::NAME") };
+    fail(
+        parameter,
+        format!(
+            "no argument mentions `{parameter}`, so calls that differ only in it would share a result; \
+                 add a `scope` that names it, such as `scope = {example}`"
+        ),
+    )
 }
 
 /// Whether it takes one of axum's extractors, and returns one of axum's responses or nothing.

@@ -21,6 +21,19 @@ async fn ship(work: &Work, id: &str, mut items: Vec<u8>) -> Result<usize, Error>
 }
 
 #[tokio::test]
+async fn a_scope_keeps_the_instances_of_a_generic_function_apart() {
+    #[idempotent(key = id, scope = std::any::type_name::<G>(), skip(work))]
+    async fn by_gateway<G>(work: &Work, id: u8) -> Result<usize, Error> {
+        Ok(work.run().await)
+    }
+    let work = Work::default();
+    let calls = async {
+        [by_gateway::<u8>(&work, 17).await, by_gateway::<i8>(&work, 17).await, by_gateway::<u8>(&work, 17).await]
+    };
+    assert_eq!(apart(calls).await.map(Result::unwrap), [1, 2, 1]);
+}
+
+#[tokio::test]
 async fn a_retry_replays_the_original_input_and_other_input_is_refused() {
     let work = Work::default();
     apart(async {

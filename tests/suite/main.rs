@@ -4,6 +4,7 @@ mod admin;
 mod clients;
 mod codecs;
 mod compare;
+mod detach;
 mod functions;
 mod http;
 mod manual;

@@ -1,14 +1,39 @@
 //! cargo run -p once-examples --bin webhooks
 //!
-//! Senders name a delivery in a header of their own, or in the body.
-//! A real receiver also checks the signature, in an extractor; that runs before any replay.
+//! Senders name a delivery in a header of their own, or in the body. Either way an extractor checks the
+//! signature, so a forgery cannot use up a real event's id, or get its replay.
 
-use axum::{Json, Router, routing::post};
-use once::{Once, idempotent};
+use std::time::Duration;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use axum::{Router, routing::post};
+use hmac::{Hmac, KeyInit, Mac};
+use once::{Once, idempotent, step_at_most_once};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
-#[idempotent(header = "X-GitHub-Delivery", require_key, ttl = "3d")]
-async fn push(_payload: String) -> String {
+/// A real receiver reads this from its configuration.
+const SECRET: &[u8] = b"example";
+
+/// A JSON body whose HMAC-SHA256 is in `X-Signature`, in hex.
+struct Verified<T>(T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Verified<T> {
+    type Rejection = StatusCode;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, StatusCode> {
+        let signature = request.headers().get("x-signature").and_then(|signature| hex::decode(signature).ok());
+        let body = Bytes::from_request(request, state).await.map_err(|rejection| rejection.status())?;
+        let mac = Hmac::<sha2::Sha256>::new_from_slice(SECRET).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+        mac.chain_update(&body).verify_slice(&signature.unwrap_or_default()).map_err(|_| StatusCode::UNAUTHORIZED)?;
+        serde_json::from_slice(&body).map(Self).map_err(|_| StatusCode::BAD_REQUEST)
+    }
+}
+
+#[idempotent(header = "X-Delivery", require_key, ttl = "3d")]
+async fn push(Verified(_push): Verified<serde_json::Value>) -> String {
     format!("started build {}", uuid::Uuid::new_v4())
 }
 
@@ -18,20 +43,24 @@ struct Event {
     invoice: String,
 }
 
-async fn billing(Json(event): Json<Event>) -> Result<String, once::Error> {
-    mark_paid(&event.id, &event.invoice).await
-}
-
-/// Only the arguments are compared, so a redelivery may differ in its other fields.
-#[idempotent(key = event_id, name = "mark_paid", ttl = "3d")]
-async fn mark_paid(event_id: &str, invoice: &str) -> Result<String, once::Error> {
-    Ok(format!("sent receipt {} for {invoice}", uuid::Uuid::new_v4()))
+/// The id stands for the event, so the body is not compared: a redelivery may differ in its other fields.
+#[idempotent(name = "billing", key_from = event.id, fingerprint = (), ttl = "3d")]
+async fn billing(Verified(event): Verified<Event>) -> Result<String, once::Error> {
+    step_at_most_once("receipt", async |_| {
+        // Longer than the sender waits. The handler goes on without it.
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+        Ok(format!("sent receipt {} for {}", uuid::Uuid::new_v4(), event.invoice))
+    })
+    .await
 }
 
 const HINT: &str = r#"
-Send each twice:
-curl URL/push -H 'X-GitHub-Delivery: 72d3162e' -d '{}'
-curl URL/billing --json '{"id": "evt_1", "invoice": "in_7"}'
+sign() { printf %s "$1" | openssl dgst -sha256 -hmac example -r | cut -c -64; }
+event='{"id": "evt_1", "invoice": "in_7"}'
+The first delivery gives up after a second. Send it again, and it gets the one run's answer:
+curl URL/billing --max-time 1 -H "X-Signature: $(sign "$event")" --json "$event"
+Send this twice:
+curl URL/push -H 'X-Delivery: 72d3162e' -H "X-Signature: $(sign {})" --json {}
 "#;
 
 #[tokio::main]

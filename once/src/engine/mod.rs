@@ -16,6 +16,7 @@ mod waiters;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use tokio_util::task::TaskTracker;
 
@@ -45,6 +46,7 @@ pub(crate) struct Config {
     pub(crate) sealing: Sealing,
     pub(crate) max_waiters: usize,
     pub(crate) max_key_len: usize,
+    pub(crate) detached_limit: Duration,
 }
 
 impl Default for Config {
@@ -55,6 +57,7 @@ impl Default for Config {
             sealing: Sealing::default(),
             max_waiters: 10_000,
             max_key_len: 255,
+            detached_limit: Duration::from_secs(600),
         }
     }
 }
@@ -66,6 +69,7 @@ pub struct Engine {
     pub(crate) monitor: Monitor,
     pub(crate) sealing: Sealing,
     pub(crate) max_key_len: usize,
+    pub(crate) detached_limit: Duration,
     /// Work and writes that `drain` waits for.
     pub(crate) tasks: TaskTracker,
     pub(crate) waiters: Waiters,
@@ -78,10 +82,11 @@ pub struct Engine {
 
 impl Engine {
     pub(crate) fn new(config: Config, store: Arc<dyn ErasedStore>) -> Result<Self, ConfigError> {
-        let (Config { defaults, monitor, sealing, max_waiters, max_key_len }, mut capabilities) =
+        let (Config { defaults, monitor, sealing, max_waiters, max_key_len, detached_limit }, mut capabilities) =
             (config, store.capabilities());
         defaults.check()?;
         check_duration("store_timeout", monitor.store_timeout)?;
+        check_duration("detached_limit", detached_limit)?;
         if max_key_len == 0 {
             return Err(ConfigError::new("max_key_len", "must be at least 1"));
         }
@@ -97,6 +102,7 @@ impl Engine {
             defaults,
             monitor,
             max_key_len,
+            detached_limit,
             tasks,
             waiters,
             capabilities,

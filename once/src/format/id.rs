@@ -13,7 +13,7 @@ pub enum Namespace<'a> {
     Handlers,
     /// Shared by all routes that only `IdempotencyLayer` guards.
     Layer,
-    /// One function or [`Operation`](crate::Operation): its `name`, or else `module::path::function`.
+    /// One function, handler with `key_from`, or [`Operation`](crate::Operation): its `name`, or else `module::path::function`.
     Function(&'a str),
 }
 

@@ -40,7 +40,7 @@ impl From<String> for Text {
     message = "`{Self}` is not `Serialize`, so a retry cannot be compared with the first call",
     label = "this is part of the fingerprint",
     note = "derive `Serialize` for it, or leave the argument out with `skip(..)` if it does not change the result",
-    note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
+    note = "in an axum handler whose key is in its arguments, write `key_from` in place of `key`"
 )]
 pub trait Argument {
     /// Adds this value.

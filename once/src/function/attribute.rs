@@ -10,9 +10,10 @@ use super::codec::{Codec, ErrorPolicy, KeepErrors};
 use crate::engine::{Options, Ticket, WorkName};
 use crate::format::Fingerprints;
 use crate::format::input::Text;
+use crate::instance::detach::Detachable;
 use crate::{Compare, ConfigError, Error, Once};
 
-/// One annotated function.
+/// One annotated function, or one handler with `key_from`.
 pub struct AnnotatedFunction {
     name: &'static str,
     location: &'static str,
@@ -42,12 +43,13 @@ impl AnnotatedFunction {
         fingerprints: Result<Fingerprints, Error>,
     ) -> Result<PreparedCall, Error> {
         let once = once?;
-        let name = self
-            .registered
-            .get_or_init(|| self.register())
-            .clone()
-            .map(|()| (self.name, WorkName::Function(self.name)));
-        PreparedCall::new(once, name.map_err(Error::Config), options, &key, scope.as_ref(), fingerprints)
+        let name = self.name().map(|name| (name, WorkName::Function(name)));
+        PreparedCall::new(once, name, options, &key, scope.as_ref(), fingerprints)
+    }
+
+    /// The name that its keys are under.
+    pub fn name(&self) -> Result<&'static str, Error> {
+        Ok(self.registered.get_or_init(|| self.register()).clone().map(|()| self.name)?)
     }
 
     /// Two functions with one name would answer with each other's results.
@@ -69,7 +71,7 @@ impl AnnotatedFunction {
     message = "an idempotent function must return a `Result`, not `{Self}`",
     label = "this cannot say that a call is in progress, or that its key was reused",
     note = "return `Result<{Self}, E>`, where `E` is `once::Error` or is `From<once::Error>`",
-    note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
+    note = "in an axum handler whose key is in its arguments, write `key_from` in place of `key`"
 )]
 pub trait Fallible {
     type Value;
@@ -97,7 +99,7 @@ impl<T, E> Fallible for Result<T, E> {
     message = "`{Self}` cannot carry a `once::Error`",
     label = "a refused call is reported through this error type",
     note = "implement `From<once::Error>` for `{Self}`, for example with a `#[from] once::Error` variant",
-    note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
+    note = "in an axum handler whose key is in its arguments, write `key_from` in place of `key`"
 )]
 pub trait CarriesRefusal {
     fn from_refusal(error: Error) -> Self;
@@ -130,4 +132,22 @@ where
         Ok(execution) => execution.result,
         Err(refusal) => Err(CarriesRefusal::from_refusal(refusal)),
     })
+}
+
+/// Lets a call go on if its caller drops it.
+pub struct Detach(Option<Once>);
+
+impl Detach {
+    pub fn new(call: &Result<PreparedCall, Error>) -> Self {
+        Self(call.as_ref().ok().map(|call| call.once.clone()))
+    }
+
+    pub async fn run<F: Future + Send + 'static>(self, call: F) -> F::Output {
+        let call = Box::pin(call);
+        match &self.0 {
+            Some(once) => Detachable::new(once, None, call).await,
+            // It is refused at once.
+            None => call.await,
+        }
+    }
 }

@@ -25,7 +25,7 @@ pub struct Execution<T, E> {
 /// A call's id and fingerprint. It borrows nothing, so the arguments can then move into the work.
 #[derive(Debug)]
 pub struct PreparedCall {
-    once: Once,
+    pub(super) once: Once,
     request: ClaimRequest,
 }
 
@@ -62,6 +62,7 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
 ) -> Result<Execution<T, E>, Error> {
     let PreparedCall { once, mut request } = call?;
     let (engine, id) = (once.engine(), request.id);
+    let _drain_token = engine.tasks.token();
     let mut counter = OutcomeCounter::new(&engine.monitor, None);
     let admission = engine.admit::<K>(&mut request).await;
     Context::note_call(id, admission.as_ref().is_err_and(Error::is_retryable));

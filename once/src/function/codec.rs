@@ -34,7 +34,7 @@ use crate::format::explicit_some;
     message = "`{T}` cannot be stored for a replay",
     label = "a retry gets this back from the store",
     note = "derive `Serialize` and `Deserialize` for it and let it own its data, or pass `codec = ...`",
-    note = "in an axum handler whose key is in its body, move the work to a function with `key`, and call that"
+    note = "in an axum handler whose key is in its arguments, write `key_from` in place of `key`"
 )]
 pub trait Codec<T> {
     /// Turns a result into bytes.

@@ -98,14 +98,6 @@ impl OnceBuilder {
         self
     }
 
-    /// How long a handler goes on after its client has left; 10 minutes by default.
-    /// It is then cancelled, as an interruption. A streamed response that its client does not read
-    /// for this long is recorded as not replayable.
-    pub fn detached_limit(mut self, limit: Duration) -> Self {
-        self.http.detached_limit = limit;
-        self
-    }
-
     /// Renders rejections in your API's own shape. `Retry-After` is added where it is due.
     /// The layer answers a gRPC request with a status instead.
     ///

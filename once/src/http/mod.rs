@@ -6,7 +6,6 @@
 pub(crate) mod axum;
 mod buffer;
 mod builder;
-mod detach;
 mod grpc;
 mod guard;
 pub(crate) mod layer;

@@ -33,7 +33,6 @@ pub(crate) struct Settings {
     pub(crate) max_response: usize,
     pub(crate) on_oversize: OnOversize,
     pub(crate) retry_after: Duration,
-    pub(crate) detached_limit: Duration,
     pub(crate) scope: Option<Callback<Parts, Option<String>>>,
     pub(crate) store_if: Callback<Response, bool>,
     pub(crate) replay_header_if: Callback<HeaderName, bool>,
@@ -52,7 +51,6 @@ impl Default for Settings {
             max_response: 1 << 20,
             on_oversize: OnOversize::Deliver,
             retry_after: Duration::from_secs(1),
-            detached_limit: Duration::from_secs(600),
             scope: None,
             store_if: Box::new(is_final),
             replay_header_if: Box::new(is_replayed_header),
@@ -65,7 +63,6 @@ impl Default for Settings {
 impl Settings {
     pub(crate) fn checked(self) -> Result<Self, ConfigError> {
         check_duration("retry_after", self.retry_after)?;
-        check_duration("detached_limit", self.detached_limit)?;
         let amounts =
             [("methods", self.methods.len()), ("max_body", self.max_body), ("max_response", self.max_response)];
         if let Some((setting, _)) = amounts.into_iter().find(|(_, amount)| *amount == 0) {

@@ -96,6 +96,14 @@ impl OnceBuilder {
         self
     }
 
+    /// How long a handler, or a function with `detach`, goes on after its caller has left; 10 minutes by
+    /// default. It is then cancelled, as an interruption. A streamed response that its client does not read
+    /// for this long is recorded as not replayable.
+    pub fn detached_limit(mut self, limit: Duration) -> Self {
+        self.config.detached_limit = limit;
+        self
+    }
+
     /// Seals records and journals before they reach the store.
     #[cfg(feature = "encryption")]
     pub fn encryption(mut self, keyring: crate::Keyring) -> Self {

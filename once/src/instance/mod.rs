@@ -5,6 +5,7 @@ mod builder;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod caller_settings;
 mod context;
+pub(crate) mod detach;
 mod step_names;
 mod sweeper;
 pub(crate) mod unsettled;
@@ -105,10 +106,10 @@ impl Once {
         Ok(self.engine().sweep().await?)
     }
 
-    /// Waits for handlers whose clients have left, and for writes that the store has not taken yet.
+    /// Waits for all guarded work of this instance, in any task, and for writes that the store has not taken yet.
     ///
-    /// Call it at shutdown, after the server has stopped. It waits for as long as the store is
-    /// down, so give it a timeout.
+    /// Call it at shutdown, after the server has stopped, and never from guarded work. It waits for as long
+    /// as the store is down, so give it a timeout.
     pub async fn drain(&self) {
         self.engine().tasks.wait().await;
     }

@@ -3,7 +3,7 @@
 pub use crate::engine::{Lease, Options, Transaction, checked};
 pub use crate::format::Fingerprints;
 pub use crate::format::input::{Arguments, Text, text};
-pub use crate::function::attribute::{AnnotatedFunction, call, error_filter};
+pub use crate::function::attribute::{AnnotatedFunction, Detach, call, error_filter};
 pub use crate::function::request_argument::{CallInput, HasCaller, MaybeRequest, NoCaller};
 #[cfg(feature = "axum")]
 pub use crate::http::axum::*;

@@ -1,6 +1,7 @@
 mod attribute;
 mod callers;
 mod identity;
+mod key_from;
 mod layer;
 mod lifecycle;
 mod middleware;

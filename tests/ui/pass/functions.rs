@@ -100,7 +100,23 @@ mod renamed {
     }
 }
 
+#[idempotent(key = id, skip(make))]
+async fn fixed_by_a_bound<M, F, const N: usize>(id: u8, make: M, _: [u8; N]) -> Outcome<u8>
+where
+    M: FnOnce(u8) -> F,
+    F: Future<Output = u8>,
+{
+    Ok(make(id).await)
+}
+
+#[idempotent(key = id, detach)]
+async fn detached(id: &'static str, mut list: Vec<u8>) -> Result<u8, ::once::BoxError> {
+    ::once::step("pop", async |_| list.pop().ok_or_else(|| id.into())).await
+}
+
 async fn call_all() -> Outcome<()> {
+    fixed_by_a_bound(1, async |id| id, [0; 2]).await?;
+    detached("a", vec![1]).await.unwrap();
     let mut shop = Shop(1);
     shop.by_mutable_reference(1, 2).await?;
     let results = [shop.by_reference(1).await?, shop.run("a").await?, shop.go(1).await?, Shop::associated(shop).await?];

@@ -1,5 +1,7 @@
 //! `#[idempotent(key = ...)]` on a tonic method, keyed by a field of its message.
 
+use std::sync::Arc;
+
 use once::codec::{Codec, Prost, ProstResponse};
 use once::http::Rejection;
 use once::store::StoreError;
@@ -7,6 +9,7 @@ use once::{Error, Once, idempotent};
 use once_stacks::shop::billing_client::BillingClient;
 use once_stacks::shop::billing_server::{Billing, BillingServer};
 use once_stacks::shop::{Charge, Receipt};
+use tokio::sync::Semaphore;
 use tonic::metadata::MetadataValue;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
@@ -71,6 +74,51 @@ async fn a_method_runs_once_for_each_request_id() {
 
     client.bill(labelled("r2", 0)).await.unwrap_err();
     assert_eq!(client.bill(labelled("r2", 5)).await.unwrap().into_inner(), receipt(3));
+}
+
+struct Slow {
+    once: Once,
+    runs: Runs,
+    gate: Arc<Semaphore>,
+}
+
+struct Shop(Arc<Slow>);
+
+#[tonic::async_trait]
+impl Billing for Shop {
+    async fn bill(&self, request: Request<Charge>) -> Result<Response<Receipt>, Status> {
+        bill_slowly(self.0.clone(), request).await.map(Response::new)
+    }
+}
+
+#[idempotent(
+    once = slow.once,
+    key = request.get_ref().request_id,
+    fingerprint = Prost::fingerprint(request.get_ref()),
+    codec = Prost,
+    detach,
+)]
+async fn bill_slowly(slow: Arc<Slow>, request: Request<Charge>) -> Result<Receipt, Status> {
+    let charge = async |_| Ok::<_, Status>((slow.runs.next(), slow.gate.acquire().await).0);
+    once::step_at_most_once("charge", charge).await.map(receipt)
+}
+
+#[tokio::test]
+async fn a_detached_function_outlives_its_methods_deadline() {
+    let (once, gate) = (Once::builder().build().unwrap(), Arc::new(Semaphore::new(0)));
+    let ((listener, address), slow) = (listen().await, Arc::new(Slow { once, runs: Runs::default(), gate }));
+    let server = Server::builder().add_service(BillingServer::new(Shop(slow.clone())));
+    tokio::spawn(server.serve_with_incoming(TcpIncoming::from(listener)));
+    let mut client = BillingClient::connect(format!("http://{address}")).await.unwrap();
+
+    let mut hasty = Request::new(labelled("r1", 5));
+    hasty.set_timeout(std::time::Duration::from_millis(500));
+    client.bill(hasty).await.unwrap_err();
+    slow.runs.reach(1).await;
+    assert_refused(client.bill(labelled("r1", 5)).await, Code::Aborted, "idempotency_in_progress");
+    slow.gate.add_permits(1);
+    slow.once.drain().await;
+    assert_eq!((client.bill(labelled("r1", 5)).await.unwrap().into_inner(), slow.runs.count()), (receipt(1), 1));
 }
 
 fn from(name: &'static str, value: &str) -> Request<Charge> {
@@ -143,7 +191,7 @@ async fn a_result_that_no_longer_decodes_names_its_record() {
 
 #[test]
 fn an_error_has_the_code_of_its_rejection_and_hides_its_cause() {
-    let cases: [(fn() -> Error, Code); 12] = [
+    let cases: [(fn() -> Error, Code); 13] = [
         (|| Error::InProgress, Code::Aborted),
         (|| Error::Mismatch, Code::InvalidArgument),
         (|| Error::InvalidKey("is empty"), Code::InvalidArgument),
@@ -151,6 +199,7 @@ fn an_error_has_the_code_of_its_rejection_and_hides_its_cause() {
         (|| Error::Commit(StoreError::new("secret")), Code::Unavailable),
         (|| Error::InvalidScope, Code::Internal),
         (|| Error::OutcomeUnknown, Code::Internal),
+        (|| Error::StepFailed("secret".into()), Code::Internal),
         (|| Error::RecordUnreadable, Code::Internal),
         (|| Error::Codec("secret".into()), Code::Internal),
         (|| Error::Fingerprint("secret".into()), Code::Internal),

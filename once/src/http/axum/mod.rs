@@ -12,11 +12,13 @@ use futures_util::FutureExt;
 
 pub use self::extract::{Annotated, ExtractedFirst, Guarded, MayCheck, OnlyParses, OptedOut, Probe};
 use crate::engine::{OutcomeCounter, Ticket, WorkResult};
-use crate::http::detach::Detachable;
+use crate::format::input::Text;
 use crate::http::guard::Guard;
 pub use crate::http::guard::HandlerOptions;
 pub use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
+use crate::http::request::key::Key;
 use crate::instance::Context;
+use crate::instance::detach::Detachable;
 use crate::observe::Outcome;
 use crate::{Compare, Error, Namespace, Once};
 
@@ -65,6 +67,9 @@ pub enum Evaluate<H, T> {
     FromAll(fn(&H, &T, Compare) -> ScopeAndFingerprint),
 }
 
+/// Evaluates `key_from` over all arguments. It also gives the name that the handler's keys are under.
+pub type KeyFrom<H, T> = fn(&H, &T) -> (Result<&'static str, Error>, Text);
+
 /// One call of an annotated handler, with head arguments `H` and last argument `T`.
 pub struct Handler<H, T> {
     pub options: &'static HandlerOptions,
@@ -72,9 +77,27 @@ pub struct Handler<H, T> {
     pub store_if: Option<fn(&Response) -> bool>,
     pub overridden: OverriddenParts,
     pub evaluate: Evaluate<H, T>,
+    pub key_from: Option<KeyFrom<H, T>>,
     pub last_only_parses: bool,
     pub heads: H,
     pub last: Guarded<T>,
+}
+
+enum KeySource<H, T> {
+    Header(Key),
+    Arguments(KeyFrom<H, T>),
+}
+
+impl<H, T> KeySource<H, T> {
+    fn key(self, heads: &H, last: &T, max_len: usize) -> Result<(Namespace<'static>, Key), Error> {
+        match self {
+            Self::Header(key) => Ok((Namespace::Handlers, key)),
+            Self::Arguments(key_from) => {
+                let (name, text) = key_from(heads, last);
+                Ok((Namespace::Function(name?), Key::of_argument(&text, max_len)?))
+            }
+        }
+    }
 }
 
 /// The last argument, or what is needed to extract it once the key is won.
@@ -93,7 +116,8 @@ where
     W: FnOnce(H, T, K::Connection) -> F + Send + 'static,
     F: Future<Output = R> + Send + 'static,
 {
-    let Handler { options, once, store_if, overridden, evaluate, last_only_parses, heads, mut last } = handler;
+    let Handler { options, once, store_if, overridden, evaluate, key_from, last_only_parses, heads, mut last } =
+        handler;
     async move {
         let once = match once.or_else(|| last.request.head.extensions.get().cloned()) {
             Some(once) => once,
@@ -102,7 +126,11 @@ where
         let guard = Guard { once: &once, options, store_if, is_grpc: false };
         let engine = once.engine();
 
-        let Some(key) = guard.key(&last.request.head).map_err(|rejection| guard.reject(rejection))? else {
+        let source = match key_from {
+            Some(key_from) => Some(KeySource::Arguments(key_from)),
+            None => guard.key(&last.request.head).map_err(|rejection| guard.reject(rejection))?.map(KeySource::Header),
+        };
+        let Some(source) = source else {
             let last = last.run().await?;
             let ticket = K::keyless(engine, &guard.settings()).await.map_err(|error| guard.reject(error))?;
             let mut counter = OutcomeCounter::new(&engine.monitor, Some(Outcome::Bypassed));
@@ -119,21 +147,24 @@ where
         };
 
         let identity =
-            guard.identity(key, &mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
+            guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
         let compare = guard.settings().compare;
-        let (supplied, last) = match evaluate {
-            Evaluate::FromHeads(evaluate) if last_only_parses => (evaluate(&heads, compare), Last::Deferred(last)),
-            // Any other extractor may check who is calling, so it runs before a replay is served.
-            Evaluate::FromHeads(evaluate) => {
-                let last = last.run().await?;
-                (evaluate(&heads, compare), Last::Extracted(last))
+        let (claim, last) = match (source, evaluate) {
+            (KeySource::Header(key), Evaluate::FromHeads(evaluate)) if last_only_parses => {
+                (identity.finish(Namespace::Handlers, &key, evaluate(&heads, compare)), Last::Deferred(last))
             }
-            Evaluate::FromAll(evaluate) => {
+            // Any other extractor may check who is calling, so it runs before a replay is served.
+            (source, evaluate) => {
                 let last = last.run().await?;
-                (evaluate(&heads, &last, compare), Last::Extracted(last))
+                let supplied = match evaluate {
+                    Evaluate::FromHeads(evaluate) => evaluate(&heads, compare),
+                    Evaluate::FromAll(evaluate) => evaluate(&heads, &last, compare),
+                };
+                let key = source.key(&heads, &last, engine.max_key_len);
+                (key.and_then(|(namespace, key)| identity.finish(namespace, &key, supplied)), Last::Extracted(last))
             }
         };
-        let mut claim = identity.finish(Namespace::Handlers, supplied).map_err(|error| guard.reject(error))?;
+        let mut claim = claim.map_err(|error| guard.reject(error))?;
         let admission = engine.admit::<K>(&mut claim).await;
         let (ticket, outcome) = guard.ticket_or_response(claim.id, admission)?;
 

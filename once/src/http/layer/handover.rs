@@ -57,7 +57,11 @@ impl Handover {
     }
 
     pub(crate) fn is_accepted(&self) -> bool {
-        self.0.accepted.load(Ordering::Relaxed)
+        self.accepted().load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn accepted(&self) -> &AtomicBool {
+        &self.0.accepted
     }
 
     /// Takes note of a response that no annotated handler gave. Returns whether it can only be

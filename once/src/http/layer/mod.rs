@@ -23,12 +23,12 @@ use self::handover::{Handover, HandoverGuard};
 use self::routes::{Route, Routes};
 use self::unrouted::Unrouted;
 use crate::engine::{Admission, Lease, OutcomeCounter, StepMode, WorkResult};
-use crate::http::detach::Detachable;
 use crate::http::grpc;
 use crate::http::guard::Guard;
 use crate::http::request::BoxedRequest;
 use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
+use crate::instance::detach::Detachable;
 use crate::instance::{Context, InContext};
 use crate::observe::Outcome;
 use crate::{BoxError, Namespace, Once};
@@ -209,9 +209,9 @@ where
     {
         return Ok(guard.reject(rejection));
     }
-    let identity = guard.identity(key, &mut request, OverriddenParts::default()).await;
+    let identity = guard.identity(&mut request, OverriddenParts::default()).await;
     let no_overrides = ScopeAndFingerprint::default();
-    let mut claim = match identity.and_then(|identity| Ok(identity.finish(Namespace::Layer, no_overrides)?)) {
+    let mut claim = match identity.and_then(|identity| Ok(identity.finish(Namespace::Layer, &key, no_overrides)?)) {
         Ok(claim) => claim,
         Err(rejection) => return Ok(guard.reject(rejection)),
     };
@@ -270,5 +270,5 @@ where
         }
     };
     let work = Box::pin(context.over(work));
-    Detachable::new(&config.once, Some(&handover), work).await
+    Detachable::new(&config.once, Some(handover.accepted()), work).await
 }

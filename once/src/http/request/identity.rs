@@ -18,7 +18,6 @@ impl Guard<'_> {
     /// `overridden` names the parts that a handler supplies.
     pub(crate) async fn identity(
         &self,
-        key: Key,
         BoxedRequest { head, body }: &mut BoxedRequest,
         overridden: OverriddenParts,
     ) -> Result<RequestIdentity, Rejection> {
@@ -46,7 +45,7 @@ impl Guard<'_> {
             fingerprint::of(head, (self.once.caller_headers(), &caller), compared_body, self.settings().compare);
         *body = buffer.into_body();
         let name = WorkName::Route(head.method.clone(), head.extensions.get::<MatchedPath>().cloned());
-        Ok(RequestIdentity { name, key, scope: scope.map(Text::from), fingerprints, settings: self.settings() })
+        Ok(RequestIdentity { name, scope: scope.map(Text::from), fingerprints, settings: self.settings() })
     }
 }
 
@@ -66,17 +65,21 @@ pub struct ScopeAndFingerprint {
     pub fingerprint: Option<Result<Fingerprints, Error>>,
 }
 
-/// A request's identity, still without the `scope` and `fingerprint` that its handler may supply.
+/// A request's identity, still without its key, and without the `scope` and `fingerprint` that its handler may supply.
 pub(crate) struct RequestIdentity {
     name: WorkName,
-    key: Key,
     scope: Option<Text>,
     fingerprints: Fingerprints,
     settings: CallSettings,
 }
 
 impl RequestIdentity {
-    pub(crate) fn finish(self, namespace: Namespace<'_>, supplied: ScopeAndFingerprint) -> Result<ClaimRequest, Error> {
+    pub(crate) fn finish(
+        self,
+        namespace: Namespace<'_>,
+        key: &Key,
+        supplied: ScopeAndFingerprint,
+    ) -> Result<ClaimRequest, Error> {
         let scope = supplied.scope.or(self.scope);
         let scope = scope.as_ref().map(Text::as_scope).transpose()?;
         let id_of = |key: &[u8]| RecordId::of_bytes(namespace, scope, key);
@@ -85,8 +88,8 @@ impl RequestIdentity {
             None => self.fingerprints,
         };
         Ok(ClaimRequest::new(
-            id_of(&self.key.text),
-            self.key.folded.as_deref().map(id_of),
+            id_of(&key.text),
+            key.folded.as_deref().map(id_of),
             fingerprints,
             self.settings,
             self.name,

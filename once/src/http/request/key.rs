@@ -6,6 +6,7 @@ use axum::http::{HeaderMap, HeaderName};
 
 use crate::Error;
 use crate::format::check_key_length;
+use crate::format::input::Text;
 
 const DIFFERENT_KEYS: Error = Error::InvalidKey("was sent twice, with different values");
 const TRAILING_TEXT: Error = Error::InvalidKey("has text after its closing quote");
@@ -17,6 +18,14 @@ pub(crate) struct Key {
     pub(crate) text: Vec<u8>,
     /// The header `K, K` as it came. Format version 1 took all of it for the key.
     pub(crate) folded: Option<Vec<u8>>,
+}
+
+impl Key {
+    /// The value of a handler's `key_from`. Like a function's key, it may be any text.
+    pub(crate) fn of_argument(text: &Text, max_len: usize) -> Result<Self, Error> {
+        let text = text.as_key()?.as_bytes();
+        check_key_length(text, max_len).map(|()| Self { text: text.into(), folded: None })
+    }
 }
 
 /// The request's key, if it sent one. A header that is repeated must repeat the same key.

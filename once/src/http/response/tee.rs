@@ -22,7 +22,7 @@ use crate::Once;
 use crate::engine::{Ticket, WorkResult};
 use crate::format::record;
 use crate::http::buffer::Buffer;
-use crate::http::detach::DetachHandle;
+use crate::instance::detach::DetachHandle;
 
 type Next = Option<Result<Frame<Bytes>, axum::Error>>;
 /// Fails if the response must not be delivered.
@@ -83,7 +83,7 @@ impl ResponseCopy {
 
 impl Tee {
     pub(crate) fn new(once: Once, ticket: impl Ticket, head: &Parts, source: Body, limit: usize) -> Self {
-        let (detach_handle, idle_limit) = (DetachHandle::new(&once), once.http().detached_limit);
+        let (detach_handle, idle_limit) = (DetachHandle::new(&once), once.engine().detached_limit);
         let store_record = Box::new(|record| ticket.settle(WorkResult::Succeeded(record)).boxed());
         let (head, unread_since) = ((head.status, head.headers.clone()), Some(Instant::now()));
         let copy = ResponseCopy { once, store_record, head, buffer: Buffer::default(), limit, unread_since };

@@ -1,19 +1,19 @@
 //! Work that goes on when its caller leaves.
 //!
-//! hyper drops a handler's future when the client disconnects. The work is polled in place, and
-//! moves to a task of its own only if it is dropped unfinished.
+//! hyper drops a handler's future when the client disconnects, and tonic a method's at its deadline. The work is
+//! polled in place, and moves to a task of its own only if it is dropped unfinished.
 
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
 use tokio::runtime::Handle;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, Span};
 
-use super::layer::handover::Handover;
-use crate::Once;
+use super::Once;
 
-/// Made when work first returns `Pending`, since from then on its caller can drop it unfinished.
+/// What work takes along to its own task.
 pub(crate) struct DetachHandle {
     span: Span,
     /// Taken early: otherwise `drain` could return between the server's stop and its dropping a handler.
@@ -28,10 +28,10 @@ impl DetachHandle {
     /// Runs `work` for at most `detached_limit`. Without a runtime it is dropped, as an interruption.
     pub(crate) fn detach(self, once: &Once, work: impl Future + Send + 'static) {
         let Ok(runtime) = Handle::try_current() else { return };
-        let limit = once.http().detached_limit;
+        let limit = once.engine().detached_limit;
         let task = async move {
             if tokio::time::timeout(limit, work).await.is_err() {
-                tracing::warn!("cancelled a handler whose client left longer ago than `detached_limit`");
+                tracing::warn!("cancelled work whose caller left longer ago than `detached_limit`");
             }
             drop(self.drain_token);
         };
@@ -43,13 +43,13 @@ pub(crate) struct Detachable<'a, F: Future + Send + 'static> {
     work: Option<Pin<Box<F>>>,
     detach_handle: Option<DetachHandle>,
     once: &'a Once,
-    /// Once an annotated handler has taken the request over, the layer must not detach it.
-    handover: Option<&'a Handover>,
+    /// Once an annotated handler has taken a request over, the layer must not detach it.
+    is_handed_over: Option<&'a AtomicBool>,
 }
 
 impl<'a, F: Future + Send + 'static> Detachable<'a, F> {
-    pub(crate) fn new(once: &'a Once, handover: Option<&'a Handover>, work: Pin<Box<F>>) -> Self {
-        Self { work: Some(work), detach_handle: None, once, handover }
+    pub(crate) fn new(once: &'a Once, is_handed_over: Option<&'a AtomicBool>, work: Pin<Box<F>>) -> Self {
+        Self { work: Some(work), detach_handle: Some(DetachHandle::new(once)), once, is_handed_over }
     }
 }
 
@@ -62,10 +62,8 @@ impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
         let poll = work.as_mut().poll(cx);
         if poll.is_pending() {
             self.work = Some(work);
-            if self.handover.is_some_and(Handover::is_accepted) {
+            if self.is_handed_over.is_some_and(|flag| flag.load(Ordering::Relaxed)) {
                 self.detach_handle = None;
-            } else if self.detach_handle.is_none() {
-                self.detach_handle = Some(DetachHandle::new(self.once));
             }
         }
         poll
