@@ -167,7 +167,7 @@ async fn a_call_outlives_its_deadline_and_a_duplicate_is_aborted() {
 
 #[tokio::test]
 async fn rejections_are_statuses_whatever_on_rejection_says() {
-    let once = Once::builder().require_key(true).max_body(100).on_rejection(|_| "for HTTP");
+    let once = Once::builder().require_key(true).on_rejection(|_| "for HTTP");
     let (mut client, runs) = Service::new().start_with(once).await;
     client.pay(keyed("k", charge(5))).await.unwrap();
 
@@ -178,9 +178,28 @@ async fn rejections_are_statuses_whatever_on_rejection_says() {
     assert_refused(client.watch(keyed("k", charge(5))).await, Code::InvalidArgument, "idempotency_key_conflict");
     assert_refused(client.pay(charge(5)).await, Code::InvalidArgument, "idempotency_key_missing");
     assert_refused(client.pay(keyed("\"k", charge(5))).await, Code::InvalidArgument, "invalid_idempotency_key");
-    let large = Charge { request_id: "r".repeat(100), ..charge(5) };
-    assert_refused(client.pay(keyed("large", large)).await, Code::Internal, "idempotency_request_too_large");
     assert_eq!(runs.count(), 1);
+}
+
+#[tokio::test]
+async fn a_request_over_max_body_is_resource_exhausted() {
+    let (mut client, runs) = Service::new().start_with(Once::builder().max_body(100)).await;
+    let large = keyed("k", Charge { request_id: "r".repeat(100), ..charge(5) });
+    assert_refused(client.pay(large).await, Code::ResourceExhausted, "idempotency_request_too_large");
+    assert_eq!(runs.count(), 0);
+}
+
+#[tokio::test]
+async fn another_tenant_or_user_is_refused_and_another_request_id_is_not() {
+    let (mut client, runs) = Service::new().start().await;
+    for (name, is_replayed) in [("x-tenant-id", false), ("x-forwarded-user", false), ("x-request-id", true)] {
+        for value in ["a", "b"] {
+            let mut request = keyed(name, charge(5));
+            request.metadata_mut().insert(name, value.parse().unwrap());
+            assert_eq!(client.pay(request).await.is_ok(), value == "a" || is_replayed, "{name}");
+        }
+    }
+    assert_eq!(runs.count(), 3);
 }
 
 #[tokio::test]
