@@ -37,7 +37,6 @@ pub(crate) struct Settings {
     pub(crate) store_if: Callback<Response, bool>,
     pub(crate) replay_header_if: Callback<HeaderName, bool>,
     pub(crate) on_rejection: Option<Callback<Rejection, Response>>,
-    pub(crate) compression_warning: std::sync::Once,
 }
 
 impl Default for Settings {
@@ -55,7 +54,6 @@ impl Default for Settings {
             store_if: Box::new(is_final),
             replay_header_if: Box::new(is_replayed_header),
             on_rejection: None,
-            compression_warning: std::sync::Once::new(),
         }
     }
 }

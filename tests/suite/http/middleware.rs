@@ -6,7 +6,7 @@ use axum::body::Body;
 use axum::http::{HeaderName, HeaderValue, Method, header};
 use axum::{Router, routing};
 use once::{IdempotencyLayer, Once};
-use once_tests::{Front, Logs, on_both_fronts, post};
+use once_tests::{Call, Front, on_both_fronts, post};
 use tower_http::compression::CompressionLayer;
 use tower_http::cors::CorsLayer;
 use tower_http::limit::RequestBodyLimitLayer;
@@ -53,17 +53,14 @@ async fn a_browser_may_send_the_key_and_read_a_409_and_a_replay(front: Front) {
 }
 
 #[tokio::test]
-async fn compression_inside_the_layer_gives_one_warning_and_outside_it_gives_a_readable_replay() {
+async fn a_retry_can_read_its_replay_on_either_side_of_compression() {
     let (text, layer) = ("text ".repeat(100), || IdempotencyLayer::new(Once::builder().build().unwrap()));
     let routes = Router::new().route("/", routing::post(async || "text ".repeat(100)));
     let inside = routes.clone().layer(CompressionLayer::new()).layer(layer());
     let outside = routes.layer(layer()).layer(CompressionLayer::new());
-    for (app, warnings) in [(&inside, 1), (&outside, 0)] {
-        let logs = Logs::default();
-        for key in ["a", "b"] {
-            logs.capture(post("/").key(key).header("accept-encoding", "gzip").to(app)).await;
-        }
-        assert_eq!(logs.count("`CompressionLayer`"), warnings);
+    for (app, is_compressed) in [(&inside, false), (&outside, true)] {
+        let accepting = async |call: Call| call.header("accept-encoding", "gzip").to(app).await.body != text;
+        assert_eq!((accepting(post("/").key("a")).await, accepting(post("/")).await), (is_compressed, true));
+        post("/").key("a").to(app).await.assert_replay(&text);
     }
-    post("/").key("a").to(&outside).await.assert_replay(&text);
 }

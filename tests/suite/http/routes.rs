@@ -183,6 +183,24 @@ async fn a_handler_that_dispatches_to_both_kinds_is_reported_and_guarded_from_th
 }
 
 #[tokio::test]
+async fn a_plain_handler_on_a_route_that_seemed_annotated_runs_once_whatever_it_answers() {
+    for status in [200, 303, 402, 404, 422] {
+        let dispatch = async move |request: Request| match request.headers().contains_key("x-annotated") {
+            true => annotated.call(request, ()).await,
+            false => (StatusCode::from_u16(status).unwrap(), plain.call(request, ()).await).into_response(),
+        };
+        let app = Router::new().route("/", routing::post(dispatch)).layer(Extension(Work::default())).layer(layer());
+        post("/").key("a").header("x-annotated", "1").to(&app).await.assert_ran("run 1");
+        for (key, run) in [("b", "run 2"), ("c", "run 3")] {
+            let first = post("/").key(key).body("body").to(&app).await;
+            assert_eq!((first.status, first.text()), (status, run));
+            post("/").key(key).body("body").to(&app).await.assert_replay(run);
+        }
+        post("/").key("a").header("x-annotated", "1").to(&app).await.assert_replay("run 1");
+    }
+}
+
+#[tokio::test]
 async fn no_such_route_is_not_stored_and_a_handlers_own_404_is() {
     let own = || Router::new().route("/own", routing::post(async || (StatusCode::NOT_FOUND, "no such order")));
     let before_deploy = [

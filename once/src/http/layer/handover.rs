@@ -68,7 +68,9 @@ impl Handover {
     /// middleware's, because the route's handler is annotated.
     pub(crate) fn note_unannotated_answer(&self, status: StatusCode) -> bool {
         let Some(route) = &self.0.route else { return false };
-        if status.is_success() {
+        // On a route that is known to be annotated, only a refusal before any handler is taken for middleware's.
+        let is_refusal = matches!(status.as_u16(), 401 | 403 | 405 | 407 | 408 | 413 | 415 | 429 | 431 | 503);
+        if status.as_u16() < 400 || (route.is_annotated() && !is_refusal) {
             route.note_plain();
         }
         route.is_annotated()

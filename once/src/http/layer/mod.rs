@@ -1,5 +1,6 @@
 //! The tower layer.
 
+mod annotated;
 mod exceptions;
 pub(super) mod handover;
 mod routes;
@@ -12,7 +13,9 @@ use std::task::{self, Poll};
 
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
+use axum::http::header::ACCEPT_ENCODING;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use tower_layer::Layer;
@@ -148,17 +151,21 @@ where
             return Box::pin(config.pass(&mut self.inner, head, body, None, None));
         }
         let route = config.routes.find(&head);
-        match if route.as_ref().is_some_and(|route| route.is_annotated()) { Ok(None) } else { guard.key(&head) } {
-            Ok(Some(key)) => {
-                // The service that was polled ready is the one to call.
-                let clone = self.inner.clone();
-                let ready = std::mem::replace(&mut self.inner, clone);
-                Box::pin(guarded(ready, config.clone(), route, key, Box::new(BoxedRequest { head, body })))
+        let (key, request) = (guard.key(&head), BoxedRequest { head, body });
+        // The service that was polled ready is the one to call.
+        let mut take_inner = || {
+            let clone = self.inner.clone();
+            std::mem::replace(&mut self.inner, clone)
+        };
+        match (key, route.as_ref().filter(|route| route.is_annotated())) {
+            (Ok(Some(key)), None) => Box::pin(guarded(take_inner(), config.clone(), route, key, Box::new(request))),
+            (Ok(Some(key)), Some(route)) if annotated::can_watch(config, &request) => {
+                Box::pin(annotated::watched(take_inner(), config.clone(), route.clone(), key, Box::new(request)))
             }
-            Ok(None) => Box::pin(config.pass(&mut self.inner, head, body, Some(&config.routes), route)),
-            Err(rejection) => {
-                Box::pin(std::future::ready(Ok(Guard::for_request(&config.once, &head).reject(rejection))))
+            (Err(rejection), None) => {
+                Box::pin(std::future::ready(Ok(Guard::for_request(&config.once, &request.head).reject(rejection))))
             }
+            _ => Box::pin(config.pass(&mut self.inner, request.head, request.body, Some(&config.routes), route)),
         }
     }
 }
@@ -186,6 +193,14 @@ impl<F: Future<Output = Result<R, E>>, R: IntoResponse, E> Future for Unguarded<
             }
         }
         Poll::Ready(result)
+    }
+}
+
+/// A retry may accept other encodings than this request does, and every client can read a plain body.
+fn ask_for_no_compression(headers: &mut HeaderMap, is_grpc: bool) {
+    let name = if is_grpc { grpc::ACCEPT_ENCODING } else { ACCEPT_ENCODING };
+    if headers.contains_key(&name) {
+        let _ = headers.try_insert(name, HeaderValue::from_static("identity"));
     }
 }
 
@@ -235,6 +250,7 @@ where
     let (unrouted, context) = (Unrouted::of(&request.head), Context::of_work(config.once.clone(), &claim, &lease));
     let handover = Handover::new(lease, Some(config.routes.clone()), route);
     request.head.extensions.insert(handover.clone());
+    ask_for_no_compression(&mut request.head.headers, is_grpc);
     let (sent, once) = (handover.clone(), config.once.clone());
     let work = async move {
         let handover_guard = HandoverGuard { handover: &sent, monitor: &once.engine().monitor, outcome };

@@ -126,7 +126,7 @@ impl Route {
         }
     }
 
-    /// Notes that a request succeeded without reaching an annotated handler. That is never forgotten.
+    /// Notes that a handler without an attribute has answered. That is never forgotten.
     pub(crate) fn note_plain(&self) {
         if !self.is_plain() && self.kind.swap(PLAIN, Ordering::AcqRel) == ANNOTATED {
             tracing::error!(

@@ -22,14 +22,6 @@ const JSON: u8 = 2;
 const APPLICATION_JSON: &str = "application/json";
 
 pub(crate) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, settings: &Settings) -> Vec<u8> {
-    if headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-        settings.compression_warning.call_once(|| {
-            tracing::warn!(
-                "a compressed response is being stored, and is replayed even to a retry that cannot decode it; \
-                 add `CompressionLayer` after `IdempotencyLayer`, so that it is outside"
-            );
-        });
-    }
     encode_with(status, headers, body, &*settings.replay_header_if)
 }
 
