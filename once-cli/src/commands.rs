@@ -27,10 +27,12 @@ impl Session {
             Command::Show { target, body } => self.show(target.id(), *body).await?,
             Command::Resolve { target, answer, yes } => {
                 let (id, resolution) = (target.id(), answer.resolution()?);
-                let key = self.unfinished_key(id, answer.step.as_deref()).await?;
-                self.confirm(&key, *yes, "Retries will get the result that you gave.").await?;
+                let key = self.key_to_settle(id, answer.step.as_deref()).await?;
+                let replacing = if key.is_resolved { ", in place of an operator's earlier one" } else { "" };
+                self.confirm(&key, *yes, &format!("Retries will get the result that you gave{replacing}.")).await?;
                 match &answer.step {
                     Some(step) => once.resolve_step(id, step, resolution).await?,
+                    None if key.is_resolved => once.replace_resolution(id, resolution).await?,
                     None => once.resolve(id, resolution).await?,
                 }
                 self.say(format_args!("resolved {id}"), json!({ "resolved": id.to_string(), "step": answer.step }));
@@ -40,7 +42,7 @@ impl Session {
                 match step {
                     Some(step) => {
                         self.confirm(
-                            &self.unfinished_key(id, Some(step)).await?,
+                            &self.key_to_settle(id, Some(step)).await?,
                             *yes,
                             "The next retry will run this step again.",
                         )
@@ -94,10 +96,11 @@ impl Session {
     }
 
     /// The library checks all this again. It is checked here so that nobody is asked to confirm what cannot be done.
-    async fn unfinished_key(&self, id: RecordId, step: Option<&str>) -> Outcome<KeyReport> {
+    async fn key_to_settle(&self, id: RecordId, step: Option<&str>) -> Outcome<KeyReport> {
         let key = self.key(id).await?;
         Err(Failure::from(match (&key.state, step) {
             (State::Running(_), _) => Error::InProgress,
+            (State::Completed(_), None) if key.is_resolved => return Ok(key),
             (State::Completed(_), _) => Error::AlreadyComplete,
             _ if key.is_unreadable => Error::RecordUnreadable,
             (_, Some(name)) if key.steps.iter().all(|step| step.name != name) => Error::NotFound("step"),

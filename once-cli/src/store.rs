@@ -65,6 +65,7 @@ pub async fn open(options: &StoreOptions, migrate: bool) -> Result<Once, Failure
     Ok(builder.build()?)
 }
 
+/// It runs no work, and must be able to look at a server that evicts.
 async fn with_redis(builder: OnceBuilder, url: &str, prefix: &str) -> Result<OnceBuilder, Failure> {
     let client = redis::Client::open(url).map_err(malformed)?;
     let config = redis::AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
@@ -75,11 +76,11 @@ async fn with_redis(builder: OnceBuilder, url: &str, prefix: &str) -> Result<Onc
     })
     .await?;
     if cluster.is_err() {
-        return Ok(builder.store(RedisStore::new(connection).prefix(prefix)));
+        return Ok(builder.store(RedisStore::new(connection).prefix(prefix).allow_eviction()));
     }
     let cluster =
         redis::cluster::ClusterClient::builder([url]).response_timeout(STORE_TIMEOUT).build().map_err(malformed)?;
-    Ok(builder.store(RedisStore::new(reach(cluster.get_async_connection()).await?).prefix(prefix)))
+    Ok(builder.store(RedisStore::new(reach(cluster.get_async_connection()).await?).prefix(prefix).allow_eviction()))
 }
 
 async fn reach<T, E: std::error::Error + 'static>(connect: impl Future<Output = Result<T, E>>) -> Result<T, Failure> {

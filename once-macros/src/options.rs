@@ -60,6 +60,7 @@ const BUILDER_ONLY: &[&str] = &[
     "store_timeout",
     "fail_open",
     "detached_limit",
+    "auto_sweep",
     "on_oversize",
     "on_rejection",
     "observer",

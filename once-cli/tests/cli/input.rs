@@ -127,6 +127,18 @@ async fn a_step_or_a_key_is_forgotten_or_resolved_by_its_clients_key() {
 }
 
 #[tokio::test]
+async fn a_value_of_the_wrong_shape_is_resolved_again() {
+    let (_server, store, cli) = sqlite().await;
+    let (once, key) = (store.builder().build().unwrap(), "--key k --scope user-7 --function notify");
+    let retry = async || once.operation("notify").scope("user-7").execute("k", &(), async || Ok::<i8, Error>(1)).await;
+    suspend(&once, "mail").await;
+    cli.run(&format!("resolve {key} --value [3] --yes"));
+    assert!(matches!(retry().await, Err(Error::Codec(_))));
+    cli.run(&format!("resolve {key} --value 3 --yes"));
+    assert_eq!(retry().await.unwrap(), 3);
+}
+
+#[tokio::test]
 async fn stored_text_is_shown_on_request_with_its_key_and_with_control_characters_escaped() {
     let (_server, store, cli) = sqlite().await;
     let text = "secret\x1b[2J\u{9b}\n";

@@ -30,6 +30,8 @@ pub struct KeyReport {
     pub steps: Vec<StepReport>,
     /// Whether the key has a journal that is damaged, or sealed with an unknown key.
     pub is_unreadable: bool,
+    /// Whether its result is an operator's, which [`Once::replace_resolution`] can put right.
+    pub is_resolved: bool,
 }
 
 /// One step of a [`KeyReport`].
@@ -127,7 +129,7 @@ impl Once {
     }
 
     pub(super) async fn report(&self, id: RecordId, entry: Entry) -> Result<KeyReport, Error> {
-        let Entry { fingerprint, state, expires_in, .. } = entry;
+        let Entry { fingerprint, state, expires_in, is_resolved } = entry;
         let journal = if matches!(state, State::Completed(_)) {
             Some(Journal::default())
         } else {
@@ -152,6 +154,7 @@ impl Once {
         let header = journal.header.as_ref();
         Ok(KeyReport {
             id,
+            is_resolved: is_resolved && matches!(state, State::Completed(_)),
             state,
             expires_in,
             operation: header.map(|header| header.operation.clone()),

@@ -6,7 +6,9 @@ use serde::Serialize;
 
 use crate::format::journal::Progress;
 use crate::format::record::{self, Kind};
+use crate::format::sealing::Place;
 use crate::observe::Action;
+use crate::store::State;
 use crate::{BoxError, ConfigError, Error, Once, RecordId, codec};
 
 /// The result that an operator gives a key or a step.
@@ -74,21 +76,45 @@ impl Once {
         let entry = self.engine().unsettled(id).await?;
         // An instance that cannot open the journal would store the answer plain, or under a key that the service lacks.
         let journal = self.readable_journal(id).await?.ok_or(Error::RecordUnreadable)?;
-        let is_http = journal.header.map(|header| header.is_http);
-        let record = match resolution.0 {
-            #[cfg(feature = "axum")]
-            Answer::Response(response) if is_http != Some(false) => self.response_record(response).await?,
-            Answer::Value(_) if is_http == Some(true) => {
-                return Err(invalid("this key is a request's, so it needs a response"));
-            }
-            answer => {
-                let value = Resolution(answer).into_value("this key is a function's, so it needs a value")?;
-                record::wrap(Kind::Value, &value)
-            }
-        };
+        let record = self.record_of(resolution, journal.header.map(|header| header.is_http)).await?;
         self.engine().settle_key(id, &entry, record).await?;
         self.engine().monitor.intervention(Action::Resolve, id, None);
         Ok(())
+    }
+
+    /// Puts a resolution right, such as a value of the wrong shape. The key stays complete throughout.
+    ///
+    /// # Errors
+    /// [`Error::AlreadyComplete`] if the work itself recorded the result, [`Error::NotFound`] if the key has
+    /// no resolution, and [`Error::RecordUnreadable`] if this instance cannot open the one that it has.
+    pub async fn replace_resolution(&self, id: RecordId, resolution: Resolution) -> Result<(), Error> {
+        let entry = self.inspect(id).await?.ok_or(Error::NotFound("key"))?;
+        match &entry.state {
+            State::Completed(stored) if entry.is_resolved => {
+                // An instance without the keyring would store the new answer plain.
+                record::decode(self.engine().sealing.open(Place::Record(id), stored.clone())?)?;
+            }
+            State::Completed(_) => return Err(Error::AlreadyComplete),
+            _ => return Err(Error::NotFound("resolved key")),
+        }
+        self.engine().replace_resolution(id, &entry, self.record_of(resolution, None).await?).await?;
+        self.engine().monitor.intervention(Action::Resolve, id, None);
+        Ok(())
+    }
+
+    /// `is_http` says whether the key is a request's, if that is known.
+    async fn record_of(&self, resolution: Resolution, is_http: Option<bool>) -> Result<Vec<u8>, Error> {
+        match resolution.0 {
+            #[cfg(feature = "axum")]
+            Answer::Response(response) if is_http != Some(false) => self.response_record(response).await,
+            Answer::Value(_) if is_http == Some(true) => {
+                Err(invalid("this key is a request's, so it needs a response"))
+            }
+            answer => {
+                let value = Resolution(answer).into_value("this key is a function's, so it needs a value")?;
+                Ok(record::wrap(Kind::Value, &value))
+            }
+        }
     }
 
     /// Gives a step its value, in place of any saved failure. The key's next retry resumes with it, even if the key was held.

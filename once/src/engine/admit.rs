@@ -15,6 +15,7 @@ const SLOWEST_POLL: Duration = Duration::from_millis(250);
 impl Engine {
     /// Claims the key, waiting for it if the settings say so. `request.id` may change to an older id.
     pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
+        self.sweep_soon();
         let first_try = self.claim(request).await;
         let settings = &request.settings;
         match first_try {

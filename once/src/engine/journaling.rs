@@ -256,7 +256,7 @@ impl<'a> JournalWriter<'a> {
             return transaction.settle(WorkResult::Failed).await.and(Err(Error::InProgress));
         }
         let entry = self.encode(number, Entry::Step(name, &progress));
-        if !transaction.commit_step(&self.claim(), number, &entry).await.map_err(Error::Commit)? {
+        if !transaction.commit_step(&self.claim(), number, &entry).await? {
             self.confirm_ownership().await?;
             return Err(Error::Commit(StoreError::new("the step's entry was refused, so its writes were undone")));
         }

@@ -9,6 +9,7 @@ mod monitor;
 mod path;
 mod settings;
 mod settle;
+mod sweeps;
 mod ticket;
 mod transaction;
 mod turns;
@@ -29,6 +30,7 @@ pub(crate) use self::monitor::{Monitor, OutcomeCounter, within};
 pub(crate) use self::path::{Exit, Plan};
 pub(crate) use self::settings::{CallSettings, check_duration};
 pub use self::settings::{Options, checked};
+use self::sweeps::AutoSweep;
 pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, StepMode, Ticket, WorkName, WorkResult};
 pub(crate) use self::transaction::StepTransaction;
 pub use self::transaction::Transaction;
@@ -45,6 +47,8 @@ pub(crate) struct Config {
     pub(crate) monitor: Monitor,
     pub(crate) sealing: Sealing,
     pub(crate) max_waiters: usize,
+    /// Zero is off.
+    pub(crate) auto_sweep: Duration,
     pub(crate) max_key_len: usize,
     pub(crate) detached_limit: Duration,
 }
@@ -56,6 +60,7 @@ impl Default for Config {
             monitor: Monitor::default(),
             sealing: Sealing::default(),
             max_waiters: 10_000,
+            auto_sweep: Duration::from_secs(30),
             max_key_len: 255,
             detached_limit: Duration::from_secs(600),
         }
@@ -74,6 +79,7 @@ pub struct Engine {
     pub(crate) tasks: TaskTracker,
     pub(crate) waiters: Waiters,
     capabilities: Capabilities,
+    auto_sweep: AutoSweep,
     /// Whether the store has been seen to keep journals.
     keeps_journals: AtomicBool,
     /// `None` for a store that is called inline.
@@ -82,11 +88,16 @@ pub struct Engine {
 
 impl Engine {
     pub(crate) fn new(config: Config, store: Arc<dyn ErasedStore>) -> Result<Self, ConfigError> {
-        let (Config { defaults, monitor, sealing, max_waiters, max_key_len, detached_limit }, mut capabilities) =
-            (config, store.capabilities());
+        let (
+            Config { defaults, monitor, sealing, max_waiters, auto_sweep, max_key_len, detached_limit },
+            mut capabilities,
+        ) = (config, store.capabilities());
         defaults.check()?;
         check_duration("store_timeout", monitor.store_timeout)?;
         check_duration("detached_limit", detached_limit)?;
+        if !auto_sweep.is_zero() {
+            check_duration("auto_sweep", auto_sweep)?;
+        }
         if max_key_len == 0 {
             return Err(ConfigError::new("max_key_len", "must be at least 1"));
         }
@@ -105,6 +116,8 @@ impl Engine {
             detached_limit,
             tasks,
             waiters,
+            // The memory store frees old records as it writes new ones.
+            auto_sweep: AutoSweep::after(if capabilities.is_inline { Duration::ZERO } else { auto_sweep }),
             capabilities,
             keeps_journals: false.into(),
             remote,

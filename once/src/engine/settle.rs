@@ -21,11 +21,15 @@ impl Engine {
         }
     }
 
-    async fn take_over(&self, id: RecordId, entry: &Entry) -> Result<Claim, Error> {
+    fn operators_claim(&self, id: RecordId, entry: &Entry) -> Claim {
         // The key's own TTL is not known here. It must not expire sooner than it would have.
         let ttl = entry.expires_in.unwrap_or_default().max(self.defaults.ttl);
         let lease = self.defaults.lease.max(self.monitor.store_timeout * 3);
-        let claim = Claim { owner: Owner::operator(), ..Claim::new(id, entry.fingerprint, lease, ttl) }.with_journal();
+        Claim { owner: Owner::operator(), ..Claim::new(id, entry.fingerprint, lease, ttl) }
+    }
+
+    async fn take_over(&self, id: RecordId, entry: &Entry) -> Result<Claim, Error> {
+        let claim = self.operators_claim(id, entry).with_journal();
         match self.monitor.call("claim", self.store.claim(&claim)).await? {
             ClaimOutcome::TakenOver | ClaimOutcome::Resumed => Ok(claim),
             ClaimOutcome::Completed(_) => Err(Error::AlreadyComplete),
@@ -44,6 +48,14 @@ impl Engine {
         let is_stored = self.monitor.call("complete", self.store.complete(&claim, &record)).await?;
         self.waiters.wake(&id);
         is_stored.then_some(()).ok_or(Error::InProgress)
+    }
+
+    /// One write, so that the key is never without a record, and no retry can run.
+    pub(crate) async fn replace_resolution(&self, id: RecordId, entry: &Entry, record: Vec<u8>) -> Result<(), Error> {
+        let claim = Claim { replaces_resolution: true, ..self.operators_claim(id, entry) };
+        let record = self.sealing.seal(Place::Record(id), record);
+        let is_stored = self.monitor.call("complete", self.store.complete(&claim, &record)).await?;
+        is_stored.then_some(()).ok_or(Error::NotFound("resolved key"))
     }
 
     /// Also takes the step's saved failures back. Leaves the key suspended, so that its next retry resumes even under `"hold"`.

@@ -70,6 +70,7 @@ impl ClaimRequest {
             on_interrupt,
             resumes: true,
             has_journal: false,
+            replaces_resolution: false,
         }
     }
 }

@@ -4,16 +4,19 @@ use std::sync::Arc;
 
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::backend::FinalWrite;
 use super::{Admission, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
+use crate::format::record;
 use crate::format::sealing::Place;
 use crate::observe::Incident;
-use crate::store::transaction::{BeginOptions, Begun, OpenTransaction, TransactionStore};
-use crate::store::{Claim, Owner, StoreResult};
+use crate::store::transaction::{BeginOptions, Begun, Ended, OpenTransaction, TransactionStore};
+use crate::store::{Claim, Owner};
 use crate::{ConfigError, Error, RecordId};
 
 /// An open transaction on the store `S`.
 pub struct Transaction<S: TransactionStore> {
     open: S::Open,
+    claim: Option<Box<Claim>>,
     is_first_attempt: bool,
     interrupt_guard: InterruptGuard,
 }
@@ -63,7 +66,7 @@ impl<S: TransactionStore> Transaction<S> {
                 _drain_token: engine.tasks.token(),
             }));
             let interrupt_guard = InterruptGuard { engine: engine.clone(), id };
-            Self { open, is_first_attempt: !outcome.replaces_an_owner(), interrupt_guard }
+            Self { open, claim: claim.map(Box::new), is_first_attempt: !outcome.replaces_an_owner(), interrupt_guard }
         });
         Ok((outcome, ticket))
     }
@@ -101,7 +104,7 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
     fn work_done(&mut self) {}
 
     async fn settle(self, result: WorkResult) -> Result<(), Error> {
-        let Self { mut open, mut interrupt_guard, .. } = self;
+        let Self { mut open, claim, mut interrupt_guard, .. } = self;
         let (id, Engine { monitor, sealing, .. }) = (interrupt_guard.id.take(), &*interrupt_guard.engine);
         let keep_writes = matches!(result, WorkResult::Succeeded(_));
         let mut committed = Ok(());
@@ -109,7 +112,12 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
             let record = id.map_or_else(Vec::new, |id| sealing.seal(Place::Record(id), record));
             committed = monitor.call("commit", Box::pin(open.commit(record, keep_writes))).await;
         }
-        Box::pin(open.end()).await;
+        if Box::pin(open.end()).await == Ended::Early {
+            if let Some(claim) = claim {
+                Box::pin(refuse_retries(&interrupt_guard.engine, *claim)).await;
+            }
+            return Err(Error::OutcomeUnknown);
+        }
         if let (Err(_), Some(id)) = (&committed, id) {
             monitor.incident(Incident::CompletionFailed, id);
         }
@@ -117,18 +125,31 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
     }
 }
 
+/// Some of the work's writes may have committed, so it must not run again.
+async fn refuse_retries(engine: &Engine, claim: Claim) {
+    tracing::error!(id = %claim.id, "a transaction ended while its work went on; check which of its writes were made");
+    let Some(remote) = &engine.remote else { return };
+    // The key has no entry, so the completion claims it first.
+    let mut ending = FinalWrite::Complete(record::not_replayable()).into();
+    if remote.end(&claim, &mut ending, engine.monitor.store_timeout).await.is_err() {
+        remote.end_in_background(claim, ending, || {});
+    }
+}
+
 /// A transaction without a key of its own, as one step of work that has a lease.
 pub trait StepTransaction: Ticket {
     /// Commits with an entry of `claim`'s journal. Returns false, and rolls back, if the store refuses the entry.
-    fn commit_step(self, claim: &Claim, number: u32, entry: &[u8]) -> impl Future<Output = StoreResult<bool>> + Send;
+    fn commit_step(self, claim: &Claim, number: u32, entry: &[u8]) -> impl Future<Output = Result<bool, Error>> + Send;
 }
 
 impl<S: TransactionStore> StepTransaction for Transaction<S> {
-    async fn commit_step(self, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
+    async fn commit_step(self, claim: &Claim, number: u32, entry: &[u8]) -> Result<bool, Error> {
         let Self { mut open, interrupt_guard, .. } = self;
         let commit = Box::pin(open.commit_step(claim, number, entry));
         let committed = interrupt_guard.engine.monitor.call("commit", commit).await;
-        Box::pin(open.end()).await;
-        committed
+        match Box::pin(open.end()).await {
+            Ended::Whole => committed.map_err(Error::Commit),
+            Ended::Early => Err(Error::OutcomeUnknown),
+        }
     }
 }

@@ -104,6 +104,13 @@ impl OnceBuilder {
         self
     }
 
+    /// How long after a call a shared store's expired records are deleted; 30 seconds by default.
+    /// Calls in between share that sweep. Zero is off, for when something else calls [`Once::sweep`].
+    pub fn auto_sweep(mut self, delay: Duration) -> Self {
+        self.config.auto_sweep = delay;
+        self
+    }
+
     /// Seals records and journals before they reach the store.
     #[cfg(feature = "encryption")]
     pub fn encryption(mut self, keyring: crate::Keyring) -> Self {

@@ -19,7 +19,7 @@ pub struct Sweeper {
 impl Once {
     /// Sweeps now and after every `period`, for as long as the [`Sweeper`] is kept.
     ///
-    /// SQL stores need it. The memory store needs it only to shrink while idle, and Redis never.
+    /// It is needed only to shrink a store while it is idle: one that is in use [sweeps itself](crate::OnceBuilder::auto_sweep).
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> Result<(), once::ConfigError> {

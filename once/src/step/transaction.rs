@@ -140,18 +140,25 @@ where
     let transaction =
         Box::pin(W::Ticket::keyless(engine, &engine.defaults)).await.map_err(|error| call.refuse(error))?;
     let lent = transaction.lend_connection().await;
-    match call.effect(|_| work.run(lent)).await {
+    let ended = match call.effect(|_| work.run(lent)).await {
         Ok(value) => {
             let progress = call.encode(&value);
-            let saved = Box::pin(commit(&mut call, transaction, progress.clone())).await;
-            Ok(call.finish(saved, progress, value)?)
+            match Box::pin(commit(&mut call, transaction, progress.clone())).await {
+                Err(error @ Error::OutcomeUnknown) => error,
+                saved => return Ok(call.finish(saved, progress, value)?),
+            }
         }
         Err(error) => {
-            let _ = Box::pin(transaction.settle(WorkResult::Failed)).await;
-            Box::pin(call.fail()).await;
-            Err(error)
+            let Err(ended) = Box::pin(transaction.settle(WorkResult::Failed)).await else {
+                Box::pin(call.fail()).await;
+                return Err(error);
+            };
+            ended
         }
-    }
+    };
+    // Some of its writes may have committed, so it must not run again. If this fails, a later write repeats it.
+    let _ = Box::pin(call.save(Progress::Begun)).await;
+    Err(call.refuse(ended).into())
 }
 
 async fn commit(call: &mut StepCall, transaction: impl StepTransaction, progress: Progress) -> Result<(), Error> {

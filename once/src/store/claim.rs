@@ -86,13 +86,25 @@ pub struct Claim {
     pub(crate) resumes: bool,
     /// Whether the key may have a journal. If not, a store need not look for one.
     pub(crate) has_journal: bool,
+    /// Whether `complete` replaces a record that an operator gave. A store of the user's own never does.
+    pub(crate) replaces_resolution: bool,
 }
 
 impl Claim {
     /// A claim with a new owner, under [`OnInterrupt::Retry`].
     pub fn new(id: RecordId, fingerprint: Fingerprint, lease: Duration, ttl: Duration) -> Self {
         let (owner, on_interrupt) = (Owner::random(), OnInterrupt::Retry);
-        Self { id, fingerprint, owner, lease, ttl, on_interrupt, resumes: true, has_journal: false }
+        Self {
+            id,
+            fingerprint,
+            owner,
+            lease,
+            ttl,
+            on_interrupt,
+            resumes: true,
+            has_journal: false,
+            replaces_resolution: false,
+        }
     }
 
     /// How long a running entry is kept: past its lease, so a dead owner differs from an unseen key.

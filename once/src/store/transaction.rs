@@ -40,6 +40,14 @@ pub trait TransactionStore: Send + Sync + 'static {
     ) -> impl Future<Output = StoreResult<Begun<Self::Open>>> + Send;
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Ended {
+    /// All of the work's writes have committed, or none.
+    Whole,
+    /// The transaction ended early, and the work's later writes may have committed by themselves.
+    Early,
+}
+
 /// Dropping it rolls it back.
 pub trait OpenTransaction: Send + Sync + 'static {
     type Connection: Send + 'static;
@@ -61,5 +69,5 @@ pub trait OpenTransaction: Send + Sync + 'static {
     ) -> impl Future<Output = StoreResult<bool>> + Send;
 
     /// Rolls back unless committed, and frees the key and the connection.
-    fn end(self) -> impl Future<Output = ()> + Send;
+    fn end(self) -> impl Future<Output = Ended> + Send;
 }

@@ -96,3 +96,27 @@ async fn work_may_set_its_own_role_and_search_path(driver: Driver) {
     app.send("/transaction", "k", script).await.assert_replay("1");
     assert_eq!(database.orders().await, [1]);
 }
+
+/// SeaORM rolls back the whole transaction when a nested `begin` fails, so later statements commit by themselves.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn work_that_goes_on_after_a_failed_nested_begin_does_not_run_again() {
+    const FAILS: &str = "insert 1 | failing-sql SELECT 1 / 0 | failing-nested";
+    let database = Database::start().await;
+    let app = database.app(Driver::SeaOrm, 1).await;
+    for path in ["/transaction", "/steps"] {
+        for (ending, goes_on) in [("status 500", false), ("insert 2", true), ("insert 2 | status 500", true)] {
+            let script = format!("{FAILS} | {} {ending}", if goes_on { "ignored-sql SELECT 1 |" } else { "" });
+            let (key, runs) = (format!("{path} {ending}"), app.runs());
+            for _ in 0..2 {
+                assert!(app.send(path, &key, &script).await.status >= 500, "{key}");
+            }
+            let expected = if goes_on { (1, vec![2]) } else { (2, vec![]) };
+            assert_eq!((app.runs() - runs, database.orders().await), expected, "{key}");
+            database.run("DELETE FROM orders").await;
+        }
+    }
+    app.send("/transaction", "the pool is still usable", "insert 3").await;
+    assert_eq!(database.orders().await, [3]);
+    database.no_transaction_stays_open().await;
+}

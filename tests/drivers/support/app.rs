@@ -157,6 +157,8 @@ impl App {
                 ("nested-rollback", Some(tx)) => tx.nest(number(), false).await.unwrap(),
                 ("sql", Some(tx)) => tx.run(argument).await.unwrap(),
                 ("failing-sql", Some(tx)) => drop(tx.run(argument).await.unwrap_err()),
+                ("failing-nested", Some(tx)) => drop(tx.nest(0, true).await.unwrap_err()),
+                ("ignored-sql", Some(tx)) => drop(tx.run(argument).await),
                 ("take-connection", _) => held.push(self.pool.take().await),
                 ("wait", _) => drop(self.is_open.subscribe().wait_for(|is_open| *is_open).await),
                 ("sleep", _) => tokio::time::sleep(Duration::from_millis(number() as u64)).await,

@@ -2,7 +2,7 @@
 
 use once::Once;
 use once::store::{MemoryStore, RedisStore, SqliteStore};
-use once_tests::{Kind, Logs, Opened, Server, Sql, eventually, on_stores, with_sql};
+use once_tests::{Kind, Opened, Server, Sql, eventually, on_stores, with_sql};
 
 async fn codes(once: once::OnceBuilder) -> Vec<&'static str> {
     once.build().unwrap().check().await.unwrap().iter().map(|finding| finding.code).collect()
@@ -41,14 +41,11 @@ async fn redis_eviction_and_persistence(kind: Kind) {
 
 #[tokio::test]
 #[ignore = "needs a server: run scripts/test-all"]
-async fn a_redis_that_evicts_is_warned_of_and_a_replica_is_named() {
-    let (primary, replica, logs) =
-        (Server::start(Kind::Redis).await, Server::start(Kind::Redis).await, Logs::default());
-    replica.tell_redis("CONFIG SET maxmemory-policy volatile-ttl").await;
+async fn a_redis_replica_is_named() {
+    let (primary, replica) = (Server::start(Kind::Redis).await, Server::start(Kind::Redis).await);
     replica.tell_redis(&format!("REPLICAOF 127.0.0.1 {}", primary.address().port())).await;
     for (server, is_replica) in [(primary, false), (replica, true)] {
-        let store = logs.capture(RedisStore::connect(&server.url())).await.unwrap();
-        assert_eq!(logs.count("can evict"), usize::from(is_replica));
+        let store = RedisStore::connect(&server.url()).await.unwrap();
         assert_eq!(codes(Once::builder().store(store)).await.contains(&"replica"), is_replica);
     }
 }

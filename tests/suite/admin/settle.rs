@@ -22,6 +22,7 @@ on_every_store! {
     of_racing_resolutions_and_retries_one_gives_every_answer,
     an_owner_that_ends_after_a_resolution_delivers_nothing_of_its_own,
     a_resolved_key_lasts_at_least_as_long_as_it_would_have,
+    an_operators_answer_can_be_replaced_and_the_works_own_cannot,
 }
 
 /// Cancels the work once `gate` has begun a run.
@@ -164,6 +165,24 @@ async fn a_resolved_key_lasts_at_least_as_long_as_it_would_have(store: &AnyStore
     assert_eq!(hours_left().await, 24);
     store.builder().ttl(HOUR).build().unwrap().resolve(key.id, Resolution::value(&7)).await.unwrap();
     assert_eq!(hours_left().await, 24);
+}
+
+async fn an_operators_answer_can_be_replaced_and_the_works_own_cannot(store: &AnyStore) {
+    let (key, effects) = (held(store).await, Effects::default());
+    let replace = async |key: &Key, value: u8| key.once.replace_resolution(key.id, Resolution::value(&value)).await;
+    assert!(matches!(replace(&key, 1).await, Err(Error::NotFound(_))));
+    key.once.resolve(key.id, Resolution::value("the wrong shape")).await.unwrap();
+    assert!(matches!(refusal(key.run(effects.step("a")).await), Error::Codec(_)));
+    for value in [7, 8] {
+        replace(&key, value).await.unwrap();
+        assert_eq!(key.run(effects.step("a")).await.unwrap(), usize::from(value));
+    }
+    assert!(matches!(refusal(key.run_with(1, effects.step("a")).await), Error::Mismatch));
+
+    let done = Key::new(store.builder().build());
+    done.run(effects.step("own")).await.unwrap();
+    assert!(matches!(replace(&done, 7).await, Err(Error::AlreadyComplete)));
+    assert_eq!((done.run(effects.step("own")).await.unwrap(), effects.all().len()), (1, 1));
 }
 
 on_stores! {

@@ -9,4 +9,5 @@ mod pools;
 mod redis;
 mod sql;
 mod sqlite;
+mod sweeps;
 mod wrappers;

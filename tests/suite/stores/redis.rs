@@ -16,6 +16,8 @@ on_stores! {
     a_failover_while_work_runs_gives_one_run: redis;
     a_request_is_served_after_the_server_closed_an_idle_connection: redis;
     work_that_ends_while_the_server_is_full_is_recorded: redis, cluster;
+    a_server_that_evicts_is_refused_unless_that_is_allowed: redis;
+    one_evicting_node_refuses_calls_on_any_connection_until_it_is_fixed: redis, cluster;
 }
 
 async fn call(store: RedisStore, key: &str, work: &Work) -> Result<usize, Error> {
@@ -148,4 +150,40 @@ async fn work_that_ends_while_the_server_is_full_is_recorded(kind: Kind) {
     for _ in 0..2 {
         assert_eq!(operation.execute("k", &(), fills).await.unwrap(), 1);
     }
+}
+
+async fn a_server_that_evicts_is_refused_unless_that_is_allowed(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    for (settings, is_refused) in [
+        ("maxmemory 0 maxmemory-policy allkeys-lru", false),
+        ("maxmemory 100mb maxmemory-policy noeviction", false),
+        ("maxmemory-policy volatile-lru", true),
+        ("maxmemory-policy allkeys-lfu", true),
+    ] {
+        server.tell_redis(&format!("CONFIG SET {settings}")).await;
+        let store = RedisStore::connect(&server.url()).await.unwrap();
+        let error = Once::builder().store(store.clone()).build().err().map(|error| error.to_string());
+        assert_eq!(error.is_some_and(|it| it.contains("noeviction") && it.contains("allow_eviction()")), is_refused);
+        assert_eq!(call(store.allow_eviction(), "k", &work).await.unwrap(), 1);
+    }
+}
+
+async fn one_evicting_node_refuses_calls_on_any_connection_until_it_is_fixed(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
+    let connect = async |port| {
+        let client = redis::Client::open(format!("redis://127.0.0.1:{port}")).unwrap();
+        client.get_multiplexed_async_connection().await.unwrap()
+    };
+    let mut node = connect(*server.ports().last().unwrap()).await;
+    let settings = ["SET", "maxmemory", "100mb", "maxmemory-policy", "volatile-lru"];
+    redis::cmd("CONFIG").arg(&settings).exec_async(&mut node).await.unwrap();
+    let builder = match kind {
+        Kind::Redis => Once::builder().store(RedisStore::new(node)),
+        _ => Opened::new(&server.url(), 1).await.builder(),
+    };
+    let operation = builder.fail_open(true).build().unwrap().operation("op");
+    let call = async || operation.execute("k", &(), async || Ok::<_, Error>(work.run().await)).await;
+    assert!(matches!(call().await, Err(Error::Config(error)) if error.to_string().contains("allow_eviction()")));
+    server.tell_redis("CONFIG SET maxmemory-policy noeviction").await;
+    assert_eq!(eventually("it has asked again", async || call().await.ok()).await, 1);
 }

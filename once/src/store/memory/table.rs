@@ -164,8 +164,12 @@ impl Table {
             Some(running) if running.owner == claim.owner && running.expires_at > now => running.fingerprint,
             Some(_) => return false,
             None => {
-                let finished = self.finished.get(&claim.id);
-                return finished.is_some_and(|finished| finished.owner == claim.owner && finished.expires_at > now);
+                let Some(old) = self.finished.get(&claim.id).filter(|old| old.expires_at > now) else { return false };
+                if !(claim.replaces_resolution && old.owner.is_operator() && old.fingerprint == claim.fingerprint) {
+                    return old.owner == claim.owner;
+                }
+                self.budget.refund(old.record.len() as u64);
+                old.fingerprint
             }
         };
         let expires_at = now.saturating_add(nanos(claim.ttl));

@@ -1,5 +1,6 @@
 //! The Redis store.
 
+mod eviction;
 mod keys;
 mod link;
 mod scripts;
@@ -14,10 +15,11 @@ use redis::aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig};
 use redis::io::tcp::TcpSettings;
 use redis::{Client, IntoConnectionInfo};
 
+use self::eviction::Eviction;
 use self::keys::Keys;
 use self::link::{Reconnecting, failure};
 use super::{Bytes, Capabilities, Claim, ClaimOutcome, Entry, Finding, Page, Store, StoreError, millis};
-use crate::{OnInterrupt, RecordId};
+use crate::{ConfigError, OnInterrupt, RecordId};
 
 /// The default of `proto-max-bulk-len`. Past it, the server drops the connection.
 const MAX_VALUE: usize = 512 << 20;
@@ -26,13 +28,11 @@ const PIPELINE_DEPTH: usize = 1024;
 const PREFIX: &str = "once:";
 /// How long a renewal waits for its own connection before it tries the main one.
 const RENEWAL_CONNECTION_TIMEOUT: Duration = Duration::from_millis(500);
-/// How long `connect` waits to learn whether the server evicts.
-const WARNING_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Keeps records in Redis 7 or later, or Valkey; on one server or a Cluster.
 ///
-/// Run the server with `maxmemory-policy noeviction`. Any other policy, a restart without
-/// persistence, or a failover can lose records, and **a lost key runs again**.
+/// A server that can evict records is refused: run it with `maxmemory-policy noeviction`. A restart
+/// without persistence or a failover can also lose records, and **a lost key runs again**.
 ///
 /// ```no_run
 /// use once::{Once, store::RedisStore};
@@ -48,11 +48,12 @@ pub struct RedisStore<C = ConnectionManager> {
     /// Opened by the first renewal, so it is driven by the thread that renews.
     renewals: Option<Arc<Reconnecting<C>>>,
     prefix: Arc<str>,
+    /// `None` if eviction is allowed.
+    eviction: Option<Arc<Eviction>>,
 }
 
 impl RedisStore {
     /// Connects to one server, and reconnects whenever it must. The URL's path is the database.
-    /// It logs a warning if the server can evict keys.
     ///
     /// # Errors
     /// If the URL is malformed, or the server cannot be reached now.
@@ -73,9 +74,9 @@ impl RedisStore {
         let dial = move || ConnectionManager::new_lazy_with_config(client.clone(), config.clone());
         let renewals = Reconnecting::new(dial().map_err(StoreError::new)?, Some(Box::new(dial.clone())));
         let link = Reconnecting::new(connection, Some(Box::new(dial)));
-        let store = Self { link: Arc::new(link), renewals: Some(Arc::new(renewals)), prefix: PREFIX.into() };
-        let _ = tokio::time::timeout(WARNING_TIMEOUT, store.warn_of_eviction()).await;
-        Ok(store)
+        let (link, eviction) = (Arc::new(link), Arc::<Eviction>::default());
+        eviction.refresh(&link).await;
+        Ok(Self { link, renewals: Some(Arc::new(renewals)), prefix: PREFIX.into(), eviction: Some(eviction) })
     }
 }
 
@@ -85,7 +86,17 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// It should reconnect by itself, and must not read from replicas. Renewals share it, so they
     /// stop while the runtime that opened it is blocked.
     pub fn new(connection: C) -> Self {
-        Self { link: Arc::new(Reconnecting::new(connection, None)), renewals: None, prefix: PREFIX.into() }
+        let link = Arc::new(Reconnecting::new(connection, None));
+        Self { link, renewals: None, prefix: PREFIX.into(), eviction: Some(Arc::default()) }
+    }
+
+    /// Accepts a server that has a `maxmemory` and a policy that evicts. **A retry of an evicted key runs again.**
+    ///
+    /// Otherwise such a server is a configuration error: from `build` after [`connect`](RedisStore::connect),
+    /// and from each call on a connection of your own.
+    #[must_use]
+    pub fn allow_eviction(self) -> Self {
+        Self { eviction: None, ..self }
     }
 
     /// What every key starts with; `once:` by default. The record's id follows, in hex.
@@ -112,6 +123,10 @@ fn journal_retention(claim: &Claim) -> i64 {
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> {
     async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
+        if let Some(eviction) = &self.eviction {
+            eviction.refresh(&self.link).await;
+            eviction.problem().map(StoreError::unsupported).map_or(Ok(()), Err)?;
+        }
         let (key, running, retention) = (self.keys(claim).record, value::running(claim), millis(claim.retention()));
         let mut set = redis::Cmd::with_capacity(7, 256);
         set.arg("SET").arg(&key).arg(&running).arg("NX").arg("GET").arg("PX").arg(retention);
@@ -156,6 +171,10 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
     async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
         if record.len() > MAX_VALUE - value::HEAD {
             return Err(StoreError::too_large("Redis holds at most 512 MiB in a value"));
+        }
+        if claim.replaces_resolution {
+            let arguments = (value::completed(claim, record), millis(claim.ttl));
+            return scripts::REPLACE_RESOLUTION.run(&self.link, &self.keys(claim), arguments).await;
         }
         let arguments = (value::running_head(claim), value::completed(claim, record), millis(claim.ttl));
         scripts::COMPLETE.run(&self.link, &self.keys(claim), arguments).await
@@ -205,7 +224,9 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { concurrency: Some(PIPELINE_DEPTH), ..Capabilities::default() }
+        let problem = self.eviction.as_ref().and_then(|eviction| eviction.problem());
+        let config_error = problem.map(|problem| ConfigError::new("store", problem));
+        Capabilities { concurrency: Some(PIPELINE_DEPTH), config_error, ..Capabilities::default() }
     }
 }
 

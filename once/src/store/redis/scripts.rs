@@ -56,6 +56,13 @@ pub(super) static COMPLETE: Script = script!(
     return 1"
 );
 
+/// Arguments: an operator's completed value, the TTL. The first 41 bytes end with the mark of an operator's token.
+pub(super) static REPLACE_RESOLUTION: Script = script!(
+    "if redis.call('GETRANGE', KEYS[1], 0, 40) ~= ARGV[1]:sub(1, 41) then return 0 end
+    redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+    return 1"
+);
+
 /// Argument: the running head.
 pub(super) static RELEASE: Script =
     script!("if redis.call('GETRANGE', KEYS[1], 0, 49) == ARGV[1] then redis.call('DEL', unpack(KEYS)) end");

@@ -94,27 +94,21 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         }
         Ok(findings)
     }
-
-    pub(super) async fn warn_of_eviction(&self) {
-        let info = self.link.send(cmd("INFO").arg("memory")).await.map(lines).unwrap_or_default();
-        if let Some(policy) = values(&info, "maxmemory_policy:").find(|policy| *policy != "noeviction") {
-            tracing::warn!(
-                policy,
-                "Redis can evict records, whose work would then run again; set `maxmemory-policy noeviction`"
-            );
-        }
-    }
 }
 
 fn values<'a>(info: &'a [String], field: &'a str) -> impl Iterator<Item = &'a str> {
     info.iter().filter_map(move |line| line.strip_prefix(field))
 }
 
-/// Every line of text in a reply. A Cluster gives a reply for each server.
 fn lines(reply: Value) -> Vec<String> {
+    texts(reply).iter().flat_map(|text| text.lines()).map(Into::into).collect()
+}
+
+/// Every text in a reply. A Cluster gives a reply for each server.
+pub(super) fn texts(reply: Value) -> Vec<String> {
     match reply {
-        Value::Array(items) => items.into_iter().flat_map(lines).collect(),
-        Value::Map(members) => members.into_iter().flat_map(|(_, value)| lines(value)).collect(),
-        text => redis::from_redis_value::<String>(text).unwrap_or_default().lines().map(Into::into).collect(),
+        Value::Array(items) => items.into_iter().flat_map(texts).collect(),
+        Value::Map(members) => members.into_iter().flat_map(|(_, value)| texts(value)).collect(),
+        text => redis::from_redis_value(text).into_iter().collect(),
     }
 }

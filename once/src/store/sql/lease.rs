@@ -91,7 +91,15 @@ impl<D: Driver> TableStore<D> {
             return Err(StoreError::too_large("the record is larger than the database takes in one statement"));
         }
         let values = Values { record: Some(record), ..Values::claim(claim) };
-        let updated = session.execute(&self.statements.complete, values).await.map_err(failure)?;
+        let resolved = if claim.replaces_resolution { session.lookup(&claim.id).await? } else { None };
+        let updated = match resolved.filter(|(entry, _)| entry.is_resolved) {
+            Some((_, operator)) => {
+                let values = Values { dead_owner: Some(operator.as_bytes()), ..values };
+                session.execute(&self.statements.replace_record, values).await
+            }
+            None => session.execute(&self.statements.complete, values).await,
+        };
+        let updated = updated.map_err(failure)?;
         self.clear_heartbeat(claim);
         let is_done = updated > 0 || matches!(own_state(session, claim).await?, Some(State::Completed(_)));
         if is_done {

@@ -12,7 +12,7 @@ use super::driver::{Connection, Driver, Row, RowOf, Source};
 use super::error::{SqlResult, failure};
 use super::session::{ConnectionState, Session, decode_entry};
 use crate::format::record;
-use crate::store::transaction::{BeginOptions, Begun, OpenTransaction, TransactionStore};
+use crate::store::transaction::{BeginOptions, Begun, Ended, OpenTransaction, TransactionStore};
 use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, Store, StoreError, StoreResult};
 use crate::{RecordId, background};
 
@@ -203,12 +203,13 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
     }
 
     /// Waits for the rollback, so that a prompt retry finds the key free.
-    async fn end(mut self) {
+    async fn end(mut self) -> Ended {
         let is_usable = self.session.lock().await.state == ConnectionState::Ready;
         let rollback = roll_back_and_reset(&self.session, self.claim);
         if is_usable && matches!(tokio::time::timeout(self.timeout, rollback).await, Ok(Ok(()))) {
             self.locks = None;
         }
+        if self.session.lock().await.connection().lost_its_transaction() { Ended::Early } else { Ended::Whole }
     }
 }
 

@@ -38,6 +38,8 @@ pub(crate) struct Statements {
     pub(crate) replace: Statement,
     pub(crate) renew: Statement,
     pub(crate) complete: Statement,
+    /// Overwrites the record that `DeadOwner` completed.
+    pub(crate) replace_record: Statement,
     pub(crate) release: Statement,
     pub(crate) remove: Statement,
     pub(crate) sweep: Statement,
@@ -90,6 +92,10 @@ impl Statements {
             renew: statement(format!("UPDATE {table} SET {new_lease} WHERE {running}")),
             complete: statement(format!(
                 "UPDATE {table} SET record = {Record}, expires_at = {now} + {Ttl} WHERE {running}"
+            )),
+            replace_record: statement(format!(
+                "UPDATE {table} SET owner = {Owner}, record = {Record}, expires_at = {now} + {Ttl} \
+                 WHERE {live} AND owner = {DeadOwner} AND fingerprint = {Fingerprint} AND record IS NOT NULL"
             )),
             release: statement(format!("DELETE FROM {table} WHERE {running}")),
             remove: statement(format!("DELETE FROM {table} WHERE {live}")),

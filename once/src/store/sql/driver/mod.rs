@@ -99,6 +99,12 @@ pub trait Connection: Send + Sized + 'static {
     /// Keeps the pool from handing the connection out in its present state.
     fn discard(self);
 
+    /// Whether the last rollback found that the library had ended the transaction while the work went on.
+    /// Only SeaORM does that.
+    fn lost_its_transaction(&self) -> bool {
+        false
+    }
+
     /// Queues a rollback. Only SQLite needs it.
     fn start_rollback(&mut self) {}
 

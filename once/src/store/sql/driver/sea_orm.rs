@@ -50,7 +50,13 @@ impl Driver for SeaOrm {
             Source::Work => (Held::Nothing, pools.application.queue.turn().await),
             _ => (Held::Pooled(pools.acquire(source).await?), None),
         };
-        Ok(SeaOrmConnection { database: self.database.clone(), held, turn, was_lent: false })
+        Ok(SeaOrmConnection {
+            database: self.database.clone(),
+            held,
+            turn,
+            was_lent: false,
+            lost_its_transaction: false,
+        })
     }
 
     fn size(&self) -> u32 {
@@ -73,6 +79,7 @@ pub struct SeaOrmConnection {
     /// Kept until the work's transaction has its connection.
     turn: Option<OwnedSemaphorePermit>,
     was_lent: bool,
+    lost_its_transaction: bool,
 }
 
 #[derive(Debug)]
@@ -154,10 +161,15 @@ impl Connection for SeaOrmConnection {
         if let Held::Pooled(connection) = &mut self.held {
             return connection.roll_back().await;
         }
-        match self.take() {
-            Held::Transaction(transaction) => Ok(roll_back(transaction, self.was_lent).await?),
-            _ => Ok(()),
+        if let Held::Transaction(transaction) = self.take() {
+            self.lost_its_transaction = self.was_lent && undo_every_level(&transaction).await;
+            transaction.rollback().await?;
         }
+        Ok(())
+    }
+
+    fn lost_its_transaction(&self) -> bool {
+        self.lost_its_transaction
     }
 
     /// SeaORM does not tell. If a nested transaction is open, the commit fails: its savepoint has gone with the work's.
@@ -179,20 +191,33 @@ impl Connection for SeaOrmConnection {
             Held::Nothing => {}
             Held::Pooled(connection) => connection.discard(),
             Held::Transaction(transaction) => {
-                drop(background::runtime().map(|runtime| runtime.spawn(roll_back(transaction, self.was_lent))));
+                let rollback = async move {
+                    if self.was_lent {
+                        undo_every_level(&transaction).await;
+                    }
+                    transaction.rollback().await
+                };
+                drop(background::runtime().map(|runtime| runtime.spawn(rollback)));
             }
         }
     }
 }
 
-/// If this is dropped, the transaction queues a rollback, which the pool waits for.
-async fn roll_back(transaction: DatabaseTransaction, was_lent: bool) -> Result<(), DbErr> {
-    if was_lent {
-        // A nested transaction can outlive the work. SeaORM would then undo only that level, and its
-        // owner could still commit the rest.
-        let _ = transaction.execute_unprepared("ROLLBACK AND CHAIN").await;
-    }
-    transaction.rollback().await
+/// A nested transaction can outlive the work. SeaORM would then undo only that level, and its owner could
+/// still commit the rest.
+///
+/// Returns whether statements may have committed by themselves. When a nested `begin` fails or is
+/// cancelled, SeaORM rolls back the whole transaction, and nothing stops the work's later statements.
+async fn undo_every_level(transaction: &DatabaseTransaction) -> bool {
+    const NO_ACTIVE_TRANSACTION: &str = "25P01";
+    // The first statement after a failed `begin` gets that rollback's error instead. If this one does, the work sent none.
+    let Err(DbErr::Exec(RuntimeErr::SqlxError(error))) = transaction.execute_unprepared("ROLLBACK AND CHAIN").await
+    else {
+        return false;
+    };
+    let state = error.as_database_error().and_then(|error| error.code());
+    // If the work itself ended the transaction, sqlx still counts it as open, and this fails as a savepoint.
+    state.is_some_and(|state| state == NO_ACTIVE_TRANSACTION) && transaction.begin().await.is_ok()
 }
 
 async fn run_in(transaction: &DatabaseTransaction, sql: Sql<'_>) -> Result<Reply<SeaOrmRow>, DbErr> {
