@@ -20,7 +20,7 @@
 //! | Guard a handler, a function or a block of them | [`#[idempotent]`](idempotent) |
 //! | Guard a whole router | `IdempotencyLayer`, with [`#[no_idempotency]`](no_idempotency) for exceptions |
 //! | Guard a closure | [`Once::operation`] |
-//! | Resume work that has several effects | [`step()`], [`step_at_most_once`], [`step_in_transaction`] |
+//! | Resume work that has several effects | [`step()`], [`step_at_most_once`], [`step_in_transaction`], [`attempt`] |
 //! | Choose a store and defaults | [`Once::builder`], [`store`] |
 //! | Pass a key on to another service | [`derived_key`] |
 //! | Find and settle unfinished keys | [`Once::unfinished`], [`Once::resolve`], [`admin`] |

@@ -49,7 +49,7 @@ fn no_example_keeps_its_records_in_an_in_memory_sqlite_database() {
 #[test]
 fn imports_run_one_way() {
     const ORDER: [&[&str]; 5] =
-        [&["http", "function", "step", "admin"], &["instance"], &["engine"], &["store"], &["format"]];
+        [&["http", "function", "step", "admin"], &["instance"], &["engine", "caller"], &["store"], &["format"]];
     fn source(directory: &Path) -> String {
         let paths = fs::read_dir(directory).unwrap().map(|file| file.unwrap().path());
         paths.map(|path| if path.is_dir() { source(&path) } else { fs::read_to_string(path).unwrap() }).collect()

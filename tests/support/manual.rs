@@ -14,6 +14,7 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
+    changelog: "CHANGELOG.md",
     contributing: "CONTRIBUTING.md",
     architecture: "docs/architecture.md",
     clients: "docs/clients.md",
@@ -33,6 +34,5 @@ pages! {
     stores: "docs/stores.md",
     testing: "docs/testing.md",
     transactions: "docs/transactions.md",
-    upgrading: "docs/upgrading.md",
     writing_a_store: "docs/writing-a-store.md",
 }

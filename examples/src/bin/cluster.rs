@@ -3,8 +3,6 @@
 //! Start two on different ports. A retry that lands on the other one still gets the first result.
 //! The URL may also be `postgres://...`, or `sqlite://cluster.db?mode=rwc`, which needs no server.
 
-use std::time::Duration;
-
 use anyhow::Context;
 use axum::{Router, routing::post};
 use once::store::{PostgresStore, RedisStore, SqliteStore};
@@ -39,7 +37,6 @@ async fn main() -> anyhow::Result<()> {
     let url = std::env::args().nth(1).context("give the store's URL, such as redis://127.0.0.1")?;
     let once = with_store(&url).await?.build()?;
     once.install()?;
-    let _sweeper = once.sweep_every(Duration::from_secs(60))?;
 
     once_examples::serve(Router::new().route("/orders", post(order)), &once, HINT).await
 }

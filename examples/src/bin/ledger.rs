@@ -80,6 +80,5 @@ async fn main() -> anyhow::Result<()> {
         None => ledger!(sqlx::Sqlite, sqlx::SqliteConnection, "sqlite://ledger.db?mode=rwc"),
     };
     once.install()?;
-    let _sweeper = once.sweep_every(std::time::Duration::from_secs(60))?;
     once_examples::serve(app, &once, HINT).await
 }

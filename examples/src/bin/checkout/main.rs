@@ -127,7 +127,6 @@ async fn main() -> anyhow::Result<()> {
         None => shop!(sqlx::Sqlite, sqlx::SqliteConnection, "sqlite://checkout.db?mode=rwc"),
     };
     once.install()?;
-    let _sweeper = once.sweep_every(std::time::Duration::from_secs(60))?;
     let statement = get(async |State(bank): State<Bank>| Json(bank.statement()));
     let app = Router::new().route("/checkout", checkout).route("/bank", statement).with_state(Bank::default());
     once_examples::serve(app, &once, HINT).await

@@ -7,8 +7,8 @@ use crate::store::sql::driver::diesel::DieselPool;
 /// Keeps records in PostgreSQL, through your diesel-async pool. Work in a transaction gets a
 /// `&mut AsyncPgConnection`.
 ///
-/// Call [`migrate`](Self::migrate) at start-up, and [`Once::sweep_every`](crate::Once::sweep_every)
-/// to delete expired rows. Leases use at most 14 connections beside the pool, so that they do not
+/// Call [`migrate`](Self::migrate) at start-up. Expired rows are [swept](crate::OnceBuilder::auto_sweep) while
+/// it is in use. Leases use at most 14 connections beside the pool, so that they do not
 /// wait behind handlers. `docs/drivers.md` has an example and the limits.
 #[derive(Clone)]
 pub struct DieselStore {

@@ -42,8 +42,8 @@ pub type MySqlStore = SqlStore<sqlx::MySql>;
 /// Keeps records in one table and journals in a second, through your sqlx pool. Use it by one of its aliases:
 /// `PostgresStore`, `SqliteStore` or `MySqlStore`.
 ///
-/// Call [`migrate`](Self::migrate) at start-up, and [`Once::sweep_every`](crate::Once::sweep_every)
-/// to delete expired rows. Leases use a few connections beside the pool, with its settings, so that
+/// Call [`migrate`](Self::migrate) at start-up. Expired rows are [swept](crate::OnceBuilder::auto_sweep) while
+/// it is in use. Leases use a few connections beside the pool, with its settings, so that
 /// they do not wait behind handlers: at most 14 on PostgreSQL, and 18 on MySQL and SQLite.
 pub struct SqlStore<DB: Database> {
     inner: TableStore<Sqlx<DB>>,
