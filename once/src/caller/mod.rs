@@ -6,6 +6,7 @@ mod host;
 mod words;
 
 use ::http::{HeaderMap, HeaderName, header};
+use smallvec::SmallVec;
 
 use self::words::Role;
 use crate::format::{Fingerprint, FramedHash};
@@ -79,7 +80,8 @@ impl CallerHeaders {
     pub(crate) fn bind(&self, fingerprint: Fingerprint, caller: &Caller) -> Fingerprint {
         let target = caller.target_host.filter(|_| self.counts(&header::HOST, caller));
         let targets = target.into_iter().flat_map(|host| host::names_in(&header::HOST, host.as_bytes()));
-        let mut fields: Vec<_> = targets.map(|host| ("host", host, true)).collect();
+        let mut fields = SmallVec::<[_; 4]>::new();
+        fields.extend(targets.map(|host| ("host", host, true)));
         for (name, value) in caller.headers.iter().filter(|(name, _)| self.counts(name, caller)) {
             if host::is_host_header(name) {
                 fields.extend(host::names_in(name, value.as_bytes()).map(|host| (name.as_str(), host, true)));
@@ -108,7 +110,7 @@ impl CallerHeaders {
         if caller.key_header == Some(name) || (!caller.has_scope && self.credentials.contains(name)) {
             return false;
         }
-        let Role { is_credential, is_selector } = words::role_of(name.as_ref());
+        let Role { is_credential, is_selector } = words::role_of(name.as_str());
         let is_selector = match &self.selectors {
             Some(only) => only.contains(name),
             None => is_selector || host::is_host_header(name),

@@ -63,8 +63,19 @@ static CANDIDATES: [[u128; 256]; 2] = {
     candidates
 };
 
+/// Names that most requests have, and in which [`search`] finds nothing. Comparing them is quicker.
+#[rustfmt::skip]
+const COMMON: [&str; 14] = [
+    "accept", "accept-encoding", "accept-language", "connection", "content-length", "content-type", "host", "traceparent",
+    "user-agent", "x-forwarded-for", "x-forwarded-port", "x-forwarded-proto", "x-real-ip", "x-request-id",
+];
+
 /// `name` is in lower case.
-pub(super) fn role_of(name: &[u8]) -> Role {
+pub(super) fn role_of(name: &str) -> Role {
+    if COMMON.contains(&name) { Role::default() } else { search(name.as_bytes()) }
+}
+
+fn search(name: &[u8]) -> Role {
     let (mut role, mut at, mut end_of_last_word) = (Role::default(), 0, 0);
     while let [first, second, ..] = name[at..] {
         let candidates = CANDIDATES[0][usize::from(first)] & CANDIDATES[1][usize::from(second)];
@@ -113,4 +124,16 @@ fn strip_word<'a>(text: &'a [u8], word: &str) -> Option<&'a [u8]> {
 
 fn is_separator(byte: u8) -> bool {
     !byte.is_ascii_lowercase()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_common_name_has_the_role_that_the_table_gives_it() {
+        for name in COMMON {
+            assert_eq!(role_of(name), search(name.as_bytes()), "{name}");
+        }
+    }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Attempt, CallSettings, Engine};
-use crate::format::Fingerprints;
 use crate::format::journal::Header;
 use crate::format::sealing::Place;
+use crate::format::{Fingerprints, OlderFingerprints};
 use crate::observe::{Incident, Outcome};
 use crate::store::{Claim, ClaimOutcome, Owner};
 use crate::{Error, Fingerprint, RecordId};
@@ -21,7 +21,7 @@ pub struct ClaimRequest {
     pub(super) name: WorkName,
     /// How this same call may have been stored under earlier rules.
     pub(super) older_id: Option<Box<RecordId>>,
-    pub(super) older_fingerprints: Vec<Fingerprint>,
+    pub(super) older_fingerprints: OlderFingerprints,
 }
 
 /// What a journal calls the work. It becomes text only if a journal is written.

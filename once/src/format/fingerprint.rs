@@ -1,6 +1,7 @@
 //! Fingerprints.
 
 use serde::Serialize;
+use smallvec::SmallVec;
 
 use super::digest::digest_type;
 use super::value::ValueHasher;
@@ -58,8 +59,11 @@ pub enum Compare {
 pub struct Fingerprints {
     pub(crate) current: Fingerprint,
     /// Tried after a mismatch, so that records outlive an upgrade or a change to `compare`.
-    pub(crate) older: Vec<Fingerprint>,
+    pub(crate) older: OlderFingerprints,
 }
+
+/// Every request has one, which should cost no allocation.
+pub(crate) type OlderFingerprints = SmallVec<[Fingerprint; 1]>;
 
 impl Fingerprints {
     pub(crate) fn new(current: Fingerprint, older: impl IntoIterator<Item = Fingerprint>) -> Self {

@@ -16,6 +16,7 @@ pub(crate) mod sealing;
 mod value;
 
 pub(crate) use digest::FramedHash;
+pub(crate) use fingerprint::OlderFingerprints;
 pub use fingerprint::{Compare, Fingerprint, Fingerprints};
 pub(crate) use id::check_key_length;
 pub use id::{Namespace, ParseRecordIdError, RecordId};
