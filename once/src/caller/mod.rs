@@ -78,10 +78,10 @@ impl CallerHeaders {
     /// The result differs even if there are none. So a record of this format never matches the
     /// fingerprint that an earlier format gave to another tenant's request.
     pub(crate) fn bind(&self, fingerprint: Fingerprint, caller: &Caller) -> Fingerprint {
-        let target = caller.target_host.filter(|_| self.counts(&header::HOST, caller));
-        let targets = target.into_iter().flat_map(|host| host::names_in(&header::HOST, host.as_bytes()));
         let mut fields = SmallVec::<[_; 4]>::new();
-        fields.extend(targets.map(|host| ("host", host, true)));
+        if let Some(target) = caller.target_host.filter(|_| self.counts(&header::HOST, caller)) {
+            fields.extend(host::names_in(&header::HOST, target.as_bytes()).map(|host| ("host", host, true)));
+        }
         for (name, value) in caller.headers.iter().filter(|(name, _)| self.counts(name, caller)) {
             if host::is_host_header(name) {
                 fields.extend(host::names_in(name, value.as_bytes()).map(|host| (name.as_str(), host, true)));
@@ -96,7 +96,7 @@ impl CallerHeaders {
 
         let mut hash = FramedHash::default();
         hash.tag(b'3').fixed(*fingerprint.as_bytes());
-        for (name, value, is_host) in fields {
+        for &(name, value, is_host) in &fields {
             match is_host && value.iter().any(u8::is_ascii_uppercase) {
                 true => hash.field(name).field(value.to_ascii_lowercase()),
                 false => hash.field(name).field(value),

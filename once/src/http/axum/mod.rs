@@ -146,25 +146,28 @@ where
             return Ok(response.into());
         };
 
-        let identity =
-            guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
-        let compare = guard.settings().compare;
-        let (claim, last) = match (source, evaluate) {
-            (KeySource::Header(key), Evaluate::FromHeads(evaluate)) if last_only_parses => {
-                (identity.finish(Namespace::Handlers, &key, evaluate(&heads, compare)), Last::Deferred(last))
-            }
-            // Any other extractor may check who is calling, so it runs before a replay is served.
-            (source, evaluate) => {
-                let last = last.run().await?;
-                let supplied = match evaluate {
-                    Evaluate::FromHeads(evaluate) => evaluate(&heads, compare),
-                    Evaluate::FromAll(evaluate) => evaluate(&heads, &last, compare),
-                };
-                let key = source.key(&heads, &last, engine.max_key_len);
-                (key.and_then(|(namespace, key)| identity.finish(namespace, &key, supplied)), Last::Extracted(last))
-            }
+        // In a block, so that what it needs takes no room in this future afterwards.
+        let (mut claim, last) = {
+            let identity =
+                guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
+            let compare = guard.settings().compare;
+            let (claim, last) = match (source, evaluate) {
+                (KeySource::Header(key), Evaluate::FromHeads(evaluate)) if last_only_parses => {
+                    (identity.finish(Namespace::Handlers, &key, evaluate(&heads, compare)), Last::Deferred(last))
+                }
+                // Any other extractor may check who is calling, so it runs before a replay is served.
+                (source, evaluate) => {
+                    let last = last.run().await?;
+                    let supplied = match evaluate {
+                        Evaluate::FromHeads(evaluate) => evaluate(&heads, compare),
+                        Evaluate::FromAll(evaluate) => evaluate(&heads, &last, compare),
+                    };
+                    let key = source.key(&heads, &last, engine.max_key_len);
+                    (key.and_then(|(namespace, key)| identity.finish(namespace, &key, supplied)), Last::Extracted(last))
+                }
+            };
+            (claim.map_err(|error| guard.reject(error))?, last)
         };
-        let mut claim = claim.map_err(|error| guard.reject(error))?;
         let admission = engine.admit::<K>(&mut claim).await;
         let (ticket, outcome) = guard.ticket_or_response(claim.id, admission)?;
 

@@ -100,6 +100,7 @@ impl Config {
         routes: Option<&Arc<Routes>>,
         route: Option<Arc<Route>>,
     ) -> Unguarded<InContext<S::Future>> {
+        head.extensions.insert(self.once.clone());
         let can_learn = route.as_ref().is_some_and(|route| !route.is_plain());
         let is_watched =
             (can_learn || self.once.engine().monitor.observer.is_some()) && head.extensions.get::<Handover>().is_none();
@@ -144,9 +145,8 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (mut head, body) = request.map(Body::new).into_parts();
+        let (head, body) = request.map(Body::new).into_parts();
         let (config, guard) = (&self.config, Guard::plain(&self.config.once));
-        head.extensions.insert(config.once.clone());
         if !config.once.http().methods.contains(&head.method) || config.exceptions.contain(&head) {
             return Box::pin(config.pass(&mut self.inner, head, body, None, None));
         }
@@ -249,6 +249,7 @@ where
 
     let (unrouted, context) = (Unrouted::of(&request.head), Context::of_work(config.once.clone(), &claim, &lease));
     let handover = Handover::new(lease, Some(config.routes.clone()), route);
+    request.head.extensions.insert(config.once.clone());
     request.head.extensions.insert(handover.clone());
     ask_for_no_compression(&mut request.head.headers, is_grpc);
     let (sent, once) = (handover.clone(), config.once.clone());

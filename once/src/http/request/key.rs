@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use axum::http::{HeaderMap, HeaderName};
+use smallvec::SmallVec;
 
 use crate::Error;
 use crate::format::check_key_length;
@@ -15,16 +16,17 @@ const MAX_COMMAS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Key {
-    pub(crate) text: Vec<u8>,
+    /// A UUID fits without an allocation.
+    pub(crate) text: SmallVec<[u8; 40]>,
     /// The header `K, K` as it came. Format version 1 took all of it for the key.
-    pub(crate) folded: Option<Vec<u8>>,
+    pub(crate) folded: Option<Box<[u8]>>,
 }
 
 impl Key {
     /// The value of a handler's `key_from`. Like a function's key, it may be any text.
     pub(crate) fn of_argument(text: &Text, max_len: usize) -> Result<Self, Error> {
         let text = text.as_key()?.as_bytes();
-        check_key_length(text, max_len).map(|()| Self { text: text.into(), folded: None })
+        check_key_length(text, max_len).map(|()| Self { text: SmallVec::from_slice(text), folded: None })
     }
 }
 
@@ -40,7 +42,7 @@ pub(crate) fn find(headers: &HeaderMap, name: &HeaderName, max_len: usize) -> Re
         }
     }
     let is_folded = !first.starts_with(b"\"") && *first != *key;
-    Ok(Some(Key { text: key.into(), folded: is_folded.then(|| first.into()) }))
+    Ok(Some(Key { text: SmallVec::from_slice(&key), folded: is_folded.then(|| first.into()) }))
 }
 
 /// The IETF draft sends an RFC 9651 string, and most SDKs send the bare text. Both are one key.
