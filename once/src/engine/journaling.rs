@@ -1,6 +1,7 @@
 //! An attempt's copy of its key's journal, and the writes that keep the store's in step with it.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::attempt::{Attempt, Start};
-use super::backend::inline;
+use super::backend::{NumberedEntry, inline};
 use super::path::{Exit, Path, Place as ReplayPlace, Plan};
 use super::turns::Turns;
 use super::{StepTransaction, WorkResult};
@@ -238,7 +239,7 @@ impl<'a> JournalWriter<'a> {
         Ok(())
     }
 
-    fn path_entry(self) -> Option<(std::ops::Range<usize>, (u32, Vec<u8>))> {
+    fn path_entry(self) -> Option<(Range<usize>, NumberedEntry)> {
         let (start, items) =
             self.journaling.state.lock().path.unconfirmed().map(|(start, items)| (start, items.to_vec()))?;
         Some((start..start + items.len(), self.entry(Entry::Path { start, items: &items })))
@@ -350,14 +351,14 @@ impl<'a> JournalWriter<'a> {
         state.journal.get(&name).cloned().map(|progress| (name, progress))
     }
 
-    pub(super) fn take_unconfirmed(self) -> Vec<(u32, Vec<u8>)> {
+    pub(super) fn take_unconfirmed(self) -> Vec<NumberedEntry> {
         let steps = std::iter::from_fn(|| self.pop_unconfirmed());
         let mut entries: Vec<_> = steps.map(|(name, progress)| self.entry(Entry::Step(&name, &progress))).collect();
         entries.extend(self.path_entry().map(|(_, entry)| entry));
         entries
     }
 
-    fn entry(self, entry: Entry) -> (u32, Vec<u8>) {
+    fn entry(self, entry: Entry) -> NumberedEntry {
         let number = self.take_number();
         (number, self.encode(number, entry))
     }

@@ -80,7 +80,10 @@ async fn a_step_in_a_spawned_task_or_a_stream_is_refused(front: Front) {
 async fn a_failure_that_follows_a_refused_step_is_not_final(front: Front) {
     let store = Faulty::default();
     let app = front.scripted(Once::builder().store(store.clone()), async |run, _| {
-        let beside = step("one that succeeds", async |_| Outcome::Ok(tokio::task::yield_now().await));
+        let beside = step("one that succeeds", async |_| {
+            tokio::task::yield_now().await;
+            Outcome::Ok(())
+        });
         let (beside, refused) = tokio::join!(biased; beside, step("a", async |_| Outcome::Ok(run.to_string())));
         beside.unwrap();
         refused.map_err(|_| StatusCode::BAD_REQUEST)

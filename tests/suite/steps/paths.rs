@@ -113,7 +113,7 @@ async fn a_race_has_the_same_winner_in_a_retry(store: &AnyStore) {
         let book = async || {
             let quote = async |name: &'static str| {
                 let wait = if name == "slow" { slow.pass().boxed() } else { async {}.boxed() };
-                step(name, async |_| Outcome::Ok(wait.await)).await.map(|()| name)
+                step(name, async |_| wait.map(Outcome::Ok).await).await.map(|()| name)
             };
             let mut quotes: FuturesUnordered<_> = ["slow", "quick"].map(quote).into_iter().collect();
             let winner = quotes.next().await.unwrap()?;
@@ -380,7 +380,12 @@ async fn crash_points_make_each_step_fail_in_turn() {
 async fn a_step_that_is_made_to_fail_keeps_its_always_retry() {
     at_every_crash_point(async |trial| {
         let key = Key::new(Once::builder().build());
-        let mail = |to| step(to, async |step| Outcome::Ok(step.always_retry()));
+        let mail = |to| {
+            step(to, async |step| {
+                step.always_retry();
+                Outcome::Ok(())
+            })
+        };
         trial.run(async || key.run(async { mail(1).await.and(mail(2).await).and(Ok(0)) }).await).await.unwrap();
     })
     .await;

@@ -23,9 +23,12 @@ pub(crate) enum FinalWrite {
     ReleaseUnlessJournaled,
 }
 
+/// A journal entry's number and bytes.
+pub(crate) type NumberedEntry = (u32, Vec<u8>);
+
 /// A claim's last writes: the journal entries that the store has not confirmed, then the one that ends it.
 pub(crate) struct Ending {
-    pub(crate) entries: Vec<(u32, Vec<u8>)>,
+    pub(crate) entries: Vec<NumberedEntry>,
     pub(crate) write: FinalWrite,
 }
 
