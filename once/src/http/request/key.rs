@@ -17,7 +17,7 @@ const MAX_COMMAS: usize = 64;
 #[derive(Debug)]
 pub(crate) struct Key {
     /// A UUID fits without an allocation.
-    pub(crate) text: SmallVec<[u8; 40]>,
+    pub(crate) text: SmallVec<[u8; 36]>,
     /// The header `K, K` as it came. Format version 1 took all of it for the key.
     pub(crate) folded: Option<Box<[u8]>>,
 }
