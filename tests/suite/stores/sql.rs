@@ -49,8 +49,9 @@ async fn the_schema_text_makes_a_working_table_of_any_valid_name(kind: Kind) {
 
 async fn sweeps_while_claims_go_on(kind: Kind, digits: u32) {
     let server = Server::start(kind).await;
-    let (once, sql) =
-        (Opened::new(&server.url(), 4).await.builder().build().unwrap(), Sql::connect(&server.url()).await);
+    // On a slow disk an automatic sweep would start meanwhile, and take some of the rows that are counted here.
+    let once = Opened::new(&server.url(), 4).await.builder().auto_sweep(std::time::Duration::ZERO).build().unwrap();
+    let sql = Sql::connect(&server.url()).await;
     sql.run(
         "CREATE TABLE digits (d INTEGER); INSERT INTO digits VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)",
     )
