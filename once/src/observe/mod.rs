@@ -149,14 +149,14 @@ named_enum! {
         NotReplayable = "not_replayable",
         /// The key is held after an interruption.
         OutcomeUnknown = "outcome_unknown",
-        /// A step's saved failure was passed up.
-        StepFailed = "step_failed",
         /// The store was down, slow or full, or a commit failed.
         StoreUnavailable = "store_unavailable",
         /// The stored record could not be read.
         RecordUnreadable = "record_unreadable",
         /// `once` is set up wrongly.
         Misconfigured = "misconfigured",
+        /// A step's saved failure was passed up.
+        StepFailed = "step_failed",
     }
 }
 
