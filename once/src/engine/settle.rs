@@ -25,7 +25,7 @@ impl Engine {
         // The key's own TTL is not known here. It must not expire sooner than it would have.
         let ttl = entry.expires_in.unwrap_or_default().max(self.defaults.ttl);
         let lease = self.defaults.lease.max(self.monitor.store_timeout * 3);
-        Claim { owner: Owner::operator(), ..Claim::new(id, entry.fingerprint, lease, ttl) }
+        Claim::with_owner(Owner::operator(), id, entry.fingerprint, lease, ttl)
     }
 
     async fn take_over(&self, id: RecordId, entry: &Entry) -> Result<Claim, Error> {

@@ -61,17 +61,7 @@ impl ClaimRequest {
 
     pub(crate) fn claim(&self, owner: Owner) -> Claim {
         let CallSettings { lease, ttl, on_interrupt, .. } = self.settings;
-        Claim {
-            id: self.id,
-            fingerprint: self.fingerprint,
-            owner,
-            lease,
-            ttl,
-            on_interrupt,
-            resumes: true,
-            has_journal: false,
-            replaces_resolution: false,
-        }
+        Claim { on_interrupt, ..Claim::with_owner(owner, self.id, self.fingerprint, lease, ttl) }
     }
 }
 

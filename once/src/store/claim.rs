@@ -93,14 +93,23 @@ pub struct Claim {
 impl Claim {
     /// A claim with a new owner, under [`OnInterrupt::Retry`].
     pub fn new(id: RecordId, fingerprint: Fingerprint, lease: Duration, ttl: Duration) -> Self {
-        let (owner, on_interrupt) = (Owner::random(), OnInterrupt::Retry);
+        Self::with_owner(Owner::random(), id, fingerprint, lease, ttl)
+    }
+
+    pub(crate) fn with_owner(
+        owner: Owner,
+        id: RecordId,
+        fingerprint: Fingerprint,
+        lease: Duration,
+        ttl: Duration,
+    ) -> Self {
         Self {
             id,
             fingerprint,
             owner,
             lease,
             ttl,
-            on_interrupt,
+            on_interrupt: OnInterrupt::Retry,
             resumes: true,
             has_journal: false,
             replaces_resolution: false,
