@@ -6,10 +6,11 @@ use std::time::Instant;
 use futures_util::TryFutureExt;
 
 use super::TableStore;
+use super::connections::on_own_connection;
 use super::dialect::{Dialect, SWEEP_BATCH, Values};
-use super::driver::{Driver, Source};
+use super::driver::Driver;
 use super::error::failure;
-use super::session::{ConnectionState, Session, decode_entry};
+use super::session::{Session, decode_entry};
 use crate::RecordId;
 use crate::store::batch::CallKind;
 use crate::store::{
@@ -18,23 +19,6 @@ use crate::store::{
 
 /// A claim starts again if another writer changes its row in between. After this many, it is "in progress".
 const MAX_CLAIM_RACES: usize = 3;
-
-/// Runs `$call`, which must be safe to repeat, on a connection of `$source`. If that had died while it
-/// was idle, others may have too, so it goes on to the next.
-macro_rules! on_own_connection {
-    ($store:ident, $source:ident, |$session:ident| $call:expr) => {
-        async {
-            let mut repeats_left = D::Dialect::CONNECTIONS;
-            loop {
-                let mut $session = $store.own_session(Source::$source).await?;
-                match $call.await {
-                    Err(_) if $session.state == ConnectionState::Broken && repeats_left > 0 => repeats_left -= 1,
-                    result => return result,
-                }
-            }
-        }
-    };
-}
 
 impl<D: Driver> TableStore<D> {
     /// `unconfirmed` is a takeover that was sent on a connection which then broke. It may commit at any

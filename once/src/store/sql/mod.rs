@@ -1,6 +1,8 @@
 //! The SQL stores: one table and one set of steps, in three dialects and for several libraries.
 
 mod batch;
+mod check;
+mod connections;
 mod dialect;
 pub(crate) mod driver;
 mod error;
@@ -13,26 +15,20 @@ mod survey;
 mod transaction;
 
 use std::collections::HashSet;
-use std::pin::pin;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 
 use self::dialect::{Dialect, Statements, journal_table};
-use self::driver::{Driver, Row, Source, Sql};
+use self::driver::{Driver, Sql};
 use self::error::failure;
 use self::heartbeat::Heartbeats;
 pub use self::public::*;
-use self::session::Session;
 use super::{Entry, State, StoreError};
 use crate::{ConfigError, RecordId};
 
 /// Leaves room for the index's suffix within PostgreSQL's 63 bytes.
 const MAX_TABLE_NAME: usize = 48;
-const OWN_CONNECTION_WAIT: Duration = Duration::from_millis(250);
 
 /// What each public SQL store wraps.
 #[allow(missing_debug_implementations)]
@@ -103,35 +99,6 @@ impl<D: Driver> TableStore<D> {
             }
         }
         Ok(())
-    }
-
-    /// A connection of the application's pool.
-    async fn session(&self) -> Result<Session<D>, StoreError> {
-        let mut session = Session::checked(&self.local.driver, &self.statements).await?;
-        if self.local.heartbeats.get().is_none() {
-            let rows = session.fetch_text(D::Dialect::SELECT_FILE).await.map_err(failure)?;
-            let file = rows.first().map_or(Ok(None), |row| row.bytes(0)).map_err(failure)?;
-            self.local.heartbeats.get_or_init(|| file.map(|file| Heartbeats::beside(&String::from_utf8_lossy(&file))));
-        }
-        Ok(session)
-    }
-
-    /// A connection of `own`, or of the application's pool if none comes soon: the server may allow no more.
-    async fn own_session(&self, own: Source) -> Result<Session<D>, StoreError> {
-        if D::Dialect::IS_EMBEDDED && self.local.heartbeats.get().is_none() {
-            self.session().await?;
-        }
-        // Another connection to a database that is not a file may lead to another, empty one.
-        if self.local.driver.is_closed() || (D::Dialect::IS_EMBEDDED && self.heartbeats().is_none()) {
-            return self.session().await;
-        }
-        let own = pin!(Session::own(&self.local.driver, own, &self.statements));
-        let fallback = pin!(tokio::time::sleep(OWN_CONNECTION_WAIT).then(|()| self.session().boxed()));
-        match select(own, fallback).await {
-            Either::Left((Err(_), _)) => self.session().await,
-            Either::Right((Err(_), own)) => own.await,
-            Either::Left((session, _)) | Either::Right((session, _)) => session,
-        }
     }
 
     fn heartbeats(&self) -> Option<&Heartbeats> {

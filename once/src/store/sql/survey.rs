@@ -1,13 +1,13 @@
-//! What an operator reads from a SQL table, and from its server's settings.
+//! What an operator reads from a SQL table.
 
 use std::time::Duration;
 
-use super::dialect::{Dialect, Values};
+use super::dialect::Values;
 use super::driver::{Driver, Row};
 use super::error::failure;
 use super::session::{Session, decode_entry};
 use crate::RecordId;
-use crate::store::{Entry, Finding, Page, StoreError, StoreResult};
+use crate::store::{Entry, Page, StoreError, StoreResult};
 
 /// Greater than every id.
 const END: &[u8] = &[0xff; 33];
@@ -29,25 +29,6 @@ impl<D: Driver> Session<D> {
         let damaged = |_: &_| tracing::warn!("an unreadable row is left out of the list");
         let entries = rows.iter().filter_map(|row| decode_inspected(row).inspect_err(damaged).ok()?);
         Ok(Page::new(entries.collect(), until.map(Into::into)))
-    }
-
-    pub(super) async fn check(&mut self) -> StoreResult<Vec<Finding>> {
-        let (table, mut findings) = (self.statements.table.clone(), Vec::new());
-        if self.fetch_text(D::Dialect::select_column(&table, "lease_until")).await.map_err(failure)?.is_empty() {
-            findings.push(Finding::new(
-                "table",
-                format!("the table `{table}` is missing, or not granted to this user; run `migrate`"),
-            ));
-        } else if !self.has_journal().await.map_err(failure)? {
-            let message = format!("the table `{table}_journal` is missing, so steps are refused; run `migrate`");
-            findings.push(Finding::new("journal_table", message));
-        }
-        for risk in D::Dialect::risks(&table) {
-            if !self.fetch_text(risk.select).await.map_err(failure)?.is_empty() {
-                findings.push(Finding::new(risk.code, risk.message));
-            }
-        }
-        Ok(findings)
     }
 }
 
