@@ -14,6 +14,7 @@ Examples:
   once resolve ID --status 201 --body '{\"charge\": \"ch_7\"}'
   once resolve ID --step mail --value null --yes
   once forget ID --step mail
+  once retry ID
 
 Environment:
   ONCE_KEYRING  Encryption keys, 64 hex digits each, separated by commas or white space. The first seals
@@ -55,7 +56,7 @@ pub struct StoreOptions {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the keys that are running, interrupted or suspended
+    /// List the keys that are running, interrupted, suspended or parked
     Unfinished {
         /// Leave out keys that began less than this long ago, such as 10m, and running keys of unknown age
         #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
@@ -90,7 +91,15 @@ pub enum Command {
         #[arg(long)]
         yes: bool,
     },
-    /// Create the tables that are missing
+    /// Let the next retry resume a key that is parked or held, and start its resume_within again
+    Retry {
+        #[command(flatten)]
+        target: Target,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Create the tables, or bring what an earlier release stored up to date
     Migrate,
     /// Delete expired records
     Sweep,

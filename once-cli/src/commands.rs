@@ -53,13 +53,19 @@ impl Session {
                 }
                 self.say(format_args!("forgot {id}"), json!({ "forgot": id.to_string(), "step": step }));
             }
-            Command::Migrate => {
-                // `migrate` only logs that it could not create the journal's table.
-                if let Some(finding) = once.check().await?.iter().find(|finding| finding.code == "journal_table") {
-                    return Err(Exit::Store.because(format_args!("{}, as a user that may create it", finding.message)));
+            Command::Retry { target, yes } => {
+                let id = target.id();
+                let key = self.key_to_settle(id, None).await?;
+                if key.is_resolved {
+                    return Err(Error::AlreadyComplete.into());
                 }
-                self.say("the store is up to date", json!({ "migrated": true }));
+                let consequence =
+                    "The next retry will run whatever has no saved result. A provider may have forgotten its key.";
+                self.confirm(&key, *yes, consequence).await?;
+                once.retry(id).await?;
+                self.say(format_args!("the next retry resumes {id}"), json!({ "retry": id.to_string() }));
             }
+            Command::Migrate => self.say("the store is up to date", json!({ "migrated": true })),
             Command::Sweep => {
                 let swept = once.sweep().await?;
                 self.say(format_args!("deleted {swept} expired records"), json!({ "swept": swept }));

@@ -27,7 +27,7 @@ async fn run() -> Result<(), Failure> {
     };
     let session = Session { once: store::open(&store, matches!(command, Command::Migrate)).await?, json };
     let result = session.run(&command).await;
-    if result.as_ref().is_err_and(|failure| failure.exit == Exit::Store)
+    if result.as_ref().is_err_and(|failure| matches!(failure.exit, Exit::Store | Exit::Usage))
         && let Ok(findings) = session.once.check().await
         && let Some(missing) = findings.iter().find(|finding| finding.code == "table")
     {
@@ -38,10 +38,8 @@ async fn run() -> Result<(), Failure> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    // The stores warn of entries that they leave out of a listing. Every other warning comes back as an error.
-    let listing = Targets::new().with_targets(
-        ["once::store::redis::survey", "once::store::sql::survey"].map(|target| (target, LevelFilter::WARN)),
-    );
+    // A listing warns of keys that it leaves out. Every other warning comes back as an error.
+    let listing = Targets::new().with_target("once::admin", LevelFilter::WARN);
     let to_stderr = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).without_time().with_target(false);
     tracing_subscriber::registry().with(listing).with(to_stderr).init();
     let Err(failure) = run().await else { return ExitCode::SUCCESS };

@@ -39,6 +39,7 @@ fn state(key: &KeyReport) -> &'static str {
         State::Running(_) => "running",
         State::Interrupted(_) => "interrupted",
         State::Suspended(_) => "suspended",
+        State::Parked(_) => "parked",
         State::Completed(_) => "completed",
         _ => "unknown",
     }

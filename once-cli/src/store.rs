@@ -45,7 +45,7 @@ pub async fn open(options: &StoreOptions, migrate: bool) -> Result<Once, Failure
         }};
     }
     let builder = match scheme {
-        _ if is_redis => with_redis(builder, url, options.prefix.as_deref().unwrap_or("once:")).await?,
+        _ if is_redis => with_redis(builder, url, options.prefix.as_deref().unwrap_or("once:"), migrate).await?,
         // Unprepared, so that it also works behind any pooler.
         "postgres" | "postgresql" => {
             builder.store(sql!(sqlx::Postgres, url.parse().map_err(malformed)?, prepared_statements(false)))
@@ -66,7 +66,7 @@ pub async fn open(options: &StoreOptions, migrate: bool) -> Result<Once, Failure
 }
 
 /// It runs no work, and must be able to look at a server that evicts.
-async fn with_redis(builder: OnceBuilder, url: &str, prefix: &str) -> Result<OnceBuilder, Failure> {
+async fn with_redis(builder: OnceBuilder, url: &str, prefix: &str, migrate: bool) -> Result<OnceBuilder, Failure> {
     let client = redis::Client::open(url).map_err(malformed)?;
     let config = redis::AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
     let mut connection = reach(client.get_multiplexed_async_connection_with_config(&config)).await?;
@@ -76,11 +76,24 @@ async fn with_redis(builder: OnceBuilder, url: &str, prefix: &str) -> Result<Onc
     })
     .await?;
     if cluster.is_err() {
-        return Ok(builder.store(RedisStore::new(connection).prefix(prefix).allow_eviction()));
+        return with_redis_connection(builder, connection, prefix, migrate).await;
     }
     let cluster =
         redis::cluster::ClusterClient::builder([url]).response_timeout(STORE_TIMEOUT).build().map_err(malformed)?;
-    Ok(builder.store(RedisStore::new(reach(cluster.get_async_connection()).await?).prefix(prefix).allow_eviction()))
+    with_redis_connection(builder, reach(cluster.get_async_connection()).await?, prefix, migrate).await
+}
+
+async fn with_redis_connection(
+    builder: OnceBuilder,
+    connection: impl redis::aio::ConnectionLike + Clone + Send + Sync + 'static,
+    prefix: &str,
+    migrate: bool,
+) -> Result<OnceBuilder, Failure> {
+    let store = RedisStore::new(connection).prefix(prefix).allow_eviction();
+    if migrate {
+        store.migrate().await.map_err(|error| Failure::of_store("the migration failed", &error))?;
+    }
+    Ok(builder.store(store))
 }
 
 async fn reach<T, E: std::error::Error + 'static>(connect: impl Future<Output = Result<T, E>>) -> Result<T, Failure> {

@@ -23,6 +23,8 @@ pub(crate) enum Mode {
 const OPTIONS: &[(&str, Mode)] = &[
     ("ttl", Mode::Both),
     ("lease", Mode::Both),
+    ("keep_unfinished", Mode::Both),
+    ("resume_within", Mode::Both),
     ("wait", Mode::Both),
     ("scope", Mode::Both),
     ("fingerprint", Mode::Both),
@@ -85,6 +87,8 @@ pub(crate) struct Options {
     pub(crate) written: Vec<Written>,
     pub(crate) ttl: Option<Value<Duration>>,
     pub(crate) lease: Option<Value<Duration>>,
+    pub(crate) keep_unfinished: Option<Value<Duration>>,
+    pub(crate) resume_within: Option<Value<Duration>>,
     pub(crate) wait: Option<Value<Duration>>,
     pub(crate) scope: Option<Expr>,
     pub(crate) fingerprint: Option<Expr>,
@@ -182,6 +186,8 @@ impl Options {
         match &*name.to_string() {
             "ttl" => self.ttl = Some(literal::duration(input, false)?),
             "lease" => self.lease = Some(literal::duration(input, false)?),
+            "keep_unfinished" => self.keep_unfinished = Some(literal::duration(input, false)?),
+            "resume_within" => self.resume_within = Some(literal::duration(input, false)?),
             "wait" => self.wait = Some(literal::duration(input, true)?),
             "on_interrupt" => {
                 self.on_interrupt = Some(literal::choice(input, &[("retry", "Retry"), ("hold", "Hold")])?)

@@ -60,8 +60,14 @@ pub(crate) fn checked<T>(
 
 pub(crate) fn common_options(options: &Options) -> TokenStream {
     let krate = options.krate();
-    let durations = [(&options.ttl, "duration"), (&options.lease, "duration"), (&options.wait, "duration_or_off")];
-    let [ttl, lease, wait] = durations.map(|(duration, check)| {
+    let durations = [
+        (&options.ttl, "duration"),
+        (&options.lease, "duration"),
+        (&options.wait, "duration_or_off"),
+        (&options.keep_unfinished, "duration"),
+        (&options.resume_within, "duration"),
+    ];
+    let [ttl, lease, wait, keep_unfinished, resume_within] = durations.map(|(duration, check)| {
         checked(options, duration, check, |duration: &Duration| {
             let (seconds, nanos) = (duration.as_secs(), duration.subsec_nanos());
             quote!(::core::time::Duration::new(#seconds, #nanos))
@@ -73,7 +79,8 @@ pub(crate) fn common_options(options: &Options) -> TokenStream {
     let compare = optional(options.compare.as_ref().map(|variant| quote!(#krate::Compare::#variant)));
     quote! {
         #krate::__private::Options {
-            ttl: #ttl, lease: #lease, wait: #wait, on_interrupt: #on_interrupt, isolation: #isolation, compare: #compare,
+            ttl: #ttl, lease: #lease, wait: #wait, keep_unfinished: #keep_unfinished, resume_within: #resume_within,
+            on_interrupt: #on_interrupt, isolation: #isolation, compare: #compare,
             transaction: #transaction,
         }
     }

@@ -99,6 +99,7 @@ pub use once_macros::no_idempotency;
 
 #[doc(inline)]
 pub use self::admin::Resolution;
+pub use self::engine::OnInterrupt;
 pub use self::error::{BoxError, ConfigError, Error};
 #[cfg(feature = "encryption")]
 pub use self::format::Keyring;
@@ -109,7 +110,6 @@ pub use self::function::{Execution, Operation, codec};
 pub use self::http::layer::IdempotencyLayer;
 pub use self::instance::{Attempt, Once, OnceBuilder, Sweeper, attempt, derived_key};
 pub use self::step::{Step, TransactionWork, step, step_at_most_once, step_in_transaction};
-pub use self::store::claim::OnInterrupt;
 pub use self::store::transaction::Isolation;
 pub use self::transaction::TransactionConnection;
 

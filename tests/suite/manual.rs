@@ -61,6 +61,7 @@ fn imports_run_one_way() {
             // The one exception: a `Once` owns the settings of the HTTP front end.
             let is_backwards = |line: &&str| {
                 ORDER[..level].concat().iter().any(|earlier| line.contains(&format!("crate::{earlier}")))
+                    && !line.starts_with("pub use")
                     && !(*module == "instance" && line.contains("crate::http::settings::Settings"))
             };
             assert_eq!(code.find(is_backwards), None, "in {module}");

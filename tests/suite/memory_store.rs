@@ -74,7 +74,7 @@ async fn eviction_is_opt_in_and_drops_the_oldest_results() {
 }
 
 #[tokio::test]
-async fn eviction_keeps_held_keys_until_their_ttl_and_no_longer() {
+async fn eviction_keeps_held_keys_until_they_expire_and_no_longer() {
     let (once, store, clock) = instance(MemoryStore::builder().max_bytes(5000).evict_when_full(true));
     let held = once.operation("held").on_interrupt(once::OnInterrupt::Hold);
     let interrupt = |key: u32| held.execute(&key, &(), std::future::pending::<Result<(), Error>>).now_or_never();
@@ -92,7 +92,7 @@ async fn eviction_keeps_held_keys_until_their_ttl_and_no_longer() {
     assert!(matches!(interrupt(10), Some(Err(Error::Store(_)))));
     assert_eq!(store.used_bytes(), 5000);
 
-    clock.advance(HOUR);
+    clock.advance(HOUR * 24 * 30);
     for key in 10..20 {
         assert!(interrupt(key).is_none());
     }

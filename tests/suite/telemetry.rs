@@ -7,14 +7,12 @@ use axum::extract::Request;
 use axum::response::IntoResponse;
 use axum::{Router, routing};
 use once::observe::OpenTelemetry;
-use once::store::{Claim, MemoryStore, Store};
+use once::store::MemoryStore;
 use once::{Fingerprint, IdempotencyLayer, OnInterrupt, Once, OnceBuilder};
-use once_tests::{Fault, Faulty, Front, Logs, Work, post};
+use once_tests::{Fault, Faulty, Front, Logs, Planted, Work, post};
 use opentelemetry::metrics::MeterProvider;
 use opentelemetry_sdk::metrics::data::{AggregatedMetrics, MetricData};
 use opentelemetry_sdk::metrics::{InMemoryMetricExporter, SdkMeterProvider};
-
-use crate::HOUR;
 
 /// Causes every outcome.
 async fn exercise(builder: impl Fn() -> OnceBuilder) {
@@ -45,8 +43,7 @@ async fn exercise(builder: impl Fn() -> OnceBuilder) {
         once.drain().await;
     }
     let fingerprint = Fingerprint::of_request(&"POST".parse().unwrap(), &"/".parse().unwrap(), None, b"");
-    let corrupt = Claim::new(Front::Layer.id("corrupt"), fingerprint, HOUR, HOUR);
-    store.claim(&corrupt).await.and(store.complete(&corrupt, b"?").await).unwrap();
+    Planted::new(Front::Layer.id("corrupt"), fingerprint).completed(&store, b"?").await;
     let broken = Body::from_stream(futures_util::stream::iter([Err::<&str, _>("reset")]));
     let calls = [
         post("/").method("GET"),

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use once::RecordId;
-use once::store::{Bytes, Claim, ClaimOutcome, Entry, MemoryStore, Store, StoreError};
+use once::store::{Capabilities, Finding, MemoryStore, Page, Store, StoreError, Stored, Write, Written};
 use tokio::sync::Notify;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,39 +70,27 @@ impl Faulty {
 }
 
 impl Store for Faulty {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.call("claim", || self.inner.claim(claim)).await
+    async fn write(&self, writes: &[Write]) -> Result<Vec<Written>, StoreError> {
+        self.call(writes[0].name(), || self.inner.write(writes)).await
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
-        self.call("renew", || self.inner.renew(claim)).await
+    async fn read(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        self.call("read", || self.inner.read(id)).await
     }
 
-    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
-        self.call("complete", || self.inner.complete(claim, record)).await
+    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
+        self.inner.unfinished(cursor).await
     }
 
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.call("release", || self.inner.release(claim)).await
+    async fn sweep(&self) -> Result<u64, StoreError> {
+        self.inner.sweep().await
     }
 
-    async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        self.call("lookup", || self.inner.lookup(id)).await
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        self.inner.check().await
     }
 
-    async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
-        self.call("remove", || self.inner.remove(id)).await
-    }
-
-    async fn append(&self, claim: &Claim, number: u32, entry: &[u8]) -> Result<bool, StoreError> {
-        self.call("append", || self.inner.append(claim, number, entry)).await
-    }
-
-    async fn journal(&self, id: &RecordId) -> Result<Vec<(u32, Bytes)>, StoreError> {
-        self.call("journal", || self.inner.journal(id)).await
-    }
-
-    async fn suspend(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.call("suspend", || self.inner.suspend(claim)).await
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 }

@@ -5,6 +5,7 @@ mod faulty;
 mod front;
 mod logs;
 mod manual;
+mod planted;
 mod stores;
 mod work;
 
@@ -15,6 +16,7 @@ pub use self::faulty::{Fault, Faulty};
 pub use self::front::{App, Front, serve};
 pub use self::logs::Logs;
 pub use self::manual::PAGES;
+pub use self::planted::{Planted, lose};
 pub use self::stores::{AnyStore, Opened, Sql};
 pub use self::work::Work;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use once::store::{Claim, MemoryStore, MySqlStore, PostgresStore, RedisStore, SqliteStore, State, Store};
+use once::store::{Change, MemoryStore, MySqlStore, PostgresStore, RedisStore, SqliteStore, Store};
 use once::{Once, OnceBuilder, RecordId};
 use once_rig::{Kind, Server};
 use redis::cluster::ClusterClient;
@@ -10,6 +10,10 @@ use redis::cluster_async::ClusterConnection;
 use sqlx::pool::PoolOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
 use sqlx::{AnyPool, AssertSqlSafe, MySqlPool, PgPool, Row, SqlitePool};
+
+use crate::Planted;
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone)]
 pub enum Opened {
@@ -128,12 +132,9 @@ impl AnyStore {
     /// Ends a running key's lease now, as if its owner had stopped renewing it.
     pub async fn lapse(&self, id: RecordId) {
         async fn lapse(store: impl Store, id: RecordId) {
-            let entry = store.lookup(&id).await.unwrap().unwrap();
-            let State::Running(owner) = entry.state else { panic!("{entry:?}") };
-            // Redis reads a lease from the time that the key has left beyond the TTL, here the default one.
-            let mut claim = Claim::new(id, entry.fingerprint, Duration::ZERO, Duration::from_secs(24 * 3600));
-            claim.owner = owner;
-            assert!(store.renew(&claim).await.unwrap());
+            let row = store.read(&id).await.unwrap().unwrap().found.row;
+            let (key, expires_in) = (Planted { id, fingerprint: row.fingerprint, owner: row.owner }, 30 * DAY);
+            key.write(&store, Change::Renew { owner: row.owner, due_in: Duration::ZERO, expires_in }).await;
         }
         match &self.shared {
             Some((opened, _)) => with_store!(opened, |store| lapse(store, id).await),

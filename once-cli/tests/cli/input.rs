@@ -1,9 +1,8 @@
 //! Mistakes get one line and change nothing; stored text is shown only on request, and safely.
 
 use axum::http::StatusCode;
-use once::store::{Claim, Store};
 use once::{Error, Fingerprint, Keyring, Namespace, Once, RecordId};
-use once_tests::{Front, Kind, Opened, Server, on_stores, post, with_store};
+use once_tests::{Front, Kind, Opened, Planted, Server, on_stores, post, with_store};
 use serde_json::json;
 
 use crate::Cli;
@@ -67,13 +66,8 @@ async fn a_mistake_or_a_key_in_the_wrong_state_changes_nothing() {
     let once = store.builder().build().unwrap();
     let (id, hour) = (suspend(&once, "mail").await, std::time::Duration::from_secs(3600));
     let [running, done] =
-        [1, 2].map(|byte| Claim::new(RecordId::from_bytes([byte; 32]), Fingerprint::from_bytes([0; 32]), hour, hour));
-    with_store!(store, |store| store
-        .claim(&running)
-        .await
-        .and(store.claim(&done).await)
-        .and(store.complete(&done, b"").await)
-        .unwrap());
+        [1, 2].map(|byte| Planted::new(RecordId::from_bytes([byte; 32]), Fingerprint::from_bytes([0; 32])));
+    with_store!(store, |store| (running.running(&store, hour).await, done.completed(&store, b"").await));
     let entries = async || {
         [once.inspect(id).await.unwrap(), once.inspect(running.id).await.unwrap(), once.inspect(done.id).await.unwrap()]
     };

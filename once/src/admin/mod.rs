@@ -5,23 +5,29 @@
 mod report;
 mod resolve;
 
+use std::collections::HashSet;
+use std::future::ready;
+use std::mem::replace;
 use std::time::Duration;
 
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 pub use self::report::{KeyReport, StepReport, StepState, StoredResult};
 pub use self::resolve::Resolution;
+use crate::engine::state::State;
 use crate::engine::within;
-use crate::store::{Bytes, Finding, StoreResult};
-use crate::{Error, Once};
+use crate::error::Error;
+use crate::instance::Once;
+use crate::store::{Bytes, Finding, Page, StoreResult};
 
-/// A page of a listing may read thousands of rows, so it gets longer than `store_timeout`.
+/// A first listing may have to index what an earlier release stored, so it gets longer than `store_timeout`.
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(30);
+const READS_AT_A_TIME: usize = 4;
 
 impl Once {
-    /// Lists every key that is not complete, page by page and in no order. It ends after an error.
+    /// Lists every key that is not complete, those that were left longest ago first. It ends after an error.
     ///
-    /// On Redis a key can be listed twice if the server resizes its table meanwhile.
+    /// A key whose state changes meanwhile may be missed.
     ///
     /// ```
     /// use futures_util::TryStreamExt;
@@ -35,18 +41,26 @@ impl Once {
     /// # Ok(()) }
     /// ```
     pub fn unfinished(&self) -> BoxStream<'static, Result<KeyReport, Error>> {
-        let start = (self.clone(), Vec::new().into_iter(), Some(Bytes::new()));
-        stream::try_unfold(start, async |(once, mut entries, mut cursor)| {
-            loop {
-                if let Some((id, entry)) = entries.next() {
-                    return Ok(Some((once.report(id, entry).await?, (once, entries, cursor))));
+        let pages = stream::try_unfold((self.clone(), Some(Bytes::new())), async |(once, cursor)| {
+            let Some(cursor) = cursor else { return Ok::<_, Error>(None) };
+            let Page { ids, next } = once.survey("unfinished", once.engine().store.unfinished(&cursor)).await?;
+            Ok(Some((stream::iter(ids).map(Ok), (once, next))))
+        });
+        let (once, mut listed) = (self.clone(), HashSet::new());
+        let reports = pages.try_flatten().try_filter(move |id| ready(listed.insert(*id))).map_ok(move |id| {
+            let once = once.clone();
+            async move {
+                match once.describe(id).await {
+                    Err(Error::RecordUnreadable) => tracing::warn!(%id, "an unreadable key is left out of the list"),
+                    report => return Ok(report?.filter(|key| !matches!(key.state, State::Completed(_)))),
                 }
-                let Some(next) = cursor else { return Ok(None) };
-                let page = once.survey("unfinished", once.engine().store.unfinished(&next)).await?;
-                (entries, cursor) = (page.entries.into_iter(), page.next);
+                Ok(None)
             }
-        })
-        .boxed()
+        });
+        let reports = reports.try_buffered(READS_AT_A_TIME).try_filter_map(|report| ready(Ok(report)));
+        reports
+            .scan(false, |has_failed, report| ready((!replace(has_failed, report.is_err())).then_some(report)))
+            .boxed()
     }
 
     /// Says what about the store's set-up could lose a record. An empty list means that it found nothing.

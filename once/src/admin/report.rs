@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
-use crate::format::journal::{End, Journal, Progress};
+use crate::engine::state::{Entry, Key, State};
+use crate::format::journal::{End, Header, Journal, Progress};
 use crate::format::record::{self, Kind};
 use crate::format::sealing::Place;
-use crate::store::{Bytes, Entry, State};
+use crate::store::Bytes;
 use crate::{Error, Once, RecordId};
 
-/// A key, with what its journal says. Only unfinished work has one: with steps or `"hold"`, or after a takeover.
+/// A key, with what its journal says. Only unfinished work with steps or `"hold"` has one.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct KeyReport {
@@ -22,9 +23,9 @@ pub struct KeyReport {
     pub expires_in: Option<Duration>,
     /// The method and route pattern, or the function's name.
     pub operation: Option<String>,
-    /// When the first attempt began its journal, by its own clock.
+    /// When the first attempt began.
     pub first_started: Option<SystemTime>,
-    /// How many attempts there have been.
+    /// How many attempts there have been, while the key is unfinished.
     pub attempts: Option<u32>,
     /// In the order in which the journal first has them. A plain step appears when it ends.
     pub steps: Vec<StepReport>,
@@ -106,8 +107,7 @@ impl Once {
     /// # Errors
     /// If the store fails, or the entry is unreadable.
     pub async fn describe(&self, id: RecordId) -> Result<Option<KeyReport>, Error> {
-        let Some(entry) = self.inspect(id).await? else { return Ok(None) };
-        self.report(id, entry).await.map(Some)
+        Ok(self.engine().read(id).await?.and_then(|(key, journal)| report(id, &key, journal.ok())))
     }
 
     /// Reads what a key replays, if it is complete.
@@ -127,51 +127,39 @@ impl Once {
             _ => return Err(Error::RecordUnreadable),
         }))
     }
+}
 
-    pub(super) async fn report(&self, id: RecordId, entry: Entry) -> Result<KeyReport, Error> {
-        let Entry { fingerprint, state, expires_in, is_resolved } = entry;
-        let journal = if matches!(state, State::Completed(_)) {
-            Some(Journal::default())
-        } else {
-            self.readable_journal(id).await?
-        };
-        let (is_unreadable, journal) = (journal.is_none(), journal.unwrap_or_default());
-        let mut failures = HashMap::<&str, u32>::new();
-        for (name, _) in journal.path.iter().filter(|(_, end)| *end != End::Value) {
-            *failures.entry(name).or_default() += 1;
-        }
-        let steps = journal.steps().map(|(name, progress, _)| StepReport {
-            saved_failures: failures.get(name).copied().unwrap_or_default(),
-            name: name.to_owned(),
-            key: id.step_key(&fingerprint, name),
-            state: match progress {
-                Progress::Saved(_) => StepState::Saved,
-                Progress::Begun => StepState::OutcomeUnknown,
-                Progress::NotReplayable => StepState::NotReplayable,
-                Progress::Failed | Progress::Forgotten => StepState::Failed,
-            },
-        });
-        let header = journal.header.as_ref();
-        Ok(KeyReport {
-            id,
-            is_resolved: is_resolved && matches!(state, State::Completed(_)),
-            state,
-            expires_in,
-            operation: header.map(|header| header.operation.clone()),
-            first_started: header
-                .and_then(|header| UNIX_EPOCH.checked_add(Duration::from_millis(header.first_started))),
-            attempts: header.map(|header| header.attempt),
-            steps: steps.collect(),
-            is_unreadable,
-        })
+/// `None` if the key has expired.
+fn report(id: RecordId, key: &Key, journal: Option<Journal>) -> Option<KeyReport> {
+    let Entry { fingerprint, state, expires_in } = key.entry()?;
+    let (is_unreadable, journal) = (journal.is_none(), journal.unwrap_or_default());
+    let mut failures = HashMap::<&str, u32>::new();
+    for (name, _) in journal.path.iter().filter(|(_, end)| *end != End::Value) {
+        *failures.entry(name).or_default() += 1;
     }
-
-    /// It is empty on a store that keeps no journals, and `None` if it cannot be read.
-    pub(super) async fn readable_journal(&self, id: RecordId) -> Result<Option<Journal>, Error> {
-        match self.engine().read_journal(&id).await {
-            Err(Error::Config(_)) => Ok(Some(Journal::default())),
-            Err(Error::RecordUnreadable) => Ok(None),
-            journal => journal.map(Some),
-        }
-    }
+    let steps = journal.steps().map(|(name, progress, _)| StepReport {
+        saved_failures: failures.get(name).copied().unwrap_or_default(),
+        name: name.to_owned(),
+        key: id.step_key(&fingerprint, name),
+        state: match progress {
+            Progress::Saved(_) => StepState::Saved,
+            Progress::Begun => StepState::OutcomeUnknown,
+            Progress::NotReplayable => StepState::NotReplayable,
+            Progress::Failed | Progress::Forgotten => StepState::Failed,
+        },
+    });
+    let (header, is_unfinished) = (journal.header.as_ref(), key.found.record.is_none());
+    // A key that an earlier release stored has no age.
+    let by_age = || SystemTime::now().checked_sub(key.found.age).filter(|_| is_unfinished && !key.found.age.is_zero());
+    Some(KeyReport {
+        id,
+        is_resolved: key.is_resolved(),
+        state,
+        expires_in,
+        operation: header.map(|header| header.operation.clone()),
+        first_started: header.and_then(Header::first_started).or_else(by_age),
+        attempts: is_unfinished.then_some(key.status.attempts),
+        steps: steps.collect(),
+        is_unreadable,
+    })
 }

@@ -8,7 +8,6 @@ use crate::format::journal::Progress;
 use crate::format::record::{self, Kind};
 use crate::format::sealing::Place;
 use crate::observe::Action;
-use crate::store::State;
 use crate::{BoxError, ConfigError, Error, Once, RecordId, codec};
 
 /// The result that an operator gives a key or a step.
@@ -71,13 +70,11 @@ impl Once {
     /// [`Error::InProgress`], [`Error::AlreadyComplete`] or [`Error::NotFound`] for a key in another
     /// state, [`Error::RecordUnreadable`] if this instance cannot read its journal, and [`Error::Config`]
     /// for a resolution that its work could not replay. These change nothing.
-    /// After [`Error::Store`], look at the key again: it may be running for one lease.
+    /// After [`Error::Store`], look at the key again.
     pub async fn resolve(&self, id: RecordId, resolution: Resolution) -> Result<(), Error> {
-        let entry = self.engine().unsettled(id).await?;
-        // An instance that cannot open the journal would store the answer plain, or under a key that the service lacks.
-        let journal = self.readable_journal(id).await?.ok_or(Error::RecordUnreadable)?;
+        let (key, journal) = self.engine().unsettled(id).await?;
         let record = self.record_of(resolution, journal.header.map(|header| header.is_http)).await?;
-        self.engine().settle_key(id, &entry, record).await?;
+        self.engine().resolve(id, &key, record).await?;
         self.engine().monitor.intervention(Action::Resolve, id, None);
         Ok(())
     }
@@ -88,17 +85,28 @@ impl Once {
     /// [`Error::AlreadyComplete`] if the work itself recorded the result, [`Error::NotFound`] if the key has
     /// no resolution, and [`Error::RecordUnreadable`] if this instance cannot open the one that it has.
     pub async fn replace_resolution(&self, id: RecordId, resolution: Resolution) -> Result<(), Error> {
-        let entry = self.inspect(id).await?.ok_or(Error::NotFound("key"))?;
-        match &entry.state {
-            State::Completed(stored) if entry.is_resolved => {
-                // An instance without the keyring would store the new answer plain.
-                record::decode(self.engine().sealing.open(Place::Record(id), stored.clone())?)?;
-            }
-            State::Completed(_) => return Err(Error::AlreadyComplete),
-            _ => return Err(Error::NotFound("resolved key")),
+        let (key, _) = self.engine().read(id).await?.ok_or(Error::NotFound("key"))?;
+        let stored = key.found.record.clone().ok_or(Error::NotFound("resolved key"))?;
+        if !key.is_resolved() {
+            return Err(Error::AlreadyComplete);
         }
-        self.engine().replace_resolution(id, &entry, self.record_of(resolution, None).await?).await?;
+        // An instance without the keyring would store the new answer plain.
+        record::decode(self.engine().sealing.open(Place::Record(id), stored)?)?;
+        self.engine().resolve(id, &key, self.record_of(resolution, None).await?).await?;
         self.engine().monitor.intervention(Action::Resolve, id, None);
+        Ok(())
+    }
+
+    /// Lets the key's next retry resume it, even if it is parked or held, and starts its
+    /// [`resume_within`](crate::OnceBuilder::resume_within) again.
+    ///
+    /// **What has no saved result then runs again**, and a provider may have forgotten the key that it was sent with.
+    ///
+    /// # Errors
+    /// As for [`resolve`](Self::resolve).
+    pub async fn retry(&self, id: RecordId) -> Result<(), Error> {
+        self.engine().allow_retry(id).await?;
+        self.engine().monitor.intervention(Action::Retry, id, None);
         Ok(())
     }
 
@@ -117,7 +125,7 @@ impl Once {
         }
     }
 
-    /// Gives a step its value, in place of any saved failure. The key's next retry resumes with it, even if the key was held.
+    /// Gives a step its value, in place of any saved failure. The key's next retry resumes with it, even if the key was held or parked.
     ///
     /// # Errors
     /// As for [`resolve`](Self::resolve). [`Error::NotFound`] also if the key's journal lacks the step.
@@ -128,7 +136,7 @@ impl Once {
         Ok(())
     }
 
-    /// Says that a step had no effect, so that **the key's next retry runs it again**, even if the key was held.
+    /// Says that a step had no effect, so that **the key's next retry runs it again**, even if the key was held or parked.
     /// It also takes the step's saved failures back.
     ///
     /// # Errors

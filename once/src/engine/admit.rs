@@ -6,7 +6,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Admission, Admitted, ClaimRequest, Engine, Ticket, WorkResult};
-use crate::Error;
+use crate::error::Error;
+use crate::format::{Fingerprint, RecordId};
 use crate::observe::Outcome;
 
 const FIRST_POLL: Duration = Duration::from_millis(10);
@@ -31,7 +32,7 @@ impl Engine {
     /// Claims the key, or finds the entry that this call made under an earlier id or fingerprint.
     async fn claim<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
         if let Some(id) = request.older_id.take()
-            && Box::pin(self.lookup(&id)).await?.is_some()
+            && Box::pin(self.fingerprint(*id)).await?.is_some()
         {
             // The key is known to be in use, so `fail_open` must not run it.
             (request.id, request.settings.fail_open) = (*id, false);
@@ -40,13 +41,12 @@ impl Engine {
             Err(Error::Mismatch) if !request.older_fingerprints.is_empty() => {}
             admission => return admission,
         }
-        request.settings.fail_open = false;
         Box::pin(self.claim_older_entry(request)).await
     }
 
     /// An older fingerprint tells fewer callers apart. So it may match an entry, and must never make one.
     async fn claim_older_entry<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
-        match self.lookup(&request.id).await?.map(|entry| entry.fingerprint) {
+        match self.fingerprint(request.id).await? {
             Some(fingerprint) if request.older_fingerprints.contains(&fingerprint) => {
                 match K::claim(self, &mut ClaimRequest { fingerprint, ..request.clone() }).await? {
                     Admission::Run(ticket, _) if ticket.is_first_attempt() => ticket.settle(WorkResult::Failed).await?,
@@ -58,6 +58,10 @@ impl Engine {
         }
         // The entry that was in the way has gone meanwhile.
         K::claim(self, request).await
+    }
+
+    async fn fingerprint(&self, id: RecordId) -> Result<Option<Fingerprint>, Error> {
+        Ok(self.read(id).await?.and_then(|(key, _)| key.entry()).map(|entry| entry.fingerprint))
     }
 
     /// Claims again and again while the key is in progress, for as long as `wait` allows.

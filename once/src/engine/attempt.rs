@@ -1,68 +1,138 @@
-//! One attempt at a key under a lease: what its ticket and its steps share.
+//! One attempt at a key under a lease: what its ticket, its renewals and its steps share.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
-use super::backend::{Ending, FinalWrite};
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::Engine;
+use super::dispatch::Answer;
+use super::ending::Ending;
 use super::journaling::{JournalWriter, Journaling};
-use super::{Engine, WorkName};
+use super::state::{Claim, End};
+use super::ticket::{ClaimRequest, WorkName};
+use crate::error::{Error, StoreResult};
+use crate::format::RecordId;
+use crate::format::journal::Journal;
 use crate::observe::Incident;
-use crate::store::{Claim, ClaimOutcome};
-use crate::{Error, OnInterrupt};
+use crate::store::{Change, Write};
 
 pub struct Attempt {
     pub(crate) engine: Arc<Engine>,
+    pub(super) id: RecordId,
     pub(crate) claim: Claim,
     pub(super) name: WorkName,
-    pub(super) start: Start,
+    input: Bytes,
     /// When the claim was sent. `None` on an inline store, whose leases do not lapse.
     pub(super) claimed_at: Option<Instant>,
     /// Whether the work has waited for anything since the store last confirmed that the key is its own.
     pub(super) has_waited: AtomicBool,
     is_over: AtomicBool,
-    /// Made by the first write or step, so that other work does not pay for it.
+    pub(super) is_loss_reported: AtomicBool,
+    /// Whether the key may have been taken back, so that its journal must be written again.
+    pub(super) is_reclaimed: AtomicBool,
+    /// Whether it has chosen to leave its key unfinished.
+    pub(super) leaves_key: AtomicBool,
+    /// Made by the first step or by a takeover, so that other work does not pay for it.
     journaling: OnceLock<Box<Journaling>>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Start {
-    New,
-    /// The last owner died, and may have left a journal.
-    TakenOver,
-    /// The last owner failed after a step began.
-    Resumed,
 }
 
 impl Attempt {
     pub(super) fn new(
         engine: Arc<Engine>,
+        request: &ClaimRequest,
         claim: Claim,
-        name: WorkName,
-        outcome: &ClaimOutcome,
+        input: Bytes,
         claimed_at: Option<Instant>,
     ) -> Self {
-        let start = match outcome {
-            ClaimOutcome::TakenOver => Start::TakenOver,
-            ClaimOutcome::Resumed => Start::Resumed,
-            _ => Start::New,
-        };
-        let (has_waited, is_over, journaling) = Default::default();
-        Self { engine, claim, name, start, claimed_at, has_waited, is_over, journaling }
-    }
-
-    /// The key's journal, read from the store if an earlier attempt may have written one.
-    pub(crate) async fn journal(self: &Arc<Self>) -> Result<JournalWriter<'_>, Error> {
-        let writer = self.writer();
-        if !writer.is_loaded() {
-            Box::pin(writer.load()).await?;
+        let (id, name) = (request.id, request.name.clone());
+        let (has_waited, is_over, is_loss_reported, is_reclaimed, leaves_key, journaling) = Default::default();
+        Self {
+            engine,
+            id,
+            claim,
+            name,
+            input,
+            claimed_at,
+            has_waited,
+            is_over,
+            is_loss_reported,
+            is_reclaimed,
+            leaves_key,
+            journaling,
         }
-        Ok(writer)
     }
 
-    /// The same, as far as it has been read.
+    /// Which attempt at its key this is, from 1.
+    pub(crate) fn number(&self) -> u32 {
+        self.claim.status.attempts
+    }
+
+    pub(super) fn write_of(&self, change: Change) -> Write {
+        Write { id: self.id, change, may_have_journal: self.number() > 1 || self.journaling.get().is_some() }
+    }
+
+    pub(super) async fn write(&self, change: Change) -> StoreResult<Answer> {
+        self.engine.write(&self.write_of(change)).await
+    }
+
+    /// Restarts the lease. Returns whether the key is still this attempt's.
+    ///
+    /// If the store has lost the key, as a restart can make it, this takes it back.
+    pub(super) async fn renew(&self) -> StoreResult<bool> {
+        match self.write(self.claim.renew()).await? {
+            Answer::Applied => Ok(true),
+            Answer::Refused(None) if self.engine.renewals.is_active(self) => self.reclaim().await,
+            // Its own completion may have reached the store first. That is no loss.
+            Answer::Refused(found) => {
+                if found.is_some_and(|found| found.row.owner != self.claim.owner)
+                    && self.engine.renewals.is_active(self)
+                {
+                    self.report_loss();
+                }
+                Ok(false)
+            }
+        }
+    }
+
+    /// Takes back a key that the store has lost. Returns whether it is this attempt's.
+    pub(super) async fn reclaim(&self) -> StoreResult<bool> {
+        self.report_loss();
+        // Noted first, since the reply may be lost.
+        self.is_reclaimed.store(true, Relaxed);
+        Ok(match self.write(self.claim.insert(self.input.clone())).await? {
+            Answer::Applied => true,
+            Answer::Refused(found) => found.is_some_and(|found| found.row.owner == self.claim.owner),
+        })
+    }
+
+    pub(super) fn report_loss(&self) {
+        if !self.is_loss_reported.swap(true, Relaxed) {
+            self.engine.monitor.incident(Incident::LeaseLost, self.id);
+        }
+    }
+
+    /// The key's journal in the store. If the key is another's, it is in progress.
+    pub(super) async fn read_journal(&self) -> Result<Journal, Error> {
+        let own = self.engine.read(self.id).await?.filter(|(key, _)| key.found.row.owner == self.claim.owner);
+        own.ok_or(Error::InProgress)?.1
+    }
+
+    /// Goes on from what earlier attempts did.
+    pub(super) async fn load_journal(&self) -> Result<(), Error> {
+        let journal = self.read_journal().await?;
+        self.journaling.get_or_init(|| Box::new(Journaling::new(self, journal)));
+        Ok(())
+    }
+
     pub(crate) fn writer(self: &Arc<Self>) -> JournalWriter<'_> {
-        JournalWriter::new(self, self.journaling.get_or_init(|| Box::new(Journaling::new(self))))
+        JournalWriter::new(self, self.journaling.get_or_init(|| Box::new(Journaling::new(self, Journal::default()))))
+    }
+
+    /// The same, if the work has a journal.
+    fn writer_in_use(self: &Arc<Self>) -> Option<JournalWriter<'_>> {
+        self.journaling.get().map(|journaling| JournalWriter::new(self, journaling))
     }
 
     /// Call it whenever the whole work returns `Pending`. Returns whether it must be polled again at once.
@@ -74,16 +144,10 @@ impl Attempt {
         has_turn
     }
 
-    /// Which attempt at its key this is, from 1.
-    pub(crate) fn number(self: &Arc<Self>) -> u32 {
-        // A store without journals shows only that there has been another.
-        if self.start == Start::New { 1 } else { self.writer().attempt_number().max(2) }
-    }
-
     /// Reports a final answer that was reached without a step that an earlier attempt took.
     pub(super) fn report_divergence(self: &Arc<Self>) {
-        if let Some(step) = (self.start != Start::New).then(|| self.writer().missed_step()).flatten() {
-            self.engine.monitor.incident_at_step(Incident::Diverged, self.claim.id, Some(step));
+        if let Some(step) = self.writer_in_use().filter(|_| self.number() > 1).and_then(JournalWriter::missed_step) {
+            self.engine.monitor.incident_at_step(Incident::Diverged, self.id, Some(step));
         }
     }
 
@@ -100,38 +164,17 @@ impl Attempt {
     }
 
     pub(super) fn has_steps(self: &Arc<Self>) -> bool {
-        self.journaling.get().is_some() && self.writer().has_steps()
+        self.writer_in_use().is_some_and(JournalWriter::has_steps)
     }
 
     /// Whether a step has found that the key is another's.
     pub(super) fn is_lost(self: &Arc<Self>) -> bool {
-        self.journaling.get().is_some() && self.writer().is_lost()
+        self.writer_in_use().is_some_and(JournalWriter::is_lost)
     }
 
-    /// The claim to end this attempt with.
-    pub(super) fn final_claim(&self) -> Claim {
-        Claim { has_journal: self.start != Start::New || self.journaling.get().is_some(), ..self.claim }
-    }
-
-    /// After a failure the key is freed, unless that would let a step run again, or with other input.
-    pub(super) fn after_failure(self: &Arc<Self>) -> Ending {
-        self.with_unconfirmed(match self.start {
-            _ if self.has_steps() => FinalWrite::Suspend,
-            Start::Resumed => FinalWrite::Suspend,
-            Start::TakenOver if !self.writer().is_loaded() => FinalWrite::ReleaseUnlessJournaled,
-            Start::TakenOver | Start::New => FinalWrite::Release,
-        })
-    }
-
-    pub(super) fn after_interruption(self: &Arc<Self>) -> Ending {
-        match self.claim.on_interrupt {
-            OnInterrupt::Retry => self.after_failure(),
-            OnInterrupt::Hold => self.with_unconfirmed(FinalWrite::Hold),
-        }
-    }
-
-    fn with_unconfirmed(self: &Arc<Self>, write: FinalWrite) -> Ending {
-        let entries = self.journaling.get().map(|_| self.writer().take_unconfirmed()).unwrap_or_default();
-        Ending { entries, write }
+    /// An end without a record, after the entries that the store has not confirmed.
+    pub(super) fn unfinished(self: &Arc<Self>, end: fn(&Claim, bool) -> End) -> Ending {
+        let entries = self.writer_in_use().map(JournalWriter::take_unconfirmed).unwrap_or_default();
+        Ending { entries, end: end(&self.claim, self.has_steps()) }
     }
 }

@@ -4,35 +4,29 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, WeakShared};
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+use tokio::time::Instant;
 
-use super::attempt::{Attempt, Start};
-use super::backend::{NumberedEntry, inline};
+use super::attempt::Attempt;
+use super::ending::NumberedEntry;
 use super::path::{Exit, Path, Place as ReplayPlace, Plan};
 use super::turns::Turns;
 use super::{StepTransaction, WorkResult};
-use crate::Error;
+use crate::error::{Error, StoreError};
 use crate::format::journal::{self, Entry, Header, Journal, Progress};
 use crate::format::sealing::Place;
-use crate::observe::Incident;
-use crate::store::{Claim, StoreError};
-
-/// Later attempts add no entry of their own, so that endless retries do not grow the journal.
-const MAX_NOTED_ATTEMPTS: u32 = 1000;
 
 pub(super) struct Journaling {
-    loaded: OnceCell<()>,
+    header: Header,
     state: Mutex<State>,
     pub(super) turns: Turns,
 }
 
 struct State {
-    header: Header,
     journal: Journal,
     path: Path,
     /// The write of the path that is under way. Steps that start together share it.
@@ -55,27 +49,23 @@ pub(crate) struct PlannedCall {
     place: ReplayPlace,
 }
 
-impl State {
-    /// The store lost the key, and the journal with it.
-    fn mark_all_unconfirmed(&mut self) {
-        self.unconfirmed.extend(self.journal.steps().map(|(name, ..)| name.to_owned()));
-        self.path.mark_unconfirmed();
-    }
-}
-
 impl Journaling {
-    pub(super) fn new(attempt: &Attempt) -> Self {
-        attempt.engine.remote.iter().for_each(|remote| remote.renewals.note_journal(&attempt.claim));
+    /// `journal` is what earlier attempts left.
+    pub(super) fn new(attempt: &Attempt, mut journal: Journal) -> Self {
+        let header = journal.header.take().unwrap_or_else(|| attempt.name.first_header());
         let state = State {
-            header: attempt.name.first_header(),
-            journal: Journal::default(),
-            path: Path::default(),
+            path: Path::of(&journal),
+            journal,
             path_write: None,
             unconfirmed: BTreeSet::new(),
             leased_at: attempt.claimed_at,
             is_lost: false,
         };
-        Self { loaded: OnceCell::new(), state: Mutex::new(state), turns: Turns::default() }
+        Self {
+            header: Header { attempt: attempt.number(), ..header },
+            state: Mutex::new(state),
+            turns: Turns::default(),
+        }
     }
 }
 
@@ -90,51 +80,9 @@ impl<'a> JournalWriter<'a> {
         Self { attempt, journaling }
     }
 
-    pub(super) fn is_loaded(self) -> bool {
-        self.journaling.loaded.initialized()
-    }
-
-    pub(super) async fn load(self) -> Result<(), Error> {
-        let Attempt { engine, claim, start, .. } = &**self.attempt;
-        let load = async || {
-            // A first attempt has nothing to read. It asks only to learn, before any step runs, that
-            // the store keeps journals.
-            if *start == Start::New && engine.keeps_journals.load(Relaxed) {
-                return Ok(());
-            }
-            let stored = engine.read_journal(&claim.id).await?;
-            engine.keeps_journals.store(true, Relaxed);
-            if *start != Start::New && self.continue_from(stored) <= MAX_NOTED_ATTEMPTS {
-                self.note_attempt().await;
-            }
-            Ok(())
-        };
-        self.journaling.loaded.get_or_try_init(load).await.copied()
-    }
-
-    /// Returns which attempt this is.
-    fn continue_from(self, stored: Journal) -> u32 {
-        let state = &mut *self.journaling.state.lock();
-        let earlier = stored.header.as_ref().unwrap_or(&state.header);
-        state.header = Header { attempt: earlier.attempt.saturating_add(1), ..earlier.clone() };
-        (state.path, state.journal) = (Path::of(&stored), stored);
-        state.header.attempt
-    }
-
-    /// Tells operators of this attempt. The work does not depend on it, so a failure is ignored.
-    pub(super) async fn note_attempt(self) {
-        let (number, entry) = self.entry(Entry::Attempt);
-        let _ = self.append(number, &entry).await;
-    }
-
     /// Reads the attempt's copy.
     pub(crate) fn read<T>(self, read: impl FnOnce(&Journal) -> T) -> T {
         read(&self.journaling.state.lock().journal)
-    }
-
-    /// Which attempt this is, from 1.
-    pub(super) fn attempt_number(self) -> u32 {
-        self.journaling.state.lock().header.attempt
     }
 
     /// Notes that the work calls a step. It must tell [`exit`](Self::exit) how that ends.
@@ -193,13 +141,13 @@ impl<'a> JournalWriter<'a> {
         self.journaling.state.lock().journal.set(name, progress);
         let mut unconfirmed =
             UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), progress: if_unconfirmed };
-        self.append_as_owner(number, &entry).await?;
+        self.append_as_owner(number, entry).await?;
         unconfirmed.name = None;
         Ok(())
     }
 
-    async fn append_as_owner(self, number: u32, entry: &[u8]) -> Result<(), Error> {
-        if !self.append(number, entry).await? {
+    async fn append_as_owner(self, number: u32, entry: Bytes) -> Result<(), Error> {
+        if !self.append(number, entry.clone()).await? {
             // The store may have lost the key, which can then be taken back.
             Box::pin(self.confirm_ownership()).await?;
             if !self.append(number, entry).await? {
@@ -234,7 +182,7 @@ impl<'a> JournalWriter<'a> {
 
     async fn write_path(self) -> Result<(), Error> {
         let Some((written, (number, entry))) = self.path_entry() else { return Ok(()) };
-        self.append_as_owner(number, &entry).await?;
+        self.append_as_owner(number, entry).await?;
         self.journaling.state.lock().path.confirm(written);
         Ok(())
     }
@@ -256,8 +204,8 @@ impl<'a> JournalWriter<'a> {
         if self.is_lost() {
             return transaction.settle(WorkResult::Failed).await.and(Err(Error::InProgress));
         }
-        let entry = self.encode(number, Entry::Step(name, &progress));
-        if !transaction.commit_step(&self.claim(), number, &entry).await? {
+        let (claim, entry) = (&self.attempt.claim, self.encode(number, Entry::Step(name, &progress)));
+        if !transaction.commit_step(&self.attempt.write_of(claim.append(number, entry)), claim.lease).await? {
             self.confirm_ownership().await?;
             return Err(Error::Commit(StoreError::new("the step's entry was refused, so its writes were undone")));
         }
@@ -272,7 +220,7 @@ impl<'a> JournalWriter<'a> {
 
     /// Takes one step's progress from the store, after a commit whose reply never came.
     pub(crate) async fn reload(self, name: &str) -> Result<(), Error> {
-        if let Some(progress) = self.attempt.engine.read_journal(&self.attempt.claim.id).await?.get(name) {
+        if let Some(progress) = self.attempt.read_journal().await?.get(name) {
             self.journaling.state.lock().journal.set(name, progress.clone());
         }
         Ok(())
@@ -305,47 +253,28 @@ impl<'a> JournalWriter<'a> {
     }
 
     async fn confirm_ownership(self) -> Result<(), Error> {
-        let (engine, claim, sent) = (&self.attempt.engine, self.claim(), Instant::now());
-        if self.is_lost() {
-            return Err(Error::InProgress);
-        }
-        let is_own = match &engine.remote {
-            Some(remote) => remote.renew(&claim).await?,
-            None => engine.store.renew(&claim).await?,
-        };
-        let is_reclaimed = match &engine.remote {
-            _ if is_own => false,
-            Some(remote) => remote.reclaim(&claim).await?,
-            None => inline::reclaim(engine, &claim),
-        };
-        if !(is_own || is_reclaimed) {
+        let sent = self.attempt.claimed_at.map(|_| Instant::now());
+        if self.is_lost() || !self.attempt.renew().await? {
             return Err(self.lost());
         }
-        let state = &mut *self.journaling.state.lock();
-        if is_reclaimed {
-            state.mark_all_unconfirmed();
-        }
-        state.leased_at = state.leased_at.and(Some(sent));
+        self.journaling.state.lock().leased_at = sent;
         self.attempt.has_waited.store(false, Relaxed);
         Ok(())
     }
 
     /// The key is another's, so to this caller it is in progress.
     fn lost(self) -> Error {
-        let Attempt { engine, claim, .. } = &**self.attempt;
         self.journaling.state.lock().is_lost = true;
-        if engine.remote.as_ref().is_some_and(|remote| remote.renewals.first_loss(claim)) {
-            engine.monitor.incident(Incident::LeaseLost, claim.id);
-        }
+        self.attempt.report_loss();
         Error::InProgress
     }
 
     fn pop_unconfirmed(self) -> Option<(String, Progress)> {
-        let Attempt { engine, claim, .. } = &**self.attempt;
-        let is_reclaimed = engine.remote.as_ref().is_some_and(|remote| remote.renewals.replace_reclaimed(claim, false));
         let state = &mut *self.journaling.state.lock();
-        if is_reclaimed {
-            state.mark_all_unconfirmed();
+        // The store lost the key, and the journal with it.
+        if self.attempt.is_reclaimed.swap(false, Relaxed) {
+            state.unconfirmed.extend(state.journal.steps().map(|(name, ..)| name.to_owned()));
+            state.path.mark_unconfirmed();
         }
         let name = state.unconfirmed.pop_first()?;
         state.journal.get(&name).cloned().map(|progress| (name, progress))
@@ -363,27 +292,18 @@ impl<'a> JournalWriter<'a> {
         (number, self.encode(number, entry))
     }
 
-    fn encode(self, number: u32, entry: Entry) -> Vec<u8> {
-        let state = &mut *self.journaling.state.lock();
+    fn encode(self, number: u32, entry: Entry) -> Bytes {
         if let Entry::Step(name, Progress::Saved(_)) = entry {
-            state.path.saving(name, number);
+            self.journaling.state.lock().path.saving(name, number);
         }
-        let entry = journal::encode(&state.header, entry);
-        self.attempt.engine.sealing.seal(Place::JournalEntry(self.attempt.claim.id, number), entry)
+        let entry = journal::encode(&self.journaling.header, entry);
+        self.attempt.engine.sealing.seal(Place::JournalEntry(self.attempt.id, number), entry).into()
     }
 
-    async fn append(self, number: u32, entry: &[u8]) -> Result<bool, Error> {
-        let (engine, claim) = (&self.attempt.engine, self.claim());
-        let is_added = match &engine.remote {
-            Some(remote) => remote.append(&claim, number, entry).await?,
-            None => engine.monitor.timed("append", engine.store.append(&claim, number, entry)).await?,
-        };
+    async fn append(self, number: u32, entry: Bytes) -> Result<bool, Error> {
+        let is_added = self.attempt.write(self.attempt.claim.append(number, entry)).await?.is_applied();
         self.attempt.has_waited.store(!is_added, Relaxed);
         Ok(is_added)
-    }
-
-    fn claim(self) -> Claim {
-        self.attempt.claim.with_journal()
     }
 }
 

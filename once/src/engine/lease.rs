@@ -1,53 +1,48 @@
 //! The ticket of work that runs under a lease.
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::attempt::Start;
-use super::backend::{Ending, FinalWrite, Remote, inline};
-use super::{Admission, Attempt, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
+use futures_util::FutureExt;
+
+use super::Engine;
+use super::attempt::Attempt;
+use super::ending::Ending;
+use super::settings::CallSettings;
+use super::state::{Claim, End};
+use super::ticket::{Admitted, ClaimRequest, StepMode, Ticket, WorkResult};
+use crate::error::Error;
 use crate::format::record;
 use crate::format::sealing::Place;
 use crate::observe::Incident;
-use crate::store::{Claim, ClaimOutcome, Owner};
-use crate::{Error, OnInterrupt};
 
 /// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
 pub struct Lease {
     attempt: Option<Arc<Attempt>>,
-    /// Set while a remote store has not confirmed it.
+    /// What a drop writes, if that is already decided.
     ending: Option<Box<Ending>>,
 }
 
 impl Lease {
     pub(crate) const KEYLESS: Self = Self { attempt: None, ending: None };
 
-    fn admission(
-        engine: &Arc<Engine>,
-        request: &ClaimRequest,
-        (claim, outcome): (Claim, ClaimOutcome),
-        claimed_at: Option<Instant>,
-    ) -> Result<Admission<Self>, Error> {
-        let attempt = || Arc::new(Attempt::new(engine.clone(), claim, request.name.clone(), &outcome, claimed_at));
-        let lease = outcome.is_won().then(|| Self { attempt: Some(attempt()), ending: None });
-        Admission::of(outcome, engine, request.id, || lease)
-    }
-
-    /// Reads what earlier attempts did, before the work begins.
-    async fn with_history(mut self) -> Result<Self, Error> {
-        let Some(attempt) = &self.attempt else { return Ok(self) };
-        // A caller that leaves now has interrupted nothing.
-        self.ending = Some(Box::new(attempt.after_failure()));
-        let loaded = attempt.journal().await.map(drop);
-        self.ending = None;
-        match loaded {
-            // If the store keeps no journals, only a step is refused.
-            Ok(()) | Err(Error::Config(_)) => Ok(self),
-            Err(error) => {
-                self.end(WorkResult::Failed).await;
-                Err(error)
+    /// Makes a claim that was won ready for its work. If that fails or is cancelled, it ends with `undo`.
+    pub(super) async fn begin(attempt: Arc<Attempt>, undo: End) -> Result<Self, Error> {
+        attempt.engine.renewals.start(&attempt);
+        let mut lease = Self { attempt: Some(attempt), ending: None };
+        let Some(attempt) = &lease.attempt else { return Ok(lease) };
+        // If the answer was slow, the lease may have lapsed and been taken over.
+        let is_slow = || attempt.claimed_at.is_some_and(|at| at.elapsed() > attempt.claim.lease / 2);
+        if attempt.number() > 1 || is_slow() {
+            lease.ending = Some(Box::new(undo.into()));
+            if attempt.number() > 1 {
+                Box::pin(attempt.load_journal()).await?;
             }
+            if is_slow() && !attempt.write(attempt.claim.renew()).await?.is_applied() {
+                return Err(Error::InProgress);
+            }
+            lease.ending = None;
         }
+        Ok(lease)
     }
 
     /// Ends the attempt. If the store does not take the write now, it is retried in the background.
@@ -56,76 +51,41 @@ impl Lease {
     pub(crate) async fn end(mut self, result: WorkResult) -> bool {
         let Some(attempt) = &self.attempt else { return true };
         attempt.note_over();
-        let (engine, claim) = (&attempt.engine, attempt.final_claim());
-        let ending = match result {
+        let (engine, timeout) = (&attempt.engine, attempt.engine.monitor.store_timeout);
+        let mut ending = match result {
             WorkResult::Succeeded(record) | WorkResult::Declined(record) => {
                 attempt.report_divergence();
-                FinalWrite::Complete(engine.sealing.seal(Place::Record(claim.id), record)).into()
+                End::Complete(engine.sealing.seal(Place::Record(attempt.id), record).into()).into()
             }
-            WorkResult::Failed => attempt.after_failure(),
+            WorkResult::Failed => attempt.unfinished(Claim::after_failure),
         };
-        let may_deliver = match &engine.remote {
-            None => inline::end(engine, &claim, &ending) || Box::pin(may_deliver_after_loss(attempt)).await,
-            Some(remote) => {
-                // Noted first, so that dropping `self` makes the write if this future is cancelled.
-                let ending = self.ending.insert(Box::new(ending));
-                let Some(may_deliver) = Box::pin(end_remotely(remote, attempt, ending)).await else {
-                    return !attempt.is_lost();
-                };
-                may_deliver
-            }
+        let may_deliver = if engine.dispatcher.is_none() {
+            attempt.end(&mut ending, timeout).now_or_never().and_then(Result::ok).unwrap_or(true)
+        } else {
+            // Noted first, so that dropping `self` makes the write if this future is cancelled.
+            let ending = self.ending.insert(Box::new(ending));
+            let Ok(may_deliver) = Box::pin(attempt.end(ending, timeout)).await else {
+                if matches!(ending.end, End::Complete(_)) {
+                    engine.monitor.incident(Incident::CompletionFailed, attempt.id);
+                }
+                return !attempt.is_lost();
+            };
+            may_deliver
         };
-        engine.waiters.wake(&attempt.claim.id);
         self.attempt = None;
         may_deliver
     }
 }
 
-/// Makes one try. If the store takes it, returns whether the work's result may be delivered.
-async fn end_remotely(remote: &Arc<Remote>, attempt: &Arc<Attempt>, ending: &mut Ending) -> Option<bool> {
-    let (monitor, claim) = (&attempt.engine.monitor, attempt.final_claim());
-    let Ok(is_stored) = remote.end(&claim, ending, monitor.store_timeout).await else {
-        if matches!(ending.write, FinalWrite::Complete(_)) {
-            monitor.incident(Incident::CompletionFailed, claim.id);
-        }
-        return None;
-    };
-    Some(is_stored || may_deliver_after_loss(attempt).await)
-}
-
-/// Once its key is another's, work with steps has no result of its own. Nor has work whose key an
-/// operator has settled: its caller must get the same answer as every retry.
-async fn may_deliver_after_loss(attempt: &Arc<Attempt>) -> bool {
-    let Attempt { engine, claim, .. } = &**attempt;
-    !attempt.has_steps()
-        && !attempt.is_lost()
-        && engine.lookup(&claim.id).await.is_ok_and(|entry| entry.is_none_or(|entry| !entry.is_resolved))
-}
-
 impl Ticket for Lease {
     type Connection = ();
 
-    async fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Result<Admission<Self>, Error> {
-        let admission = match &engine.remote {
-            None => Self::admission(engine, request, inline::claim(engine, request)?, None)?,
-            // Boxed, so that calls to an inline store have a small future.
-            Some(remote) => {
-                Box::pin(async {
-                    let (claim, sent) = (request.claim(Owner::random()), Instant::now());
-                    Self::admission(engine, request, (claim, remote.claim(claim).await?), Some(sent))
-                })
-                .await?
-            }
-        };
-        match admission {
-            Admission::Run(lease, outcome) if !lease.is_first_attempt() => {
-                // The key has been used, so its work must not run unguarded.
-                request.settings.fail_open = false;
-                Ok(Admission::Run(Box::pin(lease.with_history()).await?, outcome))
-            }
-            admission if request.settings.on_interrupt == OnInterrupt::Retry => Ok(admission),
-            admission => Box::pin(note_held_work(admission)).await,
+    async fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Admitted<Self> {
+        // The claim's future is large. It stays out of the caller's, which an inline store's speed depends on.
+        if engine.dispatcher.is_none() {
+            return engine.claim_lease(request).now_or_never().unwrap_or(Err(Error::InProgress));
         }
+        Box::pin(engine.claim_lease(request)).await
     }
 
     async fn keyless(_: &Arc<Engine>, _: &CallSettings) -> Result<Self, Error> {
@@ -137,7 +97,7 @@ impl Ticket for Lease {
     }
 
     fn is_first_attempt(&self) -> bool {
-        self.attempt.as_ref().is_none_or(|attempt| attempt.start == Start::New)
+        self.attempt.as_ref().is_none_or(|attempt| attempt.number() == 1)
     }
 
     fn step_mode(&self) -> StepMode {
@@ -155,37 +115,24 @@ impl Ticket for Lease {
     }
 }
 
-/// Under `"hold"` an operator may have to settle the key, so its journal says what the work is.
-async fn note_held_work(mut admission: Admission<Lease>) -> Result<Admission<Lease>, Error> {
-    if let Admission::Run(Lease { attempt: Some(attempt), ending }, _) = &mut admission {
-        // The work has not begun, so a caller that leaves now must not leave the key held.
-        *ending = Some(Box::new(FinalWrite::Release.into()));
-        attempt.writer().note_attempt().await;
-        *ending = None;
-    }
-    Ok(admission)
-}
-
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(attempt) = self.attempt.take() else { return };
-        let (engine, claim) = (attempt.engine.clone(), attempt.final_claim());
-        let ending = match self.ending.take() {
+        let engine = attempt.engine.clone();
+        let mut ending = match self.ending.take() {
             Some(ending) => *ending,
             // The work is done, but its record was never made.
-            None if attempt.is_over() => FinalWrite::Complete(record::not_replayable()).into(),
+            None if attempt.is_over() => End::Complete(record::not_replayable().into()).into(),
             None => {
-                engine.monitor.incident(Incident::Interrupted, claim.id);
-                attempt.after_interruption()
+                engine.monitor.incident(Incident::Interrupted, attempt.id);
+                attempt.unfinished(Claim::after_interruption)
             }
         };
         attempt.note_over();
-        match engine.remote.clone() {
-            Some(remote) => remote.end_in_background(claim, ending, move || engine.waiters.wake(&claim.id)),
-            None => {
-                inline::end(&engine, &claim, &ending);
-                engine.waiters.wake(&claim.id);
-            }
+        if engine.dispatcher.is_some() {
+            engine.spawn(attempt.end_with_retries(ending));
+        } else {
+            attempt.end(&mut ending, engine.monitor.store_timeout).now_or_never();
         }
     }
 }

@@ -2,13 +2,18 @@
 
 mod admit;
 mod attempt;
-mod backend;
+mod claiming;
+mod dispatch;
+mod ending;
 mod journaling;
+mod keys;
 mod lease;
 mod monitor;
 mod path;
+mod renewals;
 mod settings;
 mod settle;
+pub(crate) mod state;
 mod sweeps;
 mod ticket;
 mod transaction;
@@ -16,30 +21,30 @@ mod turns;
 mod waiters;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::attempt::Attempt;
-pub(crate) use self::backend::ErasedStore;
-use self::backend::Remote;
+use self::dispatch::Dispatcher;
 pub(crate) use self::journaling::{JournalWriter, PlannedCall};
 pub use self::lease::Lease;
 pub(crate) use self::monitor::{Monitor, OutcomeCounter, within};
 pub(crate) use self::path::{Exit, Plan};
+use self::renewals::Renewals;
 pub(crate) use self::settings::{CallSettings, check_duration};
-pub use self::settings::{Options, checked};
+pub use self::settings::{OnInterrupt, Options, checked};
 use self::sweeps::AutoSweep;
 pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, StepMode, Ticket, WorkName, WorkResult};
 pub(crate) use self::transaction::StepTransaction;
 pub use self::transaction::Transaction;
 use self::waiters::Waiters;
-use crate::format::journal::Journal;
-use crate::format::sealing::{Place, Sealing};
+use crate::background;
+use crate::error::{ConfigError, StoreError};
+use crate::format::sealing::Sealing;
 use crate::observe::Event;
-use crate::store::{Capabilities, Entry, StoreError};
-use crate::{ConfigError, Error, RecordId};
+use crate::store::{Capabilities, ErasedStore};
 
 /// The builder's settings that concern the engine.
 pub(crate) struct Config {
@@ -51,6 +56,8 @@ pub(crate) struct Config {
     pub(crate) auto_sweep: Duration,
     pub(crate) max_key_len: usize,
     pub(crate) detached_limit: Duration,
+    /// In place of the background runtime.
+    pub(crate) runtime: Option<Handle>,
 }
 
 impl Default for Config {
@@ -63,6 +70,7 @@ impl Default for Config {
             auto_sweep: Duration::from_secs(30),
             max_key_len: 255,
             detached_limit: Duration::from_secs(600),
+            runtime: None,
         }
     }
 }
@@ -77,21 +85,22 @@ pub struct Engine {
     pub(crate) detached_limit: Duration,
     /// Work and writes that `drain` waits for.
     pub(crate) tasks: TaskTracker,
-    pub(crate) waiters: Waiters,
+    waiters: Waiters,
+    renewals: Renewals,
     capabilities: Capabilities,
     auto_sweep: AutoSweep,
-    /// Whether the store has been seen to keep journals.
-    keeps_journals: AtomicBool,
     /// `None` for a store that is called inline.
-    remote: Option<Arc<Remote>>,
+    dispatcher: Option<Arc<Dispatcher>>,
 }
 
 impl Engine {
-    pub(crate) fn new(config: Config, store: Arc<dyn ErasedStore>) -> Result<Self, ConfigError> {
-        let (
-            Config { defaults, monitor, sealing, max_waiters, auto_sweep, max_key_len, detached_limit },
-            mut capabilities,
-        ) = (config, store.capabilities());
+    pub(crate) fn new(
+        config: Config,
+        store: Arc<dyn ErasedStore>,
+        mut capabilities: Capabilities,
+    ) -> Result<Self, ConfigError> {
+        let Config { defaults, monitor, sealing, max_waiters, auto_sweep, max_key_len, detached_limit, runtime } =
+            config;
         defaults.check()?;
         check_duration("store_timeout", monitor.store_timeout)?;
         check_duration("detached_limit", detached_limit)?;
@@ -105,27 +114,37 @@ impl Engine {
         // A closed tracker still takes tasks; closing it lets `wait` return when it is empty.
         let tasks = TaskTracker::new();
         tasks.close();
-        let remote = || Remote::new(store.clone(), &capabilities, monitor.clone(), tasks.clone()).map(Arc::new);
-        let (remote, waiters) = ((!capabilities.is_inline).then(remote).transpose()?, Waiters::new(max_waiters));
+        let mut dispatcher = None;
+        if !capabilities.is_inline {
+            let (runtime, timeout) = (runtime.map_or_else(background::runtime, Ok)?, monitor.store_timeout);
+            dispatcher = Some(Arc::new(Dispatcher::new(store.clone(), &capabilities, timeout, runtime, tasks.clone())));
+        }
+        let (waiters, renewals, auto_sweep) =
+            (Waiters::new(max_waiters), Renewals::default(), AutoSweep::after(auto_sweep));
         Ok(Self {
-            sealing,
             store,
             defaults,
             monitor,
+            sealing,
             max_key_len,
             detached_limit,
             tasks,
             waiters,
-            // The memory store frees old records as it writes new ones.
-            auto_sweep: AutoSweep::after(if capabilities.is_inline { Duration::ZERO } else { auto_sweep }),
+            renewals,
             capabilities,
-            keeps_journals: false.into(),
-            remote,
+            auto_sweep,
+            dispatcher,
         })
     }
 
-    pub(crate) async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        self.monitor.call("lookup", self.store.lookup(id)).await
+    /// The runtime of renewals, timers and writes that no caller waits for.
+    pub(crate) fn runtime(&self) -> Result<Handle, ConfigError> {
+        self.dispatcher.as_ref().map_or_else(background::runtime, |dispatcher| Ok(dispatcher.runtime.clone()))
+    }
+
+    /// Runs a write that no caller waits for, and that `drain` does.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        drop(self.runtime().map(|runtime| self.tasks.spawn_on(task, &runtime)));
     }
 
     pub(crate) async fn sweep(&self) -> Result<u64, StoreError> {
@@ -133,18 +152,6 @@ impl Engine {
         let swept = self.monitor.timed("sweep", self.store.sweep()).await;
         self.report_memory();
         swept
-    }
-
-    pub(crate) async fn read_journal(&self, id: &RecordId) -> Result<Journal, Error> {
-        let entries = match &self.remote {
-            Some(remote) => remote.journal(id).await?,
-            None => self.monitor.timed("journal", self.store.journal(id)).await?,
-        };
-        let mut journal = Journal::default();
-        for (number, entry) in entries {
-            journal.read(number, self.sealing.open(Place::JournalEntry(*id, number), entry)?)?;
-        }
-        Ok(journal)
     }
 
     fn report_memory(&self) {

@@ -69,8 +69,7 @@ impl Monitor {
     }
 
     fn stop<T>(&self, name: Name, started: Option<Instant>, result: StoreResult<T>) -> StoreResult<T> {
-        // A store that lacks a feature is not failing.
-        let failure = result.as_ref().err().filter(|error| !error.is_unsupported());
+        let failure = result.as_ref().err();
         if let Some(started) = started {
             self.emit(|| Event::StoreCall { operation: name, elapsed: started.elapsed(), failed: failure.is_some() });
         }

@@ -2,10 +2,23 @@
 
 use std::time::Duration;
 
-use crate::{Compare, ConfigError, Isolation, OnInterrupt};
+use crate::error::ConfigError;
+use crate::format::Compare;
+use crate::store::transaction::Isolation;
 
 const SHORTEST: Duration = Duration::from_millis(1);
 const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+
+/// What becomes of a key whose work crashed, panicked or was cancelled.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnInterrupt {
+    /// A retry runs the work again.
+    #[default]
+    Retry,
+    /// A retry gets "outcome unknown", until an operator settles the key or `keep_unfinished` passes.
+    Hold,
+}
 
 /// An item's overrides, as its attribute writes them.
 #[derive(Debug, Clone, Copy, Default)]
@@ -13,6 +26,8 @@ pub struct Options {
     pub ttl: Option<Duration>,
     pub lease: Option<Duration>,
     pub wait: Option<Duration>,
+    pub keep_unfinished: Option<Duration>,
+    pub resume_within: Option<Duration>,
     pub on_interrupt: Option<OnInterrupt>,
     pub isolation: Option<Isolation>,
     pub compare: Option<Compare>,
@@ -26,6 +41,8 @@ impl Options {
         ttl: None,
         lease: None,
         wait: None,
+        keep_unfinished: None,
+        resume_within: None,
         on_interrupt: None,
         isolation: None,
         compare: None,
@@ -40,6 +57,8 @@ pub struct CallSettings {
     pub(crate) lease: Duration,
     /// Zero is off.
     pub(crate) wait: Duration,
+    pub(crate) keep_unfinished: Duration,
+    pub(crate) resume_within: Duration,
     pub(crate) on_interrupt: OnInterrupt,
     pub(crate) isolation: Option<Isolation>,
     pub(crate) compare: Compare,
@@ -52,6 +71,8 @@ impl Default for CallSettings {
             ttl: Duration::from_secs(24 * 3600),
             lease: Duration::from_secs(30),
             wait: Duration::ZERO,
+            keep_unfinished: Duration::from_secs(30 * 24 * 3600),
+            resume_within: Duration::from_secs(24 * 3600),
             on_interrupt: OnInterrupt::Retry,
             isolation: None,
             compare: Compare::Bytes,
@@ -66,6 +87,8 @@ impl CallSettings {
             ttl: options.ttl.unwrap_or(self.ttl),
             lease: options.lease.unwrap_or(self.lease),
             wait: options.wait.unwrap_or(self.wait),
+            keep_unfinished: options.keep_unfinished.unwrap_or(self.keep_unfinished),
+            resume_within: options.resume_within.unwrap_or(self.resume_within),
             on_interrupt: options.on_interrupt.unwrap_or(self.on_interrupt),
             isolation: options.isolation.or(self.isolation),
             compare: options.compare.unwrap_or(self.compare),
@@ -76,6 +99,8 @@ impl CallSettings {
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         check_duration("ttl", self.ttl)?;
         check_duration("lease", self.lease)?;
+        check_duration("keep_unfinished", self.keep_unfinished)?;
+        check_duration("resume_within", self.resume_within)?;
         if self.wait.is_zero() { Ok(()) } else { check_duration("wait", self.wait) }
     }
 }

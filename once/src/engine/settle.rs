@@ -1,81 +1,84 @@
-//! An operator's changes to an unfinished key.
-//!
-//! The operator takes the key over as a retry would. That is what makes a change atomic: a retry gets
-//! "in progress" meanwhile, and the last owner can write nothing more.
+//! An operator's changes to a key. Each gives the key a new owner, so its last one can write nothing more.
 
 use super::Engine;
-use crate::format::journal::{self, Entry as JournalEntry, Progress};
+use super::dispatch::Answer;
+use super::settings::CallSettings;
+use super::state::{Claim, Key, State};
+use crate::error::Error;
+use crate::format::RecordId;
+use crate::format::journal::{self, Entry, Journal, Progress};
 use crate::format::sealing::Place;
-use crate::store::{Claim, ClaimOutcome, Entry, Owner, State};
-use crate::{Error, RecordId};
+use crate::store::{Change, Owner, Write};
 
 impl Engine {
-    /// The entry of a key that is neither running nor complete.
-    pub(crate) async fn unsettled(&self, id: RecordId) -> Result<Entry, Error> {
-        let entry = self.lookup(&id).await?.ok_or(Error::NotFound("key"))?;
-        match entry.state {
+    /// A key that is neither running nor complete, and its journal.
+    ///
+    /// The journal must be readable. An instance that cannot open it would store its change plain, or under
+    /// a key that the service lacks.
+    pub(crate) async fn unsettled(&self, id: RecordId) -> Result<(Key, Journal), Error> {
+        let (key, journal) = self.read(id).await?.ok_or(Error::NotFound("key"))?;
+        match key.state().ok_or(Error::NotFound("key"))? {
             State::Completed(_) => Err(Error::AlreadyComplete),
-            State::Running(_) => Err(Error::InProgress),
-            _ if self.remote.as_ref().is_some_and(|remote| remote.renewals.runs_here(&id)) => Err(Error::InProgress),
-            State::Interrupted(_) | State::Suspended(_) => Ok(entry),
+            _ if !key.is_left() || self.renewals.runs_here(id) => Err(Error::InProgress),
+            _ => Ok((key, journal?)),
         }
     }
 
-    fn operators_claim(&self, id: RecordId, entry: &Entry) -> Claim {
-        // The key's own TTL is not known here. It must not expire sooner than it would have.
-        let ttl = entry.expires_in.unwrap_or_default().max(self.defaults.ttl);
-        let lease = self.defaults.lease.max(self.monitor.store_timeout * 3);
-        Claim::with_owner(Owner::operator(), id, entry.fingerprint, lease, ttl)
+    fn operators_claim(&self, key: &Key) -> Claim {
+        let lease = self.defaults.lease.max(self.monitor.store_timeout * 5);
+        Claim::of_operator(key, Owner::random(), &CallSettings { lease, ..self.defaults })
     }
 
-    async fn take_over(&self, id: RecordId, entry: &Entry) -> Result<Claim, Error> {
-        let claim = self.operators_claim(id, entry).with_journal();
-        match self.monitor.call("claim", self.store.claim(&claim)).await? {
-            ClaimOutcome::TakenOver | ClaimOutcome::Resumed => Ok(claim),
-            ClaimOutcome::Completed(_) => Err(Error::AlreadyComplete),
-            // It expired or was forgotten just now.
-            ClaimOutcome::Acquired => {
-                self.monitor.call("release", self.store.release(&claim)).await?;
-                Err(Error::NotFound("key"))
-            }
-            ClaimOutcome::InProgress | ClaimOutcome::Mismatch | ClaimOutcome::Interrupted => Err(Error::InProgress),
-        }
-    }
-
-    pub(crate) async fn settle_key(&self, id: RecordId, entry: &Entry, record: Vec<u8>) -> Result<(), Error> {
-        let claim = self.take_over(id, entry).await?;
-        let record = self.sealing.seal(Place::Record(id), record);
-        let is_stored = self.monitor.call("complete", self.store.complete(&claim, &record)).await?;
+    /// Makes an operator's change, unless the key has changed since it was read.
+    async fn intervene(&self, id: RecordId, claim: &Claim, change: Change) -> Result<(), Error> {
+        let answer = self.write(&Write::new(id, change)).await?;
         self.waiters.wake(&id);
-        is_stored.then_some(()).ok_or(Error::InProgress)
+        match answer {
+            Answer::Applied => Ok(()),
+            Answer::Refused(None) => Err(Error::NotFound("key")),
+            // It was sent twice.
+            Answer::Refused(Some(found)) if found.row.owner == claim.owner => Ok(()),
+            Answer::Refused(Some(found)) if found.record.is_some() => Err(Error::AlreadyComplete),
+            Answer::Refused(_) => Err(Error::InProgress),
+        }
     }
 
-    /// One write, so that the key is never without a record, and no retry can run.
-    pub(crate) async fn replace_resolution(&self, id: RecordId, entry: &Entry, record: Vec<u8>) -> Result<(), Error> {
-        let claim = Claim { replaces_resolution: true, ..self.operators_claim(id, entry) };
-        let record = self.sealing.seal(Place::Record(id), record);
-        let is_stored = self.monitor.call("complete", self.store.complete(&claim, &record)).await?;
-        is_stored.then_some(()).ok_or(Error::NotFound("resolved key"))
+    pub(crate) async fn resolve(&self, id: RecordId, key: &Key, record: Vec<u8>) -> Result<(), Error> {
+        let (claim, record) = (self.operators_claim(key), self.sealing.seal(Place::Record(id), record));
+        self.intervene(id, &claim, claim.resolve(key, record.into(), self.defaults.ttl)).await
     }
 
-    /// Also takes the step's saved failures back. Leaves the key suspended, so that its next retry resumes even under `"hold"`.
+    pub(crate) async fn allow_retry(&self, id: RecordId) -> Result<(), Error> {
+        let (key, _) = self.unsettled(id).await?;
+        let claim = self.operators_claim(&key);
+        self.intervene(id, &claim, claim.allow_retry(&key)).await
+    }
+
+    /// Also takes the step's saved failures back, and lets the next retry resume.
     pub(crate) async fn settle_step(&self, id: RecordId, name: &str, progress: Progress) -> Result<(), Error> {
-        let entry = self.unsettled(id).await?;
-        self.read_journal(&id).await?.get(name).ok_or(Error::NotFound("step"))?;
-        let claim = self.take_over(id, &entry).await?;
-        // A retry may have run in between, so only this second reading is sure to have every entry.
-        let mut stored = self.read_journal(&id).await?;
-        let (header, path) = (stored.header.take().ok_or(Error::NotFound("step"))?, std::mem::take(&mut stored.path));
+        let (key, journal) = self.unsettled(id).await?;
+        journal.get(name).ok_or(Error::NotFound("step"))?;
+        let claim = self.operators_claim(&key);
+        self.intervene(id, &claim, claim.acquire(&key)).await?;
+        // The last owner may have written in between, so only this second reading is sure to have every entry.
+        let own = self.read(id).await?.filter(|(key, _)| key.found.row.owner == claim.owner);
+        let (key, journal) = own.ok_or(Error::InProgress)?;
+        let mut journal = journal?;
+        let (header, path) = (journal.header.take().ok_or(Error::NotFound("step"))?, std::mem::take(&mut journal.path));
         let others: Vec<_> = path.iter().filter(|(step, _)| **step != *name).cloned().collect();
-        let new_path = (others.len() < path.len()).then_some(JournalEntry::Path { start: 0, items: &others });
-        let mut is_added = true;
-        for entry in std::iter::once(JournalEntry::Step(name, &progress)).chain(new_path) {
-            let number = stored.take_number();
+        let new_path = (others.len() < path.len()).then_some(Entry::Path { start: 0, items: &others });
+        for entry in std::iter::once(Entry::Step(name, &progress)).chain(new_path) {
+            let number = journal.take_number();
             let entry = self.sealing.seal(Place::JournalEntry(id, number), journal::encode(&header, entry));
-            is_added &= self.monitor.call("append", self.store.append(&claim, number, &entry)).await?;
+            self.intervene(id, &claim, claim.append(number, entry.into())).await?;
         }
-        self.monitor.call("suspend", self.store.suspend(&claim)).await?;
+        self.intervene(id, &claim, claim.allow_retry(&key)).await
+    }
+
+    /// Deletes a key in any state. Returns whether there was one.
+    pub(crate) async fn remove(&self, id: RecordId) -> Result<bool, Error> {
+        let answer = self.write(&Write::new(id, Change::Remove)).await?;
         self.waiters.wake(&id);
-        is_added.then_some(()).ok_or(Error::InProgress)
+        Ok(answer.is_applied())
     }
 }

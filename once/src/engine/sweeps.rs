@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::Engine;
-use crate::background;
 
 /// Ends a sweep whose connection has died. What it has deleted stays deleted, and the next goes on from there.
 const LONGEST_SWEEP: Duration = Duration::from_secs(300);
@@ -28,6 +27,8 @@ impl Engine {
     /// Schedules a sweep, unless one is. An idle instance has no timer, and makes no call.
     pub(super) fn sweep_soon(self: &Arc<Self>) {
         let AutoSweep { delay, is_scheduled, .. } = &self.auto_sweep;
+        // The memory store frees old records as it writes new ones.
+        let Some(dispatcher) = &self.dispatcher else { return };
         if delay.is_zero() || is_scheduled.load(Relaxed) || is_scheduled.swap(true, Relaxed) {
             return;
         }
@@ -40,6 +41,6 @@ impl Engine {
             // A failure has been logged and observed.
             let _ = tokio::time::timeout(LONGEST_SWEEP, engine.sweep()).await;
         };
-        drop(background::runtime().map(|runtime| runtime.spawn(sweep)));
+        dispatcher.runtime.spawn(sweep);
     }
 }

@@ -5,12 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Attempt, CallSettings, Engine};
+use crate::error::Error;
 use crate::format::journal::Header;
-use crate::format::sealing::Place;
-use crate::format::{Fingerprints, OlderFingerprints};
-use crate::observe::{Incident, Outcome};
-use crate::store::{Claim, ClaimOutcome, Owner};
-use crate::{Error, Fingerprint, RecordId};
+use crate::format::{Fingerprint, Fingerprints, OlderFingerprints, RecordId};
+use crate::observe::Outcome;
 
 /// What a call asks the engine for.
 #[derive(Debug, Clone)]
@@ -58,11 +56,6 @@ impl ClaimRequest {
         let Fingerprints { current, older } = fingerprints;
         Self { id, fingerprint: current, settings, name, older_id: older_id.map(Box::new), older_fingerprints: older }
     }
-
-    pub(crate) fn claim(&self, owner: Owner) -> Claim {
-        let CallSettings { lease, ttl, on_interrupt, .. } = self.settings;
-        Claim { on_interrupt, ..Claim::with_owner(owner, self.id, self.fingerprint, lease, ttl) }
-    }
 }
 
 /// A claim's result: an admission, or a refusal.
@@ -74,29 +67,6 @@ pub enum Admission<K> {
     Run(K, Outcome),
     /// Answer from this record.
     Replay(Bytes),
-}
-
-impl<K> Admission<K> {
-    /// Turns a store's answer into the engine's. `ticket` is called if the key was won.
-    pub(super) fn of(
-        outcome: ClaimOutcome,
-        engine: &Engine,
-        id: RecordId,
-        ticket: impl FnOnce() -> Option<K>,
-    ) -> Admitted<K> {
-        let run = || ticket().map(|ticket| Self::Run(ticket, Outcome::Acquired)).ok_or(Error::InProgress);
-        match outcome {
-            ClaimOutcome::Acquired | ClaimOutcome::Resumed => run(),
-            ClaimOutcome::TakenOver => {
-                engine.monitor.incident(Incident::Takeover, id);
-                run()
-            }
-            ClaimOutcome::Completed(record) => engine.sealing.open(Place::Record(id), record).map(Self::Replay),
-            ClaimOutcome::InProgress => Err(Error::InProgress),
-            ClaimOutcome::Mismatch => Err(Error::Mismatch),
-            ClaimOutcome::Interrupted => Err(Error::OutcomeUnknown),
-        }
-    }
 }
 
 /// How the work ended.

@@ -1,23 +1,29 @@
 //! The ticket of work whose writes commit together with its record.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use bytes::Bytes;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::backend::FinalWrite;
-use super::{Admission, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
-use crate::format::record;
+use super::claiming::MAX_CLAIM_WRITES;
+use super::state::{Claim, End, Key, Verdict};
+use super::{Admission, Attempt, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
+use crate::error::{ConfigError, Error};
 use crate::format::sealing::Place;
-use crate::observe::Incident;
-use crate::store::transaction::{BeginOptions, Begun, Ended, OpenTransaction, TransactionStore};
-use crate::store::{Claim, Owner};
-use crate::{ConfigError, Error, RecordId};
+use crate::format::{RecordId, record};
+use crate::observe::{Incident, Outcome};
+use crate::store::transaction::{BeginOptions, Begun, Completion, Ended, OpenTransaction, TransactionStore};
+use crate::store::{Owner, Write};
 
 /// An open transaction on the store `S`.
 pub struct Transaction<S: TransactionStore> {
     open: S::Open,
-    claim: Option<Box<Claim>>,
-    is_first_attempt: bool,
+    /// `None` for work without a key. The claim is written only with its record.
+    attempt: Option<Arc<Attempt>>,
+    /// The owner of the unfinished key that the record replaces.
+    replaces: Option<Owner>,
     interrupt_guard: InterruptGuard,
 }
 
@@ -49,26 +55,59 @@ impl Drop for WakeOnDrop {
 }
 
 impl<S: TransactionStore> Transaction<S> {
-    async fn begin(engine: &Arc<Engine>, claim: Option<Claim>, settings: &CallSettings) -> Result<Begun<Self>, Error> {
+    async fn begin(
+        engine: &Arc<Engine>,
+        id: Option<RecordId>,
+        settings: &CallSettings,
+    ) -> Result<Begun<S::Open>, Error> {
         let store: &S = engine.capabilities.transactions().ok_or_else(|| {
             let problem =
                 format!("lends a {0} connection, so its `Once` needs the {0} store of that database", S::NAME);
             ConfigError::new("transaction", problem)
         })?;
-        let (id, timeout) = (claim.map(|claim| claim.id), engine.monitor.store_timeout);
-        let begin = store.begin(claim, BeginOptions { isolation: settings.isolation, lease: settings.lease, timeout });
-        let (outcome, open) =
+        let timeout = engine.monitor.store_timeout;
+        let begin = store.begin(id, BeginOptions { isolation: settings.isolation, lease: settings.lease, timeout });
+        let (found, mut open) =
             engine.monitor.call(if id.is_some() { "claim" } else { "begin" }, Box::pin(begin)).await?;
-        let ticket = open.map(|mut open| {
+        if let Some(open) = &mut open {
             open.keep_until_ended(Box::new(WakeOnDrop {
                 engine: engine.clone(),
                 id,
                 _drain_token: engine.tasks.token(),
             }));
-            let interrupt_guard = InterruptGuard { engine: engine.clone(), id };
-            Self { open, claim: claim.map(Box::new), is_first_attempt: !outcome.replaces_an_owner(), interrupt_guard }
-        });
-        Ok((outcome, ticket))
+        }
+        Ok((found, open))
+    }
+
+    fn new(engine: &Arc<Engine>, open: S::Open, attempt: Option<Attempt>, replaces: Option<Owner>) -> Self {
+        let interrupt_guard = InterruptGuard { engine: engine.clone(), id: attempt.as_ref().map(|attempt| attempt.id) };
+        Self { open, attempt: attempt.map(Arc::new), replaces, interrupt_guard }
+    }
+
+    async fn claim_key(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Result<Admission<Self>, Error> {
+        let claim = Claim::first(request.fingerprint, Owner::random(), &request.settings);
+        let mut left_key: Option<Key> = None;
+        for _ in 0..MAX_CLAIM_WRITES {
+            let (found, open) = Self::begin(engine, Some(request.id), &request.settings).await?;
+            let replaces = left_key.as_ref().map(|key| key.found.row.owner);
+            let in_the_way =
+                found.filter(|found| found.record.is_some() || Some(found.row.owner) != replaces || !found.is_due());
+            let Some(found) = in_the_way else {
+                let (open, attempt) =
+                    (open.ok_or(Error::InProgress)?, Attempt::new(engine.clone(), request, claim, Bytes::new(), None));
+                left_key.inspect(|key| engine.note_takeover(request, key));
+                return Ok(Admission::Run(Self::new(engine, open, Some(attempt), replaces), Outcome::Acquired));
+            };
+            // Judging may need another connection.
+            if let Some(open) = open {
+                open.end().await;
+            }
+            left_key = match engine.judge(request, &claim, found).await? {
+                (Verdict::Replay(record), _) => return Ok(Admission::Replay(record)),
+                (verdict, key) => (verdict == Verdict::TakeOver).then_some(key),
+            };
+        }
+        Err(Error::InProgress)
     }
 }
 
@@ -76,12 +115,11 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
     type Connection = <S::Open as OpenTransaction>::Connection;
 
     async fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Result<Admission<Self>, Error> {
-        let (outcome, ticket) = Self::begin(engine, Some(request.claim(Owner::random())), &request.settings).await?;
-        Admission::of(outcome, engine, request.id, || ticket)
+        Box::pin(Self::claim_key(engine, request)).await
     }
 
     async fn keyless(engine: &Arc<Engine>, settings: &CallSettings) -> Result<Self, Error> {
-        Self::begin(engine, None, settings).await?.1.ok_or(Error::InProgress)
+        Ok(Self::new(engine, Self::begin(engine, None, settings).await?.1.ok_or(Error::InProgress)?, None, None))
     }
 
     fn has_key(&self) -> bool {
@@ -89,7 +127,7 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
     }
 
     fn is_first_attempt(&self) -> bool {
-        self.is_first_attempt
+        self.replaces.is_none()
     }
 
     fn step_mode(&self) -> StepMode {
@@ -104,17 +142,20 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
     fn work_done(&mut self) {}
 
     async fn settle(self, result: WorkResult) -> Result<(), Error> {
-        let Self { mut open, claim, mut interrupt_guard, .. } = self;
+        let Self { mut open, attempt, replaces, mut interrupt_guard } = self;
         let (id, Engine { monitor, sealing, .. }) = (interrupt_guard.id.take(), &*interrupt_guard.engine);
         let keep_writes = matches!(result, WorkResult::Succeeded(_));
         let mut committed = Ok(());
         if let WorkResult::Succeeded(record) | WorkResult::Declined(record) = result {
-            let record = id.map_or_else(Vec::new, |id| sealing.seal(Place::Record(id), record));
-            committed = monitor.call("commit", Box::pin(open.commit(record, keep_writes))).await;
+            let key = attempt.as_ref().map(|attempt| {
+                let record = sealing.seal(Place::Record(attempt.id), record).into();
+                Completion { row: attempt.claim.completed_row(), record, replaces }
+            });
+            committed = monitor.call("commit", Box::pin(open.commit(key, keep_writes))).await;
         }
         if Box::pin(open.end()).await == Ended::Early {
-            if let Some(claim) = claim {
-                Box::pin(refuse_retries(&interrupt_guard.engine, *claim)).await;
+            if let Some(attempt) = attempt {
+                Box::pin(refuse_retries(attempt)).await;
             }
             return Err(Error::OutcomeUnknown);
         }
@@ -126,26 +167,26 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
 }
 
 /// Some of the work's writes may have committed, so it must not run again.
-async fn refuse_retries(engine: &Engine, claim: Claim) {
-    tracing::error!(id = %claim.id, "a transaction ended while its work went on; check which of its writes were made");
-    let Some(remote) = &engine.remote else { return };
-    // The key has no entry, so the completion claims it first.
-    let mut ending = FinalWrite::Complete(record::not_replayable()).into();
-    if remote.end(&claim, &mut ending, engine.monitor.store_timeout).await.is_err() {
-        remote.end_in_background(claim, ending, || {});
+async fn refuse_retries(attempt: Arc<Attempt>) {
+    tracing::error!(id = %attempt.id, "a transaction ended while its work went on; check which of its writes were made");
+    // The key was never written, so the completion claims it first. That is no lost lease.
+    attempt.is_loss_reported.store(true, Relaxed);
+    let (engine, mut ending) = (attempt.engine.clone(), End::Complete(record::not_replayable().into()).into());
+    if attempt.end(&mut ending, engine.monitor.store_timeout).await.is_err() {
+        engine.spawn(attempt.end_with_retries(ending));
     }
 }
 
 /// A transaction without a key of its own, as one step of work that has a lease.
 pub trait StepTransaction: Ticket {
-    /// Commits with an entry of `claim`'s journal. Returns false, and rolls back, if the store refuses the entry.
-    fn commit_step(self, claim: &Claim, number: u32, entry: &[u8]) -> impl Future<Output = Result<bool, Error>> + Send;
+    /// Commits together with `append`. Returns false, and rolls back, if the store refuses that.
+    fn commit_step(self, append: &Write, lease: Duration) -> impl Future<Output = Result<bool, Error>> + Send;
 }
 
 impl<S: TransactionStore> StepTransaction for Transaction<S> {
-    async fn commit_step(self, claim: &Claim, number: u32, entry: &[u8]) -> Result<bool, Error> {
+    async fn commit_step(self, append: &Write, lease: Duration) -> Result<bool, Error> {
         let Self { mut open, interrupt_guard, .. } = self;
-        let commit = Box::pin(open.commit_step(claim, number, entry));
+        let commit = Box::pin(open.commit_step(append, lease));
         let committed = interrupt_guard.engine.monitor.call("commit", commit).await;
         match Box::pin(open.end()).await {
             Ended::Whole => committed.map_err(Error::Commit),

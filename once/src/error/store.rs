@@ -16,6 +16,7 @@ pub struct StoreError {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Unavailable,
+    NotApplied,
     Corrupt,
     TooLarge,
     Unsupported,
@@ -25,6 +26,12 @@ impl StoreError {
     /// The store is down, slow or full. The call may or may not have been applied.
     pub fn new(cause: impl Into<BoxError>) -> Self {
         Self { kind: Kind::Unavailable, cause: cause.into() }
+    }
+
+    /// The store turned the call down and is sure that it changed nothing, as when it is read-only.
+    /// The engine then has no claim to release.
+    pub fn not_applied(cause: impl Into<BoxError>) -> Self {
+        Self { kind: Kind::NotApplied, cause: cause.into() }
     }
 
     /// The key has an entry that cannot be read. The work does not run, even under `fail_open`.
@@ -37,7 +44,7 @@ impl StoreError {
         Self { kind: Kind::TooLarge, cause: cause.into() }
     }
 
-    /// The store lacks what this call needs. `fix` reaches the caller as a configuration error.
+    /// The store is set up wrongly, and changed nothing. `fix` reaches the caller as a configuration error.
     pub(crate) fn unsupported(fix: impl Into<BoxError>) -> Self {
         Self { kind: Kind::Unsupported, cause: fix.into() }
     }
@@ -46,6 +53,10 @@ impl StoreError {
     pub(crate) fn shared(error: std::sync::Arc<Self>) -> Self {
         let cause = if error.is_unsupported() { error.cause.to_string().into() } else { error.clone().into() };
         Self { kind: error.kind, cause }
+    }
+
+    pub(crate) fn may_have_applied(&self) -> bool {
+        self.kind == Kind::Unavailable
     }
 
     pub(crate) fn is_unsupported(&self) -> bool {
@@ -66,7 +77,7 @@ impl StoreError {
 impl fmt::Display for StoreError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.kind {
-            Kind::Unavailable => "the store call failed",
+            Kind::Unavailable | Kind::NotApplied => "the store call failed",
             Kind::Corrupt => "the store holds an unreadable entry",
             Kind::TooLarge => "the record is too large for the store",
             Kind::Unsupported => return self.cause.fmt(f),

@@ -26,6 +26,10 @@ impl Header {
         let first_started = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis() as u64);
         Self { is_http, operation, first_started, attempt: 1 }
     }
+
+    pub(crate) fn first_started(&self) -> Option<SystemTime> {
+        UNIX_EPOCH.checked_add(Duration::from_millis(self.first_started))
+    }
 }
 
 /// How far a step has come. Its last entry decides, except that a failure does not undo a success.

@@ -12,8 +12,12 @@ pub(crate) mod journal;
 #[cfg(feature = "encryption")]
 mod keyring;
 pub(crate) mod record;
+#[cfg(feature = "redis")]
+pub(crate) mod redis_v1;
 pub(crate) mod sealing;
+pub(crate) mod status;
 mod value;
+pub(crate) mod version2;
 
 pub(crate) use digest::FramedHash;
 pub(crate) use fingerprint::OlderFingerprints;

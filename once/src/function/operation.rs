@@ -63,6 +63,18 @@ impl<C, P> Operation<C, P> {
         self
     }
 
+    /// Overrides [`OnceBuilder::keep_unfinished`](crate::OnceBuilder::keep_unfinished).
+    pub fn keep_unfinished(mut self, keep: Duration) -> Self {
+        self.target.options.keep_unfinished = Some(keep);
+        self
+    }
+
+    /// Overrides [`OnceBuilder::resume_within`](crate::OnceBuilder::resume_within).
+    pub fn resume_within(mut self, period: Duration) -> Self {
+        self.target.options.resume_within = Some(period);
+        self
+    }
+
     /// Overrides [`OnceBuilder::wait`](crate::OnceBuilder::wait).
     pub fn wait(mut self, wait: Duration) -> Self {
         self.target.options.wait = Some(wait);

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Once, Shared, context};
-use crate::engine::{Config, Engine, ErasedStore};
+use crate::engine::{Config, Engine};
 use crate::observe::Observer;
-use crate::store::{MemoryStore, Store};
+use crate::store::{Capabilities, ErasedStore, MemoryStore, Store};
 use crate::{Compare, ConfigError, OnInterrupt};
 
 /// Builds a [`Once`]. Its settings are the defaults, which an attribute can override for its item.
@@ -22,7 +22,7 @@ use crate::{Compare, ConfigError, OnInterrupt};
 #[must_use]
 pub struct OnceBuilder {
     config: Config,
-    store: Option<Arc<dyn ErasedStore>>,
+    store: Option<(Capabilities, Arc<dyn ErasedStore>)>,
     /// An invalid value that a setter was given, which `build` reports.
     pub(super) config_error: Option<ConfigError>,
     #[cfg(any(feature = "axum", feature = "tonic"))]
@@ -34,7 +34,7 @@ pub struct OnceBuilder {
 impl OnceBuilder {
     /// Where records are kept; a new [`MemoryStore`] by default.
     pub fn store(mut self, store: impl Store) -> Self {
-        self.store = Some(Arc::new(store));
+        self.store = Some((store.capabilities(), Arc::new(store)));
         self
     }
 
@@ -47,6 +47,28 @@ impl OnceBuilder {
     /// How long a dead owner blocks its key; 30 seconds by default. Live work renews its lease.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.config.defaults.lease = lease;
+        self
+    }
+
+    /// How long a key is kept if its work has steps or `"hold"`, and no result; 30 days by default, and never
+    /// less than its [`ttl`](Self::ttl). It counts from the key's last attempt.
+    pub fn keep_unfinished(mut self, keep: Duration) -> Self {
+        self.config.defaults.keep_unfinished = keep;
+        self
+    }
+
+    /// How long after its first attempt such a key may be resumed; 24 hours by default. It is then parked until an
+    /// operator settles it or calls [`Once::retry`]. Keep it within the time for which your providers remember a key.
+    pub fn resume_within(mut self, period: Duration) -> Self {
+        self.config.defaults.resume_within = period;
+        self
+    }
+
+    /// Renews leases and finishes writes on `runtime`, instead of on a thread of the library's own. With a paused
+    /// clock, a test can then run leases in simulated time. Renewals stop while that runtime is blocked.
+    #[cfg(feature = "testing")]
+    pub fn runtime(mut self, runtime: tokio::runtime::Handle) -> Self {
+        self.config.runtime = Some(runtime);
         self
     }
 
@@ -129,15 +151,17 @@ impl OnceBuilder {
     /// # Errors
     /// If a setting cannot work. The error names it.
     pub fn build(self) -> Result<Once, ConfigError> {
-        self.config_error.map_or(Ok(()), Err)?;
+        self.config_error.clone().map_or(Ok(()), Err)?;
+        let Some((capabilities, store)) = self.store else { return self.store(MemoryStore::new()).build() };
+        let is_shared = !capabilities.is_in_process;
         let once = Once(Arc::new(Shared {
             #[cfg(any(feature = "axum", feature = "tonic"))]
             caller: self.caller.normalized(),
             #[cfg(feature = "axum")]
             http: self.http.checked()?,
-            engine: Arc::new(Engine::new(self.config, self.store.unwrap_or_else(|| Arc::new(MemoryStore::new())))?),
+            engine: Arc::new(Engine::new(self.config, store, capabilities)?),
         }));
-        if once.engine().store.is_shared() {
+        if is_shared {
             context::forbid_default();
         }
         Ok(once)

@@ -22,8 +22,8 @@ pub(crate) use self::context::{Context, StepContext};
 pub(crate) use self::step_names::{NameInUse, StepNames};
 pub use self::sweeper::Sweeper;
 use crate::engine::Engine;
+use crate::engine::state::Entry;
 use crate::observe::Action;
-use crate::store::Entry;
 use crate::{Error, RecordId};
 
 /// A store and the settings that go with it. Clones are cheap, and share both.
@@ -79,7 +79,7 @@ impl Once {
     /// # Errors
     /// If the store fails, or the entry is unreadable.
     pub async fn inspect(&self, id: RecordId) -> Result<Option<Entry>, Error> {
-        Ok(self.engine().lookup(&id).await?)
+        Ok(self.engine().read(id).await?.and_then(|(key, _)| key.entry()))
     }
 
     /// Deletes a key's entry, so that **its next use runs the work again**. Returns whether it had one.
@@ -90,11 +90,10 @@ impl Once {
     /// If the store fails.
     pub async fn forget(&self, id: RecordId) -> Result<bool, Error> {
         let engine = self.engine();
-        let existed = engine.monitor.call("remove", engine.store.remove(&id)).await?;
+        let existed = engine.remove(id).await?;
         if existed {
             engine.monitor.intervention(Action::Forget, id, None);
         }
-        engine.waiters.wake(&id);
         Ok(existed)
     }
 

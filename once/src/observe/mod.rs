@@ -47,7 +47,7 @@ pub enum Event {
     /// A store call returned or timed out.
     #[non_exhaustive]
     StoreCall {
-        /// The [`Store`](crate::store::Store) method, or a transaction's `"begin"` or `"commit"`.
+        /// A write's [name](crate::store::Write::name), another [`Store`](crate::store::Store) method, or a transaction's `"begin"` or `"commit"`.
         operation: &'static str,
         /// How long it took.
         elapsed: Duration,
@@ -187,6 +187,8 @@ named_enum! {
         ForgetStep = "forget_step",
         /// A key was deleted.
         Forget = "forget",
+        /// A key may be resumed again.
+        Retry = "retry",
     }
 }
 

@@ -1,21 +1,22 @@
 //! One call of a step: its checks, its replay, and saving its result.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::Step;
 use super::crash::{self, Moment};
 use crate::codec::{Codec, MessagePack};
-use crate::engine::{Exit, JournalWriter, Plan, PlannedCall, StepMode};
+use crate::engine::{Attempt, Exit, JournalWriter, Plan, PlannedCall, StepMode};
 use crate::format::journal::{End, Progress};
 use crate::instance::{Context, NameInUse, StepContext, StepNames, unsettled};
 use crate::observe::{Event, StepOutcome};
 use crate::store::StoreError;
-use crate::{ConfigError, Error, Namespace, RecordId, background};
+use crate::{ConfigError, Error, Namespace, RecordId};
 
 const MAX_STEPS: usize = 1000;
 const MAX_SAVED_BYTES: usize = 1 << 20;
@@ -109,9 +110,9 @@ impl StepCall {
             return if self.context.names.count() > MAX_STEPS { Err(too_many(name)) } else { Ok(None) };
         };
         // Before anything is awaited, so that the path has the calls in the work's own order.
-        let mut call = attempt.writer().call(name);
+        let journal = attempt.writer();
+        let mut call = journal.call(name);
         self.planned = Some((call, Instant::now()));
-        let journal = attempt.journal().await?;
         if self.name.commit_number.is_some() {
             Box::pin(journal.reload(name)).await?;
         }
@@ -126,7 +127,7 @@ impl StepCall {
             journal.catch_up().await?;
         }
         match call.plan {
-            Plan::Stall(after) => stall(after * 2 + STALL_MARGIN).await?,
+            Plan::Stall(after) => stall(attempt, after * 2 + STALL_MARGIN).await?,
             _ => journal.wait_for_turn(call).await,
         }
         if call.plan != Plan::Run {
@@ -267,9 +268,9 @@ fn decode<T: Serialize + DeserializeOwned>(progress: Progress) -> Result<T, Erro
 }
 
 /// Sleeps on the background runtime's timer, since the work's runtime may have none.
-async fn stall(duration: Duration) -> Result<(), Error> {
+async fn stall(attempt: &Attempt, duration: Duration) -> Result<(), Error> {
     let sleep = {
-        let runtime = background::runtime()?;
+        let runtime = attempt.engine.runtime()?;
         let _entered = runtime.enter();
         tokio::time::sleep(duration)
     };

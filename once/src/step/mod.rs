@@ -90,7 +90,7 @@ impl Step {
 /// - [`Error::Store`] if the result cannot be saved now, and [`Error::InProgress`] if the key has passed to another attempt.
 /// - [`Error::Codec`] if the value cannot be encoded, is over 1 MiB, or no longer decodes. It does not run again.
 /// - [`Error::Config`] outside guarded work, under `transaction`, inside another step, for a name
-///   that is used twice, past 1,000 steps or 1 MiB of results, and on a store without a journal.
+///   that is used twice, and past 1,000 steps or 1 MiB of results.
 pub fn step<T, E, F>(name: impl Display, work: impl FnOnce(Step) -> F) -> impl Future<Output = Result<T, E>>
 where
     F: Future<Output = Result<T, E>>,

@@ -1,21 +1,23 @@
-//! What a store can do beyond the methods of [`Store`](super::Store).
+//! How the engine should call a store.
 
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::batch::CallKind;
 use super::transaction::TransactionStore;
-use crate::ConfigError;
+use super::write::WriteKind;
+use crate::error::ConfigError;
 
-/// What a built-in store can do beyond the methods of [`Store`](super::Store): lend transactions,
-/// batch calls, or answer without waiting. A store that wraps another passes the inner one's on.
+/// How the engine should call a store. By default, other processes share it and it gets one write to a call.
+///
+/// A built-in store also says here that it lends transactions, or never waits.
 #[derive(Clone, Default)]
 pub struct Capabilities {
+    pub(crate) is_in_process: bool,
     /// Every call is ready at its first poll, and every owner lives in this process.
     pub(crate) is_inline: bool,
-    /// The kinds of call that `Store::batch` takes.
-    pub(crate) batched: &'static [CallKind],
+    /// The kinds of write that go out together.
+    pub(crate) batched: &'static [WriteKind],
     /// How many single calls of one kind the store takes at a time, if it says.
     pub(crate) concurrency: Option<usize>,
     pub(crate) used_bytes: Option<Arc<dyn Fn() -> u64 + Send + Sync>>,
@@ -26,6 +28,20 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
+    /// Writes that arrive while a call is in flight go out together in the next, up to 512 of them.
+    /// Ask for it if the store can apply a slice in about the time of one write.
+    #[must_use]
+    pub fn with_batches(self) -> Self {
+        Self { batched: &WriteKind::COMMON, ..self }
+    }
+
+    /// No other process sees these keys. Unless a store says so, falling back to the default memory store
+    /// is an error in a process that uses it.
+    #[must_use]
+    pub fn in_process(self) -> Self {
+        Self { is_in_process: true, ..self }
+    }
+
     /// The store that lends transactions, if it is of the kind that the work needs.
     pub(crate) fn transactions<S: TransactionStore>(&self) -> Option<&S> {
         self.transactions.as_deref()?.downcast_ref()

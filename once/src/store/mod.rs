@@ -4,13 +4,12 @@
 //! `sqlite`, `mysql`, `sea-orm`, `diesel-async` and `tokio-postgres` each add a store that many
 //! processes can share.
 
-pub(crate) mod batch;
 mod capabilities;
-pub(crate) mod claim;
-mod entry;
+mod erased;
 mod memory;
 #[cfg(feature = "redis")]
 mod redis;
+mod row;
 #[cfg(any(
     feature = "postgres",
     feature = "sqlite",
@@ -21,18 +20,18 @@ mod redis;
 pub(crate) mod sql;
 mod survey;
 pub(crate) mod transaction;
+mod write;
 
 use std::sync::Arc;
 
 pub use bytes::Bytes;
 
-pub use self::batch::Batch;
 pub use self::capabilities::Capabilities;
-pub use self::claim::{Claim, ClaimOutcome, Owner};
-pub use self::entry::{Entry, State};
+pub(crate) use self::erased::ErasedStore;
 pub use self::memory::{Clock, ManualClock, MemoryStore, MemoryStoreBuilder};
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
+pub use self::row::{Found, Owner, Row, Stored};
 #[cfg(feature = "diesel-async")]
 pub use self::sql::DieselStore;
 #[cfg(feature = "mysql")]
@@ -48,141 +47,74 @@ pub use self::sql::SqliteStore;
 #[cfg(feature = "tokio-postgres")]
 pub use self::sql::{TokioPostgresStore, TokioPostgresTransaction};
 pub use self::survey::{Finding, Page};
-use crate::RecordId;
+pub(crate) use self::write::WriteKind;
+pub use self::write::{Change, Condition, Write, Written};
+// For operators' programs. No store uses them.
+pub use crate::engine::state::{Entry, State};
 pub use crate::error::StoreError;
 pub(crate) use crate::error::StoreResult;
+use crate::format::RecordId;
 
-/// Keeps one [`Entry`] for each [`RecordId`].
+/// Keeps keys, and applies conditional writes to them. What a key's state means is the engine's concern.
 ///
-/// Each method is one atomic step, and may be sent twice with the same [`Claim`]. An entry past
-/// its retention counts as absent, whether or not it has been swept. Time is the store's own.
-/// The engine applies deadlines and retries, and may call from a runtime of its own.
+/// Time is the store's own. The engine applies deadlines and retries, and may call from a runtime of its own.
 ///
 /// Implement the methods as `async fn`, and check the result with the contract suite of the
 /// `testing` feature. `docs/writing-a-store.md` has a whole example.
 pub trait Store: Send + Sync + 'static {
-    /// Takes the key if it is free, and otherwise says why not.
+    /// Applies each write whose [condition holds](Write::applies_to), and answers each in order.
     ///
-    /// With no entry, writes a running one that is leased for [`Claim::lease`] and kept for
-    /// [`Claim::retention`]. With one, answers [`Claim::judge`]; if that is
-    /// [`ClaimOutcome::TakenOver`], it first replaces the entry as if there were none.
-    fn claim(&self, claim: &Claim) -> impl Future<Output = Result<ClaimOutcome, StoreError>> + Send;
+    /// The writes do not depend on each other, and may be applied in any order. Any may arrive twice, or late.
+    fn write(&self, writes: &[Write]) -> impl Future<Output = Result<Vec<Written>, StoreError>> + Send;
 
-    /// Restarts the lease and retention of a running entry of this owner, even if the lease has
-    /// lapsed. Returns whether there was one. A lease of zero lapses at once.
-    fn renew(&self, claim: &Claim) -> impl Future<Output = Result<bool, StoreError>> + Send;
+    /// Reads a key with its input and journal, all as of one moment.
+    fn read(&self, id: &RecordId) -> impl Future<Output = Result<Option<Stored>, StoreError>> + Send;
 
-    /// Stores `record` for [`Claim::ttl`] in this owner's entry, keeping its fingerprint.
-    /// Returns whether the entry is this owner's, also when it was already complete.
-    fn complete(&self, claim: &Claim, record: &[u8]) -> impl Future<Output = Result<bool, StoreError>> + Send;
-
-    /// Deletes the entry if it is this owner's and is not complete.
-    fn release(&self, claim: &Claim) -> impl Future<Output = Result<(), StoreError>> + Send;
-
-    /// Reads an entry without changing it.
-    fn lookup(&self, id: &RecordId) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send;
-
-    /// Deletes an entry in any state. Returns whether there was one.
-    fn remove(&self, id: &RecordId) -> impl Future<Output = Result<bool, StoreError>> + Send;
-
-    /// Deletes expired entries and counts them. A store that expires by itself keeps the default.
-    fn sweep(&self) -> impl Future<Output = Result<u64, StoreError>> + Send {
-        async { Ok(0) }
-    }
-
-    /// Adds `entry` to the journal of this owner's running key, even if the lease has lapsed. Returns
-    /// false if the key is not that, or if `number` has other bytes. Numbers may come in any order.
+    /// Lists the keys that have no record, in order of due time. `cursor` is empty for the first page, and then
+    /// the last one's [`Page::next`].
     ///
-    /// A journal passes to the owner that takes the key over, and ends when the key is completed,
-    /// released or removed, or expires. Steps need this method and the next two.
-    fn append(
-        &self,
-        _claim: &Claim,
-        _number: u32,
-        _entry: &[u8],
-    ) -> impl Future<Output = Result<bool, StoreError>> + Send {
-        async { Err(not_implemented("append")) }
-    }
+    /// The engine reads each key, so it does no harm to list one twice, or one that has ended.
+    fn unfinished(&self, cursor: &[u8]) -> impl Future<Output = Result<Page, StoreError>> + Send;
 
-    /// Reads a key's journal, in order of number. It is empty if the key has none.
-    fn journal(&self, _id: &RecordId) -> impl Future<Output = Result<Vec<(u32, Bytes)>, StoreError>> + Send {
-        async { Err(not_implemented("journal")) }
-    }
-
-    /// Makes this owner's running entry [`State::Suspended`] for [`Claim::ttl`], with its fingerprint
-    /// and journal. The owner can change it no further. A claim judged [`ClaimOutcome::Resumed`] takes it over.
-    fn suspend(&self, _claim: &Claim) -> impl Future<Output = Result<(), StoreError>> + Send {
-        async { Err(not_implemented("suspend")) }
-    }
-
-    /// Lists entries that are not complete, with a bounded amount of work for each page. `cursor` is
-    /// empty for the first page, and then the last one's [`Page::next`].
-    ///
-    /// An entry that is unfinished throughout must be listed. One that changes meanwhile may be.
-    fn unfinished(&self, _cursor: &[u8]) -> impl Future<Output = Result<Page, StoreError>> + Send {
-        async { Err(not_implemented("unfinished")) }
-    }
+    /// Deletes expired keys and counts them. A store that expires them by itself returns 0.
+    fn sweep(&self) -> impl Future<Output = Result<u64, StoreError>> + Send;
 
     /// Says what about this store's set-up could lose a record.
-    fn check(&self) -> impl Future<Output = Result<Vec<Finding>, StoreError>> + Send {
-        async { Err(not_implemented("check")) }
-    }
+    fn check(&self) -> impl Future<Output = Result<Vec<Finding>, StoreError>> + Send;
 
-    /// Makes what it can of several calls at once. The engine makes the rest one at a time, so
-    /// only a wrapper around a built-in store has a reason to implement this.
-    fn batch(&self, _batch: &mut Batch) -> impl Future<Output = Result<(), StoreError>> + Send {
-        async { Ok(()) }
-    }
-
-    /// Whether other processes see these records. Once a process has such a store, falling back
-    /// to the default memory store is an error.
-    fn is_shared(&self) -> bool {
-        true
-    }
-
-    /// What a built-in store can do beyond these methods. A wrapper returns its inner store's, which
-    /// keeps `transaction`. Around a [`MemoryStore`] it may do so only if its own methods never wait.
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
-    }
+    /// How the engine should call this store. A wrapper returns its inner store's, which keeps `transaction`.
+    /// Around a [`MemoryStore`] it may do so only if its own methods never wait.
+    fn capabilities(&self) -> Capabilities;
 }
 
-fn not_implemented(method: &str) -> StoreError {
-    StoreError::unsupported(format!("this needs `Store::{method}`, which the store does not implement"))
-}
-
-macro_rules! forward {
-    ($($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
-        fn $method(&self, $($argument: $type),*) -> impl Future<Output = Result<$output, StoreError>> + Send {
-            S::$method(self, $($argument),*)
+/// Implements [`Store`] by passing each call to `$inner`.
+macro_rules! forward_store {
+    (|$this:ident| $inner:expr) => {
+        $crate::store::forward_store! {
+            $this $inner;
+            write(writes: &[$crate::store::Write]) -> Vec<$crate::store::Written>;
+            read(id: &$crate::format::RecordId) -> Option<$crate::store::Stored>;
+            unfinished(cursor: &[u8]) -> $crate::store::Page;
+            sweep() -> u64;
+            check() -> Vec<$crate::store::Finding>;
         }
-    )*};
+
+        fn capabilities(&self) -> $crate::store::Capabilities {
+            let $this = self;
+            $inner.capabilities()
+        }
+    };
+    ($this:ident $inner:expr; $($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)+) => {$(
+        fn $method(&self, $($argument: $type),*) -> impl Future<Output = Result<$output, $crate::store::StoreError>> + Send {
+            let $this = self;
+            $inner.$method($($argument),*)
+        }
+    )+};
 }
+use forward_store;
 
 impl<S: Store> Store for Arc<S> {
-    forward! {
-        claim(claim: &Claim) -> ClaimOutcome;
-        renew(claim: &Claim) -> bool;
-        complete(claim: &Claim, record: &[u8]) -> bool;
-        release(claim: &Claim) -> ();
-        lookup(id: &RecordId) -> Option<Entry>;
-        remove(id: &RecordId) -> bool;
-        sweep() -> u64;
-        append(claim: &Claim, number: u32, entry: &[u8]) -> bool;
-        journal(id: &RecordId) -> Vec<(u32, Bytes)>;
-        suspend(claim: &Claim) -> ();
-        unfinished(cursor: &[u8]) -> Page;
-        check() -> Vec<Finding>;
-        batch(batch: &mut Batch) -> ();
-    }
-
-    fn is_shared(&self) -> bool {
-        S::is_shared(self)
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        S::capabilities(self)
-    }
+    forward_store!(|store| **store);
 }
 
 /// Whole milliseconds, the unit of the shared stores.

@@ -2,23 +2,24 @@
 
 use std::fmt;
 
-use super::{Bytes, Entry};
-use crate::RecordId;
+use bytes::Bytes;
+
+use crate::format::RecordId;
 
 /// One page of [`Store::unfinished`](super::Store::unfinished).
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Page {
     /// It may be empty even if more pages follow.
-    pub entries: Vec<(RecordId, Entry)>,
+    pub ids: Vec<RecordId>,
     /// The cursor of the next page, if there is one.
     pub next: Option<Bytes>,
 }
 
 impl Page {
     /// A page as a store has read it.
-    pub fn new(entries: Vec<(RecordId, Entry)>, next: Option<Bytes>) -> Self {
-        Self { entries, next }
+    pub fn new(ids: Vec<RecordId>, next: Option<Bytes>) -> Self {
+        Self { ids, next }
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Claim, ClaimOutcome, StoreResult};
+use bytes::Bytes;
+
+use super::{Found, Owner, Row, StoreResult, Write};
+use crate::format::RecordId;
 
 /// The isolation level of a `transaction`. SQLite is always serializable.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,19 +28,29 @@ pub struct BeginOptions {
     pub timeout: Duration,
 }
 
-/// The answer to a claim, and the transaction unless the claim was refused.
-pub(crate) type Begun<T> = (ClaimOutcome, Option<T>);
+/// What the store has for the key, and the transaction if it holds the key's lock.
+pub(crate) type Begun<T> = (Option<Found>, Option<T>);
 
 pub trait TransactionStore: Send + Sync + 'static {
     /// The database's name, for messages.
     const NAME: &'static str;
     type Open: OpenTransaction;
 
+    /// It need not begin for a key that has a record.
     fn begin(
         &self,
-        claim: Option<Claim>,
+        id: Option<RecordId>,
         options: BeginOptions,
     ) -> impl Future<Output = StoreResult<Begun<Self::Open>>> + Send;
+}
+
+/// The finished key that commits with the work's writes.
+#[allow(missing_debug_implementations)]
+pub struct Completion {
+    pub row: Row,
+    pub record: Bytes,
+    /// The owner of the unfinished key that it replaces, which must be due.
+    pub replaces: Option<Owner>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -57,16 +70,12 @@ pub trait OpenTransaction: Send + Sync + 'static {
     /// Keeps `guard` until the transaction has ended, which can be after this value is dropped.
     fn keep_until_ended(&mut self, guard: Box<dyn Send + Sync>);
 
-    /// Commits the claim's record, with or without the work's writes.
-    fn commit(&mut self, record: Vec<u8>, keep_writes: bool) -> impl Future<Output = StoreResult<()>> + Send;
+    /// Commits the key, if there is one, with or without the work's writes.
+    fn commit(&mut self, key: Option<Completion>, keep_writes: bool) -> impl Future<Output = StoreResult<()>> + Send;
 
-    /// Commits the work's writes with an entry of `claim`'s journal, unless the key is another's or `number` is taken.
-    fn commit_step(
-        &mut self,
-        claim: &Claim,
-        number: u32,
-        entry: &[u8],
-    ) -> impl Future<Output = StoreResult<bool>> + Send;
+    /// Commits the work's writes with `append`, unless its key is another's or its number is taken.
+    /// If this process stops before the commit, the key must not stay locked for much longer than `lease`.
+    fn commit_step(&mut self, append: &Write, lease: Duration) -> impl Future<Output = StoreResult<bool>> + Send;
 
     /// Rolls back unless committed, and frees the key and the connection.
     fn end(self) -> impl Future<Output = Ended> + Send;

@@ -1,22 +1,18 @@
 //! The contract, one promise to a case.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, try_join};
 
-use super::batches::{
-    a_batch_agrees_with_single_calls, a_batch_may_hold_one_id_twice, batches_in_opposite_orders_do_not_deadlock,
-};
-use super::journal::*;
-use super::subject::{
-    Checked, LONG, MEDIUM, SHORT, StoreUnderTest, expect, fresh, holding_retry, other_input, replay, retry,
-};
-use crate::store::ClaimOutcome::{Acquired, InProgress, Interrupted, Mismatch, TakenOver};
-use crate::store::{Bytes, Claim, Entry, State, Store};
-use crate::{OnInterrupt, RecordId};
+use super::subject::{Checked, Content, INPUT, Key, LONG, MEDIUM, SHORT, StoreUnderTest, expect};
+use crate::format::RecordId;
+use crate::store::Condition::{Due, Finished, Unfinished};
+use crate::store::{Change, Found, Row, Store, Write};
 
-const ROUNDS: usize = 4;
+const NOW: Duration = Duration::ZERO;
 
 macro_rules! cases {
     ($($case:ident,)*) => {
@@ -27,234 +23,254 @@ macro_rules! cases {
 }
 
 cases! {
-    a_running_key_refuses_others,
-    one_of_many_racing_claims_wins,
-    one_of_many_racing_takeovers_wins,
+    each_write_applies_only_if_its_condition_holds,
+    one_of_many_racing_inserts_wins,
+    one_of_many_racing_replacements_wins,
+    an_entry_that_races_a_new_owner_is_kept_or_refused,
     ids_that_differ_in_one_bit_are_apart,
-    any_record_comes_back_whole,
-    the_fingerprint_survives_completion,
-    only_the_owner_can_renew_complete_or_release,
-    a_repeated_call_recognises_its_own_token,
-    a_released_key_is_free,
-    a_completed_entry_does_not_change,
-    a_lapsed_lease_is_held_or_taken_over,
-    a_replaced_owner_is_refused,
-    a_late_owner_that_was_not_replaced_still_counts,
-    a_renewal_restarts_lease_and_retention,
-    an_expired_entry_is_absent,
-    the_ttl_counts_from_completion,
-    remove_deletes_an_entry_in_any_state,
-    sweep_keeps_live_entries,
-    a_batch_agrees_with_single_calls,
-    a_batch_may_hold_one_id_twice,
-    batches_in_opposite_orders_do_not_deadlock,
-    a_journal_is_written_only_by_its_owner,
-    a_journal_passes_to_each_new_owner,
-    a_journal_ends_with_its_key,
+    any_payload_comes_back_whole,
+    times_count_from_the_last_write,
+    a_keys_next_use_sees_nothing_of_the_last,
     a_journal_lasts_as_long_as_its_key,
-    one_of_many_racing_resumptions_wins,
-    a_batch_of_entries_agrees_with_single_calls,
-    unfinished_keys_are_listed_and_no_others,
+    a_slice_may_hold_one_id_twice,
+    slices_in_opposite_orders_do_not_deadlock,
+    unfinished_keys_are_listed_by_due_time,
 }
 
-async fn a_running_key_refuses_others(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.acquired(LONG, LONG).await?;
-    s.answers("a retry", &retry(&claim), InProgress).await?;
-    s.answers("other input", &other_input(&claim), Mismatch).await?;
-    expect("lookup", s.0.lookup(&claim.id).await?, Some(Entry::new(claim.fingerprint, State::Running(claim.owner))))
+/// What a key holds once `change` has been applied to it.
+fn after(change: &Change, before: Option<Content>) -> Option<Content> {
+    let content = |row: &Row, record: Option<Bytes>, input, journal| {
+        let (is_due, status) = (record.is_none() && row.due_in.is_zero(), row.status.clone());
+        Content { fingerprint: row.fingerprint, owner: row.owner, status, is_due, record, input, journal }
+    };
+    match change {
+        Change::Insert { row, input } => Some(content(row, None, input.clone(), Vec::new())),
+        Change::Replace { row, record: None, .. } => before.map(|old| content(row, None, old.input, old.journal)),
+        Change::Replace { row, record, .. } => Some(content(row, record.clone(), Bytes::new(), Vec::new())),
+        Change::Renew { due_in, .. } => before.map(|old| Content { is_due: due_in.is_zero(), ..old }),
+        Change::Append { number, entry, .. } => before.map(|mut content| {
+            content.journal.retain(|(other, _)| other != number);
+            content.journal.push((*number, entry.clone()));
+            content.journal.sort_unstable_by_key(|(number, _)| *number);
+            content
+        }),
+        Change::Delete { .. } | Change::Remove => None,
+    }
 }
 
-async fn one_of_many_racing_claims_wins(s: StoreUnderTest<impl Store>) -> Checked {
-    for _ in 0..ROUNDS {
-        s.one_wins(&fresh(LONG, LONG), Acquired).await?;
-        let expired = s.completed(SHORT, b"old").await?;
-        // No lookup, which might delete the entry and so spare the claims from replacing it.
-        tokio::time::sleep(SHORT * 3).await;
-        s.one_wins(&expired, Acquired).await?;
+/// Every kind of write, by the owner and by another, to a key in every state; alone, and all in one slice.
+async fn each_write_applies_only_if_its_condition_holds(s: StoreUnderTest<impl Store>) -> Checked {
+    type History = fn(&Key) -> Vec<Write>;
+    let states: [(&str, History); 6] = [
+        ("absent", |_| vec![]),
+        ("leased", |key| vec![key.insert()]),
+        ("due", |key| vec![key.insert(), key.renew(NOW, LONG)]),
+        ("journaled", |key| vec![key.insert(), key.append(5, b"five"), key.renew(NOW, LONG)]),
+        ("finished", |key| vec![key.insert(), key.append(5, b"five"), key.complete(b"first", LONG)]),
+        ("expired", |key| vec![key.insert(), key.append(5, b"five"), key.renew(NOW, SHORT)]),
+    ];
+    let writes: [fn(&Key) -> Write; 13] = [
+        |key| key.rival().insert(),
+        |key| {
+            key.replace(Unfinished, &Key { row: Row { status: "left".into(), due_in: NOW, ..key.row }, ..*key }, None)
+        },
+        |key| key.replace(Unfinished, &key.rival(), None),
+        |key| key.replace(Due, &key.rival(), None),
+        |key| key.replace(Due, &key.rival(), Some(b"resolved")),
+        |key| key.replace(Finished, &key.rival(), Some(b"replaced")),
+        |key| key.complete(b"second", LONG),
+        |key| key.renew(LONG, LONG),
+        |key| key.append(2, b"two"),
+        |key| key.append(5, b"five"),
+        |key| key.append(5, b"other"),
+        Key::delete,
+        |key| Write::new(key.id, Change::Remove),
+    ];
+    for slice_len in [1, usize::MAX] {
+        let mut trials = Vec::new();
+        for (write, (state, history)) in writes.iter().flat_map(|write| states.map(|state| (write, state))) {
+            for by in ["its owner", "another"] {
+                let key = Key::new(LONG, LONG);
+                s.apply(history(&key)).await?;
+                let write = if by == "another" { write(&key.rival()) } else { write(&key) };
+                trials.push((format!("{} by {by}, of a key that is {state}", write.name()), key, write));
+            }
+        }
+        tokio::time::sleep(SHORT * 2).await;
+        for trials in trials.chunks(slice_len) {
+            let mut before = Vec::new();
+            for (_, key, _) in trials {
+                before.push(s.0.read(&key.id).await?);
+            }
+            let answers = s.send_all(&trials.iter().map(|(.., write)| write.clone()).collect::<Vec<_>>()).await?;
+            for (((what, key, write), before), answer) in trials.iter().zip(before).zip(answers) {
+                let found = before.as_ref().map(|stored| &stored.found);
+                let applies = write.applies_to(found, before.as_ref().map_or(&[], |stored| &stored.journal));
+                let seen = |found: &Found| {
+                    (found.row.fingerprint, found.row.owner, found.row.status.clone(), found.record.clone())
+                };
+                let expected = if applies { Ok(()) } else { Err(found.map(seen)) };
+                expect(what, answer.map_err(|found| found.as_ref().map(seen)), expected)?;
+                let before = before.map(Content::of);
+                let expected = if applies { after(&write.change, before) } else { before };
+                expect(&format!("after {what}"), s.content(key).await?, expected)?;
+            }
+        }
     }
     Ok(())
 }
 
-async fn one_of_many_racing_takeovers_wins(s: StoreUnderTest<impl Store>) -> Checked {
-    for _ in 0..ROUNDS {
-        s.one_wins(&s.interrupted().await?, TakenOver).await?;
+async fn one_of_many_racing_inserts_wins(s: StoreUnderTest<impl Store>) -> Checked {
+    for _ in 0..4 {
+        let expired = s.inserted(NOW, SHORT).await?;
+        // No read, which might delete the key and so spare the inserts from replacing it.
+        tokio::time::sleep(SHORT * 3).await;
+        for key in [Key::new(LONG, LONG), expired] {
+            expect("the inserts that won", s.race((0..32).map(|_| key.rival().insert())).await?, 1)?;
+        }
+    }
+    Ok(())
+}
+
+async fn one_of_many_racing_replacements_wins(s: StoreUnderTest<impl Store>) -> Checked {
+    for record in [None, Some(&b"done"[..])].repeat(2) {
+        let key = s.inserted(NOW, LONG).await?;
+        expect("the replacements that won", s.race((0..32).map(|_| key.replace(Due, &key.rival(), record))).await?, 1)?;
+    }
+    Ok(())
+}
+
+async fn an_entry_that_races_a_new_owner_is_kept_or_refused(s: StoreUnderTest<impl Store>) -> Checked {
+    for _ in 0..8 {
+        let key = s.inserted(NOW, LONG).await?;
+        let write =
+            |number| if number == 8 { key.replace(Due, &key.rival(), None) } else { key.append(number, b"entry") };
+        let applied = s.race((0..17).map(write)).await?;
+        expect(
+            "the new owner's entries",
+            s.content(&key).await?.map(|content| content.journal.len() + 1),
+            Some(applied),
+        )?;
     }
     Ok(())
 }
 
 async fn ids_that_differ_in_one_bit_are_apart(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = fresh(LONG, LONG);
+    let key = Key::new(LONG, LONG);
     // A text collation would take the first two for one, and ignore the ends of the others.
-    for last in [b'A', b'a', b' ', 0] {
-        let mut id = *claim.id.as_bytes();
+    let similar = [b'A', b'a', b' ', 0].map(|last| {
+        let mut id = *key.id.as_bytes();
         id[31] = last;
-        s.answers("a claim on a similar id", &Claim { id: RecordId::from_bytes(id), ..retry(&claim) }, Acquired)
-            .await?;
-    }
-    Ok(())
+        Key { id: RecordId::from_bytes(id), ..key.rival() }.insert()
+    });
+    s.apply(similar).await
 }
 
-async fn any_record_comes_back_whole(s: StoreUnderTest<impl Store>) -> Checked {
+async fn any_payload_comes_back_whole(s: StoreUnderTest<impl Store>) -> Checked {
     for len in [0, 1, 256, 1 << 20] {
-        let record: Vec<u8> = (0..=u8::MAX).cycle().take(len).collect();
-        let claim = s.completed(LONG, &record).await?;
-        expect(&format!("a claim replays {len} bytes"), s.0.claim(&retry(&claim)).await? == replay(&record), true)?;
-        expect("lookup", s.state(&claim).await?, Some(State::Completed(record.into())))?;
+        let (key, bytes) = (Key::new(LONG, LONG), (0..=u8::MAX).cycle().take(len).collect::<Bytes>());
+        let insert = Write::new(key.id, Change::Insert { row: key.row.clone(), input: bytes.clone() });
+        s.apply([insert, key.append(u32::MAX - 1, &bytes)]).await?;
+        let held = s.content(&key).await?.map(|content| (content.input, content.journal));
+        let is_whole = held == Some((bytes.clone(), vec![(u32::MAX - 1, bytes.clone())]));
+        expect(&format!("an input and an entry of {len} bytes"), is_whole, true)?;
+        s.apply([key.complete(&bytes, LONG)]).await?;
+        let replay = s.send_all(&[key.rival().insert(), Key::new(LONG, LONG).insert()]).await?.swap_remove(0);
+        let record = replay.err().flatten().and_then(|found| found.record);
+        expect(&format!("a record of {len} bytes"), record == Some(bytes), true)?;
     }
     Ok(())
 }
 
-async fn the_fingerprint_survives_completion(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.completed(LONG, b"done").await?;
-    s.answers("other input", &other_input(&claim), Mismatch).await?;
-    expect("lookup", s.0.lookup(&claim.id).await?.map(|entry| entry.fingerprint), Some(claim.fingerprint))
-}
-
-async fn only_the_owner_can_renew_complete_or_release(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.acquired(LONG, LONG).await?;
-    changes_nothing(&s, &retry(&claim)).await?;
-    expect("the entry", s.state(&claim).await?, Some(State::Running(claim.owner)))?;
-    let unclaimed = fresh(LONG, LONG);
-    changes_nothing(&s, &unclaimed).await?;
-    expect("a key that nobody claimed", s.state(&unclaimed).await?, None)
-}
-
-async fn changes_nothing(s: &StoreUnderTest<impl Store>, claim: &Claim) -> Checked {
-    expect("renew without the key", s.0.renew(claim).await?, false)?;
-    expect("complete without the key", s.0.complete(claim, b"not mine").await?, false)?;
-    Ok(s.0.release(claim).await?)
-}
-
-async fn a_repeated_call_recognises_its_own_token(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.acquired(LONG, LONG).await?;
-    s.answers("the same claim again", &claim, Acquired).await?;
-    for _ in 0..ROUNDS {
-        expect("renew", s.0.renew(&claim).await?, true)?;
-    }
-    for _ in 0..ROUNDS {
-        expect("complete", s.0.complete(&claim, b"done").await?, true)?;
-    }
-    s.answers("a retry", &retry(&claim), replay(b"done")).await
-}
-
-async fn a_released_key_is_free(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.acquired(LONG, LONG).await?;
-    s.0.release(&claim).await?;
-    let next = other_input(&claim);
-    s.answers("other input, after the release", &next, Acquired).await?;
-    s.0.release(&claim).await?;
-    expect("the entry, after the old release is sent again", s.state(&claim).await?, Some(State::Running(next.owner)))
-}
-
-async fn a_completed_entry_does_not_change(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.completed(LONG, b"first").await?;
-    s.0.complete(&claim, b"second").await?;
-    expect("renew", s.0.renew(&claim).await?, false)?;
-    s.0.release(&claim).await?;
-    changes_nothing(&s, &retry(&claim)).await?;
-    s.answers("a retry", &retry(&claim), replay(b"first")).await
-}
-
-async fn a_lapsed_lease_is_held_or_taken_over(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.interrupted().await?;
-    s.answers("a retry that holds", &holding_retry(&claim), Interrupted).await?;
-    s.answers("other input", &other_input(&claim), Mismatch).await?;
-    let new_owner = retry(&claim);
-    s.answers("a retry", &new_owner, TakenOver).await?;
-    expect("the entry", s.state(&claim).await?, Some(State::Running(new_owner.owner)))?;
-    expect("a renewal for no time", s.0.renew(&new_owner.lapsed()).await?, true)?;
-    s.answers("a retry that holds, straight after it", &holding_retry(&claim), Interrupted).await
-}
-
-async fn a_replaced_owner_is_refused(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.interrupted().await?;
-    let new_owner = retry(&claim);
-    s.answers("a retry", &new_owner, TakenOver).await?;
-    changes_nothing(&s, &claim).await?;
-    expect("the new owner's complete", s.0.complete(&new_owner, b"new_owner").await?, true)?;
-    changes_nothing(&s, &claim).await?;
-    s.answers("a later retry", &retry(&claim), replay(b"new_owner")).await
-}
-
-async fn a_late_owner_that_was_not_replaced_still_counts(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.interrupted().await?;
-    expect("complete", s.0.complete(&claim, b"late").await?, true)?;
-    s.answers("a retry", &retry(&claim), replay(b"late")).await
-}
-
-async fn a_renewal_restarts_lease_and_retention(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.acquired(SHORT, MEDIUM).await?;
-    s.reaches(&claim, Some(State::Interrupted(claim.owner))).await?;
-    expect("renew", s.0.renew(&Claim { lease: LONG, ..claim }).await?, true)?;
+async fn times_count_from_the_last_write(s: StoreUnderTest<impl Store>) -> Checked {
+    let key = s.inserted(SHORT, MEDIUM).await?;
+    s.wait_until("it becomes due", &key, |content| content.is_some_and(|content| content.is_due)).await?;
+    s.apply([key.renew(NOW, LONG)]).await?;
     tokio::time::sleep(MEDIUM + SHORT).await;
-    s.answers("a retry, past the first retention", &retry(&claim), InProgress).await
+    let (found, heir) = (s.found(&key).await?, key.rival());
+    expect(
+        "it is overdue by a second",
+        (MEDIUM..LONG).contains(&found.elapsed.saturating_sub(found.row.due_in)),
+        true,
+    )?;
+    expect("it has a second less left", (LONG / 2..LONG - MEDIUM).contains(&found.expires_in()), true)?;
+    s.apply([key.replace(Due, &heir, None)]).await?;
+    expect("its age outlasts a replacement", (MEDIUM..LONG).contains(&s.found(&key).await?.age), true)?;
+    s.apply([heir.complete(b"done", MEDIUM)]).await?;
+    // This insert's own expiry is long, and must not become the record's.
+    expect("inserts that won", s.count(&[key.insert()]).await?, 0)?;
+    s.wait_until("it expires", &key, |content| content.is_none()).await
 }
 
-async fn an_expired_entry_is_absent(s: StoreUnderTest<impl Store>) -> Checked {
-    for claim in [s.completed(SHORT, b"old").await?, s.acquired(SHORT, SHORT).await?] {
-        s.reaches(&claim, None).await?;
-        changes_nothing(&s, &claim).await?;
-        let next = Claim { on_interrupt: OnInterrupt::Hold, ..other_input(&claim) };
-        s.answers("other input", &next, Acquired).await?;
-        expect(
-            "the entry",
-            s.0.lookup(&claim.id).await?,
-            Some(Entry::new(next.fingerprint, State::Running(next.owner))),
-        )?;
-        expect("complete", s.0.complete(&next, b"new").await?, true)?;
-        tokio::time::sleep(SHORT * 2).await;
-        s.answers("a retry, past the old TTL", &retry(&next), replay(b"new")).await?;
+async fn a_keys_next_use_sees_nothing_of_the_last(s: StoreUnderTest<impl Store>) -> Checked {
+    let endings: [fn(&Key) -> Write; 3] =
+        [|key| key.complete(b"done", SHORT), |key| key.renew(NOW, SHORT), |key| Write::new(key.id, Change::Remove)];
+    for end in endings {
+        let key = s.inserted(LONG, LONG).await?;
+        s.apply([key.append(0, b"old"), end(&key)]).await?;
+        s.wait_until("it has gone", &key, |content| content.is_none()).await?;
+        let next = Key { id: key.id, ..Key::new(NOW, LONG) };
+        let heir = next.rival();
+        s.apply([next.insert(), next.replace(Due, &heir, None), heir.append(0, b"new")]).await?;
+        let held = s.content(&key).await?.map(|content| (content.fingerprint, content.input, content.journal));
+        expect("the next use", held, Some((next.row.fingerprint, INPUT, vec![(0, "new".into())])))?;
     }
     Ok(())
 }
 
-async fn the_ttl_counts_from_completion(s: StoreUnderTest<impl Store>) -> Checked {
-    let claim = s.acquired(LONG, MEDIUM).await?;
-    tokio::time::sleep(MEDIUM).await;
-    expect("complete", s.0.complete(&claim, b"done").await?, true)?;
-    // This retry's own TTL is long, and must not extend the entry's.
-    s.answers("a retry, a TTL after the claim", &retry(&claim), replay(b"done")).await?;
-    s.reaches(&claim, None).await
-}
-
-async fn remove_deletes_an_entry_in_any_state(s: StoreUnderTest<impl Store>) -> Checked {
-    for claim in [s.acquired(LONG, LONG).await?, s.interrupted().await?, s.completed(LONG, b"done").await?] {
-        expect("remove", s.0.remove(&claim.id).await?, true)?;
-        expect("remove, again", s.0.remove(&claim.id).await?, false)?;
-        s.answers("other input", &other_input(&claim), Acquired).await?;
-    }
-    Ok(())
-}
-
-async fn sweep_keeps_live_entries(s: StoreUnderTest<impl Store>) -> Checked {
-    let (running, held, done) =
-        (s.acquired(LONG, SHORT).await?, s.interrupted().await?, s.completed(LONG, b"done").await?);
+async fn a_journal_lasts_as_long_as_its_key(s: StoreUnderTest<impl Store>) -> Checked {
+    let (renewed, taken) = (s.inserted(NOW, MEDIUM).await?, s.inserted(NOW, MEDIUM).await?);
+    s.apply([renewed.append(0, b"first"), renewed.renew(LONG, LONG)]).await?;
+    s.apply([taken.append(0, b"first"), taken.replace(Due, &taken.rival(), None)]).await?;
+    let done = s.inserted(NOW, MEDIUM).await?;
+    s.apply([done.complete(b"done", LONG)]).await?;
+    s.wait_until("a later key expires", &s.inserted(NOW, MEDIUM + SHORT).await?, |content| content.is_none()).await?;
     s.0.sweep().await?;
-    s.answers("a retry of running work", &retry(&running), InProgress).await?;
-    s.answers("a retry of held work", &holding_retry(&held), Interrupted).await?;
-    s.answers("a retry of completed work", &retry(&done), replay(b"done")).await
+    for (key, entries) in [(renewed, 1), (taken, 1), (done, 0)] {
+        let journal = s.content(&key).await?.map(|content| content.journal.len());
+        expect("a journal past its first expiry, and a sweep", journal, Some(entries))?;
+    }
+    Ok(())
 }
 
-async fn unfinished_keys_are_listed_and_no_others(s: StoreUnderTest<impl Store>) -> Checked {
-    let (running, dead, done) = (s.acquired(LONG, LONG).await?, s.interrupted().await?, s.completed(LONG, b"").await?);
-    let expired = s.acquired(SHORT, SHORT).await?;
-    s.reaches(&expired, None).await?;
-    let (claims, mut found, mut cursor) = ([running, dead, done, expired], [const { None }; 4], Some(Bytes::new()));
+async fn a_slice_may_hold_one_id_twice(s: StoreUnderTest<impl Store>) -> Checked {
+    let key = Key::new(LONG, LONG);
+    let rivals = [key.rival(), key];
+    let answers = s.send_all(&rivals.each_ref().map(Key::insert)).await?;
+    expect("the inserts that won", answers.iter().flatten().count(), 1)?;
+    let (winner, loser) = (&rivals[usize::from(answers[0].is_err())], &rivals[usize::from(answers[0].is_ok())]);
+    expect("renewals", s.count(&[loser, winner, winner].map(|key| key.renew(LONG, LONG))).await?, 2)?;
+    expect("entries under one number", s.count(&[winner.append(0, b"one"), winner.append(0, b"other")]).await?, 1)?;
+    expect("entries under two", s.count(&[winner.append(1, b"one"), winner.append(2, b"one")]).await?, 2)?;
+    let answers = s.send_all(&[loser, winner].map(|key| key.complete(key.row.owner.as_bytes(), LONG))).await?;
+    expect("completions", [answers[0].is_ok(), answers[1].is_ok()], [false, true])?;
+    expect("the record", s.found(winner).await?.record.as_deref(), Some(&winner.row.owner.as_bytes()[..]))
+}
+
+async fn slices_in_opposite_orders_do_not_deadlock(s: StoreUnderTest<impl Store>) -> Checked {
+    let one: Vec<_> = (0..50).map(|_| Key::new(LONG, LONG)).collect();
+    let other: Vec<_> = one.iter().rev().map(Key::rival).collect();
+    let writes: [fn(&Key) -> Write; 3] = [Key::insert, |key| key.renew(LONG, LONG), Key::delete];
+    for write in writes {
+        let [forward, backward] = [&one, &other].map(|keys| keys.iter().map(write).collect::<Vec<_>>());
+        let (first, second) = try_join(s.count(&forward), s.count(&backward)).await?;
+        expect(&format!("each {} that was applied", forward[0].name()), first + second, one.len())?;
+    }
+    Ok(())
+}
+
+async fn unfinished_keys_are_listed_by_due_time(s: StoreUnderTest<impl Store>) -> Checked {
+    let (last, first, second) =
+        (s.inserted(LONG / 2, LONG).await?, s.inserted(LONG, LONG).await?, s.inserted(LONG / 4, LONG).await?);
+    let heir = Key { row: Row { due_in: NOW, ..first.rival().row }, ..first };
+    s.apply([first.replace(Unfinished, &heir, None)]).await?;
+    let (expected, mut listed, mut cursor) = ([first.id, second.id, last.id], Vec::new(), Some(Bytes::new()));
     while let Some(next) = cursor {
-        let page = match s.0.unfinished(&next).await {
-            Err(error) if error.is_unsupported() => return Ok(()),
-            page => page?,
-        };
-        for (id, entry) in page.entries {
-            if let Some(at) = claims.iter().position(|claim| claim.id == id) {
-                found[at] = Some(entry.state);
-            }
+        let page = s.0.unfinished(&next).await?;
+        for id in page.ids {
+            listed.extend((expected.contains(&id) && !listed.contains(&id)).then_some(id));
         }
         cursor = page.next;
     }
-    expect(
-        "the listing",
-        found,
-        [Some(State::Running(running.owner)), Some(State::Interrupted(dead.owner)), None, None],
-    )
+    expect("the listing", &listed[..], &expected)
 }

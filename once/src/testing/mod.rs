@@ -8,10 +8,8 @@
 //! # }
 //! ```
 
-mod batches;
 mod cases;
 pub(crate) mod crash;
-mod journal;
 mod subject;
 
 use std::fmt;
@@ -49,8 +47,7 @@ impl std::error::Error for Violations {}
 
 /// Runs every case of the contract against `store`, in a few seconds of real time.
 ///
-/// A store that does not implement the journal's methods is not tested on them. It uses random ids,
-/// and its entries expire within minutes. It also sweeps. Call it on a
+/// It uses random ids, and its keys expire within minutes. It also sweeps. Call it on a
 /// multi-threaded Tokio runtime, so that its races are real.
 ///
 /// # Errors

@@ -5,17 +5,20 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::format::FramedHash;
-use crate::store::{Claim, ClaimOutcome, Owner, State, Store, StoreError};
-use crate::{Fingerprint, OnInterrupt, RecordId};
+use bytes::Bytes;
+
+use crate::error::StoreError;
+use crate::format::{Fingerprint, FramedHash, RecordId};
+use crate::store::{Change, Condition, Found, Owner, Row, Store, Stored, Write, Written};
 
 /// A time that never runs out within a case.
 pub(super) const LONG: Duration = Duration::from_secs(120);
 /// A time that runs out within a case, perhaps before the very next call.
 pub(super) const SHORT: Duration = Duration::from_millis(40);
-/// Long enough for a slow store to take a second call before it passes.
+/// Long enough for a slow store to take a few more calls before it passes.
 pub(super) const MEDIUM: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const INPUT: Bytes = Bytes::from_static(b"input");
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Problem {
@@ -41,78 +44,139 @@ fn random_digest() -> [u8; 32] {
     FramedHash::default().fixed(*Owner::random().as_bytes()).finish()
 }
 
-pub(super) fn fresh(lease: Duration, ttl: Duration) -> Claim {
-    Claim::new(RecordId::from_bytes(random_digest()), Fingerprint::from_bytes(random_digest()), lease, ttl)
+/// One owner's view of a key, which makes that owner's writes.
+#[derive(Clone)]
+pub(super) struct Key {
+    pub(super) id: RecordId,
+    pub(super) row: Row,
 }
 
-/// A retry of `claim`.
-pub(super) fn retry(claim: &Claim) -> Claim {
-    Claim::new(claim.id, claim.fingerprint, LONG, LONG)
+impl Key {
+    pub(super) fn new(due_in: Duration, expires_in: Duration) -> Self {
+        let (fingerprint, owner) = (Fingerprint::from_bytes(random_digest()), Owner::random());
+        let status = [&[0, 255][..], owner.as_bytes()].concat().into();
+        Self { id: RecordId::from_bytes(random_digest()), row: Row { fingerprint, owner, status, due_in, expires_in } }
+    }
+
+    /// The same key, as another owner would have it.
+    pub(super) fn rival(&self) -> Self {
+        Self { id: self.id, row: Row { fingerprint: self.row.fingerprint, ..Self::new(LONG, LONG).row } }
+    }
+
+    pub(super) fn insert(&self) -> Write {
+        Write::new(self.id, Change::Insert { row: self.row.clone(), input: INPUT })
+    }
+
+    pub(super) fn replace(&self, when: Condition, with: &Self, record: Option<&[u8]>) -> Write {
+        let (owner, row, record) = (self.row.owner, with.row.clone(), record.map(Bytes::copy_from_slice));
+        Write::new(self.id, Change::Replace { owner, when, row, record })
+    }
+
+    pub(super) fn complete(&self, record: &[u8], expires_in: Duration) -> Write {
+        let row = Row { status: Bytes::new(), due_in: Duration::ZERO, expires_in, ..self.row };
+        self.replace(Condition::Unfinished, &Self { row, ..*self }, Some(record))
+    }
+
+    pub(super) fn renew(&self, due_in: Duration, expires_in: Duration) -> Write {
+        Write::new(self.id, Change::Renew { owner: self.row.owner, due_in, expires_in })
+    }
+
+    pub(super) fn append(&self, number: u32, entry: &[u8]) -> Write {
+        Write::new(self.id, Change::Append { owner: self.row.owner, number, entry: Bytes::copy_from_slice(entry) })
+    }
+
+    pub(super) fn delete(&self) -> Write {
+        Write::new(self.id, Change::Delete { owner: self.row.owner })
+    }
 }
 
-/// A retry that does not take over.
-pub(super) fn holding_retry(claim: &Claim) -> Claim {
-    Claim { on_interrupt: OnInterrupt::Hold, ..retry(claim) }
+/// What a key holds, apart from its times.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Content {
+    pub(super) fingerprint: Fingerprint,
+    pub(super) owner: Owner,
+    pub(super) status: Bytes,
+    pub(super) is_due: bool,
+    pub(super) record: Option<Bytes>,
+    pub(super) input: Bytes,
+    pub(super) journal: Vec<(u32, Bytes)>,
 }
 
-/// Another request under the same key.
-pub(super) fn other_input(claim: &Claim) -> Claim {
-    Claim { fingerprint: Fingerprint::from_bytes(random_digest()), ..retry(claim) }
-}
-
-pub(super) fn replay(record: &[u8]) -> ClaimOutcome {
-    ClaimOutcome::Completed(record.to_vec().into())
+impl Content {
+    pub(super) fn of(Stored { found, input, mut journal }: Stored) -> Self {
+        journal.sort_unstable_by_key(|(number, _)| *number);
+        let (is_due, Found { row, record, .. }) = (found.record.is_none() && found.is_due(), found);
+        Self { fingerprint: row.fingerprint, owner: row.owner, status: row.status, is_due, record, input, journal }
+    }
 }
 
 pub(super) struct StoreUnderTest<S>(pub(super) Arc<S>);
 
 impl<S: Store> StoreUnderTest<S> {
-    pub(super) async fn acquired(&self, lease: Duration, ttl: Duration) -> Checked<Claim> {
-        let claim = fresh(lease, ttl);
-        self.answers("a claim on a free key", &claim, ClaimOutcome::Acquired).await.map(|()| claim)
+    /// Sends a slice, and then each write that was busy alone, as the engine does. `Err` is a refusal.
+    pub(super) async fn send_all(&self, writes: &[Write]) -> Checked<Vec<Result<(), Option<Found>>>> {
+        let (written, started, mut answers) = (self.0.write(writes).await?, Instant::now(), Vec::new());
+        expect("the number of answers", written.len(), writes.len())?;
+        for (write, mut written) in writes.iter().zip(written) {
+            answers.push(loop {
+                match written {
+                    Written::Applied => break Ok(()),
+                    Written::Refused(found) => break Err(found),
+                    Written::Failed(error) => return Err(error.into()),
+                    Written::Busy => expect("still busy", started.elapsed() > PATIENCE, false)?,
+                }
+                tokio::time::sleep(SHORT / 10).await;
+                written = self.0.write(std::slice::from_ref(write)).await?.pop().unwrap_or(Written::Busy);
+            });
+        }
+        Ok(answers)
     }
 
-    pub(super) async fn completed(&self, ttl: Duration, record: &[u8]) -> Checked<Claim> {
-        let claim = self.acquired(LONG, ttl).await?;
-        expect("the owner's complete", self.0.complete(&claim, record).await?, true).map(|()| claim)
+    /// Returns how many were applied.
+    pub(super) async fn count(&self, writes: &[Write]) -> Checked<usize> {
+        Ok(self.send_all(writes).await?.iter().flatten().count())
     }
 
-    pub(super) async fn interrupted(&self) -> Checked<Claim> {
-        let claim = self.acquired(SHORT, LONG).await?;
-        self.reaches(&claim, Some(State::Interrupted(claim.owner))).await.map(|()| claim)
+    pub(super) async fn apply(&self, writes: impl IntoIterator<Item = Write>) -> Checked {
+        for write in writes {
+            expect(&format!("a {} that was applied", write.name()), self.count(&[write]).await?, 1)?;
+        }
+        Ok(())
     }
 
-    pub(super) async fn answers(&self, what: &str, claim: &Claim, expected: ClaimOutcome) -> Checked {
-        expect(what, self.0.claim(claim).await?, expected)
+    pub(super) async fn inserted(&self, due_in: Duration, expires_in: Duration) -> Checked<Key> {
+        let key = Key::new(due_in, expires_in);
+        self.apply([key.insert()]).await.map(|()| key)
     }
 
-    pub(super) async fn state(&self, claim: &Claim) -> Checked<Option<State>> {
-        Ok(self.0.lookup(&claim.id).await?.map(|entry| entry.state))
+    pub(super) async fn content(&self, key: &Key) -> Checked<Option<Content>> {
+        Ok(self.0.read(&key.id).await?.map(Content::of))
+    }
+
+    pub(super) async fn found(&self, key: &Key) -> Checked<Found> {
+        Ok(self.0.read(&key.id).await?.ok_or_else(|| Problem::Wrong("a key has gone too soon".into()))?.found)
     }
 
     /// Polls, since a shared store's clock cannot be set.
-    pub(super) async fn reaches(&self, claim: &Claim, expected: Option<State>) -> Checked {
+    pub(super) async fn wait_until(&self, what: &str, key: &Key, holds: impl Fn(Option<Content>) -> bool) -> Checked {
         let started = Instant::now();
-        loop {
-            let state = self.state(claim).await?;
-            if state == expected || started.elapsed() > PATIENCE {
-                return expect("the entry, given time", state, expected);
-            }
+        while !holds(self.content(key).await?) {
+            expect(what, started.elapsed() < PATIENCE, true)?;
             tokio::time::sleep(SHORT / 4).await;
         }
+        Ok(())
     }
 
-    /// Sends many retries of `claim` at once, and checks that one wins and the rest are told to wait.
-    pub(super) async fn one_wins(&self, claim: &Claim, win: ClaimOutcome) -> Checked {
-        const RETRIES: usize = 32;
-        let send = |_| {
-            let (store, claim) = (self.0.clone(), retry(claim));
-            tokio::spawn(async move { store.claim(&claim).await })
+    /// Sends the writes at once, each from a task of its own. Returns how many were applied.
+    pub(super) async fn race(&self, writes: impl Iterator<Item = Write>) -> Checked<usize> {
+        let send = |write| {
+            let store = Self(self.0.clone());
+            tokio::spawn(async move { store.count(&[write]).await })
         };
-        let mut unrefused = Vec::new();
-        for task in (0..RETRIES).map(send).collect::<Vec<_>>() {
-            unrefused.extend(Some(task.await??).filter(|outcome| *outcome != ClaimOutcome::InProgress));
+        let mut applied = 0;
+        for task in writes.map(send).collect::<Vec<_>>() {
+            applied += task.await??;
         }
-        expect("the answers other than InProgress", unrefused, vec![win])
+        Ok(applied)
     }
 }

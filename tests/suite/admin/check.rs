@@ -21,7 +21,7 @@ async fn missing_tables_are_named(kind: Kind) {
     assert_eq!(tables().await, ["table"]);
     with_sql!(Opened::unmigrated(&server.url(), 1).await, |store, _| store.migrate().await.unwrap());
     Sql::connect(&server.url()).await.run("DROP TABLE once_records_journal").await;
-    assert_eq!(tables().await, ["journal_table"]);
+    assert_eq!(tables().await, ["table"]);
     with_sql!(store, |store, _| store.migrate().await.unwrap());
     assert!(tables().await.is_empty());
 }

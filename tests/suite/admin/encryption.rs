@@ -2,13 +2,12 @@
 
 use std::fmt::Write;
 
-use once::store::{Claim, Entry, MemoryStore, State, Store};
+use once::store::{MemoryStore, Store};
 use once::{Error, Fingerprint, Keyring, Namespace, Once, RecordId, Resolution, step};
-use once_tests::{Front, Kind, Opened, Server, Sql, on_stores, post};
+use once_tests::{Front, Kind, Opened, Planted, Server, Sql, on_stores, post};
 use sqlx::Row;
 
 use super::listed;
-use crate::HOUR;
 use crate::steps::{Effects, Key, Outcome, refusal};
 
 const KEY: [u8; 32] = [7; 32];
@@ -83,20 +82,15 @@ fn key_on(store: &MemoryStore, keyring: Keyring) -> Key {
 
 /// Gives a key this record, or these journal entries.
 async fn plant(store: &MemoryStore, id: RecordId, record: Option<&[u8]>, entries: &[(u32, &[u8])]) {
-    let claim = Claim::new(id, Fingerprint::of_value(&0).unwrap(), HOUR, HOUR);
-    store.remove(&id).await.and(store.claim(&claim).await).unwrap();
-    for (number, entry) in entries {
-        store.append(&claim, *number, entry).await.unwrap();
-    }
+    let key = Planted::new(id, Fingerprint::of_value(&0).unwrap());
     match record {
-        Some(record) => assert!(store.complete(&claim, record).await.unwrap()),
-        None => store.suspend(&claim).await.unwrap(),
-    }
+        Some(record) => key.completed(store, record).await,
+        None => key.suspended(store, entries).await,
+    };
 }
 
 async fn record_of(store: &MemoryStore, id: RecordId) -> Vec<u8> {
-    let Some(Entry { state: State::Completed(record), .. }) = store.lookup(&id).await.unwrap() else { panic!("{id}") };
-    record.into()
+    store.read(&id).await.unwrap().unwrap().found.record.unwrap().into()
 }
 
 #[tokio::test]
@@ -104,7 +98,7 @@ async fn moved_cut_or_changed_bytes_are_unreadable_and_nothing_runs() {
     let (store, effects) = (MemoryStore::new(), Effects::default());
     let [key, other] = [(); 2].map(|()| key_on(&store, Keyring::new(KEY)));
     key.fail_after(effects.step("a")).await;
-    let entry = store.journal(&key.id).await.unwrap().remove(0).1;
+    let entry = store.read(&key.id).await.unwrap().unwrap().journal.remove(0).1;
     key.run(effects.step("a")).await.unwrap();
     let record = record_of(&store, key.id).await;
     let assert_refused = async |key: &Key, record: Option<&[u8]>, entries: &[(u32, &[u8])]| {
@@ -166,7 +160,7 @@ async fn the_envelope_is_pinned() {
         let mut entries = Vec::new();
         let work = async {
             let result = step("a", async |_| Outcome::Ok(value)).await;
-            entries = store.journal(&id).await.unwrap();
+            entries = store.read(&id).await.unwrap().unwrap().journal;
             result
         };
         let result = operation.execute("key-1", &0, || work).await;

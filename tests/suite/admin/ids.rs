@@ -2,11 +2,10 @@
 
 use axum::extract::State;
 use axum::{Router, routing};
-use once::store::{Claim, MemoryStore, Store};
+use once::store::MemoryStore;
 use once::{Fingerprint, IdempotencyLayer, Namespace, OnInterrupt, Once, RecordId, idempotent, step_at_most_once};
-use once_tests::{Call, Front, Logs, Target, on_both_fronts, post};
+use once_tests::{Call, Front, Logs, Planted, Target, on_both_fronts, post};
 
-use crate::HOUR;
 use crate::steps::{Failure, Outcome};
 
 on_both_fronts! {
@@ -38,9 +37,8 @@ async fn on_an_instance_that_did_not_run_the_work(front: Front) {
         assert_eq!(post("/").key(code).body("other").to(&other).await.json().get("instance"), None);
     }
     let fingerprint = Fingerprint::of_request(&axum::http::Method::POST, &"/".parse().unwrap(), None, b"");
-    let claim = Claim::new(front.id("damaged"), fingerprint, HOUR, HOUR);
-    store.claim(&claim).await.and(store.complete(&claim, b"damaged").await).unwrap();
-    assert_names(post("/").key("damaged"), &other, "idempotency_record_unreadable", claim.id).await;
+    let damaged = Planted::new(front.id("damaged"), fingerprint).completed(&store, b"damaged").await;
+    assert_names(post("/").key("damaged"), &other, "idempotency_record_unreadable", damaged.id).await;
     assert_eq!(other.work.runs(), 0);
 }
 

@@ -3,12 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::TryStreamExt;
 use once::admin::StepState;
-use once::store::{Claim, MemoryStore, State, Store};
+use once::store::State;
 use once::{Error, Fingerprint, OnInterrupt, Once, RecordId, Resolution, step, step_at_most_once};
 use once_tests::{
-    AnyStore, Events, Front, Kind, Logs, Opened, Server, Sql, Work, on_every_store, on_stores, post, with_store,
+    AnyStore, Events, Front, Kind, Logs, Opened, Planted, Server, Sql, Work, on_every_store, on_stores, post,
+    with_store,
 };
 
 use super::listed;
@@ -162,9 +163,9 @@ async fn a_resolved_key_lasts_at_least_as_long_as_it_would_have(store: &AnyStore
     let key = held(store).await;
     let hours_left =
         async || key.once.inspect(key.id).await.unwrap().unwrap().expires_in.unwrap().as_secs().div_ceil(3600);
-    assert_eq!(hours_left().await, 24);
+    assert_eq!(hours_left().await, 30 * 24);
     store.builder().ttl(HOUR).build().unwrap().resolve(key.id, Resolution::value(&7)).await.unwrap();
-    assert_eq!(hours_left().await, 24);
+    assert_eq!(hours_left().await, 30 * 24);
 }
 
 async fn an_operators_answer_can_be_replaced_and_the_works_own_cannot(store: &AnyStore) {
@@ -187,7 +188,6 @@ async fn an_operators_answer_can_be_replaced_and_the_works_own_cannot(store: &An
 
 on_stores! {
     a_listing_of_many_pages_has_each_unfinished_key_once: redis, cluster, postgres, pgbouncer, mysql, sqlite;
-    a_key_that_the_first_release_held_is_listed_and_resolved: postgres, mysql, sqlite;
 }
 
 async fn a_listing_of_many_pages_has_each_unfinished_key_once(kind: Kind) {
@@ -196,60 +196,41 @@ async fn a_listing_of_many_pages_has_each_unfinished_key_once(kind: Kind) {
     let ids = |count: u32| (0..count).map(|at| RecordId::new(once::Namespace::Layer, None, &at.to_string()));
     if let Opened::Redis(redis) = &mut store {
         // Another application's keys, which this prefix would match as a pattern.
-        let other = Claim::new(RecordId::from_bytes([1; 32]), Fingerprint::from_bytes([0; 32]), HOUR, HOUR);
-        redis.clone().prefix("ab:").claim(&other).await.unwrap();
+        Planted::new(RecordId::from_bytes([1; 32]), Fingerprint::from_bytes([0; 32]))
+            .running(&redis.clone().prefix("ab:"), HOUR)
+            .await;
         *redis = redis.clone().prefix("a*:");
     }
     if server.url().contains("redis://") {
         for (at, id) in ids(6000).enumerate() {
-            let claim = Claim::new(id, Fingerprint::from_bytes([0; 32]), HOUR, HOUR);
-            with_store!(store, |store| {
-                store.claim(&claim).await.unwrap();
-                assert!(at % 60 == 0 || store.complete(&claim, b"done").await.unwrap());
+            let key = Planted::new(id, Fingerprint::from_bytes([0; 32]));
+            with_store!(store, |store| match at % 5 {
+                0 => key.running(&store, HOUR).await,
+                _ => key.completed(&store, b"done").await,
             });
         }
     } else {
         let bytes =
             |hex: &str| if server.url().starts_with("postgres") { format!(r"'\x{hex}'") } else { format!("X'{hex}'") };
         let row = |(at, id): (usize, RecordId)| {
-            let (id, record) = (id.to_string(), if at % 60 == 0 { "NULL".into() } else { bytes("00") });
+            let (id, record) = (id.to_string(), if at % 5 == 0 { "NULL".into() } else { bytes("00") });
             format!("({}, {0}, {}, 0, 9000000000000, {record})", bytes(&id), bytes(&id[..32]))
         };
         let rows: Vec<_> = ids(6000).enumerate().map(row).collect();
-        Sql::connect(&server.url()).await.run(&format!("INSERT INTO once_records VALUES {}", rows.join(","))).await;
+        Sql::connect(&server.url())
+            .await
+            .run(&format!(
+                "INSERT INTO once_records (id, fingerprint, owner, lease_until, expires_at, record) VALUES {}",
+                rows.join(",")
+            ))
+            .await;
     }
     let mut found: Vec<_> =
         store.builder().build().unwrap().unfinished().map_ok(|key| key.id).try_collect().await.unwrap();
-    let mut expected: Vec<_> = ids(6000).step_by(60).collect();
+    let mut expected: Vec<_> = ids(6000).step_by(5).collect();
     found.sort();
     expected.sort();
     assert_eq!(found, expected);
-}
-
-async fn a_key_that_the_first_release_held_is_listed_and_resolved(kind: Kind) {
-    let server = Server::start(kind).await;
-    let schema = format!("{}/golden/v1/{}.sql", env!("CARGO_MANIFEST_DIR"), format!("{kind:?}").to_lowercase());
-    Sql::connect(&server.url()).await.run(&std::fs::read_to_string(schema).unwrap()).await;
-    let store = Opened::unmigrated(&server.url(), 1).await;
-    let key = Key::new(store.builder().on_interrupt(OnInterrupt::Hold).build());
-    let claim = Claim::new(key.id, Fingerprint::of_value(&0).unwrap(), Duration::ZERO, HOUR);
-    with_store!(store, |store| store.claim(&claim).await.unwrap());
-
-    let report = listed(&key.once, key.id).await.unwrap();
-    assert_eq!((report.state, report.operation, report.attempts), (State::Interrupted(claim.owner), None, None));
-    key.once.resolve(key.id, Resolution::value(&7)).await.unwrap();
-    assert_eq!(key.run(async { Ok(0) }).await.unwrap(), 7);
-}
-
-#[tokio::test]
-async fn a_store_of_the_first_release_resolves_and_names_what_it_lacks() {
-    let (once, gate) = (Once::builder().store(crate::steps::faults::Older(MemoryStore::new())), Work::held());
-    let key = Key::new(once.on_interrupt(OnInterrupt::Hold).build());
-    interrupt(&key, &gate, async { Ok(gate.run().await) }).await;
-    assert!(key.once.unfinished().next().await.unwrap().unwrap_err().to_string().contains("Store::unfinished"));
-    assert!(key.once.check().await.unwrap_err().to_string().contains("Store::check"));
-    key.once.resolve(key.id, Resolution::value(&7)).await.unwrap();
-    assert_eq!(key.run(async { Ok(0) }).await.unwrap(), 7);
 }
 
 #[tokio::test]

@@ -2,9 +2,8 @@
 
 use axum::extract::Request;
 use axum::http::request::Parts;
-use once::store::{Claim, Store};
 use once::{Fingerprint, Once, OnceBuilder};
-use once_tests::{App, Call, Faulty, Front, on_both_fronts, post};
+use once_tests::{App, Call, Faulty, Front, Planted, lose, on_both_fronts, post};
 use tower::ServiceExt;
 
 use crate::HOUR;
@@ -146,14 +145,14 @@ async fn the_keys_own_header_is_no_credential(front: Front) {
 /// An entry of format version 2 is released just when a request is about to claim it by its old fingerprint.
 async fn an_older_fingerprint_never_makes_a_new_entry(front: Front) {
     let golden = include_str!("../../golden/v2/callers.txt").split(' ').nth(1).unwrap();
-    let old = Claim::new(front.id("k"), Fingerprint::from_bytes(hex::FromHex::from_hex(golden).unwrap()), HOUR, HOUR);
+    let old = Planted::new(front.id("k"), Fingerprint::from_bytes(hex::FromHex::from_hex(golden).unwrap()));
     let (store, mut claims) = (Faulty::default(), 0);
-    store.claim(&old).await.unwrap();
+    old.running(&store, HOUR).await;
     let inner = store.inner.clone();
     store.plan(move |call| {
         claims += usize::from(call == "claim");
         if claims == 2 {
-            futures_util::FutureExt::now_or_never(inner.release(&old)).unwrap().unwrap();
+            futures_util::FutureExt::now_or_never(lose(&inner, old.id)).unwrap();
         }
         None
     });

@@ -6,9 +6,9 @@ use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::IntoResponse;
 use axum::{Extension, Router, routing};
-use once::store::{Claim, ManualClock, MemoryStore, Store};
+use once::store::{ManualClock, MemoryStore};
 use once::{Fingerprint, IdempotencyLayer, OnInterrupt, Once, idempotent, no_idempotency};
-use once_tests::{Events, Fault, Faulty, Front, Logs, Work, post};
+use once_tests::{Events, Fault, Faulty, Front, Logs, Planted, Work, post};
 use tower::{Layer, ServiceExt};
 
 use crate::HOUR;
@@ -102,7 +102,7 @@ async fn a_claim_that_died_before_its_handover_does_not_hold_a_known_route() {
     let clock = ManualClock::new();
     let store = MemoryStore::builder().clock(clock.clone()).build();
     let fingerprint = Fingerprint::of_request(&"POST".parse().unwrap(), &"/annotated".parse().unwrap(), None, b"");
-    store.claim(&Claim::new(Front::Layer.id("k"), fingerprint, HOUR, HOUR)).await.unwrap();
+    Planted::new(Front::Layer.id("k"), fingerprint).running(&store, HOUR).await;
     clock.advance(HOUR);
     let once = Once::builder().store(store).on_interrupt(OnInterrupt::Hold).build().unwrap();
     let app = routes(&Work::default()).layer(IdempotencyLayer::new(once));

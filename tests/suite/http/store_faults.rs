@@ -1,8 +1,8 @@
 //! A store that is down, slow, full or wrong.
 
 use once::Once;
-use once::store::{Claim, ManualClock, MemoryStore, Store};
-use once_tests::{Fault, Faulty, Front, on_both_fronts, post};
+use once::store::{ManualClock, MemoryStore};
+use once_tests::{Fault, Faulty, Front, Planted, on_both_fronts, post};
 
 use crate::{HOUR, millis};
 
@@ -83,9 +83,7 @@ async fn an_unreadable_record_is_a_500_even_under_fail_open(front: Front) {
     let store = MemoryStore::new();
     let app = front.app(Once::builder().store(store.clone()).fail_open(true));
     let fingerprint = once::Fingerprint::of_request(&axum::http::Method::POST, &"/".parse().unwrap(), None, b"");
-    let claim = Claim::new(front.id("k"), fingerprint, HOUR, HOUR);
-    store.claim(&claim).await.unwrap();
-    store.complete(&claim, b"not a record").await.unwrap();
+    Planted::new(front.id("k"), fingerprint).completed(&store, b"not a record").await;
     post("/").key("k").to(&app).await.assert_problem(500, "idempotency_record_unreadable");
     assert_eq!(app.work.runs(), 0);
 }

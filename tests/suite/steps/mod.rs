@@ -1,7 +1,7 @@
 //! Steps: a retry resumes after those that have a result.
 
 mod crashes;
-pub(crate) mod faults;
+mod faults;
 mod fronts;
 mod generated;
 mod network;

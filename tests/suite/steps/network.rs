@@ -1,6 +1,6 @@
 //! Steps on real servers that stall, lose replies, or have no connection to spare.
 
-use once::{Error, Resolution, step_at_most_once};
+use once::{Error, step_at_most_once};
 use once_tests::{Kind, Opened, Server, eventually, on_stores, with_sql};
 
 use super::{Effects, Failure, Key, refusal};
@@ -10,7 +10,6 @@ on_stores! {
     a_stall_during_a_save_loses_no_result: redis, cluster, postgres, mysql;
     a_takeover_whose_reply_is_lost_still_reads_the_journal: redis, postgres, mysql;
     a_takeover_whose_commit_lands_late_repeats_no_step: postgres, mysql;
-    a_resolve_whose_takeover_lands_late_does_not_free_the_key: postgres, mysql;
     steps_are_saved_while_the_pool_is_full: postgres, mysql, sqlite;
 }
 
@@ -27,10 +26,8 @@ async fn a_stall_during_a_save_loses_no_result(kind: Kind) {
     assert_eq!(effects.all(), ["mail"]);
 }
 
-/// On PostgreSQL a takeover begins with `READ COMMITTED`, so the end of the text is part of the marker.
-fn commit(kind: Kind) -> &'static [u8] {
-    if kind == Kind::Postgres { b"COMMIT\0" } else { b"COMMIT" }
-}
+/// Only a change of owner has this text, and its one message commits it.
+const TAKEOVER: &[u8] = b"AND owner <>";
 
 async fn a_takeover_whose_reply_is_lost_still_reads_the_journal(kind: Kind) {
     let (server, effects) = (Server::start_for_faults(kind).await, Effects::default());
@@ -39,12 +36,11 @@ async fn a_takeover_whose_reply_is_lost_still_reads_the_journal(kind: Kind) {
     for _ in 0..2 {
         key.fail_after(effects.step("charge")).await;
     }
-    server.proxies[0].lose_reply_to(if kind == Kind::Redis { b"once:{" } else { commit(kind) });
+    server.proxies[0].lose_reply_to(if kind == Kind::Redis { b"once:{" } else { TAKEOVER });
     assert_eq!(key.run(effects.step("charge")).await.unwrap(), 1);
     assert!(!server.proxies[0].is_armed() && effects.all() == ["charge"]);
 }
 
-/// The resent claim waits for the row's lock. On PostgreSQL it outwaits the first delay, and not the second.
 const COMMIT_DELAYS: [u64; 2] = [150, 600];
 
 async fn a_takeover_whose_commit_lands_late_repeats_no_step(kind: Kind) {
@@ -54,30 +50,12 @@ async fn a_takeover_whose_commit_lands_late_repeats_no_step(kind: Kind) {
         let (key, effects) = (Key::new(store.builder().lease(millis(1500)).build()), Effects::default());
         let steps = async || effects.step("charge").await.and(effects.at_most_once("mail").await);
         key.fail_after(steps()).await;
-        server.proxies[0].deliver_late(commit(kind), millis(delay));
+        server.proxies[0].deliver_late(TAKEOVER, millis(delay));
         // This retry fails before its steps, which would release a key that it took for new.
         key.run(async { Err(Failure::Own) }).await.unwrap_err();
         assert_eq!(eventually("it resumes", async || key.run(steps()).await.ok()).await, 2);
         assert!(!server.proxies[0].is_armed());
         assert_eq!(effects.all(), ["charge", "mail"]);
-    }
-}
-
-async fn a_resolve_whose_takeover_lands_late_does_not_free_the_key(kind: Kind) {
-    let server = Server::start_for_faults(kind).await;
-    let store = Opened::new(&server.url(), 2).await;
-    for delay in COMMIT_DELAYS {
-        let once = store.builder().lease(millis(1500)).store_timeout(millis(1000)).build();
-        let (key, effects) = (Key::new(once), Effects::default());
-        key.fail_after(effects.at_most_once("mail")).await;
-        server.proxies[0].deliver_late(commit(kind), millis(delay));
-        let resolve = async || match key.once.resolve(key.id, Resolution::value(&7)).await {
-            Err(error) if error.is_retryable() => None,
-            result => Some(result),
-        };
-        eventually("it is resolved", resolve).await.unwrap();
-        assert_eq!(key.run(effects.at_most_once("mail")).await.unwrap(), 7);
-        assert!(!server.proxies[0].is_armed() && effects.all() == ["mail"]);
     }
 }
 

@@ -164,7 +164,7 @@ async fn steps_end_with_their_key(store: &AnyStore) {
     let keyed = || step("a", async |step| effects.add(step.key()));
     key.fail_after(keyed()).await;
     assert!(key.once.forget(key.id).await.unwrap());
-    let brief = key.on(store.builder().ttl(millis(50)).build());
+    let brief = key.on(store.builder().ttl(millis(50)).keep_unfinished(millis(50)).build());
     let expired = async || {
         eventually("it expired", async || key.once.inspect(key.id).await.unwrap().is_none().then_some(())).await
     };

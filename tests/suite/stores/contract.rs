@@ -1,7 +1,9 @@
 //! Every store keeps the contract, and the suite catches stores that do not.
 
 use once::RecordId;
-use once::store::{Claim, ClaimOutcome, Entry, MemoryStore, State, Store, StoreError};
+use once::store::{
+    Capabilities, Change, Condition, Finding, MemoryStore, Page, Store, StoreError, Stored, Write, Written,
+};
 use once::testing::check_store;
 use once_tests::{Kind, Opened, Server, on_stores, with_store};
 
@@ -46,7 +48,8 @@ async fn mysql_keeps_the_contract_when_it_counts_only_changed_rows() {
 enum Flaw {
     CheckThenInsert,
     NoOwnerCheck,
-    LosesFingerprint,
+    NoDueCheck,
+    DeletesJournals,
 }
 
 struct Broken {
@@ -54,61 +57,56 @@ struct Broken {
     inner: MemoryStore,
 }
 
-impl Broken {
-    async fn acting_as(&self, claim: &Claim) -> Result<Claim, StoreError> {
-        let mut claim = *claim;
-        if let Some(State::Running(owner) | State::Interrupted(owner)) =
-            self.inner.lookup(&claim.id).await?.map(|entry| entry.state)
-            && self.flaw == Flaw::NoOwnerCheck
-        {
-            claim.owner = owner;
-        }
-        Ok(claim)
-    }
-}
-
 impl Store for Broken {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        match (self.flaw, self.inner.lookup(&claim.id).await?) {
-            (Flaw::CheckThenInsert, None) => {
-                tokio::time::sleep(crate::millis(1)).await;
-                self.inner.remove(&claim.id).await?;
+    async fn write(&self, writes: &[Write]) -> Result<Vec<Written>, StoreError> {
+        let mut writes = writes.to_vec();
+        for write in &mut writes {
+            match (self.flaw, self.inner.read(&write.id).await?, &mut write.change) {
+                (Flaw::CheckThenInsert, None, Change::Insert { .. }) => {
+                    tokio::time::sleep(crate::millis(1)).await;
+                    once_tests::lose(&self.inner, write.id).await;
+                }
+                (Flaw::NoOwnerCheck, Some(stored), Change::Append { owner, .. }) => *owner = stored.found.row.owner,
+                (Flaw::NoDueCheck, _, Change::Replace { when: when @ Condition::Due, .. }) => {
+                    *when = Condition::Unfinished
+                }
+                (Flaw::DeletesJournals, Some(stored), Change::Delete { .. }) if !stored.journal.is_empty() => {
+                    write.change = Change::Remove;
+                }
+                _ => {}
             }
-            (Flaw::LosesFingerprint, Some(Entry { state: State::Completed(record), .. })) => {
-                return Ok(ClaimOutcome::Completed(record));
-            }
-            _ => {}
         }
-        self.inner.claim(claim).await
+        self.inner.write(&writes).await
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
-        self.inner.renew(&self.acting_as(claim).await?).await
+    async fn read(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        self.inner.read(id).await
     }
 
-    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
-        self.inner.complete(&self.acting_as(claim).await?, record).await
+    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
+        self.inner.unfinished(cursor).await
     }
 
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.inner.release(&self.acting_as(claim).await?).await
+    async fn sweep(&self) -> Result<u64, StoreError> {
+        self.inner.sweep().await
     }
 
-    async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        self.inner.lookup(id).await
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        self.inner.check().await
     }
 
-    async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
-        self.inner.remove(id).await
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_suite_fails_stores_that_are_broken_on_purpose() {
     let flaws = [
-        (Flaw::CheckThenInsert, "one_of_many_racing_claims_wins"),
-        (Flaw::NoOwnerCheck, "only_the_owner_can_renew_complete_or_release"),
-        (Flaw::LosesFingerprint, "the_fingerprint_survives_completion"),
+        (Flaw::CheckThenInsert, "one_of_many_racing_inserts_wins"),
+        (Flaw::NoOwnerCheck, "each_write_applies_only_if_its_condition_holds"),
+        (Flaw::NoDueCheck, "each_write_applies_only_if_its_condition_holds"),
+        (Flaw::DeletesJournals, "each_write_applies_only_if_its_condition_holds"),
     ];
     let check = async |(flaw, case)| {
         let violations = check_store(Broken { flaw, inner: MemoryStore::new() }).await.unwrap_err();

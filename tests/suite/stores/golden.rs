@@ -10,12 +10,11 @@ use std::path::Path;
 use axum::http::StatusCode;
 use axum::{Extension, Json, Router, routing};
 use once::codec::{Codec, MessagePack};
-use once::store::{Claim, Entry, MemoryStore, MySqlStore, Owner, PostgresStore, RedisStore, SqliteStore, State, Store};
+use once::store::{Entry, MemoryStore, State};
 use once::{Compare, Fingerprint, IdempotencyLayer, Namespace, Once, OnceBuilder, RecordId, idempotent};
-use once_tests::{Call, Kind, Opened, Server, Sql, on_stores, post, with_store};
+use once_tests::{Call, Planted, post};
 use serde::Serialize;
 
-use crate::HOUR;
 use crate::codecs::{Host, READY};
 use crate::functions::PayError;
 
@@ -209,8 +208,7 @@ async fn assert_reads(
     for line in read(name).lines() {
         let [id, fingerprint, record] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
         let fingerprint = Fingerprint::from_bytes(hex::FromHex::from_hex(fingerprint).unwrap());
-        let claim = Claim::new(id.parse().unwrap(), fingerprint, HOUR, HOUR);
-        store.claim(&claim).await.and(store.complete(&claim, &hex::decode(record).unwrap()).await).unwrap();
+        Planted::new(id.parse().unwrap(), fingerprint).completed(&store, &hex::decode(record).unwrap()).await;
     }
     let (events, fresh) = (once_tests::Events::default(), Once::builder().build().unwrap());
     let reader = builder.store(store).observer(events.clone()).build().unwrap();
@@ -263,50 +261,4 @@ async fn writes_version_3() {
     assert_golden("v3/content.txt", &written(by_content(), changed_calls).await);
     assert_golden("v3/explicit_some.txt", &(hex::encode(MessagePack.encode(&WITH_SOME_NULL).unwrap()) + "\n"));
     assert_golden("v2/readable.txt", &(hex::encode(MessagePack.encode(&READY).unwrap()) + "\n"));
-}
-
-#[tokio::test]
-async fn schemas() {
-    let schemas = [
-        ("postgres", PostgresStore::new(sqlx::Pool::connect_lazy("postgres://127.0.0.1").unwrap()).schema()),
-        ("mysql", MySqlStore::new(sqlx::Pool::connect_lazy("mysql://127.0.0.1").unwrap()).schema()),
-        ("sqlite", SqliteStore::new(sqlx::Pool::connect_lazy("sqlite::memory:").unwrap()).schema()),
-    ];
-    for (database, schema) in schemas {
-        let added = schema.strip_prefix(&read(&format!("v1/{database}.sql"))).expect("version 1's table is unchanged");
-        assert_golden(&format!("v2/{database}.sql"), added);
-    }
-}
-
-pub(super) fn fixed_claim() -> Claim {
-    let mut claim = Claim::new(RecordId::from_bytes([b'i'; 32]), Fingerprint::from_bytes([b'f'; 32]), HOUR, HOUR);
-    claim.owner = Owner::from_bytes([b'o'; 16]);
-    claim
-}
-
-on_stores! {
-    redis_values: redis;
-    rows_count_milliseconds_since_1970: postgres, mysql, sqlite;
-}
-
-async fn redis_values(kind: Kind) {
-    let (server, claim) = (Server::start(kind).await, fixed_claim());
-    let (store, key) = (RedisStore::connect(&server.url()).await.unwrap(), format!("once:{}", claim.id));
-    let value = async || server.tell_redis(&format!("GET {key}")).await.concat().escape_debug().to_string();
-    store.claim(&claim).await.unwrap();
-    let running = value().await;
-    store.complete(&claim, b"record").await.unwrap();
-    assert_golden("v1/redis.txt", &format!("{key}\n{running}\n{}\n", value().await));
-}
-
-async fn rows_count_milliseconds_since_1970(kind: Kind) {
-    let (server, claim) = (Server::start(kind).await, fixed_claim());
-    let sql = Sql::connect(&server.url()).await;
-    sql.run(&read(&format!("v1/{kind:?}.sql").to_lowercase())).await;
-    let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
-    let before = now();
-    with_store!(Opened::unmigrated(&server.url(), 1).await, |store| store.claim(&claim).await.unwrap());
-    for column in ["lease_until - 3600000", "expires_at - 7200000"] {
-        assert!((before - 1..=now() + 1).contains(&sql.number(&format!("SELECT {column} FROM once_records")).await));
-    }
 }

@@ -3,12 +3,11 @@
 use std::fmt::Write;
 
 use futures_util::FutureExt;
-use once::store::{Claim, MemoryStore, RedisStore, Store};
+use once::store::{MemoryStore, Store};
 use once::{Error, Fingerprint, Namespace, OnInterrupt, Once, RecordId, step, step_at_most_once};
-use once_tests::{Kind, Server};
+use once_tests::Planted;
 
-use super::golden::{assert_golden, fixed_claim, read};
-use crate::HOUR;
+use super::golden::read;
 use crate::steps::{Effects, Failure, Outcome, refusal};
 
 fn id() -> RecordId {
@@ -29,29 +28,29 @@ async fn writes_each_kind_of_entry() {
     let store = MemoryStore::new();
     let once = Once::builder().store(store.clone()).on_interrupt(OnInterrupt::Hold).build().unwrap();
     once.operation("checkout").execute("key-1", &(), every_kind_of_entry).await.unwrap_err();
-    let found = store.journal(&id()).await.unwrap();
+    let stored = store.read(&id()).await.unwrap().unwrap();
+    // The input of held work is an entry too.
+    let found: Vec<_> = [(0, stored.input)].into_iter().chain(stored.journal).collect();
     let (golden, mut text) = (read("v3/journal.txt"), String::new());
     for (number, entry) in &found {
         writeln!(text, "{number} {}", hex::encode(entry)).unwrap();
     }
-    // All but the time of the first start, the time until the cancellation, and the checksum.
+    // All but the number, the time of the first start, the time until the cancellation, and the checksum.
     let timeless = |line: &str| {
         let end = line.len() - if line.contains(&hex::encode("cancelled")) { 16 } else { 8 };
-        [&line[..18], &line[34..end]].concat()
+        [&line[2..18], &line[34..end]].concat()
     };
     let is_golden = text.lines().map(timeless).eq(golden.lines().map(timeless));
     assert!(is_golden, "v3/journal.txt differs; this build gives:\n-----\n{text}-----");
 }
 
 /// A store with a suspended key that has a golden journal.
-async fn suspended_with(journal: &str) -> (MemoryStore, Claim) {
-    let (store, claim) = (MemoryStore::new(), Claim::new(id(), Fingerprint::of_value(&()).unwrap(), HOUR, HOUR));
-    store.claim(&claim).await.unwrap();
-    for (number, entry) in read(journal).lines().filter_map(|line| line.split_once(' ')) {
-        store.append(&claim, number.parse().unwrap(), &hex::decode(entry).unwrap()).await.unwrap();
-    }
-    store.suspend(&claim).await.unwrap();
-    (store, claim)
+async fn suspended_with(journal: &str) -> (MemoryStore, Planted) {
+    let (store, text) = (MemoryStore::new(), read(journal));
+    let lines = text.lines().filter_map(|line| line.split_once(' '));
+    let entries: Vec<_> = lines.map(|(number, entry)| (number.parse().unwrap(), hex::decode(entry).unwrap())).collect();
+    let key = Planted::new(id(), Fingerprint::of_value(&()).unwrap()).suspended(&store, &entries).await;
+    (store, key)
 }
 
 #[tokio::test]
@@ -72,21 +71,9 @@ async fn reads_each_kind_of_entry_of_version_2() {
         assert!(matches!(refusal(effects.step("begun").await), Error::OutcomeUnknown));
         effects.step("failed").await
     };
-    Once::builder().store(store).build().unwrap().operation("checkout").execute("key-1", &(), work).await.unwrap();
+    // The journal is old, so its key is parked.
+    let once = Once::builder().store(store).build().unwrap();
+    once.retry(id()).await.unwrap();
+    once.operation("checkout").execute("key-1", &(), work).await.unwrap();
     assert_eq!(effects.all(), ["failed"]);
-}
-
-#[tokio::test]
-#[ignore = "needs a server: run scripts/test-all"]
-async fn redis_keys() {
-    let (server, claim) = (Server::start(Kind::Redis).await, fixed_claim());
-    let (store, key) = (RedisStore::connect(&server.url()).await.unwrap(), format!("once:{}", claim.id));
-    store.claim(&claim).await.unwrap();
-    store.append(&claim, 7, b"entry").await.unwrap();
-    store.suspend(&claim).await.unwrap();
-    let mut text = String::new();
-    for command in [format!("GET {key}"), format!("HMGET once:{{{key}}} owner 7")] {
-        writeln!(text, "{command}\n{}", server.tell_redis(&command).await.concat().escape_debug()).unwrap();
-    }
-    assert_golden("v2/redis.txt", &text);
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use once::store::{ManualClock, MemoryStore, Store};
 use once::{Error, Namespace, Once, Operation, RecordId, codec};
-use once_tests::{Events, Fault, Faulty, Work, eventually};
+use once_tests::{Events, Fault, Faulty, Work, eventually, lose};
 
 use crate::{HOUR, millis};
 
@@ -54,14 +54,14 @@ async fn a_claim_whose_reply_comes_after_its_key_was_taken_over_does_not_run() {
 #[tokio::test]
 async fn a_renewal_takes_back_a_key_that_the_store_lost() {
     let (two, work) = (two_instances(), Work::held());
-    let lose = async {
+    let loss = async {
         work.started(1).await;
-        two.store.inner.remove(&id()).await.unwrap();
-        eventually("the key is back", async || two.store.inner.lookup(&id()).await.unwrap()).await;
+        lose(&two.store.inner, id()).await;
+        eventually("the key is back", async || two.store.inner.read(&id()).await.unwrap()).await;
         two.events.seen("renew", two.events.count("renew") + 1).await;
         (call(&two.other, &Work::default()).await, work.open()).0
     };
-    assert!(matches!(tokio::join!(call(&two.owner, &work), lose), (Ok(1), Err(Error::InProgress))));
+    assert!(matches!(tokio::join!(call(&two.owner, &work), loss), (Ok(1), Err(Error::InProgress))));
     assert_eq!((two.events.count("lease_lost"), two.events.count("release")), (1, 0));
 }
 
@@ -90,7 +90,7 @@ async fn a_result_is_stored_even_if_the_store_lost_its_key_just_before() {
     let (store, work) = (Faulty::default(), Work::default());
     let operation = Once::builder().store(store.clone()).build().unwrap().operation("op");
     let loses_its_key = async || {
-        store.inner.remove(&RecordId::new(Namespace::Function("op"), None, "k")).await?;
+        lose(&store.inner, id()).await;
         Ok::<_, Error>(work.run().await)
     };
     for _ in 0..2 {

@@ -7,6 +7,7 @@ mod leases;
 mod load;
 mod pools;
 mod redis;
+mod redis_index;
 mod sql;
 mod sqlite;
 mod sweeps;

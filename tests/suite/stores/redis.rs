@@ -3,6 +3,8 @@
 use once::store::RedisStore;
 use once::{Error, Namespace, Once, RecordId};
 use once_tests::{Kind, Opened, Proxy, Server, Work, eventually, on_stores};
+use redis::FromRedisValue;
+use redis::aio::MultiplexedConnection;
 
 use crate::millis;
 
@@ -11,13 +13,29 @@ on_stores! {
     a_record_that_the_server_never_takes_becomes_not_replayable: redis;
     a_refused_handshake_does_not_outlast_its_cause: redis;
     prefixes_and_databases_keep_keys_apart: redis;
-    a_claim_and_a_replay_are_one_command_each: redis;
+    a_claim_and_a_replay_run_no_script: redis;
     a_full_server_refuses_new_keys_before_they_run: redis;
     a_failover_while_work_runs_gives_one_run: redis;
     a_request_is_served_after_the_server_closed_an_idle_connection: redis;
     work_that_ends_while_the_server_is_full_is_recorded: redis, cluster;
     a_server_that_evicts_is_refused_unless_that_is_allowed: redis;
     one_evicting_node_refuses_calls_on_any_connection_until_it_is_fixed: redis, cluster;
+    a_prefix_with_a_stray_brace_is_refused: redis;
+    a_key_without_steps_is_unaffected_while_its_slot_migrates: cluster;
+    check_looks_at_every_primary: cluster;
+    check_says_what_it_could_not_see: redis, cluster;
+}
+
+pub(super) async fn connect(port: u16) -> MultiplexedConnection {
+    let client = redis::Client::open(format!("redis://127.0.0.1:{port}")).unwrap();
+    let config = redis::AsyncConnectionConfig::new().set_response_timeout(None);
+    client.get_multiplexed_async_connection_with_config(&config).await.unwrap()
+}
+
+/// Sends a command, split at its spaces, to one node.
+pub(super) async fn tell<T: FromRedisValue>(port: u16, command: &str) -> T {
+    let words: Vec<_> = command.split(' ').collect();
+    redis::cmd(words[0]).arg(&words[1..]).query_async(&mut connect(port).await).await.unwrap()
 }
 
 async fn call(store: RedisStore, key: &str, work: &Work) -> Result<usize, Error> {
@@ -35,10 +53,12 @@ async fn prefixes_and_databases_keep_keys_apart(kind: Kind) {
     assert_eq!(once.operation("op").execute("k", &(), async || Ok::<_, Error>(0)).await.unwrap(), 2);
 }
 
-async fn a_claim_and_a_replay_are_one_command_each(kind: Kind) {
+async fn a_claim_and_a_replay_run_no_script(kind: Kind) {
     let (server, work) = (Server::start(kind).await, Work::default());
     let store = RedisStore::connect(&server.url()).await.unwrap();
     call(store.clone(), "loads the script", &work).await.unwrap();
+    eventually("its index entry is gone", async || (server.tell_redis("DBSIZE").await == [":1\r\n"]).then_some(()))
+        .await;
     server.tell_redis("CONFIG RESETSTAT").await;
     for _ in 0..2 {
         call(store.clone(), "k", &work).await.unwrap();
@@ -112,7 +132,7 @@ async fn a_failover_while_work_runs_gives_one_run(kind: Kind) {
         let direct = RedisStore::connect(&new.url()).await.unwrap();
         let fail_over = async {
             let has = async |server: &Server, command, text| server.tell_redis(command).await.concat().contains(text);
-            let is_ready = async || has(&new, "DBSIZE", ":1").await && has(&old, "INFO commandstats", "pexpire").await;
+            let is_ready = async || has(&new, "DBSIZE", ":2").await && has(&old, "INFO commandstats", "pexpire").await;
             eventually("the key is replicated and renewed", async || is_ready().await.then_some(())).await;
             new.tell_redis("REPLICAOF NO ONE").await;
             let flush = if old_has_key { "" } else { "FLUSHALL\r\n" };
@@ -170,10 +190,6 @@ async fn a_server_that_evicts_is_refused_unless_that_is_allowed(kind: Kind) {
 
 async fn one_evicting_node_refuses_calls_on_any_connection_until_it_is_fixed(kind: Kind) {
     let (server, work) = (Server::start(kind).await, Work::default());
-    let connect = async |port| {
-        let client = redis::Client::open(format!("redis://127.0.0.1:{port}")).unwrap();
-        client.get_multiplexed_async_connection().await.unwrap()
-    };
     let mut node = connect(*server.ports().last().unwrap()).await;
     let settings = ["SET", "maxmemory", "100mb", "maxmemory-policy", "volatile-lru"];
     redis::cmd("CONFIG").arg(&settings).exec_async(&mut node).await.unwrap();
@@ -186,4 +202,91 @@ async fn one_evicting_node_refuses_calls_on_any_connection_until_it_is_fixed(kin
     assert!(matches!(call().await, Err(Error::Config(error)) if error.to_string().contains("allow_eviction()")));
     server.tell_redis("CONFIG SET maxmemory-policy noeviction").await;
     assert_eq!(eventually("it has asked again", async || call().await.ok()).await, 1);
+}
+
+async fn a_prefix_with_a_stray_brace_is_refused(kind: Kind) {
+    let server = Server::start(kind).await;
+    let store = RedisStore::connect(&server.url()).await.unwrap();
+    for (prefix, is_refused) in [("a{", true), ("a}", true), ("{}a", true), ("}{", true), ("{a}:", false)] {
+        let error = Once::builder().store(store.clone().prefix(prefix)).build().err();
+        assert_eq!(error.is_some_and(|error| error.to_string().contains("hash tag")), is_refused, "{prefix}");
+    }
+}
+
+async fn a_key_without_steps_is_unaffected_while_its_slot_migrates(kind: Kind) {
+    let server = Server::start(kind).await;
+    let once = Opened::new(&server.url(), 1).await.builder().store_timeout(millis(2000)).lease(millis(900));
+    let (once, ports) = (once.build().unwrap(), server.ports());
+    let operation = once.operation("op");
+    for key in ["moves before its claim", "stays", "moves while it runs", "is taken over"] {
+        let (id, work) = (RecordId::new(Namespace::Function("op"), None, key), Work::default());
+        let slot: usize = tell(ports[0], &format!("CLUSTER KEYSLOT once:{id}")).await;
+        let node = [5461, 10923].partition_point(|first| *first <= slot);
+        let (from, to) = (ports[node], ports[(node + 1) % 3]);
+        let migrate = async || {
+            for (port, state, other) in [(to, "IMPORTING", from), (from, "MIGRATING", to)] {
+                let other: String = tell(other, "CLUSTER MYID").await;
+                tell::<()>(port, &format!("CLUSTER SETSLOT {slot} {state} {other}")).await;
+            }
+            if key != "stays" {
+                tell::<()>(from, &format!("MIGRATE 127.0.0.1 {to} once:{id} 0 5000")).await;
+            }
+        };
+        if key == "moves before its claim" {
+            migrate().await;
+            assert!(operation.execute(key, &(), async || Err::<usize, _>(Error::InProgress)).await.is_err());
+        }
+        if key == "is taken over" {
+            let never_ends = operation.execute(key, &(), async || std::future::pending::<Result<usize, Error>>().await);
+            assert!(tokio::time::timeout(millis(300), never_ends).await.is_err());
+            once.drain().await;
+        }
+        let outlasts_its_lease = async || {
+            migrate().await;
+            tokio::time::sleep(millis(1500)).await;
+            let retry = operation.execute(key, &(), async || Ok::<_, Error>(work.run().await)).await;
+            assert!(matches!(retry, Err(Error::InProgress)), "{key}: {retry:?}");
+            Ok::<_, Error>(work.run().await)
+        };
+        for _ in 0..2 {
+            assert_eq!(operation.execute(key, &(), outlasts_its_lease).await.unwrap(), 1, "{key}");
+        }
+        assert!(once.forget(id).await.unwrap());
+    }
+    assert!(!server.tell_redis("INFO errorstats").await.concat().contains("TRYAGAIN"));
+}
+
+async fn findings(once: &Once) -> Vec<String> {
+    once.check().await.unwrap().iter().map(ToString::to_string).collect()
+}
+
+async fn check_looks_at_every_primary(kind: Kind) {
+    let server = Server::start(kind).await;
+    let once = Opened::new(&server.url(), 1).await.builder().build().unwrap();
+    let safe = "CONFIG SET appendonly yes appendfsync always maxmemory-policy noeviction";
+    server.tell_redis(safe).await;
+    assert_eq!(findings(&once).await, [""; 0]);
+    for &port in server.ports() {
+        for (risk, fix) in
+            [("appendfsync everysec", "appendfsync always"), ("maxmemory-policy allkeys-lru", "noeviction")]
+        {
+            tell::<()>(port, &format!("CONFIG SET {risk}")).await;
+            assert!(matches!(&findings(&once).await[..], [only] if only.contains(fix)), "{risk}");
+            tell::<()>(port, safe).await;
+        }
+    }
+}
+
+async fn check_says_what_it_could_not_see(kind: Kind) {
+    let server = Server::start(kind).await;
+    let once = Opened::new(&server.url(), 1).await.builder().build().unwrap();
+    server.tell_redis("CONFIG SET appendonly yes appendfsync always").await;
+    for &port in server.ports() {
+        for command in ["CONFIG", "INFO"] {
+            tell::<()>(port, &format!("ACL SETUSER default -{command}")).await;
+            let found = findings(&once).await;
+            assert!(matches!(&found[..], [only] if only.starts_with(&format!("unchecked: `{command}"))), "{found:?}");
+            tell::<()>(port, "ACL SETUSER default +@all").await;
+        }
+    }
 }

@@ -60,7 +60,7 @@ async fn sweeps_while_claims_go_on(kind: Kind, digits: u32) {
     let tables = (0..digits).map(|at| format!("digits d{at}")).collect::<Vec<_>>().join(", ");
     let id = if kind == Kind::Postgres { "int4send(n)" } else { "LPAD(n, 9, '0')" };
     let id = if kind == Kind::Sqlite { "CAST(n AS BLOB)" } else { id };
-    sql.run(&format!("INSERT INTO once_records SELECT {id}, '', '', 0, n, NULL FROM (SELECT {number} AS n FROM {tables}) numbers ORDER BY n")).await;
+    sql.run(&format!("INSERT INTO once_records (id, fingerprint, owner, lease_until, expires_at, record) SELECT {id}, '', '', 0, n, NULL FROM (SELECT {number} AS n FROM {tables}) numbers ORDER BY n")).await;
 
     let (work, total, sweeper) = (Work::default(), 10_i64.pow(digits), once.clone());
     let sweep = tokio::spawn(async move { sweeper.sweep().await.unwrap() });

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use once::store::{Capabilities, Claim, ClaimOutcome, Entry, MemoryStore, Store, StoreError};
+use once::store::{Capabilities, Finding, MemoryStore, Page, Store, StoreError, Stored, Write, Written};
 use once::{Error, Once, RecordId};
 use once_tests::{Kind, Opened, Server, Work};
 
@@ -10,29 +10,27 @@ use once_tests::{Kind, Opened, Server, Work};
 struct Gated<S>(S, Work);
 
 impl<S: Store> Store for Gated<S> {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.1.run().await;
-        self.0.claim(claim).await
+    async fn write(&self, writes: &[Write]) -> Result<Vec<Written>, StoreError> {
+        if writes[0].name() == "claim" {
+            self.1.run().await;
+        }
+        self.0.write(writes).await
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
-        self.0.renew(claim).await
+    async fn read(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        self.0.read(id).await
     }
 
-    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
-        self.0.complete(claim, record).await
+    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
+        self.0.unfinished(cursor).await
     }
 
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.0.release(claim).await
+    async fn sweep(&self) -> Result<u64, StoreError> {
+        self.0.sweep().await
     }
 
-    async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        self.0.lookup(id).await
-    }
-
-    async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
-        self.0.remove(id).await
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        self.0.check().await
     }
 
     fn capabilities(&self) -> Capabilities {
@@ -59,17 +57,4 @@ async fn a_wrapped_memory_store_is_called_inline_and_refuses_if_the_wrapper_wait
     assert_eq!((call("a").await.unwrap(), call("a").await.unwrap(), gate.runs()), (1, 1, 2));
     gate.hold();
     assert!(matches!(call("b").await, Err(Error::Store(_))) && work.runs() == 1);
-}
-
-#[tokio::test]
-async fn a_wrapper_that_does_not_pass_batches_on_gets_each_call_alone() {
-    let (server, gate) = (Server::start(Kind::Sqlite).await, Work::default());
-    let Opened::Sqlite(store, _) = Opened::new(&server.url(), 1).await else { unreachable!() };
-    let (operation, work) =
-        (Once::builder().store(Gated(store, gate)).build().unwrap().operation("op"), Work::default());
-    let fails = async || Err::<(), _>((work.run().await, Error::InvalidScope).1);
-    for _ in 0..2 {
-        assert!(matches!(operation.execute("k", &(), fails).await, Err(Error::InvalidScope)));
-    }
-    assert_eq!(work.runs(), 2);
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use once::http::OnOversize;
-use once::store::{Claim, ClaimOutcome, Entry, Store, StoreError};
+use once::store::{Capabilities, Finding, Page, Store, StoreError, Stored, Write, Written};
 use once::{IdempotencyLayer, OnInterrupt, Once, RecordId};
 use once_rig::eventually;
 use once_stacks::shop::{Charge, Receipt};
@@ -22,33 +22,28 @@ fn down<T>() -> Result<T, StoreError> {
 }
 
 impl Store for Down {
-    async fn claim(&self, _: &Claim) -> Result<ClaimOutcome, StoreError> {
+    async fn write(&self, _: &[Write]) -> Result<Vec<Written>, StoreError> {
         down()
     }
 
-    async fn renew(&self, _: &Claim) -> Result<bool, StoreError> {
+    async fn read(&self, _: &RecordId) -> Result<Option<Stored>, StoreError> {
         down()
     }
 
-    async fn complete(&self, _: &Claim, _: &[u8]) -> Result<bool, StoreError> {
+    async fn unfinished(&self, _: &[u8]) -> Result<Page, StoreError> {
         down()
     }
 
-    async fn release(&self, _: &Claim) -> Result<(), StoreError> {
+    async fn sweep(&self) -> Result<u64, StoreError> {
         down()
     }
 
-    async fn lookup(&self, _: &RecordId) -> Result<Option<Entry>, StoreError> {
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
         down()
     }
 
-    async fn remove(&self, _: &RecordId) -> Result<bool, StoreError> {
-        down()
-    }
-
-    // A shared store would forbid the default `Once` to the other tests of this process.
-    fn is_shared(&self) -> bool {
-        false
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 }
 

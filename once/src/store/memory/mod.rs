@@ -2,7 +2,6 @@
 
 mod budget;
 mod clock;
-mod journal;
 mod table;
 
 use std::fmt;
@@ -12,7 +11,7 @@ use std::time::Instant;
 use self::clock::SystemClock;
 pub use self::clock::{Clock, ManualClock};
 use self::table::Table;
-use super::{Bytes, Capabilities, Claim, ClaimOutcome, Entry, Finding, Page, Store, StoreError};
+use super::{Capabilities, Finding, Page, Store, StoreError, Stored, Write, Written};
 use crate::{ConfigError, RecordId};
 
 /// Keeps records in this process, on [moka](https://docs.rs/moka). Clones share one store.
@@ -61,50 +60,20 @@ impl fmt::Debug for MemoryStore {
 }
 
 impl Store for MemoryStore {
-    async fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        self.0.claim(claim)
+    async fn write(&self, writes: &[Write]) -> Result<Vec<Written>, StoreError> {
+        Ok(writes.iter().map(|write| self.0.write(write)).collect())
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
-        Ok(self.0.renew_as(claim.owner, claim))
-    }
-
-    async fn complete(&self, claim: &Claim, record: &[u8]) -> Result<bool, StoreError> {
-        Ok(self.0.complete(claim, record))
-    }
-
-    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.0.release(claim);
-        Ok(())
-    }
-
-    async fn lookup(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        Ok(self.0.lookup(id))
-    }
-
-    async fn remove(&self, id: &RecordId) -> Result<bool, StoreError> {
-        Ok(self.0.remove(id))
+    async fn read(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        Ok(self.0.read(id))
     }
 
     async fn sweep(&self) -> Result<u64, StoreError> {
         Ok(self.0.sweep().await)
     }
 
-    async fn append(&self, claim: &Claim, number: u32, entry: &[u8]) -> Result<bool, StoreError> {
-        Ok(self.0.append(claim, number, entry))
-    }
-
-    async fn journal(&self, id: &RecordId) -> Result<Vec<(u32, Bytes)>, StoreError> {
-        Ok(self.0.journal(id))
-    }
-
-    async fn suspend(&self, claim: &Claim) -> Result<(), StoreError> {
-        self.0.renew_as(claim.owner, &claim.suspended());
-        Ok(())
-    }
-
-    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
-        Ok(self.0.unfinished(cursor.first().copied().unwrap_or_default()))
+    async fn unfinished(&self, _cursor: &[u8]) -> Result<Page, StoreError> {
+        Ok(Page::new(self.0.unfinished(), None))
     }
 
     async fn check(&self) -> Result<Vec<Finding>, StoreError> {
@@ -113,17 +82,13 @@ impl Store for MemoryStore {
         Ok(std::iter::once(lost).chain(self.0.evict_when_full.then(evicts)).collect())
     }
 
-    fn is_shared(&self) -> bool {
-        false
-    }
-
     fn capabilities(&self) -> Capabilities {
         let table = self.0.clone();
         Capabilities {
             is_inline: true,
             config_error: (!table.fits_a_key()).then(|| ConfigError::new("max_bytes", "is too small to hold one key")),
             used_bytes: Some(Arc::new(move || table.used_bytes())),
-            ..Capabilities::default()
+            ..Capabilities::default().in_process()
         }
     }
 }
@@ -147,8 +112,8 @@ impl MemoryStoreBuilder {
 
     /// When full, drop the results nearest to expiry instead of refusing new keys.
     ///
-    /// **A retry of a dropped key runs again.** Running and held keys are not dropped: a held
-    /// key counts 500 bytes until its TTL passes, and a store that is full of them refuses new keys.
+    /// **A retry of a dropped key runs again.** Unfinished keys are not dropped: a held
+    /// key counts 500 bytes until `keep_unfinished` passes, and a store that is full of them refuses new keys.
     pub fn evict_when_full(mut self, evict: bool) -> Self {
         self.evict_when_full = evict;
         self

@@ -1,4 +1,4 @@
-//! Running claims in a sharded table, finished records in moka.
+//! Unfinished keys in a sharded table, finished records in moka.
 //!
 //! moka is given neither a capacity nor an expiry. At capacity it drops new or live keys, and its
 //! clock cannot be replaced. Each shard queues its own deadlines instead, which also keeps the
@@ -17,9 +17,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Clock;
 use super::budget::{Budget, ENTRY_OVERHEAD};
-use super::journal::Journal;
-use crate::store::{Claim, ClaimOutcome, Entry, Owner, Page, State, StoreError};
-use crate::{Fingerprint, RecordId};
+use crate::format::{Fingerprint, RecordId};
+use crate::store::{Change, Found, Owner, Row, StoreError, Stored, Write, Written};
 
 const SHARDS: usize = 64;
 /// Each write also deletes this many expired entries. More than one, so that a backlog shrinks.
@@ -33,28 +32,33 @@ fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-/// `None` once the time has come.
-fn time_left(until: Timestamp, now: Timestamp) -> Option<Duration> {
-    (until > now).then(|| Duration::from_nanos(until - now))
+/// What a journal entry costs beside its bytes.
+const JOURNAL_ENTRY_OVERHEAD: u64 = 80;
+/// An unfinished key is not in moka, so this much of what it holds fits in what the key itself counts.
+/// That covers the input of held work.
+const INCLUDED_BYTES: u64 = 250;
+
+/// An unfinished key, or the rare finished one that has a status.
+struct Open {
+    /// `advance_to` brings its `elapsed` and `age` up to date.
+    stored: Stored,
+    inserted_at: Timestamp,
+    written_at: Timestamp,
+    payload_bytes: u64,
 }
 
-struct Running {
-    fingerprint: Fingerprint,
-    owner: Owner,
-    lease_until: Timestamp,
-    expires_at: Timestamp,
-    journal: Option<Box<Journal>>,
-}
-
-impl Running {
-    fn entry(&self, now: Timestamp) -> Option<Entry> {
-        let entry = Entry::new(self.fingerprint, State::unfinished(self.owner, self.lease_until > now));
-        let expires_in = (self.expires_at < Timestamp::MAX).then_some(time_left(self.expires_at, now)?);
-        Some(Entry { expires_in, ..entry.written_by(self.owner) })
+impl Open {
+    fn expires_at(&self) -> Timestamp {
+        self.written_at.saturating_add(nanos(self.stored.found.row.expires_in))
     }
 
-    fn journal_bytes(&self) -> u64 {
-        self.journal.as_ref().map_or(0, |journal| journal.bytes())
+    fn advance_to(&mut self, now: Timestamp) {
+        let since = |then| Duration::from_nanos(now.saturating_sub(then));
+        (self.stored.found.elapsed, self.stored.found.age) = (since(self.written_at), since(self.inserted_at));
+    }
+
+    fn bytes(&self) -> u64 {
+        ENTRY_OVERHEAD + self.payload_bytes.saturating_sub(INCLUDED_BYTES)
     }
 }
 
@@ -66,22 +70,37 @@ struct Finished {
     record: Arc<[u8]>,
 }
 
+impl Finished {
+    fn found(self, now: Timestamp) -> Found {
+        let Self { fingerprint, owner, expires_at, record } = self;
+        let expires_in = Duration::from_nanos(expires_at - now);
+        let row = Row { fingerprint, owner, status: Bytes::new(), due_in: Duration::ZERO, expires_in };
+        Found { row, elapsed: Duration::ZERO, age: Duration::ZERO, record: Some(Bytes::from_owner(record)) }
+    }
+}
+
+/// A key that has not expired.
+enum Live<'a> {
+    Open(&'a mut Open),
+    Finished(Found),
+}
+
 #[derive(Default)]
 struct Shard {
-    running: HashMap<RecordId, Running, RandomState>,
+    open: HashMap<RecordId, Open, RandomState>,
     /// May name entries that have since gone or changed.
     deadlines: BinaryHeap<Reverse<(Timestamp, RecordId)>>,
-    /// The same for held keys. They are apart because eviction must not take them early.
-    held_deadlines: BinaryHeap<Reverse<(Timestamp, RecordId)>>,
+    /// The same for open keys that no owner will come back to. They are apart because eviction must not take them early.
+    open_deadlines: BinaryHeap<Reverse<(Timestamp, RecordId)>>,
 }
 
 impl Shard {
     fn next_deadline(&self) -> Option<Timestamp> {
-        self.deadlines.peek().max(self.held_deadlines.peek()).map(|Reverse((deadline, _))| *deadline)
+        self.deadlines.peek().max(self.open_deadlines.peek()).map(|Reverse((deadline, _))| *deadline)
     }
 
     fn pop_due(&mut self, now: Timestamp) -> Option<(Timestamp, RecordId)> {
-        let mut queues = [&mut self.deadlines, &mut self.held_deadlines].into_iter();
+        let mut queues = [&mut self.deadlines, &mut self.open_deadlines].into_iter();
         let due = queues.find(|queue| queue.peek().is_some_and(|Reverse((deadline, _))| *deadline <= now))?;
         due.pop().map(|Reverse(next)| next)
     }
@@ -114,112 +133,97 @@ impl Table {
         self.budget.max() >= ENTRY_OVERHEAD
     }
 
-    pub(super) fn claim(&self, claim: &Claim) -> Result<ClaimOutcome, StoreError> {
-        loop {
-            let mut shard = self.shard(&claim.id);
-            let outcome = match self.live_entry(&mut shard, &claim.id).map(|entry| claim.judge(entry)) {
-                Some(outcome) if outcome.replaces_an_owner() => outcome,
-                // A takeover that is sent again must not look like a first attempt, which reads no journal.
-                Some(ClaimOutcome::Acquired)
-                    if shard.running.get(&claim.id).is_some_and(|own| own.journal.is_some()) =>
-                {
-                    return Ok(ClaimOutcome::Resumed);
-                }
-                Some(outcome) => return Ok(outcome),
-                None if self.budget.has_room() => {
-                    self.budget.charge(ENTRY_OVERHEAD);
-                    ClaimOutcome::Acquired
-                }
-                None => {
-                    drop(shard);
-                    self.make_room()?;
-                    continue;
-                }
-            };
-            let journal = outcome.replaces_an_owner().then(|| shard.running.remove(&claim.id)?.journal).flatten();
-            shard.running.insert(claim.id, Running { journal, ..self.running(claim) });
-            return Ok(outcome);
-        }
-    }
-
-    /// Gives the running entry of `owner` the lease and the owner of `claim`.
-    pub(super) fn renew_as(&self, owner: Owner, claim: &Claim) -> bool {
-        let mut shard = self.shard(&claim.id);
-        let Some(running) = self.owned(&mut shard, &claim.id, owner) else { return false };
-        *running = Running { fingerprint: running.fingerprint, journal: running.journal.take(), ..self.running(claim) };
-        if claim.lease.is_zero() {
-            // No owner will come back to delete a held key.
-            let deadline = (running.expires_at, claim.id);
-            shard.held_deadlines.push(Reverse(deadline));
-        }
-        true
-    }
-
-    pub(super) fn complete(&self, claim: &Claim, record: &[u8]) -> bool {
-        // A copy, because the caller's bytes may be a slice of a far larger buffer.
-        let record = Arc::<[u8]>::from(record);
-        let now = self.now();
-        let mut shard = self.shard(&claim.id);
-        let fingerprint = match shard.running.get(&claim.id) {
-            Some(running) if running.owner == claim.owner && running.expires_at > now => running.fingerprint,
-            Some(_) => return false,
-            None => {
-                let Some(old) = self.finished.get(&claim.id).filter(|old| old.expires_at > now) else { return false };
-                if !(claim.replaces_resolution && old.owner.is_operator() && old.fingerprint == claim.fingerprint) {
-                    return old.owner == claim.owner;
-                }
-                self.budget.refund(old.record.len() as u64);
-                old.fingerprint
+    pub(super) fn write(&self, write: &Write) -> Written {
+        let (id, now) = (write.id, self.now());
+        let mut shard = self.shard(&id);
+        let open = match (self.live(&mut shard, &id, now), &write.change) {
+            (None, Change::Insert { row, input }) if self.budget.has_room() => {
+                let found = Found { row: row.clone(), elapsed: Duration::ZERO, age: Duration::ZERO, record: None };
+                let stored = Stored { found, input: input.clone(), journal: Vec::new() };
+                let open = Open { stored, inserted_at: now, written_at: now, payload_bytes: input.len() as u64 };
+                self.budget.charge(open.bytes());
+                shard.open.insert(id, open);
+                return Written::Applied;
             }
+            (None, Change::Insert { .. }) => {
+                drop(shard);
+                return self.make_room().map_or_else(Written::Failed, |()| self.write(write));
+            }
+            (None, _) => return Written::Refused(None),
+            (Some(Live::Finished(found)), _) if !write.applies_to(Some(&found), &[]) => {
+                return Written::Refused(Some(found));
+            }
+            (Some(Live::Open(Open { stored, .. })), _) if !write.applies_to(Some(&stored.found), &stored.journal) => {
+                return Written::Refused(Some(stored.found.clone()));
+            }
+            (Some(Live::Open(open)), _) => Some(open),
+            (Some(Live::Finished(_)), _) => None,
         };
-        let expires_at = now.saturating_add(nanos(claim.ttl));
-        self.budget.charge(record.len() as u64);
-        self.finished.insert(claim.id, Finished { fingerprint, owner: claim.owner, expires_at, record });
-        if let Some(journal) = shard.running.remove(&claim.id).and_then(|running| running.journal) {
-            self.budget.refund(journal.bytes());
+        match (&write.change, open) {
+            (Change::Renew { due_in, expires_in, .. }, Some(Open { stored, written_at, .. })) => {
+                (stored.found.row.due_in, stored.found.row.expires_in, *written_at) = (*due_in, *expires_in, now);
+            }
+            (Change::Append { number, entry, .. }, Some(open)) => self.append(open, *number, entry),
+            (Change::Replace { row, record: None, .. }, Some(open)) => {
+                (open.stored.found.row, open.stored.found.record, open.written_at) = (row.clone(), None, now);
+                if row.due_in.is_zero() {
+                    let deadline = (open.expires_at(), id);
+                    shard.open_deadlines.push(Reverse(deadline));
+                }
+            }
+            (Change::Replace { row, record: Some(record), .. }, _) => self.finish(&mut shard, id, row, record, now),
+            _ => self.delete(&mut shard, &id),
         }
-        self.expire(&mut shard, now, EXPIRED_PER_WRITE);
-        shard.deadlines.push(Reverse((expires_at, claim.id)));
-        true
+        Written::Applied
     }
 
-    pub(super) fn release(&self, claim: &Claim) {
-        let mut shard = self.shard(&claim.id);
-        if shard.running.get(&claim.id).is_some_and(|running| running.owner == claim.owner) {
-            self.delete(&mut shard, &claim.id);
+    fn append(&self, open: &mut Open, number: u32, entry: &Bytes) {
+        if open.stored.journal.iter().all(|(taken, _)| *taken != number) {
+            let before = open.bytes();
+            open.stored.journal.push((number, entry.clone()));
+            open.payload_bytes += JOURNAL_ENTRY_OVERHEAD + entry.len() as u64;
+            self.budget.charge(open.bytes() - before);
         }
     }
 
-    pub(super) fn append(&self, claim: &Claim, number: u32, entry: &[u8]) -> bool {
-        let mut shard = self.shard(&claim.id);
-        let running = self.owned(&mut shard, &claim.id, claim.owner);
-        let added = running.and_then(|running| running.journal.get_or_insert_default().insert(number, entry));
-        added.map(|bytes| self.budget.charge(bytes)).is_some()
+    fn finish(&self, shard: &mut Shard, id: RecordId, row: &Row, record: &Bytes, now: Timestamp) {
+        self.delete(shard, &id);
+        self.expire(shard, now, EXPIRED_PER_WRITE);
+        let deadline = now.saturating_add(nanos(row.expires_in));
+        if row.status.is_empty() {
+            self.budget.charge(ENTRY_OVERHEAD + record.len() as u64);
+            // A copy, because the caller's bytes may be a part of a far larger buffer.
+            let (fingerprint, owner, record) = (row.fingerprint, row.owner, Arc::from(&record[..]));
+            self.finished.insert(id, Finished { fingerprint, owner, expires_at: deadline, record });
+            shard.deadlines.push(Reverse((deadline, id)));
+        } else {
+            let found =
+                Found { row: row.clone(), elapsed: Duration::ZERO, age: Duration::ZERO, record: Some(record.clone()) };
+            let stored = Stored { found, input: Bytes::new(), journal: Vec::new() };
+            let open = Open { stored, inserted_at: now, written_at: now, payload_bytes: record.len() as u64 };
+            self.budget.charge(open.bytes());
+            shard.open.insert(id, open);
+            shard.open_deadlines.push(Reverse((deadline, id)));
+        }
     }
 
-    pub(super) fn journal(&self, id: &RecordId) -> Vec<(u32, Bytes)> {
-        let shard = self.shard(id);
-        let running = shard.running.get(id).filter(|running| running.expires_at > self.now());
-        running.and_then(|running| running.journal.as_deref()).map(Journal::entries).unwrap_or_default()
+    pub(super) fn read(&self, id: &RecordId) -> Option<Stored> {
+        Some(match self.live(&mut self.shard(id), id, self.now())? {
+            Live::Open(open) => open.stored.clone(),
+            Live::Finished(found) => Stored { found, input: Bytes::new(), journal: Vec::new() },
+        })
     }
 
-    pub(super) fn lookup(&self, id: &RecordId) -> Option<Entry> {
-        self.live_entry(&mut self.shard(id), id)
-    }
-
-    /// A page is one shard.
-    pub(super) fn unfinished(&self, shard: u8) -> Page {
-        let (now, index) = (self.now(), usize::from(shard) % SHARDS);
-        let running = &self.shards[index].lock().running;
-        let entries = running.iter().filter_map(|(id, running)| Some((*id, running.entry(now)?))).collect();
-        Page::new(entries, (index + 1 < SHARDS).then(|| vec![shard + 1].into()))
-    }
-
-    pub(super) fn remove(&self, id: &RecordId) -> bool {
-        let mut shard = self.shard(id);
-        let existed = self.live_entry(&mut shard, id).is_some();
-        self.delete(&mut shard, id);
-        existed
+    pub(super) fn unfinished(&self) -> Vec<RecordId> {
+        let mut by_due_time = Vec::new();
+        for shard in &self.shards {
+            for (id, Open { stored: Stored { found, .. }, written_at, .. }) in &shard.lock().open {
+                by_due_time
+                    .extend(found.record.is_none().then(|| (written_at.saturating_add(nanos(found.row.due_in)), *id)));
+            }
+        }
+        by_due_time.sort_unstable();
+        by_due_time.into_iter().map(|(_, id)| id).collect()
     }
 
     pub(super) async fn sweep(&self) -> u64 {
@@ -231,12 +235,12 @@ impl Table {
                 tokio::task::yield_now().await;
             }
             let mut shard = shard.lock();
-            for (_, abandoned) in shard.running.extract_if(|_, running| running.expires_at <= now) {
-                self.budget.refund(ENTRY_OVERHEAD + abandoned.journal_bytes());
+            for (_, abandoned) in shard.open.extract_if(|_, open| open.expires_at() <= now) {
+                self.budget.refund(abandoned.bytes());
                 swept += 1;
             }
-            let (running, deadlines) = (shard.running.len(), shard.deadlines.len());
-            shard.running.shrink_to(running * 2);
+            let (open, deadlines) = (shard.open.len(), shard.deadlines.len());
+            shard.open.shrink_to(open * 2);
             shard.deadlines.shrink_to(deadlines * 2);
         }
         // moka frees what it has removed only when it is called.
@@ -252,41 +256,27 @@ impl Table {
         self.shards[usize::from(id.as_bytes()[0]) % SHARDS].lock()
     }
 
-    fn owned<'a>(&self, shard: &'a mut Shard, id: &RecordId, owner: Owner) -> Option<&'a mut Running> {
-        shard.running.get_mut(id).filter(|running| running.owner == owner && running.expires_at > self.now())
-    }
-
-    fn running(&self, claim: &Claim) -> Running {
-        // An endless lease needs no reading of the clock.
-        let now = if claim.lease == Duration::MAX { 0 } else { self.now() };
-        Running {
-            fingerprint: claim.fingerprint,
-            owner: claim.owner,
-            lease_until: now.saturating_add(nanos(claim.lease)),
-            expires_at: now.saturating_add(nanos(claim.retention())),
-            journal: None,
-        }
-    }
-
-    /// Reads an entry, and deletes it instead if it has expired.
-    fn live_entry(&self, shard: &mut Shard, id: &RecordId) -> Option<Entry> {
-        let entry = match shard.running.get(id) {
-            Some(running) => running.entry(self.now()),
-            None => {
-                let Finished { fingerprint, owner, expires_at, record } = self.finished.get(id)?;
-                let entry = Entry::new(fingerprint, State::Completed(Bytes::from_owner(record))).written_by(owner);
-                time_left(expires_at, self.now()).map(|left| entry.expiring_in(left))
+    /// Finds a key, and deletes it instead if it has expired.
+    fn live<'a>(&self, shard: &'a mut Shard, id: &RecordId, now: Timestamp) -> Option<Live<'a>> {
+        match shard.open.get(id).map(Open::expires_at) {
+            Some(expires_at) if expires_at > now => {
+                let open = shard.open.get_mut(id)?;
+                open.advance_to(now);
+                return Some(Live::Open(open));
             }
-        };
-        if entry.is_none() {
-            self.delete(shard, id);
+            Some(_) => {}
+            None => match self.finished.get(id)? {
+                finished if finished.expires_at > now => return Some(Live::Finished(finished.found(now))),
+                _ => {}
+            },
         }
-        entry
+        self.delete(shard, id);
+        None
     }
 
     fn delete(&self, shard: &mut Shard, id: &RecordId) {
-        if let Some(running) = shard.running.remove(id) {
-            self.budget.refund(ENTRY_OVERHEAD + running.journal_bytes());
+        if let Some(open) = shard.open.remove(id) {
+            self.budget.refund(open.bytes());
         } else if let Some(finished) = self.finished.remove(id) {
             self.budget.refund(ENTRY_OVERHEAD + finished.record.len() as u64);
         }
@@ -304,8 +294,8 @@ impl Table {
 
     /// Deletes the entry that a deadline was queued for, unless it has changed since.
     fn delete_if_unchanged(&self, shard: &mut Shard, (deadline, id): (Timestamp, RecordId), now: Timestamp) -> bool {
-        let due = match shard.running.get(&id) {
-            Some(running) => running.expires_at <= now,
+        let due = match shard.open.get(&id) {
+            Some(open) => open.expires_at() <= now,
             None => self.finished.get(&id).is_some_and(|finished| finished.expires_at == deadline),
         };
         if due {
@@ -332,7 +322,7 @@ impl Table {
                     self.delete_if_unchanged(&mut shard, next, now);
                 }
             } else {
-                return Err(StoreError::new("the memory store is full; raise `max_bytes` or shorten `ttl`"));
+                return Err(StoreError::not_applied("the memory store is full; raise `max_bytes` or shorten `ttl`"));
             }
         }
         Ok(())

@@ -8,7 +8,7 @@ use redis::aio::ConnectionLike;
 use redis::{Value, cmd};
 use tokio::sync::OnceCell;
 
-use super::link::Reconnecting;
+use super::link::{Reconnecting, is_refusal};
 use super::survey::texts;
 use crate::background;
 
@@ -65,7 +65,7 @@ async fn ask(link: &Reconnecting<impl ConnectionLike + Clone>, last: Option<Stri
     let (policy, is_settled) = match tokio::time::timeout(TIMEOUT, link.send::<Value>(cmd("INFO").arg("memory"))).await
     {
         Ok(Ok(reply)) => (texts(reply).iter().find_map(|info| evicting_policy(info)), true),
-        Ok(Err(error)) if matches!(error.code(), Some("NOPERM" | "ERR")) => {
+        Ok(Err(error)) if is_refusal(&error) => {
             tracing::warn!(%error, "cannot see whether Redis evicts records; let this user run `INFO`");
             (last, true)
         }

@@ -1,30 +1,36 @@
-//! The names of a record's keys.
+//! The names of keys.
 
-use crate::RecordId;
+use crate::error::ConfigError;
+use crate::format::RecordId;
 
-/// A record's key, and its journal's if the call may touch that.
+/// The keys that one script names, which Cluster needs in one slot.
 pub(super) struct Keys {
-    pub(super) record: Vec<u8>,
-    pub(super) journal: Option<Vec<u8>>,
+    pub(super) main: String,
+    pub(super) journal: Option<String>,
 }
 
 impl Keys {
-    pub(super) fn new(prefix: &str, id: &RecordId, with_journal: bool) -> Self {
-        let record = [prefix.as_bytes(), hex::encode(id.as_bytes()).as_bytes()].concat();
-        Self { journal: with_journal.then(|| journal_key(prefix, &record)).flatten(), record }
+    pub(super) fn one(main: String) -> Self {
+        Self { main, journal: None }
     }
-}
 
-/// A name in the record's Cluster slot. It starts with the prefix, so that an ACL for that covers it.
-/// There is none if the prefix has a brace that is no part of a hash tag.
-fn journal_key(prefix: &str, record: &[u8]) -> Option<Vec<u8>> {
-    if has_hash_tag(prefix) {
-        return Some([record, b":journal"].concat());
+    /// While a slot migrates, Cluster refuses a command that names two keys unless both exist. So a call names
+    /// the journal only if it needs it.
+    pub(super) fn of(prefix: &str, id: &RecordId, with_journal: bool) -> Self {
+        let main = [prefix, &hex::encode(id.as_bytes())].concat();
+        // Both names start with the prefix, so that an ACL for that covers them.
+        let journal = || if has_hash_tag(prefix) { format!("{main}:journal") } else { format!("{prefix}{{{main}}}") };
+        Self { journal: with_journal.then(journal), main }
     }
-    (!prefix.contains(['{', '}'])).then(|| [prefix.as_bytes(), b"{", record, b"}"].concat())
 }
 
 /// Whether Cluster puts every key with this prefix in one slot.
 pub(super) fn has_hash_tag(prefix: &str) -> bool {
     prefix.split_once('{').and_then(|(_, rest)| rest.split_once('}')).is_some_and(|(tag, _)| !tag.is_empty())
+}
+
+/// A stray brace would put a key and its journal in different slots.
+pub(super) fn prefix_error(prefix: &str) -> Option<ConfigError> {
+    let fix = "the Redis `prefix` has a stray brace; remove it, or make a hash tag such as `{shop}:once:`";
+    (prefix.contains(['{', '}']) && !has_hash_tag(prefix)).then(|| ConfigError::new("store", fix))
 }

@@ -3,13 +3,15 @@
 //! `ConnectionManager` reconnects only after an I/O error, and fails the command that met it. It
 //! keeps a handshake that the server refused, and a socket to a primary that has become a replica.
 
+use std::any::TypeId;
 use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
 use parking_lot::RwLock;
-use redis::aio::ConnectionLike;
-use redis::{Cmd, FromRedisValue, RedisError, RedisResult};
+use redis::aio::{ConnectionLike, ConnectionManager, MultiplexedConnection};
+use redis::{Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, Value};
 
-use crate::store::StoreError;
+use crate::error::StoreError;
 
 const REDIAL_PAUSE: Duration = Duration::from_millis(250);
 
@@ -20,11 +22,25 @@ pub(super) struct Reconnecting<C> {
     current: RwLock<(C, Option<Instant>)>,
     /// `None` for a connection that the user made.
     dial: Option<Dial<C>>,
+    is_one_server: bool,
 }
 
 impl<C: ConnectionLike + Clone> Reconnecting<C> {
-    pub(super) fn new(connection: C, dial: Option<Dial<C>>) -> Self {
-        Self { current: RwLock::new((connection, None)), dial }
+    pub(super) fn new(connection: C, dial: Option<Dial<C>>) -> Self
+    where
+        C: 'static,
+    {
+        let of_one_server = [TypeId::of::<ConnectionManager>(), TypeId::of::<MultiplexedConnection>()];
+        Self {
+            current: RwLock::new((connection, None)),
+            dial,
+            is_one_server: of_one_server.contains(&TypeId::of::<C>()),
+        }
+    }
+
+    /// If not, it may lead to a Cluster, where a pipeline must keep to one slot, and a slot may be migrating.
+    pub(super) fn is_one_server(&self) -> bool {
+        self.is_one_server
     }
 
     /// Sends a command that is safe to repeat, and repeats it once if the connection was stale:
@@ -45,6 +61,30 @@ impl<C: ConnectionLike + Clone> Reconnecting<C> {
         })
     }
 
+    /// Sends commands for any slots in one round trip, and in any order. After `None`, [`send`](Self::send) the one
+    /// that matters to learn why.
+    pub(super) async fn send_together<const N: usize>(&self, commands: [Cmd; N]) -> Option<[Value; N]> {
+        let replies: RedisResult<Vec<Value>> = if self.is_one_server {
+            let mut pipeline = Pipeline::with_capacity(N);
+            for command in commands {
+                pipeline.add_command(command);
+            }
+            let mut connection = self.current.read().0.clone();
+            pipeline.query_async(&mut connection).await
+        } else {
+            try_join_all(commands.iter().map(|command| self.send_once(command))).await
+        };
+        replies.ok()?.try_into().ok()
+    }
+
+    /// Sends a command that has no key of its own.
+    pub(super) async fn send_to_server_of(&self, key: &str, command: &Cmd) -> RedisResult<Value> {
+        let mut pipeline = Pipeline::new();
+        pipeline.exists(key).add_command(command.clone());
+        let mut connection = self.current.read().0.clone();
+        connection.req_packed_commands(&pipeline, 0, 2).await?.pop().unwrap_or(Value::Nil).extract_error()
+    }
+
     fn redial(&self) {
         let Some(dial) = &self.dial else { return };
         let mut current = self.current.write();
@@ -58,6 +98,11 @@ impl<C: ConnectionLike + Clone> Reconnecting<C> {
 
 fn is_from_a_replica(error: &RedisError) -> bool {
     matches!(error.code(), Some("READONLY" | "MASTERDOWN" | "LOADING"))
+}
+
+/// Whether the server has no such command, or does not let this user run it.
+pub(super) fn is_refusal(error: &RedisError) -> bool {
+    matches!(error.code(), Some("NOPERM" | "ERR"))
 }
 
 pub(super) fn failure(error: RedisError) -> StoreError {

@@ -1,116 +1,120 @@
-//! The steps that need a read and a write in one, as Lua. Each touches one slot, so Cluster works.
+//! What needs more than one command to be atomic, as Lua. Each script names keys of one slot, so Cluster works.
 //!
-//! `KEYS[2]`, if given, is the journal: a hash of entries by number. Its field `owner` names the record's
-//! owner. Where it names another, the journal was left by an earlier use of the key, and does not count.
+//! `KEYS[2]`, if given, is the journal: a hash of entries by number. It counts only if the value says that there
+//! is one, so a hash that an earlier use of the key left behind is never read. `value.rs` has the offsets.
 
 use std::sync::LazyLock;
 
 use redis::aio::ConnectionLike;
-use redis::{ErrorKind, FromRedisValue, ServerErrorKind, ToRedisArgs};
+use redis::{ErrorKind, FromRedisValue, RedisResult, ServerErrorKind, ToRedisArgs};
 
 use super::keys::Keys;
-use super::link::{Reconnecting, failure};
-use crate::store::StoreError;
+use super::link::Reconnecting;
+use crate::format::redis_v1::FROM_V1;
+
+/// Arguments: the change, the owner, the condition, and two operands:
+///
+/// | Change | Operands |
+/// |---|---|
+/// | `replace` | The value, the TTL |
+/// | `renew` | The slack, the TTL |
+/// | `append` | The entry, its number |
+/// | `delete` | None |
+///
+/// If it applies, it returns the start that the key had. If not, the value and TTL, or nil if it needs `KEYS[2]`.
+pub(super) static WRITE: LazyLock<Script> = LazyLock::new(|| {
+    let body = r"
+local key, journal = KEYS[1], KEYS[2]
+local change, owner, condition, bytes, number = unpack(ARGV)
+local stored = redis.call('GETRANGE', key, '0', '67')
+local head = from_v1(stored, journal)
+local tag, no_start = head:sub(1, 2), '\0\0\0\0\0\0\0\0'
+local is_unfinished = tag == '\3U' and #head == 68
+local start, has_journal = is_unfinished and head:sub(51, 58) or no_start, is_unfinished and head:byte(59) == 1
+
+local holds = is_unfinished
+if condition == 'finished' then holds = tag == '\1C' or tag == '\3C' end
+holds = holds and head:sub(35, 50) == owner
+if holds and condition == 'due' then holds = redis.call('PTTL', key) <= struct.unpack('>i8', head, 60) end
+if holds and has_journal then
+    if not journal then return false end
+    if change == 'append' then holds = (redis.call('HGET', journal, number) or bytes) == bytes end
+    if change == 'delete' then holds = false end
+end
+if not holds then
+    local value = redis.call('GET', key)
+    return {value and from_v1(value), redis.call('PTTL', key)}
+end
+
+if head ~= stored then redis.call('SET', key, head, 'KEEPTTL') end
+if change == 'replace' then
+    if bytes:sub(1, 2) ~= '\3U' then
+        if has_journal then has_journal = false; redis.call('DEL', journal) end
+    elseif is_unfinished then
+        local kept = (start == no_start and bytes:sub(51, 58) or start) .. head:sub(59, 59)
+        bytes = bytes:sub(1, 50) .. kept .. bytes:sub(60) .. redis.call('GETRANGE', key, 68 + head:byte(68), -1)
+    end
+    redis.call('SET', key, bytes, 'PX', number)
+    if bytes:sub(3, 34) ~= head:sub(3, 34) then redis.call('SETRANGE', key, 2, head:sub(3, 34)) end
+elseif change == 'renew' then
+    redis.call('SETRANGE', key, '59', bytes)
+    redis.call('PEXPIRE', key, number)
+elseif change == 'append' then
+    if not has_journal then
+        redis.call('DEL', journal)
+        redis.call('SETRANGE', key, '58', '\1')
+        has_journal = true
+    end
+    redis.call('HSET', journal, number, bytes)
+else
+    redis.call('DEL', key)
+end
+local expiry = has_journal and redis.call('PEXPIRETIME', key) or 0
+if expiry > 0 then redis.call('PEXPIREAT', journal, expiry) end
+return start";
+    Script::new("", &[FROM_V1, body].concat())
+});
+
+/// Argument: the last byte to read, or -1. Returns the value, the TTL, and the journal's fields if it is named.
+pub(super) static READ: LazyLock<Script> = LazyLock::new(|| {
+    let body = r"
+local ttl = redis.call('PTTL', KEYS[1])
+if ttl == -2 then return false end
+local value = from_v1(redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), KEYS[2])
+local has_journal = KEYS[2] and value:sub(1, 2) == '\3U' and value:byte(59) == 1
+return {value, ttl, has_journal and redis.call('HGETALL', KEYS[2]) or {}}";
+    Script::new("", &[FROM_V1, body].concat())
+});
+
+/// `ZADD`, which a full server would otherwise refuse.
+pub(super) static ZADD: LazyLock<Script> =
+    LazyLock::new(|| Script::new("", "return redis.call('ZADD', KEYS[1], ARGV[1], ARGV[2])"));
+
+/// Arguments: a cursor, a pattern. Returns the next cursor, and the names of the keys that are not completed.
+/// Its key only chooses the server.
+pub(super) static SCAN: LazyLock<Script> = LazyLock::new(|| {
+    let body = r"
+local scanned, found = redis.call('SCAN', ARGV[1], 'MATCH', ARGV[2], 'COUNT', 1000, 'TYPE', 'string'), {}
+for _, key in ipairs(scanned[2]) do
+    if redis.call('GETRANGE', key, '1', '1') ~= 'C' then found[#found + 1] = key end
+end
+return {scanned[1], found}";
+    Script::new(",allow-cross-slot-keys", body)
+});
 
 pub(super) struct Script {
-    source: &'static str,
-    hash: LazyLock<String>,
+    source: String,
+    hash: String,
 }
-
-/// With a `#!lua` line, a replica refuses the script instead of answering from stale data.
-/// `allow-oom` lets work that is already running be renewed and recorded on a full server.
-macro_rules! script {
-    ($body:literal $(, $flag:literal)?) => {{
-        const SOURCE: &str = concat!("#!lua flags=allow-oom", $(",", $flag,)? "\n", $body);
-        Script { source: SOURCE, hash: LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned()) }
-    }};
-}
-
-/// Arguments: the running value, its retention, whether to take over a lapsed key, whether a suspended
-/// one, the journal's retention. Returns what it found.
-pub(super) static CLAIM: Script = script!(
-    "local value, left = redis.call('GET', KEYS[1]), redis.call('PTTL', KEYS[1])
-    local takes_over = value and value:sub(1, 34) == ARGV[1]:sub(1, 34) and (value:sub(35, 41) == 'suspend' and ARGV[4] == '1'
-        or ARGV[3] == '1' and left <= (tonumber(value:sub(51)) or -2))
-    if takes_over and KEYS[2] and redis.call('HGET', KEYS[2], 'owner') == value:sub(35, 50) then
-        redis.call('HSET', KEYS[2], 'owner', ARGV[1]:sub(35, 50))
-        redis.call('PEXPIRE', KEYS[2], ARGV[5])
-    end
-    if not value or takes_over then redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]) end
-    return {value, left}"
-);
-
-/// Arguments: the running head, the retention, the journal's retention.
-pub(super) static RENEW: Script = script!(
-    "if redis.call('GETRANGE', KEYS[1], 0, 49) ~= ARGV[1] then return 0 end
-    if KEYS[2] then redis.call('PEXPIRE', KEYS[2], ARGV[3]) end
-    return redis.call('PEXPIRE', KEYS[1], ARGV[2])"
-);
-
-/// Arguments: the running head, the completed value, the TTL.
-pub(super) static COMPLETE: Script = script!(
-    "local head = redis.call('GETRANGE', KEYS[1], '0', '49')
-    if head ~= ARGV[1] then return head == ARGV[2]:sub(1, 50) and 1 or 0 end
-    redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
-    if KEYS[2] then redis.call('DEL', KEYS[2]) end
-    return 1"
-);
-
-/// Arguments: an operator's completed value, the TTL. The first 41 bytes end with the mark of an operator's token.
-pub(super) static REPLACE_RESOLUTION: Script = script!(
-    "if redis.call('GETRANGE', KEYS[1], 0, 40) ~= ARGV[1]:sub(1, 41) then return 0 end
-    redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-    return 1"
-);
-
-/// Argument: the running head.
-pub(super) static RELEASE: Script =
-    script!("if redis.call('GETRANGE', KEYS[1], 0, 49) == ARGV[1] then redis.call('DEL', unpack(KEYS)) end");
-
-/// Arguments: the running head, the entry's number, the entry, the journal's retention.
-pub(super) static APPEND: Script = script!(
-    "if redis.call('GETRANGE', KEYS[1], 0, 49) ~= ARGV[1] then return 0 end
-    if redis.call('HGET', KEYS[2], 'owner') ~= ARGV[1]:sub(35) then
-        redis.call('DEL', KEYS[2])
-        redis.call('HSET', KEYS[2], 'owner', ARGV[1]:sub(35))
-    end
-    redis.call('PEXPIRE', KEYS[2], ARGV[4])
-    if redis.call('HSETNX', KEYS[2], ARGV[2], ARGV[3]) == 1 then return 1 end
-    return redis.call('HGET', KEYS[2], ARGV[2]) == ARGV[3] and 1 or 0"
-);
-
-pub(super) static JOURNAL: Script = script!(
-    "local head = redis.call('GETRANGE', KEYS[1], 0, 49)
-    if head:sub(2, 2) ~= 'R' or redis.call('HGET', KEYS[2], 'owner') ~= head:sub(35) then return {} end
-    return redis.call('HGETALL', KEYS[2])"
-);
-
-/// Arguments: the running head, the suspended value, the TTL.
-pub(super) static SUSPEND: Script = script!(
-    "if redis.call('GETRANGE', KEYS[1], 0, 49) ~= ARGV[1] then return end
-    redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
-    if redis.call('HGET', KEYS[2], 'owner') == ARGV[1]:sub(35) then
-        redis.call('HSET', KEYS[2], 'owner', ARGV[2]:sub(35, 50))
-        redis.call('PEXPIRE', KEYS[2], ARGV[3])
-    end"
-);
-
-pub(super) static LOOKUP: Script = script!("return {redis.call('GET', KEYS[1]), redis.call('PTTL', KEYS[1])}");
-
-/// Arguments: a cursor, a pattern. Returns the next cursor, and the name, value and time left of each
-/// running record. Its key only chooses the server. The filter is here so that no result is sent.
-pub(super) static SCAN: Script = script!(
-    "local scanned, found = redis.call('SCAN', ARGV[1], 'MATCH', ARGV[2], 'COUNT', 1000, 'TYPE', 'string'), {}
-    for _, key in ipairs(scanned[2]) do
-        if redis.call('GETRANGE', key, 1, 1) == 'R' then
-            found[#found + 1] = {key, redis.call('GETRANGE', key, 0, 99), redis.call('PTTL', key)}
-        end
-    end
-    return {scanned[1], found}",
-    "allow-cross-slot-keys"
-);
 
 impl Script {
+    /// With a `#!lua` line, a replica refuses the script instead of answering from stale data.
+    /// `allow-oom` lets work that is already running be renewed and recorded on a full server.
+    fn new(more_flags: &str, body: &str) -> Self {
+        let source = format!("#!lua flags=allow-oom{more_flags}\n{body}");
+        Self { hash: redis::Script::new(&source).get_hash().into(), source }
+    }
+
     /// Runs by hash, and by source if the server has forgotten it. `redis::Script` would load it
     /// on every node of a Cluster, and so fail while any one of them is down.
     pub(super) async fn run<T: FromRedisValue>(
@@ -118,19 +122,18 @@ impl Script {
         link: &Reconnecting<impl ConnectionLike + Clone>,
         keys: &Keys,
         arguments: impl ToRedisArgs,
-    ) -> Result<T, StoreError> {
+    ) -> RedisResult<T> {
         let command = |name, script: &str| {
-            let mut command = redis::Cmd::with_capacity(8, 512);
+            let mut command = redis::Cmd::with_capacity(10, 512);
             command.arg(name).arg(script).arg(if keys.journal.is_some() { "2" } else { "1" });
-            command.arg(&keys.record).arg(&keys.journal).arg(&arguments);
+            command.arg(&keys.main).arg(&keys.journal).arg(&arguments);
             command
         };
-        let result = match link.send(&command("EVALSHA", &self.hash)).await {
+        match link.send(&command("EVALSHA", &self.hash)).await {
             Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                link.send(&command("EVAL", self.source)).await
+                link.send(&command("EVAL", &self.source)).await
             }
             result => result,
-        };
-        result.map_err(failure)
+        }
     }
 }

@@ -1,107 +1,98 @@
-//! Listing unfinished keys, and checking the servers' settings.
+//! Finding the primaries, and checking their settings.
 
 use redis::aio::ConnectionLike;
-use redis::{RedisResult, Value, cmd};
+use redis::{ErrorKind, RedisResult, Value, cmd};
 
-use super::keys::{Keys, has_hash_tag};
-use super::link::failure;
-use super::{RedisStore, scripts, value};
-use crate::store::{Finding, Page, StoreError, StoreResult};
-
-/// The primaries that are left to scan, each as the number in the name of a key that it serves, and
-/// `SCAN`'s cursor on the last.
-type Cursor = (Vec<u32>, String);
-
-/// A key's name, the start of its value, and the milliseconds that it has left.
-type Found = (Vec<u8>, Vec<u8>, i64);
+use super::RedisStore;
+use super::keys::has_hash_tag;
+use super::link::is_refusal;
+use crate::store::Finding;
 
 /// Ends the search for a key of each primary. One that has a single slot takes 16,384 tries on average.
 const MAX_ROUTE_TRIES: u32 = 1 << 20;
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
-    pub(super) async fn scan(&self, cursor: &[u8]) -> StoreResult<Page> {
-        let (mut routes, position): Cursor = match cursor {
-            [] => (self.routes().await?, "0".into()),
-            cursor => rmp_serde::from_slice(cursor).map_err(StoreError::new)?,
-        };
-        let route = Keys { record: self.route_key(routes.last().copied().unwrap_or_default()).into(), journal: None };
-        let pattern: String = self.prefix.chars().flat_map(|letter| ['\\', letter]).chain(['?'; 64]).collect();
-        let (position, found): (String, Vec<Found>) =
-            scripts::SCAN.run(&self.link, &route, (position, pattern)).await?;
-        let entries = found.into_iter().filter_map(|(key, value, millis_left)| {
-            let id = str::from_utf8(key.get(self.prefix.len()..)?).ok()?.parse().ok()?;
-            let damaged = |_: &_| tracing::warn!(%id, "an unreadable entry is left out of the list");
-            Some((id, value::decode(value, millis_left).inspect_err(damaged).ok()?))
-        });
-        routes.pop_if(|_| position == "0");
-        let next = (!routes.is_empty()).then(|| rmp_serde::to_vec(&(routes, position))).transpose();
-        Ok(Page::new(entries.collect(), next.map_err(StoreError::new)?.map(Into::into)))
-    }
-
-    fn route_key(&self, number: u32) -> String {
-        format!("{}{number}", self.prefix)
-    }
-
-    /// A connection sends a script to the server that has its key. So this finds a key for each primary.
-    async fn routes(&self) -> StoreResult<Vec<u32>> {
+    /// A connection sends a script or a pipeline to the server that has its key, and offers no other way to choose.
+    pub(super) async fn key_of_each_primary(&self) -> RedisResult<Vec<String>> {
+        let key = |number: u32| format!("{}{number}", self.prefix);
+        if self.link.is_one_server() || has_hash_tag(&self.prefix) {
+            return Ok(vec![key(0)]);
+        }
         let ranges: Vec<Vec<Value>> = match self.link.send(cmd("CLUSTER").arg("SLOTS")).await {
-            _ if has_hash_tag(&self.prefix) => return Ok(vec![0]),
-            // Not a Cluster, or the server has no such command.
-            Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => return Ok(vec![0]),
-            ranges => ranges.map_err(failure)?,
+            // Not a Cluster, whose client could not work without this command.
+            Err(error) if is_refusal(&error) => return Ok(vec![key(0)]),
+            ranges => ranges?,
         };
         let mut unreached = Vec::new();
         for range in &ranges {
             let [Value::Int(first), Value::Int(last), primary, ..] = &range[..] else {
-                return Err(StoreError::new("`CLUSTER SLOTS` gave an unknown reply"));
+                return Err((ErrorKind::Parse, "`CLUSTER SLOTS` gave an unknown reply").into());
             };
             unreached.push((*first..=*last, primary));
         }
-        let mut routes = Vec::new();
-        for number in 0..MAX_ROUTE_TRIES {
+        let mut keys = Vec::new();
+        for key in (0..MAX_ROUTE_TRIES).map(key) {
             if unreached.is_empty() {
-                return Ok(routes);
+                return Ok(keys);
             }
-            let slot =
-                self.link.send(cmd("CLUSTER").arg("KEYSLOT").arg(self.route_key(number))).await.map_err(failure)?;
+            let slot = self.link.send(cmd("CLUSTER").arg("KEYSLOT").arg(&key)).await?;
             if let Some(&(_, reached)) = unreached.iter().find(|(slots, _)| slots.contains(&slot)) {
                 unreached.retain(|(_, primary)| *primary != reached);
-                routes.push(number);
+                keys.push(key);
             }
         }
-        Err(StoreError::new("no key with this prefix leads to one of the Cluster's primaries"))
+        Err((ErrorKind::Client, "no key with this prefix leads to one of the Cluster's primaries").into())
     }
 
     pub(super) async fn findings(&self) -> RedisResult<Vec<Finding>> {
-        let info = lines(self.link.send(&cmd("INFO")).await?);
-        let has = |line: &str| info.iter().any(|found| found == line);
+        // A Cluster's client asks every primary for this.
+        let info = unless_refused(self.link.send(&cmd("INFO")).await)?.map(texts);
+        let lines: Vec<_> = info.iter().flatten().flat_map(|text| text.lines()).collect();
         let mut findings = Vec::new();
-        if let Some(policy) = values(&info, "maxmemory_policy:").find(|policy| *policy != "noeviction") {
+        if info.is_none() {
+            let message = "`INFO` was refused, so eviction, persistence and replication are unknown; allow it";
+            findings.push(Finding::new("unchecked", message));
+        }
+        let mut policies = lines.iter().filter_map(|line| line.strip_prefix("maxmemory_policy:"));
+        if let Some(policy) = policies.find(|policy| *policy != "noeviction") {
             let message = format!("`maxmemory-policy` is `{policy}`, so a full server drops records; set `noeviction`");
             findings.push(Finding::new("eviction", message));
         }
-        // Hosted servers often have no `CONFIG`.
-        let config = self.link.send(cmd("CONFIG").arg("GET").arg("appendfsync")).await.map(lines).unwrap_or_default();
-        if has("aof_enabled:0") {
+        if lines.contains(&"aof_enabled:0") {
             let message = "a restart loses the records since the last snapshot; set `appendonly yes`";
             findings.push(Finding::new("persistence", message));
-        } else if config.iter().any(|value| value == "everysec" || value == "no") {
+        } else {
+            findings.extend(self.fsync_findings().await?);
+        }
+        if lines.contains(&"role:slave") && !lines.contains(&"role:master") {
+            findings.push(Finding::new("replica", "this server is a replica; connect to the primary"));
+        }
+        Ok(findings)
+    }
+
+    async fn fsync_findings(&self) -> RedisResult<Vec<Finding>> {
+        let keys = unless_refused(self.key_of_each_primary().await)?;
+        let mut settings = Vec::new();
+        for key in keys.iter().flatten() {
+            let reply = self.link.send_to_server_of(key, cmd("CONFIG").arg("GET").arg("appendfsync")).await;
+            settings.push(unless_refused(reply)?.and_then(|reply| texts(reply).pop()));
+        }
+        let mut findings = Vec::new();
+        if settings.iter().flatten().any(|setting| setting != "always") {
             let message = "a crash of the host loses the latest records; set `appendfsync always`";
             findings.push(Finding::new("persistence", message));
         }
-        if has("role:slave") && !has("role:master") {
-            findings.push(Finding::new("replica", "this server is a replica; connect to the primary"));
+        // Hosted servers often have no `CONFIG`, or leave this setting out.
+        if keys.is_none() || settings.contains(&None) {
+            let message = "`CONFIG GET` did not show `appendfsync` on every primary; see that it is `always`";
+            findings.push(Finding::new("unchecked", message));
         }
         Ok(findings)
     }
 }
 
-fn values<'a>(info: &'a [String], field: &'a str) -> impl Iterator<Item = &'a str> {
-    info.iter().filter_map(move |line| line.strip_prefix(field))
-}
-
-fn lines(reply: Value) -> Vec<String> {
-    texts(reply).iter().flat_map(|text| text.lines()).map(Into::into).collect()
+fn unless_refused<T>(reply: RedisResult<T>) -> RedisResult<Option<T>> {
+    reply.map(Some).or_else(|error| if is_refusal(&error) { Ok(None) } else { Err(error) })
 }
 
 /// Every text in a reply. A Cluster gives a reply for each server.

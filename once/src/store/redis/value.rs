@@ -1,55 +1,102 @@
-//! An entry as a Redis string: `version, state, fingerprint, owner`, then a tail.
+//! A key as a Redis string: a tag of two bytes, the fingerprint, the owner, and then by tag:
 //!
-//! A completed entry's tail is its record. A running entry's is its TTL in decimal milliseconds:
-//! the key expires after lease plus TTL, so the lease has lapsed once no more than that is left.
+//! | Tag | Key | From byte 50 |
+//! |---|---|---|
+//! | `3, "U"` | Unfinished | Its start (8), whether it has a journal (1), its slack (8), the status, the input |
+//! | `3, "C"` | Completed | The status, the record |
+//! | `1, "C"` | Completed, with no status | The record |
+//!
+//! A status has its length (1) before it. The slack is the milliseconds from due time to expiry, so the key's own
+//! TTL says whether it is due, on the server's clock. The Lua in `scripts.rs` repeats these offsets.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
-use crate::Fingerprint;
-use crate::store::{Claim, Entry, Owner, State, StoreError, millis};
+use crate::error::{StoreError, StoreResult};
+use crate::format::Fingerprint;
+use crate::store::{Found, Owner, Row, millis};
 
-const VERSION: u8 = 1;
-const RUNNING: u8 = b'R';
-const COMPLETED: u8 = b'C';
-/// The length before the tail. The Lua in `scripts.rs` repeats this number and the offsets within it.
-pub(super) const HEAD: usize = 50;
+const UNFINISHED: [u8; 2] = [3, b'U'];
+const COMPLETED: [u8; 2] = [3, b'C'];
+const COMPLETED_WITHOUT_STATUS: [u8; 2] = [1, b'C'];
+/// The most bytes before an input or a record.
+pub(super) const MAX_HEAD: usize = 68 + 255;
 
-pub(super) fn running(claim: &Claim) -> Vec<u8> {
-    encode(RUNNING, claim, millis(claim.ttl).to_string().as_bytes())
+/// When a key was inserted, in microseconds since 1970 on its writer's clock. It tells a key's uses apart.
+pub(super) type Start = u64;
+/// Completed keys have none, nor those that earlier versions wrote.
+pub(super) const NO_START: Start = 0;
+
+pub(super) fn now() -> Start {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
 }
 
-/// How this owner's running entry starts.
-pub(super) fn running_head(claim: &Claim) -> Vec<u8> {
-    encode(RUNNING, claim, &[])
+pub(super) fn unfinished(row: &Row, start: Start, input: &[u8]) -> Vec<u8> {
+    let (fingerprint, owner) = (row.fingerprint.as_bytes(), row.owner.as_bytes());
+    let (slack, has_journal, length) = (slack(row.due_in, row.expires_in), [0], [row.status.len() as u8]);
+    [&UNFINISHED[..], fingerprint, owner, &start.to_be_bytes(), &has_journal, &slack, &length, &row.status, input]
+        .concat()
 }
 
-pub(super) fn completed(claim: &Claim, record: &[u8]) -> Vec<u8> {
-    encode(COMPLETED, claim, record)
+pub(super) fn completed(row: &Row, record: &[u8]) -> Vec<u8> {
+    let (fingerprint, owner) = (row.fingerprint.as_bytes(), row.owner.as_bytes());
+    match row.status.len() {
+        0 => [&COMPLETED_WITHOUT_STATUS[..], fingerprint, owner, record].concat(),
+        length => [&COMPLETED[..], fingerprint, owner, &[length as u8], &row.status, record].concat(),
+    }
 }
 
-fn encode(state: u8, claim: &Claim, tail: &[u8]) -> Vec<u8> {
-    [&[VERSION, state][..], claim.fingerprint.as_bytes(), claim.owner.as_bytes(), tail].concat()
+/// A key's TTL. `SET` refuses zero.
+pub(super) fn ttl(expires_in: Duration) -> i64 {
+    millis(expires_in).max(1)
 }
 
-/// Reads a value whose key expires in `millis_left`.
-pub(super) fn decode(value: Vec<u8>, millis_left: i64) -> Result<Entry, StoreError> {
-    parse(value.into(), millis_left).ok_or_else(|| StoreError::corrupt("the value is damaged, or in a later format"))
+pub(super) fn slack(due_in: Duration, expires_in: Duration) -> [u8; 8] {
+    (ttl(expires_in) - millis(due_in)).to_be_bytes()
 }
 
-fn parse(value: Bytes, millis_left: i64) -> Option<Entry> {
-    let (kind, rest) = value.split_first_chunk()?;
-    let (fingerprint, rest) = rest.split_first_chunk()?;
-    let (owner, tail) = rest.split_first_chunk()?;
-    let state = match *kind {
-        [VERSION, COMPLETED] => State::Completed(value.slice(HEAD..)),
-        [VERSION, RUNNING] => {
-            let ttl: i64 = str::from_utf8(tail).ok()?.parse().ok()?;
-            State::unfinished(Owner::from_bytes(*owner), millis_left > ttl)
-        }
-        _ => return None,
-    };
-    let entry = Entry::new(Fingerprint::from_bytes(*fingerprint), state).written_by(Owner::from_bytes(*owner));
-    Some(Entry { expires_in: millis_left.try_into().ok().map(Duration::from_millis), ..entry })
+/// A value, decoded.
+pub(super) struct Key {
+    pub(super) found: Found,
+    pub(super) input: Bytes,
+    pub(super) start: Start,
+    pub(super) has_journal: bool,
+    /// In milliseconds. It is negative for a key that is overdue.
+    pub(super) due_in: i64,
+}
+
+impl Key {
+    pub(super) fn decode(value: Vec<u8>, ttl: i64) -> StoreResult<Self> {
+        Self::parse(value.into(), ttl).ok_or_else(|| StoreError::corrupt("the value is damaged, or in a later format"))
+    }
+
+    fn parse(mut rest: Bytes, ttl: i64) -> Option<Self> {
+        let tag = take(&mut rest)?;
+        let (fingerprint, owner) = (Fingerprint::from_bytes(take(&mut rest)?), Owner::from_bytes(take(&mut rest)?));
+        let (start, has_journal, slack) = match tag {
+            UNFINISHED => (rest.try_get_u64().ok()?, rest.try_get_u8().ok()? == 1, rest.try_get_i64().ok()?),
+            COMPLETED | COMPLETED_WITHOUT_STATUS => (NO_START, false, ttl),
+            _ => return None,
+        };
+        let length = if tag == COMPLETED_WITHOUT_STATUS { 0 } else { rest.try_get_u8().ok()?.into() };
+        let status = (length <= rest.len()).then(|| rest.split_to(length))?;
+        let (input, record) = if tag == UNFINISHED { (rest, None) } else { (Bytes::new(), Some(rest)) };
+        let due_in = ttl.saturating_sub(slack);
+        // The TTL is -1 if someone has made the key permanent.
+        let expires_in = u64::try_from(ttl).map_or(Duration::MAX, Duration::from_millis);
+        let row = Row { fingerprint, owner, status, due_in: Duration::from_millis(due_in.max(0) as u64), expires_in };
+        let age = Duration::from_micros(if start == NO_START { 0 } else { now().saturating_sub(start) });
+        Some(Self { found: Found { row, elapsed: Duration::ZERO, age, record }, input, start, has_journal, due_in })
+    }
+
+    pub(super) fn is_unfinished(&self) -> bool {
+        self.found.record.is_none()
+    }
+}
+
+fn take<const N: usize>(bytes: &mut Bytes) -> Option<[u8; N]> {
+    let taken = *bytes.first_chunk()?;
+    bytes.advance(N);
+    Some(taken)
 }

@@ -16,7 +16,7 @@ pub struct SqlError {
 pub(super) enum ErrorKind {
     /// A serialization failure or a deadlock.
     Conflict,
-    /// PostgreSQL's `lock_timeout`: another session is writing the row.
+    /// A lock timeout: another session is writing the row.
     Locked,
     Duplicate,
     /// The server is ending the session, or is no longer the primary.

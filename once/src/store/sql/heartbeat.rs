@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use crate::store::{Claim, Owner, StoreError, StoreResult};
+use crate::store::{Owner, StoreError, StoreResult};
 
 const TOUCHES_PER_LEASE: u32 = 3;
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
@@ -27,22 +27,22 @@ impl Heartbeats {
         is_in_the_future(fs::metadata(self.file(owner)))
     }
 
-    /// Keeps the claims' leases alive, and gives `renewal` a part of a lease to get the write lock.
+    /// Keeps the owners' leases alive, and gives `renewal` a part of a lease to get the write lock.
     /// If it does not, the engine tries again soon, with every lease that is due by then.
-    pub(super) async fn during<'a, T>(
+    pub(super) async fn during<T>(
         &self,
-        claims: impl IntoIterator<Item = &'a Claim>,
+        leases: impl IntoIterator<Item = (Owner, Duration)>,
         renewal: impl Future<Output = StoreResult<T>>,
     ) -> StoreResult<T> {
         let mut shortest = Duration::MAX;
-        for claim in claims {
-            if claim.lease.is_zero() {
-                self.clear(claim.owner);
-            } else if let Err(error) = self.touch(claim) {
+        for (owner, lease) in leases {
+            if lease.is_zero() {
+                self.clear(owner);
+            } else if let Err(error) = self.touch(owner, lease) {
                 tracing::warn!(%error, "cannot write beside the database; a long write transaction may cost a lease");
                 break;
             } else {
-                shortest = shortest.min(claim.lease);
+                shortest = shortest.min(lease);
             }
         }
         tokio::time::timeout((shortest / TOUCHES_PER_LEASE).max(SHORTEST_WAIT), renewal)
@@ -63,11 +63,11 @@ impl Heartbeats {
         }
     }
 
-    fn touch(&self, claim: &Claim) -> std::io::Result<()> {
+    fn touch(&self, owner: Owner, lease: Duration) -> std::io::Result<()> {
         fs::create_dir_all(&self.directory)?;
         // Not truncated, which would set the time to now for a moment.
-        let file = File::options().append(true).create(true).open(self.file(claim.owner))?;
-        file.set_modified(SystemTime::now().checked_add(claim.lease).ok_or(std::io::ErrorKind::InvalidInput)?)
+        let file = File::options().append(true).create(true).open(self.file(owner))?;
+        file.set_modified(SystemTime::now().checked_add(lease).ok_or(std::io::ErrorKind::InvalidInput)?)
     }
 
     fn file(&self, owner: Owner) -> PathBuf {

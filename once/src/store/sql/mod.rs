@@ -1,31 +1,32 @@
 //! The SQL stores: one table and one set of steps, in three dialects and for several libraries.
 
-mod batch;
 mod check;
 mod connections;
 mod dialect;
 pub(crate) mod driver;
 mod error;
 mod heartbeat;
-mod journal;
-mod lease;
 mod public;
+mod reads;
+mod schema;
 mod session;
-mod survey;
+mod store;
 mod transaction;
+mod writes;
 
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::dialect::{Dialect, Statements, journal_table};
-use self::driver::{Driver, Sql};
-use self::error::failure;
+use self::dialect::Statements;
+use self::driver::Driver;
 use self::heartbeat::Heartbeats;
 pub use self::public::*;
-use super::{Entry, State, StoreError};
-use crate::{ConfigError, RecordId};
+use super::Found;
+use crate::error::ConfigError;
+use crate::format::RecordId;
 
 /// Leaves room for the index's suffix within PostgreSQL's 63 bytes.
 const MAX_TABLE_NAME: usize = 48;
@@ -72,47 +73,18 @@ impl<D: Driver> TableStore<D> {
         Self::with(self.local.driver.on_same_pool(), Statements::new::<D::Dialect>(&self.statements.table, prepared))
     }
 
-    fn schema(&self) -> String {
-        D::Dialect::schema(&self.statements.table) + &self.journal_schema()
-    }
-
-    fn journal_schema(&self) -> String {
-        D::Dialect::journal_schema(&journal_table(&self.statements.table))
-    }
-
-    async fn migrate(&self) -> Result<(), StoreError> {
-        let probe = RecordId::from_bytes([0; 32]);
-        let locked = |schema: String| Sql::Text(D::Dialect::LOCK_MIGRATIONS.to_owned() + &schema);
-        let mut session = self.session().await?;
-        if session.lookup(&probe).await.is_err() {
-            session.send_in_a_transaction(locked(self.schema())).await.map_err(failure)?;
-            session.lookup(&probe).await?;
-        }
-        if !session.has_journal().await.map_err(failure)? {
-            match session.send_in_a_transaction(locked(self.journal_schema())).await {
-                Err(error) if error.is_from_server() => {
-                    tracing::warn!(error = %error.source, "the journal's table was not created, so steps will be refused");
-                    session.roll_back().await.map_err(failure)?;
-                    session.in_transaction = false;
-                }
-                result => drop(result.map_err(failure)?),
-            }
-        }
-        Ok(())
-    }
-
     fn heartbeats(&self) -> Option<&Heartbeats> {
         self.local.heartbeats.get()?.as_ref()
     }
 
     /// An owner whose renewal is only waiting for the write lock is still running.
-    fn with_heartbeat(&self, mut entry: Entry) -> Entry {
-        if let State::Interrupted(owner) = entry.state
-            && self.heartbeats().is_some_and(|heartbeats| heartbeats.is_alive(owner))
+    fn apply_heartbeat(&self, found: &mut Found) {
+        if found.record.is_none()
+            && found.is_due()
+            && self.heartbeats().is_some_and(|beats| beats.is_alive(found.row.owner))
         {
-            entry.state = State::Running(owner);
+            found.row.due_in = found.elapsed + Duration::from_millis(1);
         }
-        entry
     }
 }
 

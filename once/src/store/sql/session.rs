@@ -7,8 +7,8 @@ use self::ConnectionState::{AwaitingReply, Broken, Ready};
 use super::dialect::{Dialect, Statement, Statements, Values};
 use super::driver::{Connection, Driver, Reply, Row, RowOf, Source, Sql};
 use super::error::{ErrorKind, SqlError, SqlResult, failure};
-use crate::store::{Claim, Entry, Owner, State, StoreError, StoreResult};
-use crate::{Fingerprint, RecordId, background};
+use crate::background;
+use crate::error::{StoreError, StoreResult};
 
 /// Tries at a statement that fails with a deadlock or a serialization failure.
 const MAX_STATEMENT_TRIES: usize = 8;
@@ -18,10 +18,9 @@ const MAX_RECORD: usize = 256 << 20;
 const ALWAYS_FITS: usize = 512 << 10;
 /// Room in a packet for the statement's other parameters.
 const PACKET_OVERHEAD: usize = 1024;
+/// How long a transaction of the store's own may hold its rows for a process that has stopped.
+const LONGEST_IDLE: Duration = Duration::from_secs(5);
 const LATE_REPLY_WAIT: Duration = Duration::from_secs(10);
-
-/// An entry, and the owner that wrote it.
-type Found = (Entry, Owner);
 
 #[allow(missing_debug_implementations)]
 pub struct Session<D: Driver> {
@@ -108,7 +107,7 @@ impl<D: Driver> Session<D> {
         self.connection().roll_back().await
     }
 
-    /// Runs statements that have no parameters. Empty text is not sent.
+    /// Runs statements that have no parameters, and gives their rows. Empty text is not sent.
     pub(super) async fn fetch_text(&mut self, sql: impl Into<String>) -> SqlResult<Vec<RowOf<D>>> {
         let sql = sql.into();
         if sql.is_empty() {
@@ -122,18 +121,13 @@ impl<D: Driver> Session<D> {
         Ok(self.run(statement, values).await?.changed)
     }
 
-    /// Runs a statement that selects one entry or none, and gives it with its owner.
-    pub(super) async fn fetch(&mut self, statement: &Statement, values: Values<'_>) -> StoreResult<Option<Found>> {
-        self.run(statement, values).await.map_err(failure)?.rows.first().map(decode_entry).transpose()
-    }
-
     pub(super) async fn run(&mut self, statement: &Statement, values: Values<'_>) -> SqlResult<Reply<RowOf<D>>> {
         let (named, mut tries) = (self.statements.prepared, 1);
         loop {
             let statements = self.statements.clone();
             let prepared =
                 || Sql::Prepared { text: statements.text_to_prepare(statement), values: statement.bind(values), named };
-            let result = match values.has_record() {
+            let result = match values.has_payload() {
                 // Values may be written into the text, but never a record: libraries log the text.
                 false if !named => self.send(Sql::Text(statement.inlined::<D::Dialect>(values))).await,
                 true if !named && !self.in_transaction => self.send_in_a_transaction(prepared()).await,
@@ -148,8 +142,8 @@ impl<D: Driver> Session<D> {
         }
     }
 
-    pub(super) async fn send_in_a_transaction(&mut self, sql: Sql<'_>) -> SqlResult<Reply<RowOf<D>>> {
-        self.begin(D::Dialect::BEGIN).await?;
+    async fn send_in_a_transaction(&mut self, sql: Sql<'_>) -> SqlResult<Reply<RowOf<D>>> {
+        self.begin(&format!("{}; {}", D::Dialect::BEGIN_SOON, D::Dialect::end_if_idle(LONGEST_IDLE))).await?;
         let reply = self.send(sql).await?;
         self.commit().await?;
         self.in_transaction = false;
@@ -167,29 +161,11 @@ impl<D: Driver> Session<D> {
         result
     }
 
-    pub(super) async fn lookup(&mut self, id: &RecordId) -> StoreResult<Option<Found>> {
-        self.fetch(&self.statements.clone().lookup, Values::id(id)).await
-    }
-
-    /// Writes the claim's row where there is none, an expired one, or a lapsed one of `dead_owner`.
-    pub(super) async fn put(
-        &mut self,
-        claim: &Claim,
-        record: Option<&[u8]>,
-        dead_owner: Option<Owner>,
-    ) -> StoreResult<bool> {
-        let (statements, dead_owner) =
-            (self.statements.clone(), dead_owner.as_ref().map(|owner| &owner.as_bytes()[..]));
-        let values = Values { record, dead_owner, ..Values::claim(claim) };
-        Ok(self.insert(&statements.insert, values).await?
-            || self.execute(&statements.replace, values).await.map_err(failure)? > 0)
-    }
-
     /// Returns whether a row was inserted. An existing key is no error.
-    pub(super) async fn insert(&mut self, statement: &Statement, values: Values<'_>) -> StoreResult<bool> {
+    pub(super) async fn insert(&mut self, statement: &Statement, values: Values<'_>) -> SqlResult<bool> {
         match self.execute(statement, values).await {
             Err(error) if error.kind == ErrorKind::Duplicate => Ok(false),
-            result => Ok(result.map_err(failure)? > 0),
+            result => Ok(result? > 0),
         }
     }
 
@@ -219,15 +195,4 @@ impl<D: Driver> Drop for Session<D> {
             });
         }
     }
-}
-
-/// Reads the columns that `Statements::lookup` selects.
-pub(super) fn decode_entry(row: &impl Row) -> StoreResult<Found> {
-    let bytes = |column| row.bytes(column).map_err(failure);
-    let fingerprint =
-        Fingerprint::from_bytes(bytes(0)?.unwrap_or_default()[..].try_into().map_err(StoreError::corrupt)?);
-    let owner = Owner::from_bytes(bytes(1)?.unwrap_or_default()[..].try_into().map_err(StoreError::corrupt)?);
-    let unfinished = State::unfinished(owner, row.integer(2).map_err(failure)? > Some(0));
-    let state = bytes(3)?.map_or(unfinished, |record| State::Completed(record.into()));
-    Ok((Entry::new(fingerprint, state).written_by(owner), owner))
 }

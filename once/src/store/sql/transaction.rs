@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
@@ -10,11 +11,13 @@ use super::TableStore;
 use super::dialect::{Dialect, Table, Values};
 use super::driver::{Connection, Driver, Row, RowOf, Source};
 use super::error::{SqlResult, failure};
-use super::session::{ConnectionState, Session, decode_entry};
-use crate::format::record;
-use crate::store::transaction::{BeginOptions, Begun, Ended, OpenTransaction, TransactionStore};
-use crate::store::{Claim, ClaimOutcome, Entry, Owner, State, Store, StoreError, StoreResult};
-use crate::{RecordId, background};
+use super::reads::{FOUND_COLUMNS, decode_found};
+use super::session::{ConnectionState, Session};
+use crate::background;
+use crate::error::{StoreError, StoreResult};
+use crate::format::{RecordId, record};
+use crate::store::transaction::{BeginOptions, Begun, Completion, Ended, OpenTransaction, TransactionStore};
+use crate::store::{Found, Store, Write};
 
 /// How long a keyed transaction waits for a connection before it looks for a record on another.
 const POOL_WAIT: Duration = Duration::from_millis(100);
@@ -23,9 +26,7 @@ const POOL_WAIT: Duration = Duration::from_millis(100);
 pub struct SqlTransaction<D: Driver> {
     /// Shared with the work while it runs.
     session: Arc<Mutex<Session<D>>>,
-    claim: Option<Claim>,
-    /// The owner of the lapsed lease whose row the record replaces.
-    dead_owner: Option<Owner>,
+    id: Option<RecordId>,
     timeout: Duration,
     /// `None` once the transaction has ended.
     locks: Option<LocalLocks<D>>,
@@ -49,16 +50,16 @@ impl<D: Driver> TransactionStore for TableStore<D> {
     const NAME: &'static str = D::NAME;
     type Open = SqlTransaction<D>;
 
-    async fn begin(&self, claim: Option<Claim>, options: BeginOptions) -> StoreResult<Begun<Self::Open>> {
-        let (id, is_embedded) = (claim.map(|claim| claim.id), D::Dialect::IS_EMBEDDED);
+    async fn begin(&self, id: Option<RecordId>, options: BeginOptions) -> StoreResult<Begun<Self::Open>> {
+        let is_embedded = D::Dialect::IS_EMBEDDED;
         if id.is_some_and(|id| self.local.running.lock().contains(&id)) {
-            return Ok((ClaimOutcome::InProgress, None));
+            return Ok((None, None));
         }
         // A replay need not wait for the one writer, nor for a pool that slow work has filled.
         let mut open = pin!(async {
-            match self.open(claim, options, D::Dialect::BEGIN_CHECKS_CONNECTION).await {
+            match self.open(id, options, D::Dialect::BEGIN_CHECKS_CONNECTION).await {
                 // The connection may have been dead, or inside a transaction. This time it is checked first.
-                Err(_) if D::Dialect::BEGIN_CHECKS_CONNECTION => Box::pin(self.open(claim, options, false)).await,
+                Err(_) if D::Dialect::BEGIN_CHECKS_CONNECTION => Box::pin(self.open(id, options, false)).await,
                 opened => opened,
             }
         });
@@ -66,28 +67,24 @@ impl<D: Driver> TransactionStore for TableStore<D> {
         if !is_embedded {
             opened = tokio::time::timeout(POOL_WAIT.min(options.timeout / 4), &mut open).await.ok();
         }
-        if let Some(claim) = claim.filter(|_| opened.is_none())
-            && let Some(outcome) = self.lookup(&claim.id).await?.map(|entry| claim.judge(entry))
-            && !outcome.is_won()
+        if let Some(id) = id.filter(|_| opened.is_none())
+            && let Some(stored) = self.read(&id).await?
+            && (stored.found.record.is_some() || !stored.found.is_due())
         {
-            return Ok((outcome, None));
+            return Ok((Some(stored.found), None));
         }
-        let (mut transaction, is_locked, entry) = match opened {
+        let (mut transaction, is_locked, mut found) = match opened {
             Some(opened) => opened?,
             None => open.await?,
         };
-        let entry = entry.map(|entry| self.with_heartbeat(entry));
-        if let Some(State::Interrupted(owner) | State::Suspended(owner)) = entry.as_ref().map(|entry| &entry.state) {
-            transaction.dead_owner = Some(*owner);
-        }
-        let outcome = claim.zip(entry).map_or(ClaimOutcome::Acquired, |(claim, entry)| claim.judge(entry));
-        if !(outcome.is_won() && is_locked) {
+        found.iter_mut().for_each(|found| self.apply_heartbeat(found));
+        if !is_locked || found.as_ref().is_some_and(|found| found.record.is_some()) {
             transaction.end().await;
-            return Ok((if outcome.is_won() { ClaimOutcome::InProgress } else { outcome }, None));
+            return Ok((found, None));
         }
         self.local.running.lock().extend(id);
         transaction.locks.iter_mut().for_each(|locks| locks.running = id);
-        Ok((outcome, Some(transaction)))
+        Ok((found, Some(transaction)))
     }
 }
 
@@ -95,22 +92,25 @@ impl<D: Driver> TableStore<D> {
     /// Takes a connection and begins. Also returns whether the key is locked, and its entry.
     async fn open(
         &self,
-        claim: Option<Claim>,
+        id: Option<RecordId>,
         options: BeginOptions,
         unchecked: bool,
-    ) -> StoreResult<(SqlTransaction<D>, bool, Option<Entry>)> {
+    ) -> StoreResult<(SqlTransaction<D>, bool, Option<Found>)> {
         let _writer = if D::Dialect::IS_EMBEDDED { Some(self.local.writer.clone().lock_owned().await) } else { None };
         let locks = Some(LocalLocks { store: self.clone(), running: None, _writer, _guard: None });
+        if !self.statements.has_schema.load(Relaxed) {
+            self.session().await?.require_schema().await?;
+        }
         let session = if unchecked {
             Session::open(&self.local.driver, Source::Work, &self.statements).await
         } else {
             self.session().await
         };
         let session = Arc::new(Mutex::new(session?));
-        let transaction = SqlTransaction { session, claim, dead_owner: None, timeout: options.timeout, locks };
+        let transaction = SqlTransaction { session, id, timeout: options.timeout, locks };
         let begin = async move {
             let (is_locked, entry) =
-                lock_and_look_up(&mut *transaction.session.lock().await, claim.as_ref(), &options).await?;
+                lock_and_look_up(&mut *transaction.session.lock().await, id.as_ref(), &options).await?;
             Ok((transaction, is_locked, entry))
         };
         let abandoned = async |begun: StoreResult<(SqlTransaction<D>, _, _)>| {
@@ -125,32 +125,31 @@ impl<D: Driver> TableStore<D> {
 /// Sends the dialect's [`Begin`](super::dialect::Begin). Returns whether the key is locked, and its entry.
 async fn lock_and_look_up<D: Driver>(
     session: &mut Session<D>,
-    claim: Option<&Claim>,
+    id: Option<&RecordId>,
     options: &BeginOptions,
-) -> StoreResult<(bool, Option<Entry>)> {
+) -> StoreResult<(bool, Option<Found>)> {
     let statements = session.statements.clone();
-    let key = claim.map(|claim| (&claim.id, statements.lookup.inlined::<D::Dialect>(Values::claim(claim))));
+    let key = id.map(|id| (id, statements.lookup.inlined::<D::Dialect>(Values::id(id))));
     let messages = D::Dialect::begin(&session.statements.table, key, options, D::SENDS_OWN_BEGIN);
-    let is_entry = |row: &&RowOf<D>| row.width() == 4;
-    let entry = |rows: &[RowOf<D>]| rows.iter().find(is_entry).map(|row| Ok(decode_entry(row)?.0)).transpose();
+    let is_entry = |row: &&RowOf<D>| row.width() == FOUND_COLUMNS;
+    let entry = |rows: &[RowOf<D>]| rows.iter().find(is_entry).map(decode_found).transpose().map_err(failure);
 
     session.in_transaction = true;
     let mut rows = session.fetch_text(messages.before).await.map_err(failure)?;
-    if let Some(entry @ Entry { state: State::Completed(_), .. }) = entry(&rows)? {
+    if let Some(entry @ Found { record: Some(_), .. }) = entry(&rows)? {
         return Ok((false, Some(entry)));
     }
     session.begin_work(&messages.begin).await.map_err(failure)?;
     // Some errors make SQLite end the whole transaction. The work's later writes must not commit by themselves.
     session.connection().block_commits(true).await.map_err(failure)?;
-    if let (true, Some(select), Some(claim)) = (messages.selects_after_lock, &statements.select_after_lock, claim) {
-        let row = session.run(select, Values::claim(claim)).await.map_err(failure)?.rows.pop();
+    if let (true, Some(select), Some(id)) = (messages.selects_after_lock, &statements.select_after_lock, id) {
+        let row =
+            session.run(select, Values { due_in: options.lease, ..Values::id(id) }).await.map_err(failure)?.rows.pop();
         let row = row.ok_or_else(|| StoreError::new("the lookup after the lock gave no row"))?;
-        let [lease_left, is_locked, size] = [2, 4, 5].map(|column| row.integer(column).map_err(failure));
+        let [lease_left, is_locked, size] =
+            [2, FOUND_COLUMNS, FOUND_COLUMNS + 1].map(|column| row.integer(column).map_err(failure));
         statements.note_table_size(Table::Records, size?.unwrap_or_default());
-        return Ok((
-            is_locked? == Some(1),
-            lease_left?.map(|_| decode_entry(&row)).transpose()?.map(|(entry, _)| entry),
-        ));
+        return Ok((is_locked? == Some(1), lease_left?.map(|_| decode_found(&row)).transpose().map_err(failure)?));
     }
     match session.fetch_text(messages.after).await {
         // Another attempt has recorded the key meanwhile. No check passes.
@@ -174,29 +173,28 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
         }
     }
 
-    async fn commit(&mut self, mut record: Vec<u8>, keep_writes: bool) -> StoreResult<()> {
+    async fn commit(&mut self, key: Option<Completion>, keep_writes: bool) -> StoreResult<()> {
         let session = &mut *self.session.lock().await;
-        let changed_settings = end_work(session, keep_writes, self.claim.is_some()).await?;
-        if let Some(claim) = self.claim {
+        let changed_settings = end_work(session, keep_writes, key.is_some(), String::new()).await?;
+        if let Some((id, Completion { row, mut record, replaces })) = self.id.zip(key) {
             if !session.fits(&record).await? {
-                record = record::not_replayable();
+                record = record::not_replayable().into();
             }
+            let owner = replaces.as_ref().map(|owner| &owner.as_bytes()[..]);
+            let values = Values { owner, record: Some(&record), ..Values::id(&id).with_row(&row) };
             // The primary key is the last guard. The second try is for an expired row that was swept in between.
-            let (claim, record) = (claim.lapsed(), Some(&record[..]));
-            if !(session.put(&claim, record, self.dead_owner).await?
-                || session.put(&claim, record, self.dead_owner).await?)
-            {
+            if !(session.put(values).await.map_err(failure)? || session.put(values).await.map_err(failure)?) {
                 return Err(StoreError::new("another attempt recorded this key first"));
             }
         }
         commit(session, changed_settings).await
     }
 
-    async fn commit_step(&mut self, claim: &Claim, number: u32, entry: &[u8]) -> StoreResult<bool> {
+    async fn commit_step(&mut self, append: &Write, lease: Duration) -> StoreResult<bool> {
         let session = &mut *self.session.lock().await;
-        let changed_settings = end_work(session, true, true).await?;
+        let changed_settings = end_work(session, true, true, D::Dialect::end_if_idle(lease)).await?;
         // An equal entry that is there already belongs to an earlier try, whose writes have committed.
-        if !session.insert_entry(claim, number, entry).await? {
+        if !session.insert(&session.statements.clone().append_in_work, Values::of(append)).await.map_err(failure)? {
             return Ok(false);
         }
         commit(session, changed_settings).await.map(|()| true)
@@ -205,7 +203,7 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
     /// Waits for the rollback, so that a prompt retry finds the key free.
     async fn end(mut self) -> Ended {
         let is_usable = self.session.lock().await.state == ConnectionState::Ready;
-        let rollback = roll_back_and_reset(&self.session, self.claim);
+        let rollback = roll_back_and_reset(&self.session, self.id);
         if is_usable && matches!(tokio::time::timeout(self.timeout, rollback).await, Ok(Ok(()))) {
             self.locks = None;
         }
@@ -214,7 +212,12 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
 }
 
 /// Takes the transaction back from the work. Returns whether the work had changed its role or schema.
-async fn end_work<D: Driver>(session: &mut Session<D>, keep_writes: bool, writes_own_row: bool) -> StoreResult<bool> {
+async fn end_work<D: Driver>(
+    session: &mut Session<D>,
+    keep_writes: bool,
+    writes_own_row: bool,
+    setting: String,
+) -> StoreResult<bool> {
     if D::Dialect::IS_EMBEDDED {
         // Waits for the connection's thread, which may still have to roll back a nested transaction.
         session.connection().ping().await.map_err(failure)?;
@@ -223,7 +226,11 @@ async fn end_work<D: Driver>(session: &mut Session<D>, keep_writes: bool, writes
         session.state = ConnectionState::Broken;
         return Err(StoreError::new("the work left a nested transaction open, or ended its own"));
     }
-    Ok(!session.fetch_text(D::Dialect::end_work(keep_writes, writes_own_row)).await.map_err(failure)?.is_empty())
+    Ok(!session
+        .fetch_text(D::Dialect::end_work(keep_writes, writes_own_row, &setting))
+        .await
+        .map_err(failure)?
+        .is_empty())
 }
 
 async fn commit<D: Driver>(session: &mut Session<D>, changed_settings: bool) -> StoreResult<()> {
@@ -234,11 +241,11 @@ async fn commit<D: Driver>(session: &mut Session<D>, changed_settings: bool) -> 
     session.commit().await.map_err(failure)
 }
 
-async fn roll_back_and_reset<D: Driver>(session: &Mutex<Session<D>>, claim: Option<Claim>) -> SqlResult<()> {
+async fn roll_back_and_reset<D: Driver>(session: &Mutex<Session<D>>, id: Option<RecordId>) -> SqlResult<()> {
     let session = &mut *session.lock().await;
     session.roll_back().await?;
     session.connection().block_commits(false).await?;
-    session.fetch_text(D::Dialect::reset(&session.statements.table, claim.as_ref().map(|claim| &claim.id))).await?;
+    session.fetch_text(D::Dialect::reset(&session.statements.table, id.as_ref())).await?;
     session.in_transaction = false;
     Ok(())
 }
@@ -246,13 +253,13 @@ async fn roll_back_and_reset<D: Driver>(session: &Mutex<Session<D>>, claim: Opti
 impl<D: Driver> Drop for SqlTransaction<D> {
     fn drop(&mut self) {
         let (Some(locks), Ok(runtime)) = (self.locks.take(), background::runtime()) else { return };
-        let (session, claim) = (self.session.clone(), self.claim);
+        let (session, id) = (self.session.clone(), self.id);
         runtime.spawn(async move {
             // A server's connection may be midway through a statement, so it is closed, which rolls back.
             if D::Dialect::IS_EMBEDDED {
                 // After a cancelled commit, sqlx expects this call, and would ignore the next user's.
                 session.lock().await.connection().start_rollback();
-                let _ = roll_back_and_reset(&session, claim).await;
+                let _ = roll_back_and_reset(&session, id).await;
             }
             drop((session, locks));
         });

@@ -1,6 +1,5 @@
 //! The text of every statement, for each database. Nothing here does I/O.
 
-mod journal;
 #[cfg(feature = "mysql")]
 pub(super) mod mysql;
 mod params;
@@ -10,11 +9,11 @@ pub(super) mod postgres;
 pub(super) mod sqlite;
 mod statements;
 
-pub(super) use self::journal::journal_table;
+use std::time::Duration;
+
 pub(super) use self::params::{Statement, Value, Values};
-pub(super) use self::statements::{SWEEP_BATCH, Statements, Table};
-use crate::RecordId;
-use crate::store::batch::CallKind;
+pub(super) use self::statements::{ADDED_COLUMNS, Batches, PAGE_ROWS, SWEEP_BATCH, Statements, Table, journal_table};
+use crate::format::RecordId;
 use crate::store::transaction::BeginOptions;
 
 /// Set before the work, so that a final "no" can undo its writes and keep the lock.
@@ -25,9 +24,23 @@ pub trait Dialect {
     /// The server's clock, in milliseconds since 1970.
     const NOW: &str;
     const QUOTE: char = '"';
-    const BEGIN: &str = "BEGIN";
-    /// Begins a change of a key's owner. Its second statement must see what was committed while the first waited.
-    const BEGIN_TRANSFER: &str = Self::BEGIN;
+    /// Begins a transaction of the store's own, which neither waits long for a lock nor holds one for a stopped client.
+    const BEGIN_SOON: &str = "BEGIN";
+    /// What stands before and after statements that are one transaction and one message. Each must see what was
+    /// committed before it began.
+    const ONE_MESSAGE: (&str, &str) = (Self::BEGIN_SOON, "COMMIT");
+    /// Follows [`unless_locked`](Self::unless_locked), and gives 1 if that changed the row. Without it, the key is read.
+    const SELECT_APPLIED: &str = "";
+    /// A condition that is false if [`unless_locked`](Self::unless_locked) skipped the row, so that no later statement waits for it.
+    const WAS_LOCKED: &str = "1 = 1";
+    /// Makes the statement that follows fail at once on a locked row.
+    const WITHOUT_WAITING: &str = "";
+    /// Lets the statement that follows lock a row that has been renewed since its transaction began.
+    const PAST_THE_SNAPSHOT: &str = "";
+    /// Ends a `SELECT` so that its key cannot change hands until the transaction ends.
+    const KEEP_OWNER: &str = "";
+    /// The types of `ADDED_COLUMNS`.
+    const ADDED_TYPES: [&str; 3];
     /// Whether [`Begin`] fails on a connection that is inside a transaction, which spares asking first.
     const BEGIN_CHECKS_CONNECTION: bool = false;
     /// Ends an `INSERT` so that an existing key is no error, where the database can say so.
@@ -38,12 +51,8 @@ pub trait Dialect {
     const CONNECTIONS: u32 = 16;
     /// Single calls of one kind at a time. Claims and completions together must leave room for batches.
     const CONCURRENCY: usize = 8;
-    /// Ends a `SELECT` so that it locks its rows, and leaves out those that another session has locked.
-    const LOCK_OR_SKIP: &str = " FOR UPDATE SKIP LOCKED";
-    /// Ends a `SELECT` so that its rows cannot change until the transaction ends.
-    const SHARE_LOCK: &str;
-    /// Makes other instances' migrations wait until this transaction ends.
-    const LOCK_MIGRATIONS: &str = "";
+    /// Gives a row if another instance is migrating. If not, none can until this transaction ends.
+    const SELECT_IF_MIGRATIONS_ARE_LOCKED: &str = "";
     /// Gives a row if statements on this connection do not commit by themselves.
     const SELECT_IF_NO_AUTOCOMMIT: &str = "";
     /// Gives the size of the largest statement that the server takes.
@@ -77,26 +86,27 @@ pub trait Dialect {
     /// The settings that could lose a record.
     fn risks(table: &str) -> Vec<Risk>;
 
-    /// A claim in one statement, where the database has one. It returns no row if it lost a race.
-    fn lookup_or_insert(_table: &str, _lookup: &str, _row: &str, _columns: &str) -> Option<String> {
-        None
+    /// A query that gives a row if the index of unfinished keys is ready, and the statements that build it.
+    fn due_index(table: &str) -> (String, Vec<String>);
+
+    /// Makes `change`, an `UPDATE` or a `DELETE`, to the row that meets `condition`, unless another session has locked it.
+    fn unless_locked(_table: &str, change: &str, condition: &str) -> String {
+        format!("{change} WHERE {condition};")
     }
 
-    /// A statement for a whole batch, where the database has arrays. The rows of a claim batch are
-    /// entries, with the id as a fifth column. Those of any other are the id and owner of each call that is done.
-    /// Claims and appends end with a row that has only the size of their table.
-    fn batch(_table: &str, _journal: &str, _kind: CallKind) -> Option<String> {
-        None
+    /// Has the server end this transaction if its client is silent for `lease`.
+    fn end_if_idle(_lease: Duration) -> String {
+        String::new()
     }
 
-    fn complete_batch_with_journal(_table: &str, _journal: &str) -> Option<String> {
+    fn batches(_table: &str, _journal: &str) -> Option<Batches> {
         None
     }
 
     /// Deletes the rows that `batch`, a `WHERE` clause with an order and a limit, selects.
     fn sweep(table: &str, batch: &str) -> String;
 
-    /// One row: the entry's columns, null if there is none, then 1 if the key is locked, and the table's size.
+    /// One row: the key's columns, null if there is none, then 1 if the key is locked, and the table's size.
     fn select_after_lock(_table: &str, _lookup: &str) -> Option<String> {
         None
     }
@@ -112,9 +122,11 @@ pub trait Dialect {
 
     /// Fails if the transaction has ended. `RELEASE` also fails in one that PostgreSQL has aborted,
     /// where `COMMIT` would roll back and report success.
-    fn end_work(keep_writes: bool, writes_own_row: bool) -> String {
+    fn end_work(keep_writes: bool, writes_own_row: bool, setting: &str) -> String {
+        let release = format!("RELEASE {SAVEPOINT}");
+        let statements = [&*release, setting, if writes_own_row { Self::USE_STORE_SETTINGS } else { "" }];
         match keep_writes {
-            true => format!("RELEASE {SAVEPOINT}; {}", if writes_own_row { Self::USE_STORE_SETTINGS } else { "" }),
+            true => statements.into_iter().filter(|statement| !statement.is_empty()).collect::<Vec<_>>().join("; "),
             // This undoes the work's settings too.
             false => format!("ROLLBACK TO {SAVEPOINT}"),
         }
@@ -137,7 +149,7 @@ impl Risk {
 
 /// The messages that lock a key, look it up, and leave a transaction open at [`SAVEPOINT`].
 ///
-/// Among the rows of `before` and `after`, one with four columns is the key's entry. Each other
+/// Among the rows of `before` and `after`, one with several columns of a key is that key. Each other
 /// row is a check, which passes if it starts with 1. The key is locked if `checks` of them pass.
 #[derive(Debug, Default)]
 pub struct Begin {

@@ -1,5 +1,7 @@
 //! The dialect of MySQL and MariaDB.
 
+use std::time::Duration;
+
 use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, level};
 use crate::RecordId;
 
@@ -11,7 +13,13 @@ impl Dialect for MySql {
     const SELECT_MAX_PACKET: &str = "SELECT CAST(@@max_allowed_packet AS SIGNED)";
     // `UNIX_TIMESTAMP(NOW())` would be an hour off while the session's zone repeats an hour.
     const NOW: &str = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)";
-    const SHARE_LOCK: &str = " LOCK IN SHARE MODE";
+    const SELECT_APPLIED: &str = "SELECT CAST(@once_locked AS SIGNED);";
+    const WAS_LOCKED: &str = "@once_locked";
+    // Only MariaDB reads this comment. MySQL has no such form, so there the statement waits.
+    const WITHOUT_WAITING: &str = "/*M! SET STATEMENT innodb_lock_wait_timeout = 0 FOR */ ";
+    const PAST_THE_SNAPSHOT: &str = "/*M!101108 SET STATEMENT innodb_snapshot_isolation = OFF FOR */ ";
+    const KEEP_OWNER: &str = " LOCK IN SHARE MODE";
+    const ADDED_TYPES: [&str; 3] = ["BIGINT", "VARBINARY(255)", "LONGBLOB"];
     const QUOTE: char = '`';
     // `INSERT IGNORE` would also turn other errors into warnings.
     const SKIP_DUPLICATE: &str = "";
@@ -25,7 +33,11 @@ impl Dialect for MySql {
     lease_until BIGINT NOT NULL,
     expires_at BIGINT NOT NULL,
     record LONGBLOB,
-    KEY `{table}_expires_at` (expires_at)
+    started_at BIGINT,
+    status VARBINARY(255),
+    input LONGBLOB,
+    KEY `{table}_expires_at` (expires_at),
+    KEY `{table}_due` (record(1), lease_until)
 ) ENGINE = InnoDB;
 "
         )
@@ -78,6 +90,26 @@ impl Dialect for MySql {
         ]
     }
 
+    /// There are no partial indexes. One on the record's first byte keeps the unfinished keys together.
+    fn due_index(table: &str) -> (String, Vec<String>) {
+        let select = format!(
+            "SELECT 1 FROM information_schema.statistics \
+             WHERE table_schema = DATABASE() AND table_name = '{table}' AND index_name = '{table}_due'"
+        );
+        (select, vec![format!("ALTER TABLE `{table}` ADD KEY `{table}_due` (record(1), lease_until), LOCK = NONE")])
+    }
+
+    fn unless_locked(table: &str, change: &str, condition: &str) -> String {
+        format!(
+            "SELECT COUNT(*) INTO @once_locked FROM {table} FORCE INDEX (PRIMARY) WHERE {condition} FOR UPDATE SKIP LOCKED; \
+             {change} WHERE @once_locked AND {condition};"
+        )
+    }
+
+    fn end_if_idle(lease: Duration) -> String {
+        format!("SET @once_wait = @@wait_timeout, wait_timeout = {}", lease.as_secs().clamp(1, 3600))
+    }
+
     fn sweep(table: &str, batch: &str) -> String {
         format!("DELETE FROM {table} WHERE {batch}")
     }
@@ -99,7 +131,9 @@ impl Dialect for MySql {
 
     fn reset(table: &str, id: Option<&RecordId>) -> String {
         let unlock = id.map(|id| format!("; DO RELEASE_LOCK({})", lock_name(table, id))).unwrap_or_default();
-        format!("SET autocommit = 1{unlock}")
+        format!(
+            "SET autocommit = 1, wait_timeout = CAST(COALESCE(@once_wait, @@wait_timeout) AS UNSIGNED), @once_wait = NULL{unlock}"
+        )
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Dialect;
-use crate::RecordId;
-use crate::store::batch::Call;
-use crate::store::{Claim, millis};
+use crate::format::RecordId;
+use crate::store::{Change, Condition, Owner, Row, Write, millis};
 
 /// Comes before a parameter's number in a template. No SQL has it.
 const MARK: char = '\0';
@@ -14,35 +14,25 @@ const MARK: char = '\0';
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Param {
     Id,
-    Fingerprint,
+    /// The owner that the key must have.
     Owner,
-    Lease,
-    Retention,
-    Ttl,
+    NewOwner,
+    Fingerprint,
+    Status,
+    DueIn,
+    ExpiresIn,
+    /// A record, or a journal's entry.
     Record,
-    /// The owner whose lapsed lease may be taken over.
-    DeadOwner,
-    /// The number of a journal's entry, whose bytes are `Record`.
+    Input,
+    /// An entry's number, a replacement's condition, or a listing's due time.
     Number,
-    /// The ends of a range of ids.
-    After,
-    Until,
 }
 
 impl Param {
-    const ALL: [Self; 11] = [
-        Self::Id,
-        Self::Fingerprint,
-        Self::Owner,
-        Self::Lease,
-        Self::Retention,
-        Self::Ttl,
-        Self::Record,
-        Self::DeadOwner,
-        Self::Number,
-        Self::After,
-        Self::Until,
-    ];
+    const ALL: [Self; 10] = {
+        use Param::*;
+        [Id, Owner, NewOwner, Fingerprint, Status, DueIn, ExpiresIn, Record, Input, Number]
+    };
 }
 
 impl fmt::Display for Param {
@@ -60,37 +50,67 @@ pub enum Value<'a> {
     IntegerArray(Vec<i64>),
 }
 
-/// The values of one call. Any that it lacks is null.
-#[derive(Debug, Clone, Copy, Default)]
+/// The values of one statement. Bytes that it lacks are null.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Values<'a> {
-    pub(crate) id: Option<&'a RecordId>,
-    pub(crate) claim: Option<&'a Claim>,
+    pub(crate) id: Option<&'a [u8]>,
+    pub(crate) owner: Option<&'a [u8]>,
+    pub(crate) row: Option<&'a Row>,
+    pub(crate) due_in: Duration,
+    pub(crate) expires_in: Duration,
     pub(crate) record: Option<&'a [u8]>,
-    pub(crate) dead_owner: Option<&'a [u8]>,
-    pub(crate) number: u32,
-    pub(crate) range: (&'a [u8], &'a [u8]),
-    /// With this, each parameter is an array that has an element for each call.
-    pub(crate) batch: Option<&'a [Call]>,
+    pub(crate) input: Option<&'a [u8]>,
+    pub(crate) number: i64,
+    /// With this, each parameter is an array that has an element for each write.
+    pub(crate) batch: Option<&'a [Write]>,
 }
 
 impl<'a> Values<'a> {
     pub(crate) fn id(id: &'a RecordId) -> Self {
-        Self { id: Some(id), ..Self::default() }
+        Self { id: Some(id.as_bytes()), ..Self::default() }
     }
 
-    pub(crate) fn claim(claim: &'a Claim) -> Self {
-        Self { claim: Some(claim), ..Self::id(&claim.id) }
+    pub(crate) fn with_row(self, row: &'a Row) -> Self {
+        Self { row: Some(row), due_in: row.due_in, expires_in: row.expires_in, ..self }
     }
 
-    pub(crate) fn has_record(self) -> bool {
-        self.record.is_some() || self.batch.is_some_and(|calls| calls.iter().any(|call| !call.record.is_empty()))
+    pub(crate) fn of(write: &'a Write) -> Self {
+        let of = |owner: &'a Owner| Self { owner: Some(owner.as_bytes()), ..Self::id(&write.id) };
+        match &write.change {
+            Change::Insert { row, input } => {
+                Self { input: (!input.is_empty()).then_some(input), ..Self::id(&write.id).with_row(row) }
+            }
+            Change::Replace { owner, when, row, record } => {
+                let number = match when {
+                    Condition::Unfinished => 0,
+                    Condition::Due => 1,
+                    Condition::Finished => 2,
+                };
+                Self { record: record.as_deref(), number, ..of(owner).with_row(row) }
+            }
+            Change::Renew { owner, due_in, expires_in } => {
+                Self { due_in: *due_in, expires_in: *expires_in, ..of(owner) }
+            }
+            Change::Append { owner, number, entry } => {
+                Self { record: Some(entry), number: (*number).into(), ..of(owner) }
+            }
+            Change::Delete { owner } => of(owner),
+            Change::Remove => Self::id(&write.id),
+        }
     }
 
-    fn get_array(calls: &'a [Call], param: Param) -> Value<'a> {
+    /// Whether it holds a user's data.
+    pub(crate) fn has_payload(self) -> bool {
+        self.record.or(self.input).is_some()
+            || self.batch.is_some_and(|writes| writes.iter().any(|write| !write.payload().is_empty()))
+    }
+
+    /// An element is never null: it is empty instead.
+    fn get_array(writes: &'a [Write], param: Param) -> Value<'a> {
         let (mut bytes, mut numbers) = (Vec::new(), Vec::new());
-        for call in calls {
-            match (Self { record: Some(&call.record), number: call.number, ..Self::claim(&call.claim) }).get(param) {
-                Value::Bytes(element) => bytes.extend(element),
+        for write in writes {
+            match Self::of(write).get(param) {
+                Value::Bytes(element) => bytes.push(element.unwrap_or_default()),
                 Value::Integer(element) => numbers.push(element),
                 Value::BytesArray(_) | Value::IntegerArray(_) => {}
             }
@@ -99,22 +119,20 @@ impl<'a> Values<'a> {
     }
 
     fn get(self, param: Param) -> Value<'a> {
-        if let Some(calls) = self.batch {
-            return Self::get_array(calls, param);
+        if let Some(writes) = self.batch {
+            return Self::get_array(writes, param);
         }
-        match (param, self.claim) {
-            (Param::Id, _) => Value::Bytes(self.id.map(|id| &id.as_bytes()[..])),
-            (Param::Record, _) => Value::Bytes(self.record),
-            (Param::DeadOwner, _) => Value::Bytes(self.dead_owner),
-            (Param::After, _) => Value::Bytes(Some(self.range.0)),
-            (Param::Until, _) => Value::Bytes(Some(self.range.1)),
-            (Param::Number, _) => Value::Integer(self.number.into()),
-            (Param::Fingerprint, Some(claim)) => Value::Bytes(Some(claim.fingerprint.as_bytes())),
-            (Param::Owner, Some(claim)) => Value::Bytes(Some(claim.owner.as_bytes())),
-            (Param::Lease, Some(claim)) => Value::Integer(millis(claim.lease)),
-            (Param::Retention, Some(claim)) => Value::Integer(millis(claim.retention())),
-            (Param::Ttl, Some(claim)) => Value::Integer(millis(claim.ttl)),
-            (_, None) => Value::Bytes(None),
+        match param {
+            Param::Id => Value::Bytes(self.id),
+            Param::Owner => Value::Bytes(self.owner),
+            Param::NewOwner => Value::Bytes(self.row.map(|row| &row.owner.as_bytes()[..])),
+            Param::Fingerprint => Value::Bytes(self.row.map(|row| &row.fingerprint.as_bytes()[..])),
+            Param::Status => Value::Bytes(self.row.map(|row| &row.status[..])),
+            Param::DueIn => Value::Integer(millis(self.due_in)),
+            Param::ExpiresIn => Value::Integer(millis(self.expires_in)),
+            Param::Record => Value::Bytes(self.record),
+            Param::Input => Value::Bytes(self.input),
+            Param::Number => Value::Integer(self.number),
         }
     }
 }

@@ -8,9 +8,9 @@ pub struct Sqlite;
 
 impl Dialect for Sqlite {
     // A plain `BEGIN` that has read does not wait for the write lock: it fails at once.
-    const BEGIN: &str = "BEGIN IMMEDIATE";
-    const LOCK_OR_SKIP: &str = "";
-    const SHARE_LOCK: &str = "";
+    const BEGIN_SOON: &str = "BEGIN IMMEDIATE";
+    const SELECT_APPLIED: &str = "SELECT changes();";
+    const ADDED_TYPES: [&str; 3] = ["INTEGER", "BLOB", "BLOB"];
     const SELECT_FILE: &str = "SELECT CAST(file AS BLOB) FROM pragma_database_list WHERE name = 'main' AND file <> ''";
     const NOW: &str = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)";
     const IS_EMBEDDED: bool = true;
@@ -23,10 +23,22 @@ impl Dialect for Sqlite {
     owner BLOB NOT NULL,
     lease_until INTEGER NOT NULL,
     expires_at INTEGER NOT NULL,
-    record BLOB
+    record BLOB,
+    started_at INTEGER,
+    status BLOB,
+    input BLOB
 );
 CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
-"#
+{};
+"#,
+            create_due_index(table)
+        )
+    }
+
+    fn due_index(table: &str) -> (String, Vec<String>) {
+        (
+            format!("SELECT 1 FROM pragma_index_list('{table}') WHERE name = '{table}_due'"),
+            vec![create_due_index(table)],
         )
     }
 
@@ -73,6 +85,10 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
 
     fn begin(_: &str, key: Option<(&RecordId, String)>, _: &BeginOptions, _: bool) -> Begin {
         let after = key.map(|(_, lookup)| lookup).unwrap_or_default();
-        Begin { begin: format!("{}; {SAVEPOINT}", Self::BEGIN), after, ..Begin::default() }
+        Begin { begin: format!("{}; {SAVEPOINT}", Self::BEGIN_SOON), after, ..Begin::default() }
     }
+}
+
+fn create_due_index(table: &str) -> String {
+    format!(r#"CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" (lease_until, id) WHERE record IS NULL"#)
 }

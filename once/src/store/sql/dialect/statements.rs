@@ -1,22 +1,42 @@
 //! The statements that all three databases understand. Times are milliseconds since 1970.
+//!
+//! A journal entry counts only while its `owner` is that of its key's unfinished row. So entries that an
+//! earlier use of the key left behind are never read, and a new claim need not delete them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-use super::journal::{JournalStatements, journal_table};
-use super::params::Param::{After, DeadOwner, Fingerprint, Id, Lease, Owner, Record, Retention, Ttl, Until};
+use super::params::Param::{DueIn, ExpiresIn, Fingerprint, Id, Input, NewOwner, Number, Owner, Record, Status};
 use super::{Dialect, Statement};
-use crate::store::batch::{Call, CallKind};
 
 /// Rows that one statement of a sweep deletes.
 pub(crate) const SWEEP_BATCH: u64 = 1000;
-/// Rows that one page of a listing looks through. No index leads to the unfinished ones.
-const PAGE_ROWS: u64 = 5000;
+pub(crate) const PAGE_ROWS: usize = 500;
+/// The columns that format 3 added, in the order in which they are added.
+pub(crate) const ADDED_COLUMNS: [&str; 3] = ["started_at", "status", "input"];
+
+pub(crate) fn journal_table(table: &str) -> String {
+    format!("{table}_journal")
+}
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Table {
     Records,
     Journal,
+}
+
+/// A statement for a whole slice of writes, where the database has arrays.
+///
+/// `insert` gives each key as `lookup` does, and the others give the place in the slice, from 1, of each write that
+/// was applied. `insert` and `append` end with a row that has only the size of their table.
+#[derive(Debug)]
+pub struct Batches {
+    pub(crate) insert: Statement,
+    pub(crate) renew: Statement,
+    pub(crate) append: Statement,
+    pub(crate) complete: Statement,
+    pub(crate) complete_with_journal: Statement,
+    pub(crate) delete: Statement,
 }
 
 #[derive(Debug)]
@@ -25,107 +45,133 @@ pub(crate) struct Statements {
     pub(crate) table: String,
     /// Whether statements are prepared, or sent with their values written out.
     pub(crate) prepared: bool,
+    /// Gives the key's row, if it has one.
     pub(crate) lookup: Statement,
-    /// Like `lookup`, with the time left and the id.
-    pub(crate) inspect: Statement,
-    pub(crate) select_page_end: Statement,
-    /// The columns of `inspect`, for a range of ids.
+    /// Gives that with its input, and a row with the number and bytes of each entry.
+    pub(crate) read: Statement,
+    /// Gives the id and due time of a page of keys.
     pub(crate) select_unfinished: Statement,
-    pub(crate) lookup_or_insert: Option<Statement>,
     pub(crate) select_after_lock: Option<Statement>,
     pub(crate) insert: Statement,
-    /// Overwrites a row that has expired, or whose owner is dead.
-    pub(crate) replace: Statement,
-    pub(crate) renew: Statement,
+    /// Replaces a row that has expired, or an unfinished one of `Owner` that is due.
+    pub(crate) overwrite: Statement,
     pub(crate) complete: Statement,
-    /// Overwrites the record that `DeadOwner` completed.
-    pub(crate) replace_record: Statement,
-    pub(crate) release: Statement,
+    pub(crate) append: Statement,
+    /// The same inside the work's transaction, where it waits for a locked row.
+    pub(crate) append_in_work: Statement,
+    /// These three are several statements each, for `Dialect::ONE_MESSAGE`. They end with `Dialect::SELECT_APPLIED`.
+    pub(crate) renew: Statement,
+    pub(crate) replace: Statement,
+    pub(crate) delete: Statement,
     pub(crate) remove: Statement,
     pub(crate) sweep: Statement,
-    /// By `CallKind`.
-    pub(crate) batches: [Option<Statement>; CallKind::ALL.len()],
-    pub(crate) journal: JournalStatements,
-    /// Whether the journal's table has been seen.
-    pub(crate) has_journal: AtomicBool,
+    pub(crate) delete_journal: Statement,
+    /// Gives the id and owner of entries that no longer count.
+    pub(crate) select_orphans: Statement,
+    pub(crate) select_orphans_of_id: Statement,
+    pub(crate) batches: Option<Batches>,
+    /// Whether the tables have been seen to be up to date.
+    pub(crate) has_schema: AtomicBool,
     /// By [`Table`].
     size_classes: [AtomicU32; 2],
-    /// How often a size class has changed.
-    plan_generation: AtomicU32,
+}
+
+/// What `Statements::lookup` selects.
+pub(super) fn found_columns(now: &str) -> String {
+    format!("fingerprint, owner, lease_until - {now}, record, id, expires_at - {now}, {now} - started_at, status")
+}
+
+/// A `Condition` of a replacement, as `Values::of` numbers it.
+pub(super) fn condition(number: impl std::fmt::Display, now: &str) -> String {
+    format!("(record IS NOT NULL) = ({number} = 2) AND ({number} <> 1 OR lease_until <= {now})")
 }
 
 impl Statements {
     pub(crate) fn new<D: Dialect>(name: &str, prepared: bool) -> Self {
-        let (table, now, statement) = (D::quoted(name), D::NOW, Statement::new::<D>);
-        let journal = D::quoted(&journal_table(name));
+        let (table, journal) = (D::quoted(name), D::quoted(&journal_table(name)));
+        let (now, statement, found) = (D::NOW, Statement::new::<D>, found_columns(D::NOW));
         let live = format!("id = {Id} AND expires_at > {now}");
-        let running = format!("{live} AND owner = {Owner} AND record IS NULL");
-        let read = format!("fingerprint, owner, lease_until - {now}, record");
-        let lookup = format!("SELECT {read} FROM {table} WHERE {live}");
-        let inspect = format!("SELECT {read}, expires_at - {now}, id FROM {table}");
-        let written = "(fingerprint, owner, lease_until, expires_at, record, id)";
-        let values = format!("{Fingerprint}, {Owner}, {now} + {Lease}, {now} + {Retention}, {Record}, {Id}");
-        let new_lease = format!("lease_until = {now} + {Lease}, expires_at = {now} + {Retention}");
+        let own = format!("{live} AND owner = {Owner} AND record IS NULL");
+        let replaceable = format!("{live} AND owner = {Owner} AND {}", condition(Number, now));
+        let entries = format!("{journal} WHERE id = {Id} AND owner = {Owner}");
+        let lookup = format!("SELECT {found} FROM {table} WHERE {live}");
+        let times = format!("lease_until = {now} + {DueIn}, expires_at = {now} + {ExpiresIn}");
+        let row = format!("owner = {NewOwner}, status = {Status}, {times}");
+        let orphans = format!(
+            "SELECT DISTINCT id, owner FROM {journal} _entry WHERE NOT EXISTS \
+             (SELECT 1 FROM {table} _row WHERE _row.id = _entry.id AND _row.owner = _entry.owner AND record IS NULL)"
+        );
+        let append = format!(
+            "INSERT INTO {journal} (id, owner, entry_number, entry) SELECT id, owner, {Number}, {Record} FROM {table} WHERE {own}{}{}",
+            D::KEEP_OWNER,
+            D::SKIP_DUPLICATE
+        );
+        let if_free = |change: &str, condition: &str| D::unless_locked(&table, change, condition);
+        let (was_locked, applied) = (D::WAS_LOCKED, D::SELECT_APPLIED);
         Self {
             table: name.to_owned(),
             prepared,
-            lookup_or_insert: D::lookup_or_insert(&table, &lookup, &format!("{written} SELECT {values}"), &read)
-                .map(statement),
-            batches: CallKind::ALL.map(|kind| D::batch(&table, &journal, kind).map(statement)),
-            journal: JournalStatements::new::<D>(name),
-            has_journal: AtomicBool::new(false),
-            size_classes: Default::default(),
-            plan_generation: AtomicU32::new(0),
             select_after_lock: D::select_after_lock(&table, &lookup).map(statement),
             lookup: statement(lookup),
-            inspect: statement(format!("{inspect} WHERE {live}")),
-            select_page_end: statement(format!(
-                "SELECT id FROM {table} WHERE id > {After} ORDER BY id LIMIT 1 OFFSET {PAGE_ROWS}"
+            read: statement(format!(
+                "SELECT {found}, input FROM {table} WHERE {live} UNION ALL \
+                 SELECT NULL, NULL, entry_number, entry, NULL, NULL, NULL, NULL, NULL FROM {journal} \
+                 WHERE id = {Id} AND owner = (SELECT owner FROM {table} WHERE {live} AND record IS NULL)"
             )),
             // Expiry is left to the reader, or the server might choose the index on it.
-            select_unfinished: statement(format!("{inspect} WHERE id > {After} AND id <= {Until} AND record IS NULL")),
-            insert: statement(format!("INSERT INTO {table} {written} VALUES ({values}){}", D::SKIP_DUPLICATE)),
-            replace: statement(format!(
-                "UPDATE {table} SET fingerprint = {Fingerprint}, owner = {Owner}, {new_lease}, record = {Record} WHERE id = {Id} \
-                 AND (expires_at <= {now} OR (owner = {DeadOwner} AND record IS NULL AND lease_until <= {now}))"
+            select_unfinished: statement(format!(
+                "SELECT id, lease_until FROM {table} WHERE record IS NULL AND (lease_until, id) > ({Number}, {Id}) \
+                 ORDER BY lease_until, id LIMIT {PAGE_ROWS}"
             )),
-            renew: statement(format!("UPDATE {table} SET {new_lease} WHERE {running}")),
+            insert: statement(format!(
+                "INSERT INTO {table} (id, fingerprint, owner, lease_until, expires_at, record, started_at, status, input) \
+                 VALUES ({Id}, {Fingerprint}, {NewOwner}, {now} + {DueIn}, {now} + {ExpiresIn}, {Record}, {now}, {Status}, {Input}){}",
+                D::SKIP_DUPLICATE
+            )),
+            overwrite: statement(format!(
+                "UPDATE {table} SET fingerprint = {Fingerprint}, {row}, record = {Record}, started_at = {now}, input = {Input} \
+                 WHERE id = {Id} AND (expires_at <= {now} OR (owner = {Owner} AND record IS NULL AND lease_until <= {now}))"
+            )),
             complete: statement(format!(
-                "UPDATE {table} SET record = {Record}, expires_at = {now} + {Ttl} WHERE {running}"
+                "{}UPDATE {table} SET {row}, record = {Record}, input = NULL WHERE {replaceable}",
+                D::WITHOUT_WAITING
             )),
-            replace_record: statement(format!(
-                "UPDATE {table} SET owner = {Owner}, record = {Record}, expires_at = {now} + {Ttl} \
-                 WHERE {live} AND owner = {DeadOwner} AND fingerprint = {Fingerprint} AND record IS NOT NULL"
+            append: statement(format!("{}{append}", D::WITHOUT_WAITING)),
+            append_in_work: statement(format!("{}{append}", D::PAST_THE_SNAPSHOT)),
+            renew: statement(if_free(&format!("UPDATE {table} SET {times}"), &own) + applied),
+            // The row is locked by then, so the last statement sees every entry of the last owner.
+            replace: statement(format!(
+                "{}{applied}UPDATE {journal} SET owner = {NewOwner} WHERE {was_locked} AND id = {Id} AND owner = {Owner} \
+                 AND owner <> {NewOwner} AND EXISTS (SELECT 1 FROM {table} WHERE id = {Id} AND owner = {NewOwner});",
+                if_free(&format!("UPDATE {table} SET {row}, started_at = COALESCE(started_at, {now})"), &replaceable),
             )),
-            release: statement(format!("DELETE FROM {table} WHERE {running}")),
+            delete: statement(
+                if_free(&format!("DELETE FROM {table}"), &format!("{own} AND NOT EXISTS (SELECT 1 FROM {entries})"))
+                    + applied,
+            ),
             remove: statement(format!("DELETE FROM {table} WHERE {live}")),
             sweep: statement(D::sweep(&table, &format!("expires_at <= {now} ORDER BY expires_at LIMIT {SWEEP_BATCH}"))),
+            delete_journal: statement(format!("DELETE FROM {entries}")),
+            select_orphans: statement(format!("{orphans} LIMIT {SWEEP_BATCH}")),
+            select_orphans_of_id: statement(format!("{orphans} AND id = {Id}")),
+            batches: D::batches(&table, &journal),
+            has_schema: AtomicBool::new(false),
+            size_classes: Default::default(),
         }
     }
 
-    /// Selects the id and owner of each running entry that `calls` name.
-    pub(crate) fn select_running<D: Dialect>(&self, calls: &[Call], lock: bool) -> String {
-        let ids: Vec<_> = calls.iter().map(|call| D::bytes_literal(&call.claim.id.to_string())).collect();
-        let (table, now, lock) = (D::quoted(&self.table), D::NOW, if lock { D::LOCK_OR_SKIP } else { "" });
-        format!(
-            "SELECT id, owner FROM {table} WHERE id IN ({}) AND record IS NULL AND expires_at > {now}{lock}",
-            ids.join(",")
-        )
-    }
-
-    /// PostgreSQL keeps a plan that it made for an empty table, which scans every row, until the
-    /// next `ANALYZE`. So statements are prepared anew whenever the table has grown fourfold, up to 16 MiB.
+    /// PostgreSQL keeps a plan that it made for an empty table, which scans every row, until the next `ANALYZE`.
+    /// So a statement is prepared anew for each class of size of its tables, from 16 KiB to 16 MiB in steps of four.
     pub(crate) fn note_table_size(&self, table: Table, bytes: i64) {
-        let class = bytes.clamp(16 << 10, 16 << 20).ilog(4);
-        if self.size_classes[table as usize].swap(class, Relaxed) != class {
-            self.plan_generation.fetch_add(1, Relaxed);
-        }
+        self.size_classes[table as usize].store((bytes.clamp(16 << 10, 16 << 20) >> 14).ilog(4), Relaxed);
     }
 
+    /// The text depends only on the present classes, so a table that shrinks and grows again adds no statements.
     pub(crate) fn text_to_prepare(&self, statement: &Statement) -> Arc<str> {
-        match self.plan_generation.load(Relaxed) {
-            0 => statement.prepared.clone(),
-            generation => format!("{} -- plan {generation}", statement.prepared).into(),
+        let [records, journal] = self.size_classes.each_ref().map(|class| class.load(Relaxed));
+        match (records, if statement.prepared.contains("_journal") { journal } else { 0 }) {
+            (0, 0) => statement.prepared.clone(),
+            classes => format!("{} -- sizes {classes:?}", statement.prepared).into(),
         }
     }
 }

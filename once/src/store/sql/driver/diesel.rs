@@ -128,6 +128,8 @@ impl Connection for DieselConnection {
     async fn run(&mut self, sql: Sql<'_>) -> SqlResult<Reply<DieselRow>> {
         let mut reply = Reply::default();
         match sql {
+            // One message, as a change of a key's owner needs.
+            Sql::Text(sql) if !each_statement(&sql).any(gives_rows) => self.client().batch_execute(&sql).await?,
             Sql::Text(sql) => {
                 for text in each_statement(&sql) {
                     self.run_one(Statement { text, values: Vec::new(), is_cached: false }, &mut reply).await?;

@@ -135,6 +135,8 @@ pub(super) fn error_kind(error: &sqlx::Error) -> ErrorKind {
     match error {
         #[cfg(feature = "mysql")]
         sqlx::Error::Database(error) if error.try_downcast_ref().is_some_and(is_read_only) => ErrorKind::Unusable,
+        #[cfg(feature = "mysql")]
+        sqlx::Error::Database(error) if error.try_downcast_ref().is_some_and(is_lock_timeout) => ErrorKind::Locked,
         sqlx::Error::Database(error) if error.is_unique_violation() => ErrorKind::Duplicate,
         sqlx::Error::Database(error) => ErrorKind::of_sql_state(&error.code().unwrap_or_default()),
         sqlx::Error::Io(_) | sqlx::Error::Protocol(_) => ErrorKind::Disconnected,
@@ -148,6 +150,12 @@ pub(super) fn error_kind(error: &sqlx::Error) -> ErrorKind {
 fn is_read_only(error: &sqlx::mysql::MySqlDatabaseError) -> bool {
     // ER_OPTION_PREVENTS_STATEMENT, ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION, ER_READ_ONLY_MODE
     [1290, 1792, 1836].contains(&error.number())
+}
+
+#[cfg(feature = "mysql")]
+fn is_lock_timeout(error: &sqlx::mysql::MySqlDatabaseError) -> bool {
+    // ER_LOCK_WAIT_TIMEOUT
+    error.number() == 1205
 }
 
 /// sqlx's bounds do not carry through generic code, so the same methods are written for each database.

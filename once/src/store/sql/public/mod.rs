@@ -10,16 +10,15 @@ macro_rules! table_methods {
             Ok(Self { inner: self.inner.table(name)? })
         }
 
-        /// The statements that create the records' table, its index and the journal's table, for your own
-        /// migrations. Each does nothing if what it creates exists.
+        /// The statements that create the tables and their indexes in a new database, for your own migrations.
         pub fn schema(&self) -> String {
             self.inner.schema()
         }
 
-        /// Creates the tables that are missing. Many instances can call this at once, and none needs
-        /// the right to create tables once the records' table exists.
+        /// Creates the tables, or brings those of an earlier release up to date, while other instances use them.
         ///
-        /// Only steps need the journal's table. So if that alone cannot be created, this logs a warning.
+        /// Many instances can call this at once, and one that was interrupted can be called again. With nothing to do,
+        /// it needs no right to change tables.
         ///
         /// # Errors
         /// If the database refuses, or has a table of this name with other columns.
@@ -43,43 +42,11 @@ macro_rules! prepared_statements {
     };
 }
 
-macro_rules! store_methods {
-    () => {
-        store_methods! {
-            claim(claim: &$crate::store::Claim) -> $crate::store::ClaimOutcome;
-            renew(claim: &$crate::store::Claim) -> bool;
-            complete(claim: &$crate::store::Claim, record: &[u8]) -> bool;
-            release(claim: &$crate::store::Claim) -> ();
-            lookup(id: &$crate::RecordId) -> Option<$crate::store::Entry>;
-            remove(id: &$crate::RecordId) -> bool;
-            sweep() -> u64;
-            append(claim: &$crate::store::Claim, number: u32, entry: &[u8]) -> bool;
-            journal(id: &$crate::RecordId) -> Vec<(u32, $crate::store::Bytes)>;
-            suspend(claim: &$crate::store::Claim) -> ();
-            unfinished(cursor: &[u8]) -> $crate::store::Page;
-            check() -> Vec<$crate::store::Finding>;
-            batch(batch: &mut $crate::store::Batch) -> ();
-        }
-
-        fn capabilities(&self) -> $crate::store::Capabilities {
-            self.inner.capabilities()
-        }
-    };
-    ($($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)+) => {$(
-        fn $method(
-            &self,
-            $($argument: $type),*
-        ) -> impl Future<Output = Result<$output, $crate::store::StoreError>> + Send {
-            self.inner.$method($($argument),*)
-        }
-    )+};
-}
-
 #[cfg(any(feature = "diesel-async", feature = "sea-orm", feature = "tokio-postgres"))]
 macro_rules! store {
     ($store:ident) => {
         impl $crate::store::Store for $store {
-            store_methods!();
+            $crate::store::forward_store!(|store| store.inner);
         }
 
         impl std::fmt::Debug for $store {

@@ -64,7 +64,7 @@ impl PostgresStore {
 }
 
 impl<DB: SqlxDatabase> crate::store::Store for SqlStore<DB> {
-    store_methods!();
+    crate::store::forward_store!(|store| store.inner);
 }
 
 impl<DB: Database> Clone for SqlStore<DB> {

@@ -1,18 +1,20 @@
 //! PostgreSQL's dialect.
 
-use super::params::Param::{Fingerprint, Id, Lease, Number, Owner, Record, Retention, Ttl};
-use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, level};
-use crate::format::FramedHash;
-use crate::store::batch::CallKind;
+mod batches;
+
+use std::time::Duration;
+
+use super::params::Param::DueIn;
+use super::{Batches, Begin, BeginOptions, Dialect, Risk, SAVEPOINT, level};
+use crate::format::{FramedHash, RecordId};
 use crate::store::millis;
-use crate::{Isolation, RecordId};
+use crate::store::transaction::Isolation;
 
 /// The work may change these with `SET LOCAL`, as row-level security does.
 const SAVE_SETTINGS: &str = "set_config('once.role', current_setting('role'), true), \
     set_config('once.path', current_setting('search_path'), true)";
 
-/// A condition that is always true. An insert cannot skip a row that another session is writing, so it gives up soon.
-const SHORT_LOCK_WAIT: &str = "(SELECT set_config('lock_timeout', '200ms', true)) IS NOT NULL";
+const DUE_INDEX: &str = "(lease_until, id) WHERE record IS NULL";
 
 /// Divides by zero if the connection was already in a transaction, which its last user left open.
 const FAIL_UNLESS_NEW: &str = "1 / (statement_timestamp() = transaction_timestamp())::int";
@@ -22,9 +24,13 @@ pub struct Postgres;
 
 impl Dialect for Postgres {
     // `IF NOT EXISTS` alone fails when two sessions race. The number is "once" in ASCII.
-    const LOCK_MIGRATIONS: &str = "SELECT pg_advisory_xact_lock(1869505381);";
-    const BEGIN_TRANSFER: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '200ms'";
-    const SHARE_LOCK: &str = " FOR SHARE";
+    const SELECT_IF_MIGRATIONS_ARE_LOCKED: &str = "SELECT 1 WHERE NOT pg_try_advisory_xact_lock(1869505381)";
+    const BEGIN_SOON: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '2s'";
+    // The statements of one message are a transaction, which an error ends.
+    const ONE_MESSAGE: (&str, &str) = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "");
+    // It conflicts with `FOR UPDATE`, which every change of owner takes, and not with a renewal's lock.
+    const KEEP_OWNER: &str = " FOR KEY SHARE";
+    const ADDED_TYPES: [&str; 3] = ["BIGINT", "BYTEA", "BYTEA"];
     const CONNECTIONS: u32 = 12;
     const CONCURRENCY: usize = 4;
     const BEGIN_CHECKS_CONNECTION: bool = true;
@@ -55,9 +61,13 @@ impl Dialect for Postgres {
     owner BYTEA NOT NULL,
     lease_until BIGINT NOT NULL,
     expires_at BIGINT NOT NULL,
-    record BYTEA
+    record BYTEA,
+    started_at BIGINT,
+    status BYTEA,
+    input BYTEA
 );
 CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
+CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
 "#
         )
     }
@@ -83,62 +93,26 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         )
     }
 
-    fn lookup_or_insert(table: &str, lookup: &str, row: &str, columns: &str) -> Option<String> {
-        // A replay only reads: the upsert would lock its row even when it changes nothing.
-        // No table name starts with an underscore, so these cannot hide it.
-        Some(format!(
-            "WITH _found AS ({lookup}), _won AS (INSERT INTO {table} AS _old {row} WHERE NOT EXISTS (SELECT FROM _found) AND {SHORT_LOCK_WAIT} \
-             ON CONFLICT (id) DO UPDATE SET fingerprint = excluded.fingerprint, owner = excluded.owner, \
-             lease_until = excluded.lease_until, expires_at = excluded.expires_at, record = NULL \
-             WHERE _old.expires_at <= {now} RETURNING {columns}) \
-             SELECT * FROM _found UNION ALL SELECT * FROM _won",
-            now = Self::NOW
-        ))
+    /// A build that was interrupted leaves an invalid index behind.
+    fn due_index(table: &str) -> (String, Vec<String>) {
+        let select = format!(
+            "SELECT 1 FROM pg_index JOIN pg_class ON oid = indexrelid \
+             WHERE indrelid = to_regclass('\"{table}\"') AND relname = '{table}_due' AND indisvalid"
+        );
+        let drop = format!(r#"DROP INDEX CONCURRENTLY IF EXISTS "{table}_due""#);
+        (select, vec![drop, format!(r#"CREATE INDEX CONCURRENTLY "{table}_due" ON "{table}" {DUE_INDEX}"#)])
     }
 
-    fn batch(table: &str, journal: &str, kind: CallKind) -> Option<String> {
-        let (now, running, locked) = (Self::NOW, running_row_of_call(table), locked_rows(table));
-        let leases = [format!("{Lease}"), format!("{Retention}")];
-        Some(match kind {
-            CallKind::Renew => format!(
-                "{} UPDATE {table} _row SET lease_until = {now} + lease, expires_at = {now} + retention FROM {locked}",
-                calls(", lease, retention", &leases)
-            ),
-            CallKind::Complete => format!("{} {}", completion_calls(), complete_rows(table)),
-            // Two entries of one key can share a batch, so the answer has the number too.
-            CallKind::Append => format!(
-                "{}, _added AS (INSERT INTO {journal} (id, owner, entry_number, entry) SELECT id, owner, number, bytes \
-                 FROM _call, LATERAL (SELECT {running} FOR SHARE SKIP LOCKED) _locked WHERE {SHORT_LOCK_WAIT} \
-                 ON CONFLICT DO NOTHING RETURNING id, owner, entry_number) \
-                 SELECT * FROM _added UNION ALL SELECT NULL, NULL, pg_relation_size('{journal}')",
-                calls(", number, bytes", &[format!("{Number}"), format!("{Record}")])
-            ),
-            CallKind::Release => format!(
-                "{}, _gone AS (DELETE FROM {table} _row USING {locked}) \
-                 SELECT * FROM _gone UNION ALL SELECT id, owner FROM _call WHERE (SELECT 1 {running}) IS NULL",
-                calls("", &[])
-            ),
-            // Inserts go in order of id, so that two instances cannot deadlock. The last row has the table's size.
-            CallKind::Claim => format!(
-                "{}, _won AS (INSERT INTO {table} (id, owner, fingerprint, lease_until, expires_at) \
-                 SELECT id, owner, fingerprint, {now} + lease, {now} + retention FROM _call WHERE {SHORT_LOCK_WAIT} \
-                 ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING fingerprint, owner, lease_until - {now}, record, id) \
-                 SELECT * FROM _won \
-                 UNION ALL SELECT fingerprint, owner, lease_until - {now}, record, id FROM {table} \
-                 WHERE id = ANY (ARRAY (SELECT id FROM _call EXCEPT SELECT id FROM _won)) AND expires_at > {now} \
-                 UNION ALL SELECT NULL, NULL, pg_relation_size('{table}'), NULL, NULL",
-                calls(", lease, retention, fingerprint", &[&leases[..], &[format!("{Fingerprint}")]].concat())
-            ),
-        })
+    fn unless_locked(table: &str, change: &str, condition: &str) -> String {
+        format!("{change} WHERE id = (SELECT id FROM {table} WHERE {condition} FOR UPDATE SKIP LOCKED);")
     }
 
-    fn complete_batch_with_journal(table: &str, journal: &str) -> Option<String> {
-        Some(format!(
-            "{}, _done AS ({}), _gone AS (DELETE FROM {journal} \
-             WHERE id = ANY (ARRAY (SELECT id FROM _done))) SELECT * FROM _done",
-            completion_calls(),
-            complete_rows(table)
-        ))
+    fn end_if_idle(lease: Duration) -> String {
+        format!("SET LOCAL idle_in_transaction_session_timeout = {}", millis(lease).clamp(1, 3_600_000))
+    }
+
+    fn batches(table: &str, journal: &str) -> Option<Batches> {
+        Some(batches::new(table, journal))
     }
 
     fn risks(table: &str) -> Vec<Risk> {
@@ -172,7 +146,7 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         Some(format!(
             "SELECT _entry.*, current_setting('once.locked')::bool::int::bigint, pg_relation_size('{table}'), {SAVE_SETTINGS}, {} \
              FROM (SELECT) _one LEFT JOIN ({lookup}) _entry ON true",
-            watch_client(&Lease.to_string())
+            watch_client(&DueIn.to_string())
         ))
     }
 
@@ -240,45 +214,11 @@ pub(crate) fn gives_rows(statement: &str) -> bool {
     statement.starts_with("SELECT ") || statement.starts_with("WITH ") || statement.contains(" RETURNING ")
 }
 
-/// Names a batch's arrays `_call`. Subqueries hide their lengths, so that the server settles on one plan for all.
-fn calls(columns: &str, arrays: &[String]) -> String {
-    let arrays: String = arrays.iter().map(|array| format!(", (SELECT {array})")).collect();
-    format!("WITH _call (id, owner{columns}) AS (SELECT * FROM unnest((SELECT {Id}), (SELECT {Owner}){arrays}))")
-}
-
-fn running_row_of_call(table: &str) -> String {
-    let now = Postgres::NOW;
-    format!("FROM {table} WHERE id = _call.id AND owner = _call.owner AND record IS NULL AND expires_at > {now}")
-}
-
-/// Ends an update or a delete of `_row`. Skipping locked rows means that no batch waits for another
-/// session, so none can deadlock.
-fn locked_rows(table: &str) -> String {
-    let running = running_row_of_call(table);
-    format!(
-        "_call, LATERAL (SELECT {running} FOR UPDATE SKIP LOCKED) _locked WHERE _row.id = _call.id RETURNING _row.id, _row.owner"
-    )
-}
-
-fn completion_calls() -> String {
-    calls(", result, ttl", &[format!("{Record}"), format!("{Ttl}")])
-}
-
-fn complete_rows(table: &str) -> String {
-    let (now, locked) = (Postgres::NOW, locked_rows(table));
-    format!("UPDATE {table} _row SET record = result, expires_at = {now} + ttl FROM {locked}")
-}
-
 /// Tries the key's lock. Advisory locks hold for the whole database, so the table's OID is mixed in.
-///
-/// The first release left the OID out and took that lock exclusively. Sharing it excludes
-/// instances of that release, and no table in another schema.
 fn lock(table: &str, id: &RecordId) -> String {
     let digest = FramedHash::default().field(table).fixed(*id.as_bytes()).finish();
-    let key = format!("'{}'::bigint", i64::from_be_bytes(std::array::from_fn(|at| digest[at])));
-    format!(
-        "(pg_try_advisory_xact_lock_shared({key}) AND pg_try_advisory_xact_lock({key} # '\"{table}\"'::regclass::oid::bigint))"
-    )
+    let key = i64::from_be_bytes(std::array::from_fn(|at| digest[at]));
+    format!("pg_try_advisory_xact_lock('{key}'::bigint # '\"{table}\"'::regclass::oid::bigint)")
 }
 
 /// Has the server notice a client that is gone in about a lease. By default it holds the lock for

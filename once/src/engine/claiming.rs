@@ -1,0 +1,154 @@
+//! Claiming a key under a lease, and undoing the claim if the caller never learns that it won.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+
+use super::Engine;
+use super::attempt::Attempt;
+use super::dispatch::{Answer, Dispatcher, Unsent};
+use super::lease::Lease;
+use super::settings::CallSettings;
+use super::state::{Claim, End, Key, Verdict};
+use super::ticket::{Admission, Admitted, ClaimRequest};
+use crate::error::{Error, StoreResult};
+use crate::format::sealing::Place;
+use crate::format::status::Phase;
+use crate::observe::{Incident, Outcome};
+use crate::store::{Found, Owner, Write};
+
+/// A claim starts again if another writer changes its key in between. After this many writes, it is "in progress".
+pub(super) const MAX_CLAIM_WRITES: usize = 5;
+
+impl Engine {
+    fn first_claim(&self, request: &ClaimRequest) -> Claim {
+        if self.dispatcher.is_some() {
+            return Claim::first(request.fingerprint, Owner::random(), &request.settings);
+        }
+        // A counter is unique within this process, and cheaper than a random token.
+        static NEXT_OWNER: AtomicU64 = AtomicU64::new(0);
+        let owner = Owner::from_bytes(u128::from(NEXT_OWNER.fetch_add(1, Relaxed)).to_be_bytes());
+        // The store dies with its owners, so a lease need not lapse, and is never renewed.
+        Claim::first(request.fingerprint, owner, &CallSettings { lease: Duration::MAX, ..request.settings })
+    }
+
+    /// Decides what `claim` may do about the key that refused it, and frees the key if it has expired.
+    pub(super) async fn judge(
+        &self,
+        request: &mut ClaimRequest,
+        claim: &Claim,
+        found: Found,
+    ) -> Result<(Verdict, Key), Error> {
+        // The key is known to be in use, so its work must not run unguarded.
+        request.settings.fail_open = false;
+        let (id, mut key, mut journal) = (request.id, self.key(found, None)?, Ok(()));
+        if key.is_left() {
+            let Some(read) = Box::pin(self.read(id)).await? else { return Ok((Verdict::Free, key)) };
+            (key, journal) = (read.0, read.1.map(drop));
+        }
+        let verdict = match claim.judge(&key, key.is_left() && self.renewals.runs_here(id))? {
+            Verdict::Replay(record) => Verdict::Replay(self.sealing.open(Place::Record(id), record)?),
+            Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
+            // Steps that cannot be read would run again.
+            verdict => journal.map(|()| verdict)?,
+        };
+        Ok((verdict, key))
+    }
+
+    pub(super) fn note_takeover(&self, request: &ClaimRequest, key: &Key) {
+        if key.status.phase != Phase::Suspended {
+            self.monitor.incident(Incident::Takeover, request.id);
+        }
+    }
+
+    pub(super) async fn claim_lease(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<Lease> {
+        let first = self.first_claim(request);
+        let input =
+            if first.status.has_input { self.input(request.id, &request.name.first_header()) } else { Bytes::new() };
+        let mut left_key: Option<Box<Key>> = None;
+        for _ in 0..MAX_CLAIM_WRITES {
+            let (mut claim, change, undo) = match &left_key {
+                Some(key) => first.take_over(key),
+                None => (first, first.insert(input.clone()), End::Release),
+            };
+            let write = Write { id: request.id, change, may_have_journal: left_key.is_some() };
+            let sent_at = self.dispatcher.as_ref().map(|_| Instant::now());
+            let attempt =
+                |claim, request: &ClaimRequest| Attempt::new(self.clone(), request, claim, input.clone(), sent_at);
+            let answer = match &self.dispatcher {
+                Some(dispatcher) => self.send_claim(dispatcher, write, attempt(claim, request), undo.clone()).await?,
+                None => Some(self.write_inline(&write)?),
+            };
+            match answer.ok_or(Error::InProgress)? {
+                Answer::Applied => {}
+                Answer::Refused(None) => {
+                    left_key = None;
+                    continue;
+                }
+                Answer::Refused(Some(found)) => match self.judge(request, &claim, found).await? {
+                    (Verdict::Replay(record), _) => return Ok(Admission::Replay(record)),
+                    (Verdict::Own, key) => claim.status = key.status,
+                    (verdict, key) => {
+                        left_key = (verdict == Verdict::TakeOver).then(|| Box::new(key));
+                        continue;
+                    }
+                },
+            }
+            let lease = Lease::begin(Arc::new(attempt(claim, request)), undo).await?;
+            left_key.inspect(|key| self.note_takeover(request, key));
+            return Ok(Admission::Run(lease, Outcome::Acquired));
+        }
+        Err(Error::InProgress)
+    }
+
+    /// If this is cancelled while the write waits for its turn, it is never sent. `None` if the store was busy.
+    async fn send_claim(
+        &self,
+        dispatcher: &Arc<Dispatcher>,
+        write: Write,
+        attempt: Attempt,
+        undo: End,
+    ) -> StoreResult<Option<Answer>> {
+        let (name, unsent, sender) = (write.name(), Unsent::default(), dispatcher.clone());
+        let mut guard =
+            UndoOnDrop { undo: Some((attempt, undo, dispatcher.open_claim()?)), unsent: unsent.clone(), call: None };
+        let call = async {
+            let answer = guard.call.insert(Box::pin(async move { sender.send_once(&write, Some(unsent)).await })).await;
+            guard.call = None;
+            guard.undo.take_if(|_| answer.as_ref().err().is_none_or(|error| !error.may_have_applied()));
+            answer
+        };
+        self.monitor.call(name, call).await
+    }
+}
+
+/// Once a claim is sent, the store may apply it even if the call times out, fails or is cancelled.
+/// Dropping this then undoes it, so that a retry finds the key as it was.
+struct UndoOnDrop {
+    /// `None` once the answer is known.
+    undo: Option<(Attempt, End, OwnedSemaphorePermit)>,
+    unsent: Unsent,
+    /// The call, while it has no reply.
+    call: Option<BoxFuture<'static, StoreResult<Option<Answer>>>>,
+}
+
+impl Drop for UndoOnDrop {
+    fn drop(&mut self) {
+        let Some((attempt, undo, permit)) = self.undo.take().filter(|_| !self.unsent.take()) else { return };
+        // A call that is unwinding cannot be polled again.
+        let call = self.call.take().filter(|_| !std::thread::panicking());
+        attempt.engine.clone().spawn(async move {
+            // Without waiting for the reply, the undo could reach the store first and do nothing.
+            if let Some(call) = call {
+                let _ = tokio::time::timeout(attempt.claim.lease, call).await;
+            }
+            Arc::new(attempt).end_with_retries(undo.into()).await;
+            drop(permit);
+        });
+    }
+}

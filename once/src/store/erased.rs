@@ -1,0 +1,36 @@
+//! [`Store`] as a trait object, so that `Once` has no type parameter.
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use super::{Finding, Page, Store, StoreResult, Stored, Write, Written};
+use crate::format::RecordId;
+
+macro_rules! erased_store {
+    ($($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
+        pub(crate) trait ErasedStore: Send + Sync {
+            $(fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, StoreResult<$output>>;)*
+
+            /// The call that every request makes, without a box, for a store that never waits.
+            fn write_now(&self, writes: &[Write]) -> Option<StoreResult<Vec<Written>>>;
+        }
+
+        impl<S: Store> ErasedStore for S {
+            $(fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, StoreResult<$output>> {
+                Box::pin(Store::$method(self, $($argument),*))
+            })*
+
+            fn write_now(&self, writes: &[Write]) -> Option<StoreResult<Vec<Written>>> {
+                Store::write(self, writes).now_or_never()
+            }
+        }
+    };
+}
+
+erased_store! {
+    write(writes: &'a [Write]) -> Vec<Written>;
+    read(id: &'a RecordId) -> Option<Stored>;
+    unfinished(cursor: &'a [u8]) -> Page;
+    sweep() -> u64;
+    check() -> Vec<Finding>;
+}

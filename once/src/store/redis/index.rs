@@ -1,0 +1,160 @@
+//! The index of unfinished keys: one sorted set, by due time.
+//!
+//! On Cluster it is not in its keys' slots, so it cannot change in one step with them. An entry is added with its
+//! claim and removed after its key has ended. One that is left over does no harm, and a listing deletes it.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use redis::Cmd;
+use redis::aio::ConnectionLike;
+
+use super::keys::Keys;
+use super::link::Reconnecting;
+use super::value::{self, NO_START, Start};
+use super::{RedisStore, scripts};
+use crate::background;
+use crate::error::{StoreError, StoreResult};
+use crate::format::RecordId;
+use crate::store::Page;
+
+/// An entry without a key may be of a claim in flight, until it is this old.
+pub(super) const CLAIM_GRACE: Duration = Duration::from_secs(60);
+/// Entries that end within this time are removed by one command.
+const REMOVAL_DELAY: Duration = Duration::from_millis(20);
+/// How long one call of `unfinished` goes on with a migration, so that the engine's deadline does not undo it.
+const MIGRATION_TURN: Duration = Duration::from_millis(100);
+const PAGE_SIZE: usize = 256;
+/// A member below every due time, which says that a migration has finished. If the index is lost, so is this.
+const MIGRATED: (i64, &str) = (-1, "migrated");
+const FIRST_SCORE: &str = "0";
+
+/// Stands for one use of a key, so that removing it can never hide the next.
+#[derive(Clone, Copy)]
+pub(super) struct IndexEntry {
+    pub(super) id: RecordId,
+    pub(super) start: Start,
+}
+
+impl IndexEntry {
+    fn parse(member: &str) -> Option<Self> {
+        let (id, start) = member.split_once(':')?;
+        Some(Self { id: id.parse().ok()?, start: start.parse().ok()? })
+    }
+}
+
+// With members over 64 bytes Redis keeps a skip list. It would search its compact form from end to end.
+impl fmt::Display for IndexEntry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.id, self.start)
+    }
+}
+
+fn score(due_in: i64) -> i64 {
+    due_in.saturating_add((value::now() / 1000) as i64).max(0)
+}
+
+impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
+    fn index_name(&self) -> String {
+        [&self.prefix, "unfinished"].concat()
+    }
+
+    pub(super) fn index_command(&self, entry: IndexEntry, due_in: i64) -> Cmd {
+        let mut add = Cmd::with_capacity(4, 160);
+        add.arg("ZADD").arg(self.index_name()).arg(score(due_in)).arg(entry.to_string());
+        add
+    }
+
+    /// Adds or moves an entry, even on a full server.
+    pub(super) async fn index(&self, link: &Reconnecting<C>, entry: IndexEntry, due_in: i64) -> StoreResult<()> {
+        let member = (score(due_in), entry.to_string());
+        scripts::ZADD.run(link, &Keys::one(self.index_name()), member).await.map_err(StoreError::new)
+    }
+
+    pub(super) fn unindex_soon(&self, entry: IndexEntry) {
+        let Ok(runtime) = background::runtime() else { return };
+        let mut ended = self.ended.lock();
+        ended.push(entry);
+        if ended.len() == 1 {
+            let store = self.clone();
+            runtime.spawn(async move {
+                tokio::time::sleep(REMOVAL_DELAY).await;
+                let ended = std::mem::take(&mut *store.ended.lock());
+                // If this fails, the entries are left for a listing or a sweep.
+                let _ = store.unindex(&ended).await;
+            });
+        }
+    }
+
+    async fn unindex(&self, entries: &[IndexEntry]) -> StoreResult<()> {
+        let members: Vec<_> = entries.iter().map(IndexEntry::to_string).collect();
+        self.link.send(&Cmd::zrem(self.index_name(), members)).await.map_err(StoreError::new)
+    }
+
+    pub(super) async fn mark_migrated(&self) -> StoreResult<()> {
+        scripts::ZADD.run(&self.link, &Keys::one(self.index_name()), MIGRATED).await.map_err(StoreError::new)
+    }
+
+    async fn is_migrated(&self) -> StoreResult<bool> {
+        let score = self.link.send::<Option<f64>>(&Cmd::zscore(self.index_name(), MIGRATED.1)).await;
+        Ok(score.map_err(StoreError::new)?.is_some())
+    }
+
+    /// A cursor holds what is left of a migration, and then the score to list from.
+    pub(super) async fn list(&self, cursor: &[u8]) -> StoreResult<Page> {
+        let began = Instant::now();
+        let (mut scan, from) = match cursor {
+            [] if self.is_migrated().await? => (Default::default(), FIRST_SCORE.to_owned()),
+            [] => (self.new_scan().await?, FIRST_SCORE.to_owned()),
+            cursor => rmp_serde::from_slice(cursor).map_err(StoreError::new)?,
+        };
+        while !scan.is_empty() && began.elapsed() < MIGRATION_TURN {
+            self.migrate_some(&mut scan).await?;
+        }
+        let (ids, next) = if scan.is_empty() { self.page(&from).await? } else { (Vec::new(), Some(from)) };
+        let next = next.map(|from| rmp_serde::to_vec(&(scan, from))).transpose().map_err(StoreError::new)?;
+        Ok(Page::new(ids, next.map(Into::into)))
+    }
+
+    pub(super) async fn sweep_index(&self) -> StoreResult<()> {
+        let mut next = Some(FIRST_SCORE.to_owned());
+        while let Some(from) = next {
+            next = self.page(&from).await?.1;
+        }
+        Ok(())
+    }
+
+    /// The unfinished keys from this score on, and where the next page starts. It deletes stale entries.
+    async fn page(&self, from: &str) -> StoreResult<(Vec<RecordId>, Option<String>)> {
+        let (name, mut next) = (self.index_name(), None);
+        let first = Cmd::zrangebyscore_limit_withscores(&name, from, "+inf", 0, PAGE_SIZE as isize);
+        let mut members: Vec<(String, f64)> = self.link.send(&first).await.map_err(StoreError::new)?;
+        if let Some(&(_, last)) = members.get(PAGE_SIZE - 1) {
+            // The page takes all that have its last score, so that the next can start after it.
+            let whole = Cmd::zrangebyscore_withscores(&name, from, last);
+            members = self.link.send(&whole).await.map_err(StoreError::new)?;
+            next = Some(format!("({last}"));
+        }
+        let entries: Vec<_> = members.iter().filter_map(|(member, _)| IndexEntry::parse(member)).collect();
+        let now = value::now();
+        let keys = join_all(entries.iter().map(|entry| self.read_head(&entry.id))).await;
+        let (mut ids, mut stale) = (Vec::new(), Vec::new());
+        for (entry, key) in entries.into_iter().zip(keys) {
+            match key {
+                // A takeover gives an earlier version's key a start, and may stop before it reaches the index.
+                Ok(Some(key)) if key.is_unfinished() && [key.start, NO_START].contains(&entry.start) => {
+                    ids.push(entry.id);
+                }
+                Ok(_) if Duration::from_micros(now.saturating_sub(entry.start)) > CLAIM_GRACE => stale.push(entry),
+                Ok(_) => {}
+                // One node or one damaged key must not hide the others. The engine's own read reports it.
+                Err(_) => ids.push(entry.id),
+            }
+        }
+        if !stale.is_empty() {
+            self.unindex(&stale).await?;
+        }
+        Ok((ids, next))
+    }
+}

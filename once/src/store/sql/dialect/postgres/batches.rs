@@ -1,0 +1,85 @@
+//! PostgreSQL's statements for a slice of writes.
+
+use super::Postgres;
+use crate::store::sql::dialect::params::Param::{self, *};
+use crate::store::sql::dialect::statements::{condition, found_columns};
+use crate::store::sql::dialect::{Batches, Dialect, Statement};
+
+/// A larger record is left out of a batch's reply, so that its replay slows no other claim.
+const MAX_BATCHED_REPLAY: usize = 64 << 10;
+const IS_ALONE: &str = "(SELECT count(*) FROM _call) = 1";
+
+/// No table name starts with an underscore, so the names here cannot hide one.
+pub(super) fn new(table: &str, journal: &str) -> Batches {
+    let (now, found, statement) = (Postgres::NOW, found_columns(Postgres::NOW), Statement::new::<Postgres>);
+    // Always true. An insert cannot skip a row that another session is writing, so it gives up soon.
+    let short_wait = format!(
+        "(SELECT set_config('lock_timeout', CASE WHEN {IS_ALONE} THEN '200ms' ELSE '20ms' END, true)) IS NOT NULL"
+    );
+    // Skipping locked rows means that no batch waits for another session, so none can deadlock.
+    let locked = |condition: &str, lock: &str| {
+        format!(
+            "_call, LATERAL (SELECT FROM {table} WHERE id = _id AND owner = _owner AND expires_at > {now} AND {condition} \
+             FOR {lock} SKIP LOCKED) _locked"
+        )
+    };
+    let times = format!("lease_until = {now} + _due_in, expires_at = {now} + _expires_in");
+    let completions = calls(&[Owner, NewOwner, Status, ExpiresIn, Record, Number]);
+    let complete = format!(
+        "UPDATE {table} SET owner = _new_owner, status = _status, expires_at = {now} + _expires_in, record = _record, \
+         input = NULL FROM {} WHERE id = _id RETURNING _place, id",
+        locked(&condition("_number", now), "UPDATE")
+    );
+    let has_no_journal =
+        format!("record IS NULL AND NOT EXISTS (SELECT FROM {journal} WHERE id = _id AND owner = _owner)");
+    Batches {
+        // A key that is there is only read: the upsert would lock its row even when it changes nothing.
+        // Inserts go in order of id, so that two instances cannot deadlock.
+        insert: statement(format!(
+            "{}, _found AS (SELECT {found} FROM {table} WHERE id = ANY (ARRAY (SELECT _id FROM _call)) AND expires_at > {now}), \
+             _won AS (INSERT INTO {table} AS _old (id, fingerprint, owner, lease_until, expires_at, started_at, status, input) \
+             SELECT DISTINCT ON (_id) _id, _fingerprint, _new_owner, {now} + _due_in, {now} + _expires_in, {now}, _status, \
+             NULLIF(_input, '') FROM _call WHERE _id NOT IN (SELECT id FROM _found) AND {short_wait} ORDER BY _id \
+             ON CONFLICT (id) DO UPDATE SET fingerprint = excluded.fingerprint, owner = excluded.owner, \
+             lease_until = excluded.lease_until, expires_at = excluded.expires_at, started_at = excluded.started_at, \
+             status = excluded.status, input = excluded.input, record = NULL WHERE _old.expires_at <= {now} RETURNING {found}) \
+             SELECT * FROM _won UNION ALL SELECT * FROM _found \
+             WHERE record IS NULL OR octet_length(record) <= {MAX_BATCHED_REPLAY} OR {IS_ALONE} \
+             UNION ALL SELECT NULL, NULL, pg_relation_size('{table}'), NULL, NULL, NULL, NULL, NULL",
+            calls(&[Fingerprint, NewOwner, DueIn, ExpiresIn, Status, Input])
+        )),
+        renew: statement(format!(
+            "{} UPDATE {table} SET {times} FROM {} WHERE id = _id RETURNING _place",
+            calls(&[Owner, DueIn, ExpiresIn]),
+            locked("record IS NULL", "NO KEY UPDATE")
+        )),
+        append: statement(format!(
+            "{}, _added AS (INSERT INTO {journal} (id, owner, entry_number, entry) SELECT _id, _owner, _number, _record \
+             FROM {} WHERE {short_wait} ON CONFLICT DO NOTHING RETURNING *) \
+             SELECT _place, 0::bigint FROM _call JOIN _added ON (id, owner, entry_number, entry) = (_id, _owner, _number, _record) \
+             UNION ALL SELECT NULL, pg_relation_size('{journal}')",
+            calls(&[Owner, Number, Record]),
+            locked("record IS NULL", "KEY SHARE")
+        )),
+        complete: statement(format!("{completions} {complete}")),
+        complete_with_journal: statement(format!(
+            "{completions}, _done AS ({complete}), \
+             _gone AS (DELETE FROM {journal} WHERE id = ANY (ARRAY (SELECT id FROM _done))) SELECT * FROM _done"
+        )),
+        delete: statement(format!(
+            "{} DELETE FROM {table} USING {} WHERE id = _id RETURNING _place",
+            calls(&[Owner]),
+            locked(&has_no_journal, "UPDATE")
+        )),
+    }
+}
+
+/// Makes the slice a table `_call`, with `_id`, a column for each of `params`, and `_place`.
+/// Subqueries hide the arrays' lengths, so that the server settles on one plan for all.
+fn calls(params: &[Param]) -> String {
+    const NAMES: [&str; 10] =
+        ["id", "owner", "new_owner", "fingerprint", "status", "due_in", "expires_in", "record", "input", "number"];
+    let names: String = params.iter().map(|param| format!(", _{}", NAMES[*param as usize])).collect();
+    let arrays: String = params.iter().map(|param| format!(", (SELECT {param})")).collect();
+    format!("WITH _call (_id{names}, _place) AS (SELECT * FROM unnest((SELECT {Id}){arrays}) WITH ORDINALITY)")
+}

@@ -1,0 +1,81 @@
+//! Reading and listing keys.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::dialect::{PAGE_ROWS, Values};
+use super::driver::{Driver, Row as SqlRow};
+use super::error::{ErrorKind, SqlError, SqlResult, failure};
+use super::session::Session;
+use crate::error::StoreResult;
+use crate::format::{Fingerprint, RecordId};
+use crate::store::{Found, Owner, Page, Row, Stored};
+
+/// How many columns `Statements::lookup` selects.
+pub(super) const FOUND_COLUMNS: usize = 8;
+
+impl<D: Driver> Session<D> {
+    pub(super) async fn read(&mut self, id: &RecordId) -> StoreResult<Option<Stored>> {
+        self.require_schema().await?;
+        match self.run(&self.statements.clone().read, Values::id(id)).await {
+            Ok(reply) => decode_stored(&reply.rows).map_err(failure),
+            Err(error) => Err(self.explain(error).await),
+        }
+    }
+
+    /// A cursor is the due time and the id of the last row of a page.
+    pub(super) async fn unfinished(&mut self, cursor: &[u8]) -> StoreResult<Page> {
+        self.require_schema().await?;
+        let (due_at, id) =
+            cursor.split_first_chunk().map_or((-1, &[][..]), |(due_at, id)| (i64::from_be_bytes(*due_at), id));
+        let after = Values { id: Some(id), number: due_at, ..Values::default() };
+        let rows = self.run(&self.statements.clone().select_unfinished, after).await.map_err(failure)?.rows;
+        let (mut ids, mut next) = (Vec::new(), None);
+        for row in &rows {
+            let (id, due_at) = (row.bytes(0).map_err(failure)?.unwrap_or_default(), row.integer(1).map_err(failure)?);
+            next = Some([&due_at.unwrap_or_default().to_be_bytes()[..], &id].concat().into());
+            ids.extend(id.try_into().map(RecordId::from_bytes));
+        }
+        Ok(Page::new(ids, next.filter(|_| rows.len() == PAGE_ROWS)))
+    }
+}
+
+/// Reads the rows of `Statements::read`. Only the key's own has an id.
+fn decode_stored(rows: &[impl SqlRow]) -> SqlResult<Option<Stored>> {
+    let (mut key, mut journal) = (None, Vec::new());
+    for row in rows {
+        let bytes = |column| row.bytes(column).map(|bytes| Bytes::from(bytes.unwrap_or_default()));
+        if decode_id(row)?.is_some() {
+            key = Some((decode_found(row)?, bytes(FOUND_COLUMNS)?));
+        } else {
+            journal.push((row.integer(2)?.unwrap_or_default().try_into().map_err(damaged)?, bytes(3)?));
+        }
+    }
+    Ok(key.map(|(found, input)| Stored { found, input, journal }))
+}
+
+pub(super) fn decode_id(row: &impl SqlRow) -> SqlResult<Option<RecordId>> {
+    row.bytes(4)?.map(|id| id[..].try_into().map(RecordId::from_bytes).map_err(damaged)).transpose()
+}
+
+/// Reads the columns that `Statements::lookup` selects.
+pub(super) fn decode_found(row: &impl SqlRow) -> SqlResult<Found> {
+    let bytes = |column| row.bytes(column).map(Option::unwrap_or_default);
+    let millis = |column| row.integer(column).map(Option::unwrap_or_default);
+    let time = |millis: i64| Duration::from_millis(millis.try_into().unwrap_or(0));
+    let (due_in, record) = (millis(2)?, row.bytes(3)?.map(Bytes::from));
+    let elapsed = time(due_in.saturating_neg());
+    let row = Row {
+        fingerprint: Fingerprint::from_bytes(bytes(0)?[..].try_into().map_err(damaged)?),
+        owner: Owner::from_bytes(bytes(1)?[..].try_into().map_err(damaged)?),
+        status: bytes(7)?.into(),
+        due_in: time(due_in),
+        expires_in: time(millis(5)?) + elapsed,
+    };
+    Ok(Found { row, elapsed, age: time(millis(6)?), record })
+}
+
+fn damaged(error: impl Into<crate::error::BoxError>) -> SqlError {
+    SqlError::new(ErrorKind::Undecodable, error)
+}

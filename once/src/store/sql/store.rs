@@ -1,0 +1,107 @@
+//! [`Store`] on two SQL tables.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::TableStore;
+use super::connections::on_own_connection;
+use super::dialect::{Dialect, SWEEP_BATCH, Values};
+use super::driver::Driver;
+use super::error::failure;
+use crate::error::StoreError;
+use crate::format::RecordId;
+use crate::store::{Capabilities, Change, Finding, Page, Store, StoreResult, Stored, Write, WriteKind, Written};
+
+impl<D: Driver> TableStore<D> {
+    async fn write_of_one_kind(&self, kind: WriteKind, writes: &[Write]) -> StoreResult<Vec<Written>> {
+        let mut answers = match (kind, self.heartbeats()) {
+            (WriteKind::Remove, _) => self.session().await?.write(kind, writes).await,
+            (WriteKind::Renew, heartbeats) => {
+                let renewal = on_own_connection!(self, Renewals, |session| session.write(kind, writes));
+                let leases = writes.iter().filter_map(|write| match write.change {
+                    Change::Renew { owner, due_in, .. } => Some((owner, due_in)),
+                    _ => None,
+                });
+                match heartbeats {
+                    Some(heartbeats) => heartbeats.during(leases, renewal).await,
+                    None => renewal.await,
+                }
+            }
+            _ => on_own_connection!(self, Own, |session| session.write(kind, writes)).await,
+        }?;
+        for (write, answer) in writes.iter().zip(&mut answers) {
+            match (&write.change, answer, self.heartbeats()) {
+                (_, Written::Refused(Some(found)), _) => self.apply_heartbeat(found),
+                (Change::Replace { owner, .. } | Change::Delete { owner }, _, Some(heartbeats)) => {
+                    heartbeats.clear(*owner)
+                }
+                _ => {}
+            }
+        }
+        Ok(answers)
+    }
+}
+
+impl<D: Driver> Store for TableStore<D> {
+    async fn write(&self, writes: &[Write]) -> StoreResult<Vec<Written>> {
+        let mut answers = Vec::with_capacity(writes.len());
+        for run in writes.chunk_by(|one, next| one.kind() == next.kind()) {
+            match self.write_of_one_kind(run[0].kind(), run).await {
+                Ok(written) => answers.extend(written),
+                Err(error) => {
+                    let error = Arc::new(error);
+                    answers.extend(run.iter().map(|_| Written::Failed(StoreError::shared(error.clone()))));
+                }
+            }
+        }
+        Ok(answers)
+    }
+
+    async fn read(&self, id: &RecordId) -> StoreResult<Option<Stored>> {
+        let mut stored = on_own_connection!(self, Own, |session| session.read(id)).await?;
+        stored.iter_mut().for_each(|stored| self.apply_heartbeat(&mut stored.found));
+        Ok(stored)
+    }
+
+    async fn unfinished(&self, cursor: &[u8]) -> StoreResult<Page> {
+        on_own_connection!(self, Own, |session| session.unfinished(cursor)).await
+    }
+
+    async fn check(&self) -> StoreResult<Vec<Finding>> {
+        self.session().await?.check().await
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let has_arrays = self.statements.batches.is_some();
+        Capabilities {
+            batched: if has_arrays { &WriteKind::COMMON } else { &[WriteKind::Renew, WriteKind::Release] },
+            concurrency: Some(D::Dialect::CONCURRENCY),
+            config_error: self.local.driver.config_error(),
+            transactions: Some(Arc::new(self.clone())),
+            ..Capabilities::default()
+        }
+    }
+
+    async fn sweep(&self) -> StoreResult<u64> {
+        let mut swept = 0;
+        loop {
+            let started = Instant::now();
+            let (mut session, values) = (self.session().await?, Values::default());
+            session.require_schema().await?;
+            let mut batch = session.execute(&self.statements.sweep, values).await.map_err(failure)?;
+            swept += batch;
+            if batch < SWEEP_BATCH {
+                batch = session.drop_orphans(&self.statements.select_orphans, values).await.map_err(failure)?;
+            }
+            drop(session);
+            if batch < SWEEP_BATCH {
+                self.heartbeats().inspect(|heartbeats| heartbeats.sweep());
+                return Ok(swept);
+            }
+            if D::Dialect::IS_EMBEDDED {
+                // Other writers poll for the lock, so leave it free long enough for them to get it.
+                tokio::time::sleep(started.elapsed()).await;
+            }
+        }
+    }
+}

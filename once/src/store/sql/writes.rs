@@ -1,0 +1,194 @@
+//! Conditional writes as statements.
+//!
+//! A write skips a row that another session has locked, and holds no lock while it waits for this process.
+//! One that changed nothing is explained by reading its key: if its condition holds, the row was busy.
+
+use std::collections::{HashMap, HashSet};
+
+use super::dialect::{Batches, Dialect, Statement, Table, Values};
+use super::driver::{Driver, Row};
+use super::error::{SqlError, SqlResult, failure};
+use super::reads::{decode_found, decode_id};
+use super::session::{ConnectionState, Session};
+use crate::error::{StoreError, StoreResult};
+use crate::store::{Change, Stored, Write, WriteKind, Written};
+
+/// For each write, its answer if the statement gave one.
+type Answers = Vec<Option<Written>>;
+
+impl<D: Driver> Session<D> {
+    /// Applies writes of one kind.
+    pub(super) async fn write(&mut self, kind: WriteKind, writes: &[Write]) -> StoreResult<Vec<Written>> {
+        self.require_schema().await?;
+        if let [write] = writes
+            && !self.fits(write.payload()).await?
+        {
+            return Err(StoreError::too_large("the record is larger than the database takes in one statement"));
+        }
+        let answers = match self.apply(kind, writes).await {
+            // The server undid the statement, perhaps because of one row. Single writes will show which.
+            Err(error) if error.is_locked() || (writes.len() > 1 && self.is_ready_after(&error)) => {
+                writes.iter().map(|_| Some(Written::Busy)).collect()
+            }
+            Err(error) => return Err(self.explain(error).await),
+            Ok(answers) => answers,
+        };
+        let mut written = Vec::with_capacity(writes.len());
+        for (write, answer) in writes.iter().zip(answers) {
+            written.push(match answer {
+                Some(answer) => answer,
+                None => match self.read(&write.id).await {
+                    Err(error) if error.is_corrupt() => Written::Failed(error),
+                    stored => answer_from(write, stored?),
+                },
+            });
+        }
+        Ok(written)
+    }
+
+    fn is_ready_after(&self, error: &SqlError) -> bool {
+        error.is_from_server() && self.state == ConnectionState::Ready
+    }
+
+    async fn apply(&mut self, kind: WriteKind, writes: &[Write]) -> SqlResult<Answers> {
+        let statements = self.statements.clone();
+        let batch = Values { batch: Some(writes), ..Values::default() };
+        let statement = match (&statements.batches, kind) {
+            (_, WriteKind::Takeover | WriteKind::Suspend) | (None, WriteKind::Renew | WriteKind::Release) => {
+                return self.apply_in_one_message(writes).await;
+            }
+            (None, _) | (_, WriteKind::Remove) => {
+                let mut answers = Vec::with_capacity(writes.len());
+                for write in writes {
+                    answers.push(self.apply_one(write).await?);
+                }
+                return Ok(answers);
+            }
+            (Some(batches), WriteKind::Claim) => return self.insert_all(batches, writes).await,
+            (Some(batches), WriteKind::Complete) if writes.iter().any(|write| write.may_have_journal) => {
+                &batches.complete_with_journal
+            }
+            (Some(batches), WriteKind::Complete) => &batches.complete,
+            (Some(batches), WriteKind::Renew) => &batches.renew,
+            (Some(batches), WriteKind::Append) => &batches.append,
+            (Some(batches), WriteKind::Release) => &batches.delete,
+        };
+        let mut applied = HashSet::with_capacity(writes.len());
+        for row in self.run(statement, batch).await?.rows {
+            match row.integer(0)? {
+                Some(place) => _ = applied.insert(place),
+                None => statements.note_table_size(Table::Journal, row.integer(1)?.unwrap_or_default()),
+            }
+        }
+        Ok((1..).zip(writes).map(|(place, _)| applied.contains(&place).then_some(Written::Applied)).collect())
+    }
+
+    async fn insert_all(&mut self, batches: &Batches, writes: &[Write]) -> SqlResult<Answers> {
+        let mut rows = HashMap::with_capacity(writes.len());
+        for row in self.run(&batches.insert, Values { batch: Some(writes), ..Values::default() }).await?.rows {
+            match decode_id(&row)? {
+                Some(id) => _ = rows.insert(id, row),
+                None => self.statements.note_table_size(Table::Records, row.integer(2)?.unwrap_or_default()),
+            }
+        }
+        let answer = |write: &Write| match (rows.get(&write.id).map(decode_found), &write.change) {
+            // The row has a large record, or was written during the statement.
+            (None, _) => (writes.len() > 1).then_some(Written::Busy),
+            (Some(Ok(found)), Change::Insert { row, .. })
+                if found.row.owner == row.owner && found.row.status == row.status =>
+            {
+                Some(Written::Applied)
+            }
+            (Some(found), _) => {
+                Some(found.map_or_else(|error| Written::Failed(failure(error)), |found| Written::Refused(Some(found))))
+            }
+        };
+        Ok(writes.iter().map(answer).collect())
+    }
+
+    /// For writes without a payload, which may be written into the text.
+    async fn apply_in_one_message(&mut self, writes: &[Write]) -> SqlResult<Answers> {
+        let statements = self.statements.clone();
+        let text = |write: &Write| {
+            let statement = match write.change {
+                Change::Renew { .. } => &statements.renew,
+                Change::Delete { .. } => &statements.delete,
+                _ => &statements.replace,
+            };
+            statement.inlined::<D::Dialect>(Values::of(write))
+        };
+        let (begin, commit) = D::Dialect::ONE_MESSAGE;
+        self.in_transaction = !commit.is_empty();
+        let rows = self.fetch_text(format!("{begin};{}{commit}", writes.iter().map(text).collect::<String>())).await;
+        if self.in_transaction && self.state == ConnectionState::Ready {
+            // Where the error has ended the transaction already, the connection is closed to be sure.
+            self.in_transaction = rows.is_err() && self.fetch_text("ROLLBACK").await.is_err();
+        }
+        let rows = rows?;
+        let answer = |at: usize| {
+            Ok((rows.get(at).map(|row| row.integer(0)).transpose()? == Some(Some(1))).then_some(Written::Applied))
+        };
+        (0..writes.len()).map(answer).collect()
+    }
+
+    async fn apply_one(&mut self, write: &Write) -> SqlResult<Option<Written>> {
+        let (statements, values) = (self.statements.clone(), Values::of(write));
+        let is_applied = match write.change {
+            // A replay only reads.
+            Change::Insert { .. } => match self.run(&statements.lookup, values).await?.rows.first() {
+                Some(row) => return Ok(Some(Written::Refused(Some(decode_found(row)?)))),
+                None => self.put(Values { owner: None, ..values }).await?,
+            },
+            Change::Append { .. } => self.insert(&statements.append, values).await?,
+            Change::Remove => {
+                let is_removed = self.execute(&statements.remove, values).await? > 0;
+                self.drop_orphans(&statements.select_orphans_of_id, values).await?;
+                return Ok(Some(if is_removed { Written::Applied } else { Written::Refused(None) }));
+            }
+            _ => {
+                let is_applied = self.execute(&statements.complete, values).await? > 0;
+                if is_applied && write.may_have_journal {
+                    // If this fails, a sweep does it.
+                    let _ = self.execute(&statements.delete_journal, values).await;
+                }
+                is_applied
+            }
+        };
+        Ok(is_applied.then_some(Written::Applied))
+    }
+
+    /// Writes a row where there is none, an expired one, or an unfinished one of `values.owner` that is due.
+    pub(super) async fn put(&mut self, values: Values<'_>) -> SqlResult<bool> {
+        let statements = self.statements.clone();
+        Ok(self.insert(&statements.insert, values).await? || self.execute(&statements.overwrite, values).await? > 0)
+    }
+
+    /// Deletes the entries that `select` finds to count no longer. Returns how many keys they were of.
+    pub(super) async fn drop_orphans(&mut self, select: &Statement, values: Values<'_>) -> SqlResult<u64> {
+        let mut dropped = 0;
+        for row in self.run(select, values).await?.rows {
+            let (id, owner) = (row.bytes(0)?, row.bytes(1)?);
+            let values = Values { id: id.as_deref(), owner: owner.as_deref(), ..Values::default() };
+            dropped += u64::from(self.execute(&self.statements.clone().delete_journal, values).await? > 0);
+        }
+        Ok(dropped)
+    }
+}
+
+/// The answer to a write that its statement did not report as applied, from what its key holds now.
+fn answer_from(write: &Write, stored: Option<Stored>) -> Written {
+    let (found, journal) = stored.map_or((None, Vec::new()), |stored| (Some(stored.found), stored.journal));
+    let applies = write.applies_to(found.as_ref(), &journal);
+    match (&write.change, &found) {
+        (Change::Append { number, .. }, _) if applies && journal.iter().any(|(taken, _)| taken == number) => {
+            Written::Applied
+        }
+        (Change::Replace { row, record: None, .. }, Some(found))
+            if (found.row.owner, &found.row.status, &found.record) == (row.owner, &row.status, &None) =>
+        {
+            Written::Applied
+        }
+        _ if applies => Written::Busy,
+        _ => Written::Refused(found),
+    }
+}
