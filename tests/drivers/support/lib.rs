@@ -10,7 +10,7 @@ pub use self::database::Database;
 pub use self::pool::{Driver, Pool};
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/drivers.md")]
+#[doc = include_str!("../../../docs/stores.md")]
 mod manual {}
 
 /// Makes a test of each function for each driver.

@@ -9,7 +9,7 @@ use crate::store::sql::driver::sea_orm::SeaOrm;
 ///
 /// Call [`migrate`](Self::migrate) at start-up. Expired rows are [swept](crate::OnceBuilder::auto_sweep) while
 /// it is in use. Leases use at most 14 connections beside the pool, so that they do not
-/// wait behind handlers. `docs/drivers.md` has an example and the limits.
+/// wait behind handlers. `docs/stores.md` has an example and the limits.
 #[derive(Clone)]
 pub struct SeaOrmStore {
     inner: TableStore<SeaOrm>,
