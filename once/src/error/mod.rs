@@ -6,6 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use self::store::StoreError;
 pub(crate) use self::store::StoreResult;
+use crate::RecordId;
+use crate::instance::unsettled;
 
 /// Any error, boxed: what a [`Codec`](crate::codec::Codec) or a store's driver reports.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -60,6 +62,7 @@ pub enum Error {
     #[error("the transaction's commit was not confirmed; retry with the same key")]
     Commit(#[source] StoreError),
     /// The work has run, but its result could not be encoded, or no longer decodes.
+    /// The `source` of this cause is the codec's own error.
     #[error("the call has run, but its result cannot be replayed")]
     Codec(#[source] BoxError),
     /// The key has a record, but it is damaged, in a later format, or sealed with an unknown key.
@@ -124,6 +127,8 @@ impl<'de> Deserialize<'de> for Error {
             .into_iter()
             .find(|error| error.name() == name)
             .or_else(|| name.strip_prefix(STEP_FAILED).map(|step| Self::StepFailed(step.into())))
+            // Its record is not stored, and a response must not name another in its place.
+            .inspect(|error| unsettled::note_record(error.outcome(), None))
             .ok_or_else(|| serde::de::Error::custom("this `once::Error` cannot be restored without its cause"))
     }
 }
@@ -136,6 +141,15 @@ impl From<StoreError> for Error {
             _ => Self::Store(error),
         }
     }
+}
+
+/// The cause in an [`Error::Codec`] that a call was refused with.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause} (record {record})")]
+pub(crate) struct CodecFailure {
+    pub(crate) record: RecordId,
+    #[source]
+    pub(crate) cause: BoxError,
 }
 
 /// A setting that cannot work, with its name and the fix.

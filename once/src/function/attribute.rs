@@ -128,10 +128,7 @@ where
     F: Future<Output = R>,
 {
     let work = |connection| async { work(connection).await.into_result() };
-    R::from_result(match run::<K, _, _, _>(call, &codec, &errors, work).await {
-        Ok(execution) => execution.result,
-        Err(refusal) => Err(CarriesRefusal::from_refusal(refusal)),
-    })
+    R::from_result(run::<K, _, _, _>(call, &codec, &errors, work).await.result)
 }
 
 /// Lets a call go on if its caller drops it.

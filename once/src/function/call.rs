@@ -2,12 +2,14 @@
 
 use bytes::Bytes;
 
+use super::attribute::CarriesRefusal;
 use super::codec::{Codec, ErrorPolicy};
 use crate::engine::{Admission, ClaimRequest, Options, OutcomeCounter, Ticket, WorkName, WorkResult};
 use crate::format::input::Text;
 use crate::format::record::{self, Kind};
 use crate::format::{Fingerprints, check_key_length};
-use crate::instance::{Context, unsettled};
+use crate::instance::Context;
+use crate::instance::unsettled::{self, Call};
 use crate::observe::Outcome;
 use crate::{BoxError, Error, Namespace, Once, RecordId};
 
@@ -20,6 +22,12 @@ pub struct Execution<T, E> {
     pub result: Result<T, E>,
     /// Whether `result` came from the store.
     pub replayed: bool,
+}
+
+impl<T, E: CarriesRefusal> Execution<T, E> {
+    fn refused(record: Option<RecordId>, error: Error) -> Self {
+        Self { result: Err(unsettled::deliver(record, None, error, E::from_refusal)), replayed: false }
+    }
 }
 
 /// A call's id and fingerprint. It borrows nothing, so the arguments can then move into the work.
@@ -53,43 +61,46 @@ impl PreparedCall {
     }
 }
 
-/// Runs or replays a call. The outer error is `once`'s own.
-pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
+/// Runs or replays a call.
+pub(super) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Result<T, E>>>(
     call: Result<PreparedCall, Error>,
     codec: &impl Codec<T>,
     errors: &impl ErrorPolicy<E>,
     work: impl FnOnce(K::Connection) -> F,
-) -> Result<Execution<T, E>, Error> {
-    let PreparedCall { once, mut request } = call?;
+) -> Execution<T, E> {
+    let PreparedCall { once, mut request } = match call {
+        Ok(call) => call,
+        Err(error) => return Execution::refused(None, error),
+    };
     let (engine, id) = (once.engine(), request.id);
     let _drain_token = engine.tasks.token();
     let mut counter = OutcomeCounter::new(&engine.monitor, None);
     let admission = engine.admit::<K>(&mut request).await;
-    Context::note_call(id, admission.as_ref().is_err_and(Error::is_retryable));
-    let report = |error: &Error| unsettled::report(id, None, error);
-    let mut ticket = match admission.inspect_err(report).map_err(|error| counter.refuse(error))? {
-        Admission::Run(ticket, outcome) => {
+    Context::note_call(Call::Function(id), admission.as_ref().is_err_and(Error::is_retryable));
+    let mut ticket = match admission {
+        Ok(Admission::Run(ticket, outcome)) => {
             counter.outcome = Some(outcome);
             ticket
         }
-        Admission::Replay(record) => {
-            let result = replay(record, codec, errors).inspect_err(report).map_err(|error| counter.refuse(error))?;
+        Ok(Admission::Replay(record)) => {
             counter.outcome = Some(Outcome::Replayed);
-            return Ok(Execution { result, replayed: true });
+            return match replay(record, codec, errors) {
+                Ok(result) => Execution { result, replayed: true },
+                Err(error) => Execution::refused(Some(id), counter.refuse(error)),
+            };
         }
+        Err(error) => return Execution::refused(Some(id), counter.refuse(error)),
     };
     let connection = ticket.lend_connection().await;
-    let work = async {
-        let result = work(connection).await;
-        let refusals = result.is_err().then(|| (Context::has_refused_call(), unsettled::take()));
-        (result, refusals.unwrap_or_default())
-    };
-    let (result, (has_refused_call, unsettled)) = Context::of_work(once.clone(), &request, &ticket).over(work).await;
+    let work = async { (work(connection).await, Context::take_refusals()) };
+    let (result, refusals) = Context::of_work(once.clone(), &request, &ticket).over(work).await;
+    let has_refused_call = refusals.as_ref().is_some_and(|refusals| refusals.has_call_to_retry());
+    refusals.into_iter().for_each(|refusals| refusals.pass_records_up());
     ticket.work_done();
     let work_result = match &result {
         Ok(value) => WorkResult::Succeeded(encode(id, Kind::Value, codec.encode(value))),
         Err(_) if has_refused_call => {
-            Context::note_call(id, true);
+            Context::note_call(Call::Function(id), true);
             WorkResult::Failed
         }
         Err(error) => errors
@@ -97,11 +108,10 @@ pub(super) async fn run<K: Ticket, T, E, F: Future<Output = Result<T, E>>>(
             .map_or(WorkResult::Failed, |bytes| WorkResult::Declined(encode(id, Kind::Error, bytes))),
     };
     if let Err(error) = ticket.settle(work_result).await {
-        Context::note_call(id, true);
-        return Err(counter.refuse(error));
+        Context::note_call(Call::Function(id), true);
+        return Execution::refused(Some(id), counter.refuse(error));
     }
-    unsettled.into_iter().for_each(unsettled::keep);
-    Ok(Execution { result, replayed: false })
+    Execution { result, replayed: false }
 }
 
 fn encode(id: RecordId, kind: Kind, encoded: Result<Vec<u8>, BoxError>) -> Vec<u8> {

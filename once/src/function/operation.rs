@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::call::{Execution, PreparedCall, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors, MessagePack, ReleaseErrors};
-use crate::engine::{Lease, Options, Ticket, WorkName};
+use crate::engine::{Lease, Options, WorkName};
 use crate::format::input::{Arguments, Text, text};
 use crate::{Compare, ConfigError, Error, Isolation, OnInterrupt, Once, TransactionConnection};
 
@@ -137,7 +137,7 @@ impl<C, P> Operation<C, P> {
         C: Codec<T>,
         P: ErrorPolicy<E>,
     {
-        self.run::<Lease, _, _, _>(self.prepare(key, input, false), |()| work())
+        run::<Lease, _, _, _>(self.prepare(key, input, false), &self.codec, &self.errors, |()| work())
     }
 
     /// Like [`execute`](Self::execute), with the work's writes and its record in one transaction.
@@ -176,7 +176,9 @@ impl<C, P> Operation<C, P> {
         P: ErrorPolicy<E>,
     {
         let call = self.prepare(key, input, true);
-        self.run::<X::Ticket, _, _, _>(call, |mut connection| async move { work(X::borrow(&mut connection)).await })
+        run::<X::Ticket, _, _, _>(call, &self.codec, &self.errors, |mut connection| async move {
+            work(X::borrow(&mut connection)).await
+        })
     }
 
     fn prepare(
@@ -195,21 +197,6 @@ impl<C, P> Operation<C, P> {
         let name = name.ok_or_else(|| ConfigError::new("name", "must not be empty").into());
         let fingerprints = Arguments::new(once.engine().defaults.with(options).compare).and(input).finish();
         PreparedCall::new(once.clone(), name, options, &text(key), scope.as_ref(), fingerprints)
-    }
-
-    async fn run<K: Ticket, T, E, F>(
-        &self,
-        call: Result<PreparedCall, Error>,
-        work: impl FnOnce(K::Connection) -> F,
-    ) -> Execution<T, E>
-    where
-        F: Future<Output = Result<T, E>>,
-        E: From<Error>,
-        C: Codec<T>,
-        P: ErrorPolicy<E>,
-    {
-        let execution = run::<K, _, _, _>(call, &self.codec, &self.errors, work).await;
-        execution.unwrap_or_else(|refusal| Execution { result: Err(refusal.into()), replayed: false })
     }
 }
 

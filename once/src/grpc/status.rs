@@ -6,6 +6,7 @@ use tonic::metadata::MetadataValue;
 use super::{CODE_METADATA, RECORD_METADATA, message, status_of};
 use crate::Error;
 use crate::instance::unsettled;
+use crate::observe::Outcome;
 
 const MISCONFIGURED: &str = "idempotency_misconfigured";
 
@@ -18,18 +19,12 @@ const MISCONFIGURED: &str = "idempotency_misconfigured";
 /// ```
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let record = error.needs_operator().then(unsettled::take).flatten();
+        let record = unsettled::report_response(&error);
         let code = code_of(&error);
-        let detail = if code == MISCONFIGURED {
-            // The client is told nothing of it, so this is the operator's only clue.
-            tracing::error!(%error, "idempotency is misconfigured");
-            "the call did not run; the server's log names the cause".to_owned()
-        } else if let Error::StepFailed(_) = error {
-            // A step's name may hold a user's data, so only the log has it.
-            tracing::warn!(id = record.map(tracing::field::display), %error, "an idempotency key needs an operator");
-            "a part of the first call with this key failed".to_owned()
-        } else {
-            error.to_string()
+        let detail = match error.outcome() {
+            Outcome::Misconfigured => "the call did not run; the server's log names the cause".to_owned(),
+            Outcome::StepFailed => "a part of the first call with this key failed".to_owned(),
+            _ => error.to_string(),
         };
         let mut status = Self::new(status_of(error.outcome()).into(), message(code, &detail, record));
         status.metadata_mut().insert(CODE_METADATA, MetadataValue::from_static(code));

@@ -1,6 +1,6 @@
 //! The [`Once`] of the task and of the process.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{OnceCell, RefCell};
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -8,6 +8,7 @@ use std::task::Poll;
 
 use tokio::task::futures::TaskLocalFuture;
 
+use super::unsettled::{Call, Refusals};
 use super::{Once, StepNames};
 use crate::engine::{ClaimRequest, StepMode, Ticket};
 use crate::{ConfigError, Fingerprint, RecordId};
@@ -38,10 +39,8 @@ pub(crate) struct Context {
     is_outermost: bool,
     /// Made by the first step.
     step_names: OnceCell<Arc<StepNames>>,
-    /// The guarded functions and steps that this work called and that were told to retry later.
-    refused_calls: RefCell<Vec<RecordId>>,
-    /// See `unsettled.rs`. Boxed, because it is rare and this is part of every call's future.
-    unsettled: Cell<Option<Box<RecordId>>>,
+    /// Boxed, because refusals are rare and this is part of every call's future.
+    refusals: RefCell<Option<Box<Refusals>>>,
 }
 
 /// What a step needs of the work that it is in.
@@ -61,8 +60,7 @@ impl Context {
             step_mode,
             is_outermost: false,
             step_names: OnceCell::new(),
-            refused_calls: RefCell::default(),
-            unsettled: Cell::new(None),
+            refusals: RefCell::default(),
         }
     }
 
@@ -101,32 +99,48 @@ impl Context {
         TASK.try_with(number).unwrap_or(1)
     }
 
-    /// Tells the work running in this task how its latest call of `id` ended.
-    pub(crate) fn note_call(id: RecordId, must_retry: bool) {
-        let _ = TASK.try_with(|context| {
-            let mut refused = context.refused_calls.borrow_mut();
-            refused.retain(|other| *other != id);
-            refused.extend(must_retry.then_some(id));
-        });
+    /// Tells the work running in this task how its latest try of `call` ended.
+    pub(crate) fn note_call(call: Call, must_retry: bool) {
+        if must_retry || Self::has_refused_call() {
+            Self::add_refusal(|refusals| {
+                refusals.to_retry.retain(|other| *other != call);
+                refusals.to_retry.extend(must_retry.then_some(call));
+            });
+        }
     }
 
     /// Whether the work running in this task has a call to retry. If it fails now, that is not final.
     pub(crate) fn has_refused_call() -> bool {
-        TASK.try_with(|context| !context.refused_calls.borrow().is_empty()).unwrap_or(false)
+        TASK.try_with(|context| context.refusals.borrow().as_deref().is_some_and(Refusals::has_call_to_retry))
+            .unwrap_or(false)
     }
 
-    /// `None` if this task has no context.
-    pub(super) fn replace_unsettled(id: Option<RecordId>) -> Option<Option<RecordId>> {
-        TASK.try_with(|context| context.unsettled.replace(id.map(Box::new)).map(|id| *id)).ok()
+    pub(super) fn add_refusal(add: impl FnOnce(&mut Refusals)) {
+        let _ = TASK.try_with(|context| add(context.refusals.borrow_mut().get_or_insert_default()));
+    }
+
+    pub(crate) fn take_refusals() -> Option<Box<Refusals>> {
+        TASK.try_with(|context| context.refusals.take()).ok().flatten()
+    }
+
+    /// The record behind every error of this kind that the work running in this task was given.
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    pub(super) fn only_record(kind: crate::observe::Outcome) -> Option<RecordId> {
+        let find = |context: &Self| match context.step_mode {
+            // A `task_scope` may span many requests, and see errors from other tasks.
+            StepMode::Outside => None,
+            _ => context.refusals.borrow().as_ref()?.records.iter().find(|(other, _)| *other == kind)?.1,
+        };
+        TASK.try_with(find).ok().flatten()
     }
 
     /// Like `over`, and then tells the surrounding work of the refusals that `work` met.
     pub(crate) async fn within<F: Future>(self, work: F) -> F::Output {
         let mut scoped = pin!(self.over(work));
         let output = scoped.as_mut().await;
-        if let Some(context) = scoped.take_value() {
-            context.refused_calls.into_inner().into_iter().for_each(|id| Self::note_call(id, true));
-            context.unsettled.into_inner().into_iter().for_each(|id| super::unsettled::keep(*id));
+        if let Some(refusals) = scoped.take_value().and_then(|context| context.refusals.into_inner()) {
+            refusals.pass_records_up();
+            refusals.to_retry.into_iter().for_each(|call| Self::note_call(call, true));
         }
         output
     }

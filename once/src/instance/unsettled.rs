@@ -1,36 +1,86 @@
-//! Which record an error is about.
+//! What refusals leave open: the calls to retry, and the records that need an operator.
 //!
-//! An `Error` has no room for an id: released programs match on its variants. So the id is left here
-//! when the error is made, and is picked up when the error becomes a response.
+//! A response names such a record only if it is known to be the error's own. Some variants of `Error` have no room
+//! for an id, so theirs is known only while `once` converts them, or in work that got that variant for one record.
 
-use std::cell::Cell;
-
-use tokio::task;
+use std::sync::Arc;
 
 use super::Context;
+use crate::error::CodecFailure;
+use crate::observe::Outcome;
 use crate::{Error, RecordId};
 
-thread_local! {
-    /// For a caller that is in no guarded work, such as a plain handler that calls a guarded function.
-    static OUTSIDE_WORK: Cell<Option<(Option<task::Id>, RecordId)>> = const { Cell::new(None) };
+tokio::task_local! {
+    /// The record of the error that [`deliver`] is converting. It is set only during that synchronous call.
+    static CONVERTING: Option<RecordId>;
 }
 
-/// Logs an error that retries will get until an operator acts, and keeps its record's id.
-pub(crate) fn report(id: RecordId, step: Option<&str>, error: &Error) {
-    if error.needs_operator() {
+/// A guarded function or a step, as the work that calls it knows it.
+#[derive(PartialEq)]
+pub(crate) enum Call {
+    Function(RecordId),
+    Step(Arc<str>),
+}
+
+/// The refusals that one run of some work was given.
+#[derive(Default)]
+pub(crate) struct Refusals {
+    /// The calls whose latest answer was to retry later.
+    pub(super) to_retry: Vec<Call>,
+    /// The record behind each kind of error that has no room for an id. `None` if there are several, or it is unknown.
+    pub(super) records: Vec<(Outcome, Option<RecordId>)>,
+}
+
+impl Refusals {
+    pub(crate) fn has_call_to_retry(&self) -> bool {
+        !self.to_retry.is_empty()
+    }
+
+    /// Tells the surrounding work, to which these errors may be passed up, which records they are about.
+    pub(crate) fn pass_records_up(&self) {
+        self.records.iter().for_each(|&(kind, record)| note_record(kind, record));
+    }
+}
+
+/// Gives the refusal of a call on `record` to its caller, as the caller's error type.
+pub(crate) fn deliver<E>(record: Option<RecordId>, step: Option<&str>, error: Error, convert: fn(Error) -> E) -> E {
+    // The work usually handles a saved failure, so that is logged only if it becomes a response.
+    if let Some(id) = record.filter(|_| error.needs_operator() && !matches!(error, Error::StepFailed(_))) {
         tracing::warn!(%id, step, %error, "an idempotency key needs an operator");
-        keep(id);
+    }
+    match (error, record) {
+        (Error::Codec(cause), Some(record)) => convert(Error::Codec(Box::new(CodecFailure { record, cause }))),
+        (error, _) if error.needs_operator() => {
+            note_record(error.outcome(), record);
+            CONVERTING.sync_scope(record, || convert(error))
+        }
+        (error, _) => convert(error),
     }
 }
 
-pub(crate) fn keep(id: RecordId) {
-    if Context::replace_unsettled(Some(id)).is_none() {
-        OUTSIDE_WORK.set(Some((task::try_id(), id)));
-    }
+pub(crate) fn note_record(kind: Outcome, record: Option<RecordId>) {
+    Context::add_refusal(|Refusals { records, .. }| match records.iter_mut().find(|(other, _)| *other == kind) {
+        Some((_, known)) => *known = known.filter(|known| Some(*known) == record),
+        None => records.push((kind, record)),
+    });
 }
 
-/// The record of the last such error that this work, or else this task, was given.
-pub(crate) fn take() -> Option<RecordId> {
-    let outside_work = || OUTSIDE_WORK.take().filter(|(task, _)| *task == task::try_id()).map(|(_, id)| id);
-    Context::replace_unsettled(None).unwrap_or_else(outside_work)
+/// The record that a response made of `error` names, if any. Logs what the response will leave out.
+#[cfg(any(feature = "axum", feature = "tonic"))]
+pub(crate) fn report_response(error: &Error) -> Option<RecordId> {
+    let record = match error {
+        Error::Codec(cause) => cause.downcast_ref::<CodecFailure>().map(|failure| failure.record),
+        _ if error.needs_operator() => CONVERTING.try_get().unwrap_or_else(|_| Context::only_record(error.outcome())),
+        _ => None,
+    };
+    match error.outcome() {
+        // A step's name may hold a user's data, so only the log has it.
+        Outcome::StepFailed => {
+            tracing::warn!(id = record.map(tracing::field::display), %error, "an idempotency key needs an operator");
+        }
+        // The client is told nothing of it, so this is the operator's only clue.
+        Outcome::Misconfigured => tracing::error!(%error, "idempotency is misconfigured"),
+        _ => {}
+    }
+    record
 }

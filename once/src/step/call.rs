@@ -12,10 +12,11 @@ use super::crash::{self, Moment};
 use crate::codec::{Codec, MessagePack};
 use crate::engine::{Exit, JournalWriter, Plan, PlannedCall, StepMode};
 use crate::format::journal::{End, Progress};
-use crate::instance::{Context, NameInUse, StepContext, StepNames, unsettled};
+use crate::instance::unsettled::{self, Call};
+use crate::instance::{Context, NameInUse, StepContext, StepNames};
 use crate::observe::{Event, StepOutcome};
 use crate::store::StoreError;
-use crate::{ConfigError, Error, Namespace, RecordId, background};
+use crate::{ConfigError, Error, background};
 
 const MAX_STEPS: usize = 1000;
 const MAX_SAVED_BYTES: usize = 1 << 20;
@@ -97,8 +98,8 @@ impl StepCall {
     }
 
     /// Returns what stands in for running the step, if anything does.
-    pub(super) async fn start(&mut self) -> Result<Option<Replay>, Error> {
-        let replay = self.replay_or_begin().await.map_err(|error| self.refuse(error))?;
+    pub(super) async fn start<E: From<Error>>(&mut self) -> Result<Option<Replay>, E> {
+        let replay = self.replay_or_begin().await.map_err(|error| self.refuse::<E>(error))?;
         self.note_retry(false);
         Ok(replay)
     }
@@ -157,17 +158,15 @@ impl StepCall {
         Ok(())
     }
 
-    pub(super) fn replay<T: Serialize + DeserializeOwned>(&mut self, replay: Replay) -> Result<T, Error> {
+    pub(super) fn replay<T: Serialize + DeserializeOwned, E: From<Error>>(&mut self, replay: Replay) -> Result<T, E> {
         // An error that the step gives every time is the better answer, since the work may have matched on it.
         let value = match replay.progress {
             Progress::Failed => None,
-            progress => Some(decode(progress).map_err(|error| self.refuse(error))?),
+            progress => Some(decode(progress).map_err(|error| self.refuse::<E>(error))?),
         };
         self.outcome = StepOutcome::Replayed;
         let Some(value) = value.filter(|_| !replay.fails) else {
-            // The work usually handles this, so nothing is logged until it is passed up.
-            self.context.key.inspect(|(id, _)| unsettled::keep(*id));
-            return Err(Error::StepFailed(self.name.name.to_string()));
+            return Err(self.deliver(Error::StepFailed(self.name.name.to_string())));
         };
         (self.name.has_succeeded, self.exit) = (true, Some(Exit::With(End::Value)));
         Ok(value)
@@ -179,7 +178,7 @@ impl StepCall {
         F: Future<Output = Result<T, E>>,
     {
         self.outcome = StepOutcome::Failed;
-        crash::point(self, Moment::BeforeEffect)?;
+        crash::point(self, Moment::BeforeEffect).map_err(|error| self.deliver::<E>(error))?;
         let running = (self.name.name.clone(), self.context.names.clone(), self.step.clone());
         let work = Box::pin(RUNNING.sync_scope(running.clone(), || work(self.step.clone())));
         let output = RUNNING.scope(running, work).instrument(self.span.clone()).await;
@@ -201,14 +200,14 @@ impl StepCall {
     }
 
     /// Ends a step whose closure returned `value`. The work gets what was saved of it, as its retries will.
-    pub(super) fn finish<T: Serialize + DeserializeOwned>(
+    pub(super) fn finish<T: Serialize + DeserializeOwned, E: From<Error>>(
         &mut self,
         saved: Result<(), Error>,
         progress: Progress,
         value: T,
-    ) -> Result<T, Error> {
+    ) -> Result<T, E> {
         let value = saved.and_then(|()| if self.planned.is_some() { decode(progress) } else { Ok(value) });
-        let value = value.map_err(|error| self.refuse(error))?;
+        let value = value.map_err(|error| self.refuse::<E>(error))?;
         (self.outcome, self.name.has_succeeded, self.exit) = (StepOutcome::Ran, true, Some(Exit::With(End::Value)));
         crash::point(self, Moment::AfterSave)?;
         Ok(value)
@@ -230,7 +229,7 @@ impl StepCall {
         self.exit = Some(Exit::With(End::Failure));
     }
 
-    pub(super) fn refuse(&mut self, error: Error) -> Error {
+    pub(super) fn refuse<E: From<Error>>(&mut self, error: Error) -> E {
         let is_unknown = matches!(error, Error::OutcomeUnknown);
         self.outcome = if is_unknown { StepOutcome::OutcomeUnknown } else { StepOutcome::Refused };
         self.exit = Some(match error {
@@ -240,16 +239,16 @@ impl StepCall {
             _ => Exit::With(End::Failure),
         });
         self.note_retry(error.is_retryable());
-        self.context.key.inspect(|(id, _)| unsettled::report(*id, Some(&self.name.name), &error));
-        error
+        self.deliver(error)
+    }
+
+    fn deliver<E: From<Error>>(&self, error: Error) -> E {
+        unsettled::deliver(self.context.key.map(|(id, _)| id), Some(&self.name.name), error, E::from)
     }
 
     /// If the work fails after a step was told to retry, that failure is not final.
     fn note_retry(&self, must_retry: bool) {
-        if must_retry || Context::has_refused_call() {
-            // Each step has its own id there, so that one step's start does not hide another's refusal.
-            Context::note_call(RecordId::new(Namespace::Function(""), None, &self.name.name), must_retry);
-        }
+        Context::note_call(Call::Step(self.name.name.clone()), must_retry);
     }
 }
 

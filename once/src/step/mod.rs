@@ -135,14 +135,14 @@ async fn run<T: Serialize + DeserializeOwned, E: From<Error>, F: Future<Output =
     work: impl FnOnce(Step) -> F,
 ) -> Result<T, E> {
     let mut call = StepCall::new(&name, guarantee)?;
-    if let Some(replay) = Box::pin(call.start()).await? {
-        return Ok(call.replay(replay)?);
+    if let Some(replay) = Box::pin(call.start::<E>()).await? {
+        return call.replay(replay);
     }
     match call.effect(work).await {
         Ok(value) => {
             let progress = call.encode(&value);
             let saved = Box::pin(call.save(progress.clone())).await;
-            Ok(call.finish(saved, progress, value)?)
+            call.finish(saved, progress, value)
         }
         Err(error) => {
             Box::pin(call.fail()).await;

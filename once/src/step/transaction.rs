@@ -130,22 +130,22 @@ where
     W: TransactionWork<X, T, E>,
 {
     let mut call = StepCall::new(&name, Guarantee::AtLeastOnce)?;
-    if let Some(replay) = Box::pin(call.start()).await? {
-        return Ok(call.replay(replay)?);
+    if let Some(replay) = Box::pin(call.start::<E>()).await? {
+        return call.replay(replay);
     }
     let engine = match &call.context.mode {
         StepMode::Journaled(attempt) => &attempt.engine,
         _ => call.context.once.engine(),
     };
     let transaction =
-        Box::pin(W::Ticket::keyless(engine, &engine.defaults)).await.map_err(|error| call.refuse(error))?;
+        Box::pin(W::Ticket::keyless(engine, &engine.defaults)).await.map_err(|error| call.refuse::<E>(error))?;
     let lent = transaction.lend_connection().await;
     let ended = match call.effect(|_| work.run(lent)).await {
         Ok(value) => {
             let progress = call.encode(&value);
             match Box::pin(commit(&mut call, transaction, progress.clone())).await {
                 Err(error @ Error::OutcomeUnknown) => error,
-                saved => return Ok(call.finish(saved, progress, value)?),
+                saved => return call.finish(saved, progress, value),
             }
         }
         Err(error) => {
@@ -158,7 +158,7 @@ where
     };
     // Some of its writes may have committed, so it must not run again. If this fails, a later write repeats it.
     let _ = Box::pin(call.save(Progress::Begun)).await;
-    Err(call.refuse(ended).into())
+    Err(call.refuse(ended))
 }
 
 async fn commit(call: &mut StepCall, transaction: impl StepTransaction, progress: Progress) -> Result<(), Error> {

@@ -55,7 +55,7 @@ async fn for_a_step(front: Front) {
 }
 
 #[tokio::test]
-async fn for_a_function_that_any_kind_of_handler_calls() {
+async fn for_a_function_that_a_guarded_handler_calls() {
     async fn plain(State(once): State<Once>) -> Outcome<()> {
         once.operation("notify").execute("message", &(), uncertain).await
     }
@@ -71,8 +71,9 @@ async fn for_a_function_that_any_kind_of_handler_calls() {
         .route("/annotated", routing::post(annotated))
         .with_state(once);
     post("/plain").to(&app).await;
+    assert_eq!(post("/plain").to(&app).await.json().get("instance"), None);
     let id = RecordId::new(Namespace::Function("notify"), None, "message");
-    for path in ["/plain", "/layered", "/annotated"] {
+    for path in ["/layered", "/annotated"] {
         for call in [post(path), post(path).key("k")] {
             assert_names(call, &app, "idempotency_outcome_unknown", id).await;
         }

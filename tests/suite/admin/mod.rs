@@ -3,6 +3,7 @@
 mod check;
 mod encryption;
 mod ids;
+mod refusals;
 mod settle;
 
 use futures_util::TryStreamExt;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use once::codec::{Codec, Prost, ProstResponse};
 use once::http::Rejection;
 use once::store::StoreError;
-use once::{Error, Once, idempotent};
+use once::{Error, Namespace, Once, RecordId, idempotent, step_at_most_once};
 use once_stacks::shop::billing_client::BillingClient;
 use once_stacks::shop::billing_server::{Billing, BillingServer};
 use once_stacks::shop::{Charge, Receipt};
@@ -187,6 +187,27 @@ async fn a_result_that_no_longer_decodes_names_its_record() {
     let status = assert_refused(retry, Code::Internal, "idempotency_record_unreadable");
     let id = status.metadata().get("idempotency-record").unwrap().to_str().unwrap();
     assert!(once.describe(id.parse().unwrap()).await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn a_status_never_names_the_record_of_another_call() {
+    async fn unknown<E: From<Error>>(once: &Once, key: &str) -> E {
+        let mail = || step_at_most_once("mail", async |_| Err::<(), E>(Error::Mismatch.into()));
+        let _ = once.operation("notify").execute(key, &(), mail).await;
+        once.operation("notify").execute(key, &(), mail).await.err().unwrap()
+    }
+    let once = Once::builder().build().unwrap();
+    let named = |status: Status| status.metadata().get("idempotency-record")?.to_str().ok()?.parse().ok();
+    let check = async || {
+        let converted_later: [Error; 2] = [unknown(&once, "a").await, unknown(&once, "b").await];
+        assert_eq!(converted_later.map(Status::from).map(named), [None, None]);
+        let converted_by_once: [Status; 2] = [unknown(&once, "a").await, unknown(&once, "b").await];
+        let ids = ["a", "b"].map(|key| Some(RecordId::new(Namespace::Function("notify"), None, key)));
+        assert_eq!(converted_by_once.map(named), ids);
+        Ok::<_, Error>(())
+    };
+    check().await.unwrap();
+    once.operation("outer").execute("k", &(), check).await.unwrap();
 }
 
 #[test]

@@ -77,7 +77,8 @@ impl Guard<'_> {
     /// Answers with `rejection` in place of the handler's response.
     pub(crate) fn replace(&self, rejection: Rejection, counter: &mut OutcomeCounter<'_>) -> Response {
         counter.outcome = Some(rejection.outcome());
-        self.render(&rejection)
+        // Any record that it picked up from the handler's context is that of a call which the handler made.
+        self.render(&rejection.without_record())
     }
 }
 

@@ -100,6 +100,8 @@ impl Rejection {
 
     /// The record that an operator must look at, if retries get this rejection until one does.
     /// It is the problem's `instance`.
+    ///
+    /// An [`Error`] that you convert yourself names none if its record is in doubt.
     pub fn record_id(&self) -> Option<RecordId> {
         self.record.as_deref().copied()
     }
@@ -111,6 +113,10 @@ impl Rejection {
             self.record = Some(Box::new(id));
         }
         self
+    }
+
+    pub(crate) fn without_record(self) -> Self {
+        Self { record: None, ..self }
     }
 
     fn new(problem: &'static Problem, detail: impl Into<Cow<'static, str>>) -> Self {
@@ -218,7 +224,7 @@ impl Rejection {
 
 impl From<Error> for Rejection {
     fn from(error: Error) -> Self {
-        let record = error.needs_operator().then(unsettled::take).flatten().map(Box::new);
+        let record = unsettled::report_response(&error).map(Box::new);
         let rejection = match error {
             Error::InProgress => {
                 Self::new(IN_PROGRESS, "A request with this key is still running. Retry with the same key.")
@@ -228,8 +234,6 @@ impl From<Error> for Rejection {
                 Self::new(OUTCOME_UNKNOWN, format!("The first request with this key was interrupted. {CHECK_FIRST}"))
             }
             Error::StepFailed(_) => {
-                // A step's name may hold a user's data, so only the log has it.
-                tracing::warn!(id = record.as_deref().map(tracing::field::display), %error, "an idempotency key needs an operator");
                 Self::new(STEP_FAILED, format!("A part of the first request with this key failed. {CHECK_FIRST}"))
             }
             Error::InvalidKey(cause) => {
@@ -246,8 +250,6 @@ impl From<Error> for Rejection {
                 format!("A request with this key is on record, but the record cannot be read. {CHECK_FIRST}"),
             ),
             Error::Fingerprint(_) | Error::Config(_) | Error::AlreadyComplete | Error::NotFound(_) => {
-                // The client is told nothing of it, so this is the operator's only clue.
-                tracing::error!(%error, "idempotency is misconfigured");
                 Self::new(MISCONFIGURED, "The request did not run. The server's log names the cause.")
             }
         };
