@@ -61,6 +61,8 @@ mod instance;
 pub mod observe;
 #[cfg(any(feature = "utoipa", feature = "aide"))]
 pub mod openapi;
+#[cfg(any(feature = "axum", feature = "tonic"))]
+mod problem;
 mod step;
 pub mod store;
 #[cfg(feature = "testing")]

@@ -88,11 +88,6 @@ impl Error {
         matches!(self, Self::InProgress | Self::Store(_) | Self::Commit(_))
     }
 
-    /// Whether retries get this until an operator acts.
-    pub(crate) fn needs_operator(&self) -> bool {
-        matches!(self, Self::OutcomeUnknown | Self::StepFailed(_) | Self::Codec(_) | Self::RecordUnreadable)
-    }
-
     /// The serialized form, which `store_err` may store.
     fn name(&self) -> &'static str {
         match self {

@@ -7,8 +7,7 @@ use super::{CODE_METADATA, RECORD_METADATA, message, status_of};
 use crate::Error;
 use crate::instance::unsettled;
 use crate::observe::Outcome;
-
-const MISCONFIGURED: &str = "idempotency_misconfigured";
+use crate::problem::Problem;
 
 /// The status that `IdempotencyLayer` gives for the same cause. Its text never holds the key or a store's error.
 ///
@@ -20,7 +19,7 @@ const MISCONFIGURED: &str = "idempotency_misconfigured";
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let record = unsettled::report_response(&error);
-        let code = code_of(&error);
+        let code = Problem::of(error.outcome()).code;
         let detail = match error.outcome() {
             Outcome::Misconfigured => "the call did not run; the server's log names the cause".to_owned(),
             Outcome::StepFailed => "a part of the first call with this key failed".to_owned(),
@@ -32,20 +31,5 @@ impl From<Error> for Status {
             status.metadata_mut().insert(RECORD_METADATA, id);
         }
         status
-    }
-}
-
-/// The same as `Rejection::code`, which exists only with the `axum` feature.
-fn code_of(error: &Error) -> &'static str {
-    match error {
-        Error::InProgress => "idempotency_in_progress",
-        Error::Mismatch => "idempotency_key_conflict",
-        Error::OutcomeUnknown => "idempotency_outcome_unknown",
-        Error::StepFailed(_) => "idempotency_step_failed",
-        Error::InvalidKey(_) => "invalid_idempotency_key",
-        Error::InvalidScope => "invalid_idempotency_scope",
-        Error::Store(_) | Error::Commit(_) => "idempotency_store_unavailable",
-        Error::Codec(_) | Error::RecordUnreadable => "idempotency_record_unreadable",
-        Error::Fingerprint(_) | Error::Config(_) | Error::AlreadyComplete | Error::NotFound(_) => MISCONFIGURED,
     }
 }

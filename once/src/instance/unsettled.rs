@@ -42,15 +42,23 @@ impl Refusals {
     }
 }
 
+impl Outcome {
+    /// Whether retries get this until an operator acts.
+    pub(crate) fn needs_operator(self) -> bool {
+        use Outcome::{NotReplayable, OutcomeUnknown, RecordUnreadable, ResponseTooLarge, StepFailed};
+        matches!(self, OutcomeUnknown | StepFailed | RecordUnreadable | ResponseTooLarge | NotReplayable)
+    }
+}
+
 /// Gives the refusal of a call on `record` to its caller, as the caller's error type.
 pub(crate) fn deliver<E>(record: Option<RecordId>, step: Option<&str>, error: Error, convert: fn(Error) -> E) -> E {
     // The work usually handles a saved failure, so that is logged only if it becomes a response.
-    if let Some(id) = record.filter(|_| error.needs_operator() && !matches!(error, Error::StepFailed(_))) {
+    if let Some(id) = record.filter(|_| error.outcome().needs_operator() && !matches!(error, Error::StepFailed(_))) {
         tracing::warn!(%id, step, %error, "an idempotency key needs an operator");
     }
     match (error, record) {
         (Error::Codec(cause), Some(record)) => convert(Error::Codec(Box::new(CodecFailure { record, cause }))),
-        (error, _) if error.needs_operator() => {
+        (error, _) if error.outcome().needs_operator() => {
             note_record(error.outcome(), record);
             CONVERTING.sync_scope(record, || convert(error))
         }
@@ -70,7 +78,9 @@ pub(crate) fn note_record(kind: Outcome, record: Option<RecordId>) {
 pub(crate) fn report_response(error: &Error) -> Option<RecordId> {
     let record = match error {
         Error::Codec(cause) => cause.downcast_ref::<CodecFailure>().map(|failure| failure.record),
-        _ if error.needs_operator() => CONVERTING.try_get().unwrap_or_else(|_| Context::only_record(error.outcome())),
+        _ if error.outcome().needs_operator() => {
+            CONVERTING.try_get().unwrap_or_else(|_| Context::only_record(error.outcome()))
+        }
         _ => None,
     };
     match error.outcome() {

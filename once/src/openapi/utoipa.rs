@@ -8,8 +8,9 @@ use utoipa::openapi::{Content, Object, ObjectBuilder, OpenApi, RefOr, Required, 
 use utoipa::{IntoParams, IntoResponses, Modify};
 
 use crate::Once;
-use crate::http::response::rejection::{PROBLEM_JSON, PROBLEMS, Problem};
+use crate::http::response::rejection::PROBLEM_JSON;
 use crate::http::settings::Settings;
+use crate::problem::{PROBLEMS, Problem};
 
 /// Documents the `Idempotency-Key` header and the problem responses, under the default settings.
 ///
@@ -103,7 +104,7 @@ fn parameter(settings: &Settings) -> Parameter {
         .build()
 }
 
-fn response(problems: &[&Problem]) -> Response {
+fn response(problems: &[Problem]) -> Response {
     let codes = ObjectBuilder::new()
         .schema_type(Type::String)
         .enum_values(Some(problems.iter().map(|problem| problem.code)))

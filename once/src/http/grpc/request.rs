@@ -16,8 +16,7 @@ pub(crate) async fn buffer(body: &mut Body, limit: usize) -> Result<(), Rejectio
         Unfinished::SecondMessage => Rejection::key_on_a_stream(),
         Unfinished::StayedOpen => Rejection::request_stayed_open(),
         Unfinished::TooLarge => Rejection::request_too_large(limit),
-        Unfinished::Broken { by_limit: true } => Rejection::request_cut_by_a_limit(),
-        Unfinished::Broken { by_limit: false } => Rejection::request_unreadable(),
+        Unfinished::Broken { by_limit } => Rejection::request_broke_off(by_limit),
     })?;
     *body = buffer.into_body();
     Ok(())

@@ -29,8 +29,7 @@ impl Guard<'_> {
         let mut buffer = Buffer::default();
         buffer.fill(body, limit).await.map_err(|error| match error {
             ReadError::TooLarge(_) => Rejection::request_too_large(limit),
-            ReadError::Broken(error) if is_length_limit(&error) => Rejection::request_cut_by_a_limit(),
-            ReadError::Broken(_) => Rejection::request_unreadable(),
+            ReadError::Broken(error) => Rejection::request_broke_off(is_length_limit(&error)),
         })?;
 
         let scope = settings.scope.as_ref().filter(|_| !overridden.scope).and_then(|scope| scope(head));

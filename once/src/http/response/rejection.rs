@@ -11,44 +11,10 @@ use axum::response::{IntoResponse, Response};
 use crate::http::settings::Settings;
 use crate::instance::unsettled;
 use crate::observe::Outcome;
+use crate::problem::Problem;
 use crate::{Error, Once, RecordId};
 
 pub(crate) const PROBLEM_JSON: &str = "application/problem+json";
-
-/// One kind of rejection.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Problem {
-    pub(crate) status: StatusCode,
-    pub(crate) code: &'static str,
-    pub(crate) title: &'static str,
-    outcome: Outcome,
-}
-
-macro_rules! problems {
-    ($($name:ident: $outcome:ident, $status:ident, $code:literal, $title:literal;)*) => {
-        $(const $name: &Problem =
-            &Problem { status: StatusCode::$status, code: $code, title: $title, outcome: Outcome::$outcome };)*
-        #[cfg(feature = "utoipa")]
-        pub(crate) const PROBLEMS: &[&Problem] = &[$($name),*];
-    };
-}
-
-problems! {
-    MISSING_KEY: MissingKey, BAD_REQUEST, "idempotency_key_missing", "Idempotency key missing";
-    INVALID_KEY: InvalidKey, BAD_REQUEST, "invalid_idempotency_key", "Invalid idempotency key";
-    INVALID_SCOPE: InvalidScope, BAD_REQUEST, "invalid_idempotency_scope", "Caller not identified";
-    REQUEST_UNREADABLE: RequestUnreadable, BAD_REQUEST, "idempotency_request_unreadable", "Request body unreadable";
-    IN_PROGRESS: InProgress, CONFLICT, "idempotency_in_progress", "Request in progress";
-    REQUEST_TOO_LARGE: RequestTooLarge, PAYLOAD_TOO_LARGE, "idempotency_request_too_large", "Request too large";
-    MISMATCH: Mismatch, UNPROCESSABLE_ENTITY, "idempotency_key_conflict", "Idempotency key already used";
-    RESPONSE_TOO_LARGE: ResponseTooLarge, INTERNAL_SERVER_ERROR, "idempotency_response_too_large", "Response too large";
-    NOT_REPLAYABLE: NotReplayable, INTERNAL_SERVER_ERROR, "idempotency_response_not_replayable", "Response not replayable";
-    OUTCOME_UNKNOWN: OutcomeUnknown, INTERNAL_SERVER_ERROR, "idempotency_outcome_unknown", "Outcome unknown";
-    STEP_FAILED: StepFailed, INTERNAL_SERVER_ERROR, "idempotency_step_failed", "Step failed";
-    RECORD_UNREADABLE: RecordUnreadable, INTERNAL_SERVER_ERROR, "idempotency_record_unreadable", "Record unreadable";
-    MISCONFIGURED: Misconfigured, INTERNAL_SERVER_ERROR, "idempotency_misconfigured", "Idempotency misconfigured";
-    STORE_UNAVAILABLE: StoreUnavailable, SERVICE_UNAVAILABLE, "idempotency_store_unavailable", "Idempotency store unavailable";
-}
 
 const KEY_REUSED: &str = "This key was first used with another method, path, query, body, credentials or tenant. Repeat \
     that request exactly, or use a new key for a new one. A server whose callers refresh their credentials should set `scope`.";
@@ -95,7 +61,7 @@ impl Rejection {
 
     /// Whether the same request may succeed if it is simply sent again, with the same key.
     pub fn is_retryable(&self) -> bool {
-        [IN_PROGRESS, STORE_UNAVAILABLE, REQUEST_UNREADABLE].contains(&self.problem)
+        self.asks_to_wait() || self.outcome() == Outcome::RequestUnreadable
     }
 
     /// The record that an operator must look at, if retries get this rejection until one does.
@@ -108,7 +74,7 @@ impl Rejection {
 
     /// Names the record, here and in the log, if this answer to a claim needs an operator.
     pub(crate) fn of_record(mut self, id: RecordId) -> Self {
-        if [RESPONSE_TOO_LARGE, NOT_REPLAYABLE, OUTCOME_UNKNOWN, RECORD_UNREADABLE].contains(&self.problem) {
+        if self.outcome().needs_operator() {
             tracing::warn!(%id, code = self.code(), "an idempotency key needs an operator");
             self.record = Some(Box::new(id));
         }
@@ -119,39 +85,40 @@ impl Rejection {
         Self { record: None, ..self }
     }
 
-    fn new(problem: &'static Problem, detail: impl Into<Cow<'static, str>>) -> Self {
-        Self { problem, detail: detail.into(), record: None }
+    fn new(outcome: Outcome, detail: impl Into<Cow<'static, str>>) -> Self {
+        Self { problem: Problem::of(outcome), detail: detail.into(), record: None }
     }
 
     pub(crate) fn missing_key(header: &HeaderName) -> Self {
         Self::new(
-            MISSING_KEY,
+            Outcome::MissingKey,
             format!("Send a unique value, such as a UUID, in the `{header}` header, and repeat it on retries."),
         )
     }
 
     pub(crate) fn bytes_differ() -> Self {
         Self::new(
-            MISMATCH,
+            Outcome::Mismatch,
             format!("{KEY_REUSED} Requests are compared byte for byte, so order and white space count."),
         )
     }
 
     pub(crate) fn request_too_large(limit: usize) -> Self {
-        Self::new(REQUEST_TOO_LARGE, format!("The request did not run. Send a body of at most {limit} bytes."))
+        Self::new(Outcome::RequestTooLarge, format!("The request did not run. Send a body of at most {limit} bytes."))
     }
 
-    pub(crate) fn request_cut_by_a_limit() -> Self {
-        Self::new(REQUEST_TOO_LARGE, "The request did not run. Send a smaller body.")
-    }
-
-    pub(crate) fn request_unreadable() -> Self {
-        Self::new(REQUEST_UNREADABLE, "The body broke off, and the request did not run. Send it again.")
+    pub(crate) fn request_broke_off(by_limit: bool) -> Self {
+        match by_limit {
+            true => Self::new(Outcome::RequestTooLarge, "The request did not run. Send a smaller body."),
+            false => {
+                Self::new(Outcome::RequestUnreadable, "The body broke off, and the request did not run. Send it again.")
+            }
+        }
     }
 
     pub(crate) fn key_on_a_stream() -> Self {
         Self::new(
-            INVALID_KEY,
+            Outcome::InvalidKey,
             "The call did not run: only a unary call can have a key. Send a streaming call without one.",
         )
     }
@@ -159,7 +126,7 @@ impl Rejection {
     /// A stream that waits cannot be told from a unary request that the network holds up.
     pub(crate) fn request_stayed_open() -> Self {
         Self::new(
-            REQUEST_UNREADABLE,
+            Outcome::RequestUnreadable,
             "The call did not run: its request did not end. Send a streaming call without a key, or a unary call again.",
         )
     }
@@ -168,18 +135,21 @@ impl Rejection {
         let status = status.as_u16();
         let detail =
             format!("The request has run, with status {status}, but its response is too large to keep. {CHECK_FIRST}");
-        Self::new(RESPONSE_TOO_LARGE, detail)
+        Self::new(Outcome::ResponseTooLarge, detail)
     }
 
     pub(crate) fn response_refused() -> Self {
         Self::new(
-            RESPONSE_TOO_LARGE,
+            Outcome::ResponseTooLarge,
             "The response is too large to keep, and was discarded. A retry runs the request again.",
         )
     }
 
     pub(crate) fn not_replayable() -> Self {
-        Self::new(NOT_REPLAYABLE, format!("The request has run, but its response cannot be sent again. {CHECK_FIRST}"))
+        Self::new(
+            Outcome::NotReplayable,
+            format!("The request has run, but its response cannot be sent again. {CHECK_FIRST}"),
+        )
     }
 
     pub(crate) fn outcome(&self) -> Outcome {
@@ -188,7 +158,7 @@ impl Rejection {
 
     /// Whether the client is told how long to wait before its retry.
     pub(crate) fn asks_to_wait(&self) -> bool {
-        [IN_PROGRESS, STORE_UNAVAILABLE].contains(&self.problem)
+        matches!(self.outcome(), Outcome::InProgress | Outcome::StoreUnavailable)
     }
 
     pub(crate) fn render(&self, settings: Option<&Settings>) -> Response {
@@ -225,35 +195,25 @@ impl Rejection {
 impl From<Error> for Rejection {
     fn from(error: Error) -> Self {
         let record = unsettled::report_response(&error).map(Box::new);
-        let rejection = match error {
-            Error::InProgress => {
-                Self::new(IN_PROGRESS, "A request with this key is still running. Retry with the same key.")
+        let detail: Cow<_> = match &error {
+            Error::InProgress => "A request with this key is still running. Retry with the same key.".into(),
+            Error::Mismatch => KEY_REUSED.into(),
+            Error::OutcomeUnknown => format!("The first request with this key was interrupted. {CHECK_FIRST}").into(),
+            Error::StepFailed(_) => format!("A part of the first request with this key failed. {CHECK_FIRST}").into(),
+            Error::InvalidKey(cause) => format!("The idempotency key {cause}. Send one key, such as a UUID.").into(),
+            Error::InvalidScope => "The key belongs to no caller. Authenticate, and retry.".into(),
+            Error::Store(_) => "The request was not completed. Retry with the same key.".into(),
+            Error::Commit(_) => {
+                "The commit was not confirmed. A retry is safe if this request had a key, and repeats it.".into()
             }
-            Error::Mismatch => Self::new(MISMATCH, KEY_REUSED),
-            Error::OutcomeUnknown => {
-                Self::new(OUTCOME_UNKNOWN, format!("The first request with this key was interrupted. {CHECK_FIRST}"))
+            Error::Codec(_) | Error::RecordUnreadable => {
+                format!("A request with this key is on record, but the record cannot be read. {CHECK_FIRST}").into()
             }
-            Error::StepFailed(_) => {
-                Self::new(STEP_FAILED, format!("A part of the first request with this key failed. {CHECK_FIRST}"))
-            }
-            Error::InvalidKey(cause) => {
-                Self::new(INVALID_KEY, format!("The idempotency key {cause}. Send one key, such as a UUID."))
-            }
-            Error::InvalidScope => Self::new(INVALID_SCOPE, "The key belongs to no caller. Authenticate, and retry."),
-            Error::Store(_) => Self::new(STORE_UNAVAILABLE, "The request was not completed. Retry with the same key."),
-            Error::Commit(_) => Self::new(
-                STORE_UNAVAILABLE,
-                "The commit was not confirmed. A retry is safe if this request had a key, and repeats it.",
-            ),
-            Error::Codec(_) | Error::RecordUnreadable => Self::new(
-                RECORD_UNREADABLE,
-                format!("A request with this key is on record, but the record cannot be read. {CHECK_FIRST}"),
-            ),
             Error::Fingerprint(_) | Error::Config(_) | Error::AlreadyComplete | Error::NotFound(_) => {
-                Self::new(MISCONFIGURED, "The request did not run. The server's log names the cause.")
+                "The request did not run. The server's log names the cause.".into()
             }
         };
-        Self { record, ..rejection }
+        Self { record, ..Self::new(error.outcome(), detail) }
     }
 }
 
