@@ -6,8 +6,8 @@ use tonic::metadata::MetadataValue;
 use super::{CODE_METADATA, RECORD_METADATA, message, status_of};
 use crate::Error;
 use crate::instance::unsettled;
-
-const MISCONFIGURED: &str = "idempotency_misconfigured";
+use crate::observe::Outcome;
+use crate::problem::Problem;
 
 /// The status that `IdempotencyLayer` gives for the same cause. Its text never holds the key or a store's error.
 ///
@@ -18,18 +18,12 @@ const MISCONFIGURED: &str = "idempotency_misconfigured";
 /// ```
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let record = error.needs_operator().then(unsettled::take).flatten();
-        let code = code_of(&error);
-        let detail = if code == MISCONFIGURED {
-            // The client is told nothing of it, so this is the operator's only clue.
-            tracing::error!(%error, "idempotency is misconfigured");
-            "the call did not run; the server's log names the cause".to_owned()
-        } else if let Error::StepFailed(_) = error {
-            // A step's name may hold a user's data, so only the log has it.
-            tracing::warn!(id = record.map(tracing::field::display), %error, "an idempotency key needs an operator");
-            "a part of the first call with this key failed".to_owned()
-        } else {
-            error.to_string()
+        let record = unsettled::report_response(&error);
+        let code = Problem::of(error.outcome()).code;
+        let detail = match error.outcome() {
+            Outcome::Misconfigured => "the call did not run; the server's log names the cause".to_owned(),
+            Outcome::StepFailed => "a part of the first call with this key failed".to_owned(),
+            _ => error.to_string(),
         };
         let mut status = Self::new(status_of(error.outcome()).into(), message(code, &detail, record));
         status.metadata_mut().insert(CODE_METADATA, MetadataValue::from_static(code));
@@ -37,20 +31,5 @@ impl From<Error> for Status {
             status.metadata_mut().insert(RECORD_METADATA, id);
         }
         status
-    }
-}
-
-/// The same as `Rejection::code`, which exists only with the `axum` feature.
-fn code_of(error: &Error) -> &'static str {
-    match error {
-        Error::InProgress => "idempotency_in_progress",
-        Error::Mismatch => "idempotency_key_conflict",
-        Error::OutcomeUnknown => "idempotency_outcome_unknown",
-        Error::StepFailed(_) => "idempotency_step_failed",
-        Error::InvalidKey(_) => "invalid_idempotency_key",
-        Error::InvalidScope => "invalid_idempotency_scope",
-        Error::Store(_) | Error::Commit(_) => "idempotency_store_unavailable",
-        Error::Codec(_) | Error::RecordUnreadable => "idempotency_record_unreadable",
-        Error::Fingerprint(_) | Error::Config(_) | Error::AlreadyComplete | Error::NotFound(_) => MISCONFIGURED,
     }
 }

@@ -178,6 +178,8 @@ async fn the_envelope_is_pinned() {
     let pinned: Vec<_> = golden.lines().map(|line| hex::decode(line).unwrap()).collect();
     for (record, entries) in [(None, &[(0, &pinned[0][..])][..]), (Some(&pinned[1][..]), &[])] {
         plant(&store, id, record, entries).await;
-        assert_eq!(run(6).await.0, 5);
+        // The journal is old, so its key is parked.
+        let retried = key_on(&store, Keyring::new(KEY)).once.retry(id).await;
+        assert_eq!((retried.is_ok(), run(6).await.0), (record.is_none(), 5));
     }
 }
