@@ -102,7 +102,7 @@ pub use once_macros::no_idempotency;
 #[doc(inline)]
 pub use self::admin::Resolution;
 pub use self::engine::OnInterrupt;
-pub use self::error::{BoxError, ConfigError, Error};
+pub use self::error::{BoxError, ConfigError, Error, FailedStep};
 #[cfg(feature = "encryption")]
 pub use self::format::Keyring;
 pub use self::format::{Compare, Fingerprint, Namespace, ParseRecordIdError, RecordId};

@@ -44,10 +44,11 @@ pub enum Error {
     /// This step failed in an earlier attempt, and the work went on to another step, perhaps to undo its
     /// effects. So the step has not run again.
     #[error(
-        "the step {0:?} failed in an earlier attempt, and the work went on from that, so it fails again; \
-         if a retry should redo it, call `step.always_retry()` in it, or settle this key with `once forget --step`"
+        "the step {:?} failed in an earlier attempt, and the work went on from that, so it fails again; \
+         if a retry should redo it, call `step.always_retry()` in it, or settle this key with `once forget --step`",
+        .0.name
     )]
-    StepFailed(String),
+    StepFailed(FailedStep),
     /// The key cannot be used. The text names the cause.
     #[error("the idempotency key {0}")]
     InvalidKey(&'static str),
@@ -108,7 +109,7 @@ const STEP_FAILED: &str = "step_failed:";
 impl Serialize for Error {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
-            Self::StepFailed(step) => serializer.collect_str(&format_args!("{STEP_FAILED}{step}")),
+            Self::StepFailed(step) => serializer.collect_str(&format_args!("{STEP_FAILED}{}", step.name)),
             _ => serializer.serialize_str(self.name()),
         }
     }
@@ -121,9 +122,9 @@ impl<'de> Deserialize<'de> for Error {
         [Self::InProgress, Self::Mismatch, Self::OutcomeUnknown, Self::InvalidScope]
             .into_iter()
             .find(|error| error.name() == name)
-            .or_else(|| name.strip_prefix(STEP_FAILED).map(|step| Self::StepFailed(step.into())))
             // Its record is not stored, and a response must not name another in its place.
             .inspect(|error| unsettled::note_record(error.outcome(), None))
+            .or_else(|| name.strip_prefix(STEP_FAILED).map(|step| Self::StepFailed(step.into())))
             .ok_or_else(|| serde::de::Error::custom("this `once::Error` cannot be restored without its cause"))
     }
 }
@@ -135,6 +136,32 @@ impl From<StoreError> for Error {
             _ if error.is_unsupported() => ConfigError::new("store", error.to_string()).into(),
             _ => Self::Store(error),
         }
+    }
+}
+
+/// The step that an [`Error::StepFailed`] is about.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct FailedStep {
+    name: String,
+    /// Boxed, to keep `Error` small.
+    pub(crate) record: Option<Box<RecordId>>,
+}
+
+impl FailedStep {
+    /// The step's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The record of the step's work. `None` in work without a key, and in an error that was stored and replayed.
+    pub fn record_id(&self) -> Option<RecordId> {
+        self.record.as_deref().copied()
+    }
+}
+
+impl From<&str> for FailedStep {
+    fn from(name: &str) -> Self {
+        Self { name: name.into(), record: None }
     }
 }
 

@@ -58,6 +58,10 @@ pub(crate) fn deliver<E>(record: Option<RecordId>, step: Option<&str>, error: Er
     }
     match (error, record) {
         (Error::Codec(cause), Some(record)) => convert(Error::Codec(Box::new(CodecFailure { record, cause }))),
+        (Error::StepFailed(mut step), _) => {
+            step.record = record.map(Box::new);
+            convert(Error::StepFailed(step))
+        }
         (error, _) if error.outcome().needs_operator() => {
             note_record(error.outcome(), record);
             CONVERTING.sync_scope(record, || convert(error))
@@ -78,6 +82,7 @@ pub(crate) fn note_record(kind: Outcome, record: Option<RecordId>) {
 pub(crate) fn report_response(error: &Error) -> Option<RecordId> {
     let record = match error {
         Error::Codec(cause) => cause.downcast_ref::<CodecFailure>().map(|failure| failure.record),
+        Error::StepFailed(step) => step.record_id(),
         _ if error.outcome().needs_operator() => {
             CONVERTING.try_get().unwrap_or_else(|_| Context::only_record(error.outcome()))
         }

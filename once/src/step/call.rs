@@ -167,7 +167,7 @@ impl StepCall {
         };
         self.outcome = StepOutcome::Replayed;
         let Some(value) = value.filter(|_| !replay.fails) else {
-            return Err(self.deliver(Error::StepFailed(self.name.name.to_string())));
+            return Err(self.deliver(Error::StepFailed((*self.name.name).into())));
         };
         (self.name.has_succeeded, self.exit) = (true, Some(Exit::With(End::Value)));
         Ok(value)

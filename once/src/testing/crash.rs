@@ -138,7 +138,7 @@ pub(crate) fn reach(once: &Once, (name, step): (&str, &Step), moment: Moment) ->
         if plan.always_retried.contains(name) {
             step.always_retry();
         }
-        return Err(Error::StepFailed(name.to_owned()));
+        return Err(Error::StepFailed(name.into()));
     }
     drop(plan);
     // Unlike `panic!`, this prints nothing.
