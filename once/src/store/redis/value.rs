@@ -83,11 +83,14 @@ impl Key {
         let status = (length <= rest.len()).then(|| rest.split_to(length))?;
         let (input, record) = if tag == UNFINISHED { (rest, None) } else { (Bytes::new(), Some(rest)) };
         let due_in = ttl.saturating_sub(slack);
+        // The times count from now, or from the due time if that has passed.
+        let from_millis = |millis: i64| Duration::from_millis(millis.max(0) as u64);
+        let elapsed = from_millis(due_in.saturating_neg());
         // The TTL is -1 if someone has made the key permanent.
-        let expires_in = u64::try_from(ttl).map_or(Duration::MAX, Duration::from_millis);
-        let row = Row { fingerprint, owner, status, due_in: Duration::from_millis(due_in.max(0) as u64), expires_in };
+        let expires_in = if ttl < 0 { Duration::MAX } else { from_millis(ttl) + elapsed };
+        let row = Row { fingerprint, owner, status, due_in: from_millis(due_in), expires_in };
         let age = Duration::from_micros(if start == NO_START { 0 } else { now().saturating_sub(start) });
-        Some(Self { found: Found { row, elapsed: Duration::ZERO, age, record }, input, start, has_journal, due_in })
+        Some(Self { found: Found { row, elapsed, age, record }, input, start, has_journal, due_in })
     }
 
     pub(super) fn is_unfinished(&self) -> bool {
