@@ -306,3 +306,6 @@ impl Claim {
 fn suspended(status: Status) -> Status {
     Status { phase: Phase::Suspended, was_suspended: true, ..status }
 }
+
+#[cfg(test)]
+mod tests;
