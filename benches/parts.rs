@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::http::{Method, Uri};
 use criterion::{BatchSize, Criterion, criterion_group, criterion_main};
-use once::store::{Claim, ClaimOutcome, MemoryStore, Store};
+use once::store::{Bytes, Change, Condition, MemoryStore, Owner, Row, Store, Write, Written};
 use once::{Fingerprint, Namespace, RecordId, idempotent};
 
 /// Everything here is ready at its first poll.
@@ -28,21 +28,24 @@ fn fingerprint(criterion: &mut Criterion) {
 
 fn store(criterion: &mut Criterion) {
     let (store, lease) = (MemoryStore::new(), Duration::from_secs(30));
-    let claim = |ttl| {
-        let id = RecordId::new(Namespace::Layer, None, &uuid::Uuid::new_v4().to_string());
-        Claim::new(id, Fingerprint::from_bytes([0; 32]), lease, ttl)
+    let writes = |ttl| {
+        let (id, owner) = (RecordId::new(Namespace::Layer, None, &uuid::Uuid::new_v4().to_string()), Owner::random());
+        let fingerprint = Fingerprint::from_bytes([0; 32]);
+        let row = |expires_in| Row { fingerprint, owner, status: Bytes::new(), due_in: lease, expires_in };
+        let record = Some(Bytes::from_static(&[0; 200]));
+        let complete = Change::Replace { owner, when: Condition::Unfinished, row: row(ttl), record };
+        [Change::Insert { row: row(lease), input: Bytes::new() }, complete].map(|change| [Write::new(id, change)])
     };
-    let record = |claim: Claim| {
-        assert_eq!(now(store.claim(&claim)).unwrap(), ClaimOutcome::Acquired);
-        assert!(now(store.complete(&claim, &[0; 200])).unwrap());
+    let record = |writes: &[[Write; 1]; 2]| {
+        writes.iter().for_each(|write| assert!(matches!(now(store.write(write)).unwrap()[..], [Written::Applied])));
     };
     criterion.bench_function("store/claim, complete and expire", |bencher| {
-        bencher.iter_batched(|| claim(Duration::from_millis(100)), record, BatchSize::SmallInput);
+        bencher.iter_batched_ref(|| writes(Duration::from_millis(100)), |writes| record(writes), BatchSize::SmallInput);
     });
-    let stored = claim(Duration::from_secs(3600));
-    record(stored);
+    let stored = writes(Duration::from_secs(3600));
+    record(&stored);
     criterion.bench_function("store/replay", |bencher| {
-        bencher.iter(|| assert!(matches!(now(store.claim(&stored)), Ok(ClaimOutcome::Completed(_)))));
+        bencher.iter(|| assert!(matches!(now(store.write(&stored[0])).unwrap()[..], [Written::Refused(Some(_))])));
     });
 }
 

@@ -1,5 +1,6 @@
 //! Requests through `Router::call`, served in turn by today's code and by the last release.
 
+mod stores;
 #[path = "../src/workload.rs"]
 mod workload;
 
@@ -86,6 +87,17 @@ async fn compare() {
     }
 }
 
+/// Runs the part that is named, or all three.
 fn main() {
-    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(compare());
+    let runs = |part| std::env::args().nth(1).is_none_or(|named| named == part);
+    if runs("memory") {
+        tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(compare());
+    }
+    let two_workers = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+    if runs("stores") {
+        two_workers.block_on(stores::beside_the_release());
+    }
+    if runs("awkward") {
+        two_workers.block_on(stores::beside_an_awkward_key());
+    }
 }

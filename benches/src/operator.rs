@@ -1,10 +1,10 @@
 //! What an operator's features cost: listing a large store, and encryption.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt};
-use once::store::{Claim, PostgresStore, RedisStore, Store};
-use once::{Error, Fingerprint, Keyring, Namespace, Once, RecordId};
+use once::store::{PostgresStore, RedisStore, Store};
+use once::{Error, Keyring, Once};
 use once_rig::{Kind, Server};
 
 use crate::executor::{run, start};
@@ -12,17 +12,9 @@ use crate::{median, table};
 
 const FINISHED: u32 = 1_000_000;
 const UNFINISHED: usize = 100;
-const HOUR: Duration = Duration::from_secs(3600);
-
-fn claim(key: impl ToString) -> Claim {
-    Claim::new(RecordId::new(Namespace::Layer, None, &key.to_string()), Fingerprint::from_bytes([0; 32]), HOUR, HOUR)
-}
 
 pub async fn listing() {
-    table(
-        "100 unfinished keys among a million of 200 bytes, median of 5",
-        &["Store", "Seconds", "Pages", "Longest page, ms"],
-    );
+    table("100 unfinished keys among a million of 200 bytes, median of 5", &["Store", "Milliseconds"]);
     let (postgres, pool) = start().await;
     let store = PostgresStore::new(pool.clone());
     store.migrate().await.unwrap();
@@ -35,30 +27,28 @@ pub async fn listing() {
     let redis = Server::start(Kind::Redis).await;
     redis.tell_redis("CONFIG SET appendonly no").await;
     let store = RedisStore::connect(&redis.url()).await.unwrap();
-    let finish = async |claim| assert!(store.claim(&claim).await.and(store.complete(&claim, &[0; 200]).await).unwrap());
-    futures_util::stream::iter((0..FINISHED).map(claim)).for_each_concurrent(256, finish).await;
+    let operation = Once::builder().store(store.clone()).build().unwrap().operation("work");
+    let finish =
+        async |key: u32| _ = operation.execute(&key, &(), async || Ok::<_, Error>("x".repeat(200))).await.unwrap();
+    futures_util::stream::iter(0..FINISHED).for_each_concurrent(256, finish).await;
+    store.migrate().await.unwrap();
     list("Redis", store).await;
 }
 
 async fn list(name: &str, store: impl Store) {
-    for at in 0..UNFINISHED {
-        store.claim(&claim(format!("unfinished {at}"))).await.unwrap();
+    let once = Once::builder().store(store).build().unwrap();
+    let operation = once.operation("unfinished");
+    for key in 0..UNFINISHED {
+        let fails = || once::step("charge", async |_| Err::<(), _>(Error::InvalidScope));
+        operation.execute(&key, &(), fails).await.unwrap_err();
     }
-    let (sender, pages) = std::sync::mpsc::channel();
-    let observer = move |event: &once::observe::Event| {
-        if let once::observe::Event::StoreCall { operation: "unfinished", elapsed, .. } = event {
-            sender.send(elapsed.as_secs_f64() * 1e3).unwrap();
-        }
-    };
-    let (once, mut rounds) = (Once::builder().store(store).observer(observer).build().unwrap(), [[0.0; 3]; 5]);
-    for round in &mut rounds {
+    let mut rounds = [0.0; 5];
+    for millis in &mut rounds {
         let started = Instant::now();
         assert_eq!(once.unfinished().try_collect::<Vec<_>>().await.unwrap().len(), UNFINISHED);
-        let pages: Vec<_> = pages.try_iter().collect();
-        *round = [started.elapsed().as_secs_f64(), pages.len() as f64, pages.into_iter().fold(0.0, f64::max)];
+        *millis = started.elapsed().as_secs_f64() * 1e3;
     }
-    let [seconds, pages, longest] = [0, 1, 2].map(|at| median(rounds.map(|round| round[at])));
-    println!("| {name} | {seconds:.1} | {pages} | {longest:.0} |");
+    println!("| {name} | {:.0} |", median(rounds));
 }
 
 pub async fn encryption() {

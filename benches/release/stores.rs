@@ -1,0 +1,139 @@
+//! The executor on a shared store, run in turn by today's code and by the last release.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use futures_util::future::{BoxFuture, join_all};
+use once_rig::{Kind, Server};
+use sqlx::{AssertSqlSafe, PgConnection, PgPool};
+
+const ROUNDS: usize = 15;
+const ROUND: Duration = Duration::from_millis(300);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Work {
+    Empty,
+    Replay,
+    ThreeSteps,
+    Transaction,
+}
+
+/// Makes one call with this key.
+type Call = Arc<dyn Fn(Work, u64) -> BoxFuture<'static, ()> + Send + Sync>;
+
+/// Each version has a table or a prefix of its own.
+macro_rules! version {
+    ($once:ident, $url:expr) => {{
+        let builder = $once::Once::builder().store_timeout(Duration::from_secs(20));
+        let builder = if $url.starts_with("redis") {
+            builder.store($once::store::RedisStore::connect($url).await.unwrap().prefix(stringify!($once)))
+        } else {
+            let pool = sqlx::pool::PoolOptions::new().max_connections(16).connect($url).await.unwrap();
+            let store = $once::store::PostgresStore::new(pool).table(stringify!($once)).unwrap();
+            store.migrate().await.unwrap();
+            builder.store(store)
+        };
+        let operation = builder.build().unwrap().operation("work");
+        Arc::new(move |work, key| {
+            let operation = operation.clone();
+            let steps = async move || {
+                for name in if work == Work::ThreeSteps { &["a", "b", "c"][..] } else { &[] } {
+                    $once::step(name, async |_| Ok::<_, $once::Error>(key)).await?;
+                }
+                Ok::<_, $once::Error>(())
+            };
+            Box::pin(async move {
+                match work {
+                    Work::Transaction => {
+                        operation.execute_in_transaction(&key, &(), async |_: &mut PgConnection| Ok(())).await
+                    }
+                    Work::Replay => operation.execute(&(key % 100), &(), steps).await,
+                    _ => operation.execute(&key, &(), steps).await,
+                }
+                .unwrap()
+            }) as BoxFuture<'static, ()>
+        }) as Call
+    }};
+}
+
+/// Calls a second.
+async fn rate(call: &Call, work: Work, callers: usize) -> f64 {
+    static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
+    let (started, first_key) = (Instant::now(), NEXT_KEY.load(Relaxed));
+    let caller = async move |call: Call| {
+        while started.elapsed() < ROUND {
+            call(work, NEXT_KEY.fetch_add(1, Relaxed)).await;
+        }
+    };
+    join_all((0..callers).map(|_| tokio::spawn(caller(call.clone())))).await.into_iter().for_each(Result::unwrap);
+    (NEXT_KEY.load(Relaxed) - first_key) as f64 / started.elapsed().as_secs_f64()
+}
+
+/// The medians of the first arm's rate, and of its ratio to the second's.
+async fn compare(measure: impl AsyncFn(usize) -> f64) -> String {
+    let mut rounds = Vec::new();
+    for round in 0..ROUNDS {
+        let mut rates = [0.0; 2];
+        for arm in [round % 2, 1 - round % 2] {
+            rates[arm] = measure(arm).await;
+        }
+        rounds.push([rates[0], rates[0] / rates[1]]);
+    }
+    let [rate, ratio] = [0, 1].map(|column| {
+        rounds.sort_by(|one, other| one[column].total_cmp(&other[column]));
+        rounds[ROUNDS / 2][column]
+    });
+    format!("{rate:.0} | {ratio:.2}")
+}
+
+pub async fn beside_the_release() {
+    println!("\n| Store | Work | Callers | Calls a second | × release |\n|---|---|---|---|---|");
+    for kind in [Kind::Redis, Kind::Postgres] {
+        let server = Server::start(kind).await;
+        let url = server.url();
+        let versions = [version!(today, &url), version!(released, &url)];
+        // These are the keys that are replayed.
+        join_all(versions.iter().flat_map(|call| (0..100).map(|key| call(Work::Replay, key)))).await;
+        for work in [Work::Empty, Work::Replay, Work::ThreeSteps, Work::Transaction] {
+            for callers in [1, 64].into_iter().filter(|_| (kind, work) != (Kind::Redis, Work::Transaction)) {
+                let cells = compare(async |arm| rate(&versions[arm], work, callers).await).await;
+                println!("| {kind:?} | {work:?} | {callers} | {cells} |");
+            }
+        }
+    }
+}
+
+/// What one awkward key costs 16 callers with other keys, on PostgreSQL.
+pub async fn beside_an_awkward_key() {
+    println!("\n| Beside | Calls a second | × undisturbed |\n|---|---|---|");
+    let server = Server::start(Kind::Postgres).await;
+    let (url, pool) = (server.url(), PgPool::connect(&server.url()).await.unwrap());
+    let store = today::store::PostgresStore::new(pool.clone());
+    store.migrate().await.unwrap();
+    let operation =
+        today::Once::builder().store(store).store_timeout(Duration::from_secs(20)).build().unwrap().operation("work");
+    let others = operation.clone();
+    let call: Call = Arc::new(move |_, key| {
+        let others = others.clone();
+        Box::pin(async move { others.execute(&key, &(), async || Ok::<_, today::Error>(())).await.unwrap() })
+    });
+    let large = async || operation.execute("large", &(), async || Ok::<_, today::Error>("x".repeat(10 << 20))).await;
+    let fails = || today::step("a", async |_| Err::<String, _>(today::Error::InvalidScope));
+    let locked = async || operation.execute("locked", &(), fails).await;
+    let _ = (large().await.unwrap(), locked().await);
+    let mut session = PgPool::connect(&url).await.unwrap().begin().await.unwrap();
+    let lock = "UPDATE once_records SET expires_at = expires_at + 1 WHERE record IS NULL";
+    sqlx::raw_sql(AssertSqlSafe(lock)).execute(&mut *session).await.unwrap();
+    for (name, is_large) in [("A client that retries a locked key", false), ("One that replays 10 MiB", true)] {
+        let disturb = async |arm| loop {
+            if arm == 0 {
+                let _ = if is_large { large().await } else { locked().await };
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        };
+        let measure =
+            async |arm| tokio::select! { rate = rate(&call, Work::Empty, 16) => rate, never = disturb(arm) => never };
+        println!("| {name} | {} |", compare(measure).await);
+    }
+}
