@@ -189,3 +189,25 @@ async fn an_answer_about_a_key_that_has_changed_since_it_was_shown_does_nothing(
     assert_eq!(child.wait().unwrap().code(), Some(4));
     assert_eq!(cli.json(&format!("show {id}"))[0]["steps"][0]["state"], "saved");
 }
+
+#[tokio::test]
+async fn a_parked_key_is_listed_and_retry_lets_it_resume() {
+    let (_server, store, cli) = sqlite().await;
+    let (once, work) = (
+        store.builder().resume_within(std::time::Duration::from_secs(3)).build().unwrap(),
+        once_tests::Work::default(),
+    );
+    let charge = || once::step("charge", async |_| Ok::<_, once::Error>(work.run().await));
+    let operation = once.operation("op");
+    operation
+        .execute("k", &(), async || charge().await.and(Err::<usize, _>(once::Error::InvalidScope)))
+        .await
+        .unwrap_err();
+    once_tests::eventually("it is parked", async || (cli.json("unfinished")[0]["state"] == "parked").then_some(()))
+        .await;
+    assert!(matches!(operation.execute("k", &(), charge).await, Err(once::Error::OutcomeUnknown)));
+    assert_eq!(cli.answering("retry --function op --key k", "n\n").code, 6);
+    cli.run("retry --function op --key k --yes");
+    assert_eq!((operation.execute("k", &(), charge).await.unwrap(), work.runs()), (1, 1));
+    cli.assert_refuses("retry --function op --key k --yes", 4, "already complete");
+}

@@ -17,8 +17,25 @@ enum Link {
     Cut,
 }
 
-/// What a request contains if its reply is to be lost, and how late it reaches the server.
-type Trap = Arc<Mutex<Option<(Vec<u8>, Duration)>>>;
+/// Which request is to meet a fault: one that contains `marker`, after `to_pass` others that do.
+#[derive(Debug)]
+struct Trap {
+    marker: Vec<u8>,
+    to_pass: usize,
+    /// How late it reaches the server, with its reply lost. With `None` the whole link stalls before it.
+    delay: Option<Duration>,
+}
+
+impl Trap {
+    fn catches(&mut self, request: &[u8]) -> bool {
+        let is_marked = self.marker.is_empty() || request.windows(self.marker.len()).any(|part| part == self.marker);
+        let is_its_turn = self.to_pass == 0;
+        self.to_pass -= usize::from(is_marked && !is_its_turn);
+        is_marked && is_its_turn
+    }
+}
+
+type ArmedTrap = Arc<Mutex<Option<Trap>>>;
 
 #[derive(Debug)]
 pub struct Proxy {
@@ -26,15 +43,16 @@ pub struct Proxy {
     link: watch::Sender<Link>,
     upstream: Arc<Mutex<SocketAddr>>,
     accepted: Arc<AtomicUsize>,
-    trap: Trap,
+    trap: ArmedTrap,
     task: JoinHandle<()>,
 }
 
 impl Proxy {
     pub async fn to(upstream: SocketAddr) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, (link, watched), trap) =
-            (listener.local_addr().unwrap(), watch::channel(Link::Up), Trap::default());
+        let (address, link, trap) =
+            (listener.local_addr().unwrap(), watch::Sender::new(Link::Up), ArmedTrap::default());
+        let watched = link.clone();
         let upstream = Arc::new(Mutex::new(upstream));
         let accepted = Arc::<AtomicUsize>::default();
         let (shared, target, count) = (trap.clone(), upstream.clone(), accepted.clone());
@@ -79,10 +97,25 @@ impl Proxy {
 
     /// Hangs up on the next request that contains `marker`, and delivers it after `delay`.
     pub fn deliver_late(&self, marker: &[u8], delay: Duration) {
-        *self.trap.lock().unwrap() = Some((marker.to_vec(), delay));
+        *self.trap.lock().unwrap() = Some(Trap { marker: marker.to_vec(), to_pass: 0, delay: Some(delay) });
     }
 
-    /// Whether one of those two is still waiting for its request.
+    /// The same for the request that follows `to_pass` others, whatever it contains.
+    pub fn deliver_nth_late(&self, to_pass: usize, delay: Duration) {
+        *self.trap.lock().unwrap() = Some(Trap { marker: Vec::new(), to_pass, delay: Some(delay) });
+    }
+
+    /// Stalls after `to_pass` requests, as if the client had been paused just before the next.
+    pub fn stall_at_nth(&self, to_pass: usize) {
+        *self.trap.lock().unwrap() = Some(Trap { marker: Vec::new(), to_pass, delay: None });
+    }
+
+    /// Returns whether it was armed.
+    pub fn disarm(&self) -> bool {
+        self.trap.lock().unwrap().take().is_some()
+    }
+
+    /// Whether one of those is still waiting for its request.
     pub fn is_armed(&self) -> bool {
         self.trap.lock().unwrap().is_some()
     }
@@ -94,7 +127,13 @@ impl Drop for Proxy {
     }
 }
 
-async fn relay(mut client: TcpStream, upstream: SocketAddr, mut link: watch::Receiver<Link>, trap: Trap) -> Option<()> {
+async fn relay(
+    mut client: TcpStream,
+    upstream: SocketAddr,
+    control: watch::Sender<Link>,
+    trap: ArmedTrap,
+) -> Option<()> {
+    let mut link = control.subscribe();
     let mut server = TcpStream::connect(upstream).await.ok()?;
     client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
     let (mut request, mut reply, mut doomed) = (vec![0; 1 << 16], vec![0; 1 << 16], false);
@@ -107,8 +146,12 @@ async fn relay(mut client: TcpStream, upstream: SocketAddr, mut link: watch::Rec
             _ = link.changed() => {}
             read = client.read(&mut request) => {
                 let bytes = &request[..read.ok().filter(|read| *read > 0)?];
-                let is_marked = |(marker, _): &mut (Vec<u8>, _)| bytes.windows(marker.len()).any(|part| part == *marker);
-                let delay = trap.lock().unwrap().take_if(is_marked).map(|(_, delay)| delay);
+                let caught = trap.lock().unwrap().take_if(|trap| trap.catches(bytes)).map(|trap| trap.delay);
+                if caught == Some(None) {
+                    control.send_replace(Link::Stalled);
+                    link.wait_for(|link| *link != Link::Stalled).await.ok()?;
+                }
+                let delay = caught.flatten();
                 doomed |= delay.is_some();
                 if let Some(delay) = delay.filter(|delay| !delay.is_zero()) {
                     drop(client);

@@ -11,10 +11,11 @@ use super::{Effects, Failure, Key, Outcome, assert_misuse, refusal};
 on_stores! {
     writes_happen_once_whenever_the_work_dies_or_fails: postgres, pgbouncer, mysql, sqlite;
     an_owner_that_lost_its_key_commits_nothing: postgres, mysql;
+    a_step_that_reads_and_spans_a_renewal_commits_under_snapshot_isolation: postgres, mysql;
 }
 
 /// A step that inserts an order, and then does `rest`.
-async fn order(store: &Opened, name: &str, rest: impl Future<Output = Outcome>) -> Outcome {
+pub(super) async fn order(store: &Opened, name: &str, rest: impl Future<Output = Outcome>) -> Outcome {
     macro_rules! with {
         ($connection:ty) => {
             step_in_transaction(name, async |tx: &mut $connection| {
@@ -33,7 +34,7 @@ async fn order(store: &Opened, name: &str, rest: impl Future<Output = Outcome>) 
     }
 }
 
-async fn orders_table(server: &Server) -> impl AsyncFn() -> i64 + use<> {
+pub(super) async fn orders_table(server: &Server) -> impl AsyncFn() -> i64 + use<> {
     let sql = Sql::connect(&server.url()).await;
     sql.run("CREATE TABLE orders (amount INTEGER)").await;
     async move || sql.number("SELECT COUNT(*) FROM orders").await
@@ -168,4 +169,36 @@ async fn a_step_that_is_tried_again_during_its_own_slow_commit_commits_once() {
         }
     };
     assert_eq!((key.run(work).await.unwrap(), orders().await), (1, 1));
+}
+
+async fn a_step_that_reads_and_spans_a_renewal_commits_under_snapshot_isolation(kind: Kind) {
+    let server = Server::start(kind).await;
+    let (sql, orders) = (Sql::connect(&server.url()).await, orders_table(&server).await);
+    let settings: &[_] = match kind {
+        Kind::MySql => &["SET GLOBAL innodb_snapshot_isolation = ON"],
+        _ => &[
+            "ALTER ROLE once SET default_transaction_isolation = 'repeatable read'",
+            "ALTER ROLE once SET default_transaction_isolation = 'serializable'",
+        ],
+    };
+    for (count, setting) in (1..).zip(settings) {
+        sql.run(setting).await;
+        let (store, events) = (Opened::new(&server.url(), 2).await, once_tests::Events::default());
+        let key = Key::new(store.builder().lease(crate::millis(900)).observer(events.clone()).build());
+        macro_rules! on {
+            ($connection:ty) => {
+                key.run(step_in_transaction("order", async |tx: &mut $connection| {
+                    sqlx::raw_sql("SELECT COUNT(*) FROM orders; INSERT INTO orders VALUES (1)")
+                        .execute(tx)
+                        .await
+                        .unwrap();
+                    events.seen("renew", events.count("renew") + 2).await;
+                    Ok(7)
+                }))
+                .await
+            };
+        }
+        let result = if kind == Kind::MySql { on!(sqlx::MySqlConnection) } else { on!(PgConnection) };
+        assert_eq!((result.unwrap(), orders().await), (7, count), "{setting}");
+    }
 }

@@ -14,6 +14,7 @@ on_stores! {
     a_record_that_the_server_refuses_fails_no_other: postgres, pgbouncer;
     a_cancelled_caller_leaves_no_claim: postgres, pgbouncer, mysql, sqlite;
     a_plan_made_for_an_empty_table_does_not_outlast_it: postgres;
+    a_journal_that_shrinks_and_grows_again_prepares_no_more_statements: postgres;
     calls_at_one_moment_share_statements: postgres;
     leases_use_the_applications_pool_when_the_server_allows_no_more_connections: postgres;
 }
@@ -127,6 +128,20 @@ async fn a_plan_made_for_an_empty_table_does_not_outlast_it(kind: Kind) {
     }
     let scanned = table_statistic(&sql, "seq_tup_read", ROWS).await;
     assert!(scanned < 40 * ROWS as i64, "{scanned}");
+}
+
+async fn a_journal_that_shrinks_and_grows_again_prepares_no_more_statements(kind: Kind) {
+    let (server, mut texts) = (Server::start(kind).await, std::collections::HashSet::new());
+    let (store, sql) = (Opened::new(&server.url(), 2).await, Sql::connect(&server.url()).await);
+    let operation = store.builder().build().unwrap().operation("op");
+    let grow = "INSERT INTO once_records_journal SELECT '', '', n, '' FROM generate_series(1, 5000) n";
+    for (key, change) in [grow, "TRUNCATE once_records_journal"].repeat(10).into_iter().enumerate() {
+        sql.run(change).await;
+        operation.execute(&key, &(), || once::step("a", async |_| Ok::<_, Error>(()))).await.unwrap();
+        let last = "SELECT query FROM pg_stat_activity WHERE query LIKE 'WITH _call%_gone%'";
+        texts.extend(sqlx::query_scalar::<_, String>(last).fetch_all(&sql.0).await.unwrap());
+    }
+    assert_eq!(texts.len(), 2, "{texts:?}");
 }
 
 async fn calls_at_one_moment_share_statements(kind: Kind) {

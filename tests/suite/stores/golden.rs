@@ -10,7 +10,7 @@ use std::path::Path;
 use axum::http::StatusCode;
 use axum::{Extension, Json, Router, routing};
 use once::codec::{Codec, MessagePack};
-use once::store::{Entry, MemoryStore, State};
+use once::store::{Entry, MemoryStore, MySqlStore, PostgresStore, SqliteStore, State, Store};
 use once::{Compare, Fingerprint, IdempotencyLayer, Namespace, Once, OnceBuilder, RecordId, idempotent};
 use once_tests::{Call, Planted, post};
 use serde::Serialize;
@@ -261,4 +261,32 @@ async fn writes_version_3() {
     assert_golden("v3/content.txt", &written(by_content(), changed_calls).await);
     assert_golden("v3/explicit_some.txt", &(hex::encode(MessagePack.encode(&WITH_SOME_NULL).unwrap()) + "\n"));
     assert_golden("v2/readable.txt", &(hex::encode(MessagePack.encode(&READY).unwrap()) + "\n"));
+}
+
+#[tokio::test]
+async fn schemas() {
+    let schemas = [
+        ("postgres", PostgresStore::new(sqlx::Pool::connect_lazy("postgres://127.0.0.1").unwrap()).schema()),
+        ("mysql", MySqlStore::new(sqlx::Pool::connect_lazy("mysql://127.0.0.1").unwrap()).schema()),
+        ("sqlite", SqliteStore::new(sqlx::Pool::connect_lazy("sqlite::memory:").unwrap()).schema()),
+    ];
+    for (database, schema) in schemas {
+        assert_golden(&format!("v3/{database}.sql"), &schema);
+    }
+}
+
+#[tokio::test]
+async fn the_status_of_an_unfinished_key() {
+    let (store, hour) = (MemoryStore::new(), crate::HOUR);
+    let once =
+        Once::builder().store(store.clone()).on_interrupt(once::OnInterrupt::Hold).ttl(hour).resume_within(hour * 2);
+    let key = crate::steps::Key::new(once.build());
+    for _ in 0..3 {
+        key.fail_after(once::step("a", async |_| Ok(1))).await;
+    }
+    let row = store.read(&key.id).await.unwrap().unwrap().found.row;
+    assert_golden(
+        "v3/status.txt",
+        &(hex::encode(row.status).replacen(&hex::encode(row.owner.as_bytes()), " OWNER ", 1) + "\n"),
+    );
 }

@@ -5,6 +5,8 @@ mod golden;
 mod golden_journal;
 mod leases;
 mod load;
+mod locks;
+mod migration;
 mod pools;
 mod redis;
 mod redis_index;
