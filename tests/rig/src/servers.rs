@@ -63,6 +63,13 @@ impl Server {
         Self::launch(kind, true).await
     }
 
+    /// PgBouncer, with `settings` in place of the usual ones. Its database `roomy` has a large pool of its own.
+    pub async fn start_pgbouncer(settings: &str) -> Self {
+        let mut server = Self::empty(Kind::PgBouncer, false);
+        server.add_pgbouncer(settings).await;
+        server
+    }
+
     pub fn url(&self) -> String {
         let port = self.ports.first().copied().unwrap_or_default();
         match self.kind {
@@ -93,6 +100,16 @@ impl Server {
         replies
     }
 
+    /// Waits until PgBouncer has logged the end of every client that logged in.
+    pub async fn pooler_has_no_clients(&self) {
+        eventually("the pooler has no clients", async || {
+            let log = fs::read_to_string(&self.nodes.last()?.log).unwrap();
+            let count = |event| log.lines().filter(|line| line.contains(" C-") && line.contains(event)).count();
+            (count("login attempt") == count("closing because")).then_some(())
+        })
+        .await;
+    }
+
     pub fn crash(&mut self) {
         self.nodes.iter_mut().rev().for_each(|node| node.process.end(node.crash));
     }
@@ -105,12 +122,16 @@ impl Server {
         }
     }
 
-    async fn launch(kind: Kind, proxied: bool) -> Self {
+    fn empty(kind: Kind, proxied: bool) -> Self {
         let directory = tempfile::Builder::new().prefix("once-").tempdir().unwrap();
         if geteuid().is_root() {
             std::os::unix::fs::chown(&directory, Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        let mut server = Self { kind, ports: Vec::new(), proxies: Vec::new(), nodes: Vec::new(), proxied, directory };
+        Self { kind, ports: Vec::new(), proxies: Vec::new(), nodes: Vec::new(), proxied, directory }
+    }
+
+    async fn launch(kind: Kind, proxied: bool) -> Self {
+        let mut server = Self::empty(kind, proxied);
         match kind {
             Kind::Redis => drop(server.add_redis(None).await),
             Kind::Cluster => server.add_cluster().await,
@@ -118,7 +139,7 @@ impl Server {
                 let port = server.add_postgres().await;
                 server.publish(port).await;
             }
-            Kind::PgBouncer => server.add_pgbouncer().await,
+            Kind::PgBouncer => server.add_pgbouncer("").await,
             Kind::MySql => server.add_mysql().await,
             Kind::Sqlite => {}
         }
@@ -167,13 +188,14 @@ impl Server {
         port
     }
 
-    async fn add_pgbouncer(&mut self) {
+    async fn add_pgbouncer(&mut self, settings: &str) {
         let (upstream, port) = (self.add_postgres().await, free_port());
         let settings = format!(
             "[databases]\npooled = host=127.0.0.1 port={upstream} dbname=postgres user=once\n\
+             roomy = host=127.0.0.1 port={upstream} dbname=postgres user=once pool_size=40\n\
              [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n\
              pool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\n\
-             ignore_startup_parameters = extra_float_digits\n"
+             ignore_startup_parameters = extra_float_digits\n{settings}\n"
         );
         fs::write(self.path("pgbouncer.ini"), settings).unwrap();
         self.add(self.command("pgbouncer", "pgbouncer.ini"), "process up", Signal::KILL).await;

@@ -5,6 +5,7 @@ mod golden;
 mod golden_journal;
 mod leases;
 mod load;
+mod poolers;
 mod pools;
 mod redis;
 mod sql;

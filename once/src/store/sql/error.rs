@@ -36,6 +36,8 @@ impl ErrorKind {
             "55P03" => Self::Locked,
             "23505" => Self::Duplicate,
             "25006" => Self::Unusable,
+            // Poolers send these when they hang up, whether or not the statement has run.
+            _ if state.starts_with("08") => Self::Disconnected,
             _ if state.starts_with("57P") => Self::Unusable,
             _ => Self::Refused,
         }
