@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use once_driver_tests::{App, Database, Driver, Failure, Pool, on_each_driver};
-use once_rig::eventually;
+use once_rig::{Server, eventually};
 use sea_orm::{ConnectionTrait, TransactionTrait};
 
 on_each_driver! {
@@ -13,6 +13,9 @@ on_each_driver! {
     a_lease_is_renewed_while_its_runtime_is_blocked,
     a_transaction_that_the_application_left_open_is_never_joined,
     connections_that_the_server_closed_are_replaced,
+    connections_that_a_pooler_closed_while_idle_are_replaced,
+    connections_of_a_role_that_lost_its_privileges_are_replaced,
+    leases_use_the_pool_when_a_session_pooler_has_no_connection_to_spare,
 }
 
 /// Fails in a transaction, even in one that has done nothing.
@@ -124,6 +127,50 @@ async fn connections_that_the_server_closed_are_replaced(driver: Driver) {
         database.run(&format!("SELECT pg_terminate_backend(pid, 5000) {others}")).await;
     }
     assert_eq!(app.runs(), 4);
+}
+
+async fn connections_that_a_pooler_closed_while_idle_are_replaced(driver: Driver) {
+    // Its statements' names would collide on the one server connection. The main suite covers sqlx's errors.
+    if driver == Driver::SeaOrm {
+        return;
+    }
+    let server = Server::start_pgbouncer("default_pool_size = 1\nclient_idle_timeout = 1").await;
+    let app = App::new(Pool::open(driver, &server.url(), 1).await, |once| once).await;
+    app.send("/lease", "a", "").await.assert_ran("1");
+    server.pooler_has_no_clients().await;
+    app.send("/lease", "b", "").await.assert_ran("2");
+    app.send("/transaction", "c", "").await.assert_ran("3");
+}
+
+async fn connections_of_a_role_that_lost_its_privileges_are_replaced(driver: Driver) {
+    let database = Database::start().await;
+    database.app(Driver::Sqlx, 1).await;
+    let create_role = "CREATE ROLE app LOGIN; GRANT ALL ON ALL TABLES IN SCHEMA public TO app";
+    database.run(create_role).await;
+    let app = App::new(Pool::open(driver, &database.server.url().replace("once@", "app@"), 1).await, |once| once).await;
+    futures_util::future::join_all((0..8).map(|key| app.send("/lease", &key.to_string(), ""))).await;
+    // Open sessions keep the old role, and the same URL now logs in as the new one.
+    database.run(&format!("ALTER ROLE app RENAME TO retired; DROP OWNED BY retired; {create_role}")).await;
+    app.send("/lease", "k", "").await.assert_ran("9");
+    app.send("/lease", "k", "").await.assert_replay("9");
+}
+
+async fn leases_use_the_pool_when_a_session_pooler_has_no_connection_to_spare(driver: Driver) {
+    let server = Server::start_pgbouncer("pool_mode = session\ndefault_pool_size = 1").await;
+    let app = App::new(Pool::open(driver, &server.url(), 1).await, |once| once.lease(LEASE)).await;
+    let roomy = Pool::open(Driver::Sqlx, &server.url().replace("pooled", "roomy"), 1).await;
+    let other = App::new(roomy, |once| once).await;
+    let slow = app.send("/lease", "slow", "wait");
+    app.started(1).await;
+    for run in 2..10 {
+        app.send("/lease", &run.to_string(), "").await.assert_ran(&run.to_string());
+    }
+    tokio::time::sleep(LEASE * 3 / 2).await;
+    other.open();
+    assert_eq!(other.send("/lease", "slow", "wait").await.status, 409);
+    assert_eq!(other.runs(), 0);
+    app.open();
+    slow.await.assert_ran("1");
 }
 
 #[tokio::test(flavor = "multi_thread")]

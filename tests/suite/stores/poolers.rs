@@ -2,14 +2,62 @@
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use once::{Error, Once};
 use once_tests::{Opened, Server, Work};
 
+const POOL: u32 = 3;
 const LEASE: Duration = Duration::from_secs(3);
 
 async fn call(once: &Once, key: usize, work: &Work) -> Result<usize, Error> {
     once.operation("op").lease(LEASE).execute(&key, &(), async || Ok(work.run().await)).await
+}
+
+/// In session mode, with a server connection for each of the application's, and `spare` more.
+async fn session_mode(spare: u32) -> (Server, Once, sqlx::PgPool) {
+    let server = Server::start_pgbouncer(&format!("pool_mode = session\ndefault_pool_size = {}", POOL + spare)).await;
+    let opened = Opened::new(&server.url(), POOL).await;
+    let Opened::Postgres(_, pool) = opened.clone() else { unreachable!() };
+    for mut connection in try_join_all((0..POOL).map(|_| pool.acquire())).await.unwrap() {
+        sqlx::raw_sql("SELECT 1").execute(&mut *connection).await.unwrap();
+    }
+    (server, opened.builder().build().unwrap(), pool)
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn calls_use_the_pool_when_a_session_pooler_has_no_connection_to_spare() {
+    let ((_server, once, _), work) = (session_mode(0).await, Work::default());
+    for key in 0..20 {
+        assert_eq!(call(&once, key, &work).await.unwrap(), key + 1);
+    }
+    for result in join_all((0..40).map(|key| call(&once, key, &work))).await {
+        result.unwrap();
+    }
+    assert_eq!(work.runs(), 40);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn a_lease_is_renewed_when_a_session_pooler_has_no_connection_for_renewals() {
+    let case = async |(spare, handlers)| {
+        let ((server, once, pool), work, second_run) = (session_mode(spare).await, Work::held(), Work::default());
+        let other = Opened::new(&server.url().replace("pooled", "roomy"), 1).await.builder().build().unwrap();
+        let retry = async {
+            work.started(1).await;
+            let _busy = try_join_all((0..handlers).map(|_| pool.acquire())).await.unwrap();
+            tokio::time::sleep(LEASE * 2).await;
+            let retry = call(&other, 0, &second_run).await;
+            assert_eq!(second_run.runs(), 0, "{spare} to spare, {handlers} in use");
+            assert!(matches!(retry, Err(Error::InProgress)));
+            work.open();
+        };
+        assert_eq!(tokio::join!(call(&once, 0, &work), retry).0.unwrap(), 1);
+        assert_eq!((call(&other, 0, &work).await.unwrap(), work.runs()), (1, 1));
+    };
+    for settings in [(1, 0), (1, POOL), (0, 0)] {
+        case(settings).await;
+    }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -1,6 +1,6 @@
 //! Connections that the application or the server has left in a bad state.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use once::store::SqlStore;
 use once::{Error, Once};
@@ -13,6 +13,7 @@ on_stores! {
     a_connection_whose_autocommit_was_turned_off_loses_no_claim: mysql;
     connections_that_the_server_closed_while_idle_are_replaced: postgres, mysql;
     connections_to_a_primary_that_became_read_only_are_replaced: postgres, mysql;
+    a_read_only_server_costs_few_connections: postgres, mysql;
 }
 
 async fn call(once: &Once, key: &str, work: &Work) -> Result<usize, Error> {
@@ -127,4 +128,46 @@ async fn a_transaction_never_commits_what_the_application_left_open(kind: Kind) 
         assert_eq!(operation.execute_in_transaction("k", &(), book).await.unwrap(), 1);
     }
     assert_eq!(sql.number("SELECT COUNT(*) FROM abandoned").await, 0);
+}
+
+async fn a_read_only_server_costs_few_connections(kind: Kind) {
+    let (server, work) = (Server::start_for_faults(kind).await, Work::held());
+    let (once, proxy) = (Opened::new(&server.url(), 1).await.builder().build().unwrap(), &server.proxies[0]);
+    // These apply to new sessions only.
+    let set_access = async |access: &str| {
+        let sql = match kind {
+            Kind::MySql => format!("SET GLOBAL TRANSACTION READ {access}"),
+            _ => format!(
+                "BEGIN READ WRITE; ALTER DATABASE postgres SET default_transaction_read_only = {}; COMMIT",
+                access == "ONLY"
+            ),
+        };
+        Sql::connect(&server.url()).await.run(&sql).await;
+    };
+    let demote = async {
+        work.started(1).await;
+        set_access("ONLY").await;
+        proxy.cut();
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        proxy.heal();
+        let (before, started) = (proxy.connections(), Instant::now());
+        work.open();
+        move || (proxy.connections() - before, 5 + 2 * started.elapsed().as_secs() as usize)
+    };
+    // Its completion is retried in the background from now on.
+    let (first, opened_and_allowed) = tokio::join!(call(&once, "first", &work), demote);
+    assert_eq!(first.unwrap(), 1);
+    for (calls, pause) in [(0, 0), (0, 5), (10, 0)] {
+        for _ in 0..calls {
+            call(&once, "second", &work).await.unwrap_err();
+        }
+        tokio::time::sleep(Duration::from_secs(pause)).await;
+        let (opened, allowed) = opened_and_allowed();
+        assert!(opened <= allowed, "{opened} connections after {calls} calls and {pause} s");
+    }
+
+    set_access("WRITE").await;
+    once.drain().await;
+    let results = [call(&once, "first", &work).await.unwrap(), call(&once, "second", &work).await.unwrap()];
+    assert_eq!((results, work.runs()), ([1, 2], 2));
 }

@@ -1,38 +1,55 @@
 //! Which connection a call gets.
 
 use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, select, select_ok};
+use futures_util::{FutureExt, TryFutureExt};
 
 use super::TableStore;
 use super::dialect::Dialect;
 use super::driver::{Driver, Row, Source};
 use super::error::failure;
 use super::heartbeat::Heartbeats;
-use super::session::Session;
+use super::session::{ConnectionState, Session};
 use crate::error::StoreError;
 
-const OWN_CONNECTION_WAIT: Duration = Duration::from_millis(250);
+/// How long a call waits for one source of connections before it asks the others too.
+const FIRST_CHOICE_WAIT: Duration = Duration::from_millis(250);
+/// How long the application's pool stays the first choice, once it has had to stand in.
+const POOL_FIRST_FOR: Duration = Duration::from_secs(30);
+/// While the server refuses statements, the store's connections are replaced no more often than this.
+const REPLACEMENT_PERIOD: Duration = Duration::from_secs(2);
 
-/// Runs `$call`, which must be safe to repeat, on a connection of `$source`. If that had died while it
-/// was idle, others may have too, so it goes on to the next.
+/// Keeps the store from opening connections that the server has just shown to be of no use.
+#[derive(Default)]
+pub(super) struct BackOff {
+    pool_first_until: Option<Instant>,
+    period_ends: Option<Instant>,
+    replacements_left: u32,
+}
+
+fn is_ahead(time: Option<Instant>) -> bool {
+    time.is_some_and(|time| Instant::now() < time)
+}
+
+/// Runs `$call`, which must be safe to repeat, on a connection of `$source`. If that had died or gone
+/// stale, the other open ones may have too, so it goes through them until it gets a new one.
 macro_rules! on_own_connection {
     ($store:ident, $source:ident, |$session:ident| $call:expr) => {
         async {
-            let mut repeats_left = D::Dialect::CONNECTIONS;
+            let mut repeats_left = None;
             loop {
                 let mut $session = $store.own_session($crate::store::sql::driver::Source::$source).await?;
-                match $call.await {
-                    Err(_)
-                        if $session.state == $crate::store::sql::session::ConnectionState::Broken
-                            && repeats_left > 0 =>
-                    {
-                        repeats_left -= 1
-                    }
+                let error = match $call.await {
+                    Err(error) => error,
                     result => return result,
+                };
+                let left = repeats_left.get_or_insert_with(|| $store.open_connections());
+                if !$store.replaces(&mut $session).await || *left == 0 {
+                    return Err(error);
                 }
+                *left -= 1;
             }
         }
     };
@@ -60,12 +77,58 @@ impl<D: Driver> TableStore<D> {
         if self.local.driver.is_closed() || (D::Dialect::IS_EMBEDDED && self.heartbeats().is_none()) {
             return self.session().await;
         }
-        let own = pin!(Session::own(&self.local.driver, own, &self.statements));
-        let fallback = pin!(tokio::time::sleep(OWN_CONNECTION_WAIT).then(|()| self.session().boxed()));
-        match select(own, fallback).await {
-            Either::Left((Err(_), _)) => self.session().await,
-            Either::Right((Err(_), own)) => own.await,
+        let first = if is_ahead(self.local.back_off.lock().pool_first_until) { Source::Application } else { own };
+        let others = || {
+            // Renewals may borrow, but not lend: theirs must be opened on the background runtime.
+            let sources = [Some(Source::Application), Some(Source::Own), (own != Source::Own).then_some(own)];
+            select_ok(sources.into_iter().flatten().filter(|source| *source != first).map(|source| {
+                self.session_of(source)
+                    .map_ok(move |session| {
+                        let stood_in = source == Source::Application && !D::Dialect::IS_EMBEDDED;
+                        self.local.back_off.lock().pool_first_until = stood_in.then(|| Instant::now() + POOL_FIRST_FOR);
+                        session
+                    })
+                    .boxed()
+            }))
+            .map_ok(|(session, _)| session)
+        };
+        let fallback = pin!(tokio::time::sleep(FIRST_CHOICE_WAIT).then(|()| others()));
+        match select(pin!(self.session_of(first)), fallback).await {
+            Either::Left((Err(_), _)) => others().await,
+            Either::Right((Err(_), first)) => first.await,
             Either::Left((session, _)) | Either::Right((session, _)) => session,
         }
+    }
+
+    async fn session_of(&self, source: Source) -> Result<Session<D>, StoreError> {
+        match source {
+            Source::Application => self.session().boxed().await,
+            own => Session::own(&self.local.driver, own, &self.statements).await,
+        }
+    }
+
+    /// How many connections a call may have to go through before it gets a new one.
+    pub(super) fn open_connections(&self) -> u32 {
+        let (driver, uses_pool) = (&self.local.driver, is_ahead(self.local.back_off.lock().pool_first_until));
+        driver.own_size().saturating_add(if uses_pool { driver.size() } else { 0 }).max(1)
+    }
+
+    /// Decides whether the connection of a failed call is closed. If new connections are refused like
+    /// the old, the fault is the server's, so they are kept for the rest of the period.
+    pub(super) async fn replaces(&self, session: &mut Session<D>) -> bool {
+        if session.may_be_stale {
+            let is_kept = self.take_replacement().is_none() && session.roll_back().await.is_ok();
+            session.state = if is_kept { ConnectionState::Ready } else { ConnectionState::Broken };
+            session.in_transaction &= !is_kept;
+        }
+        session.state == ConnectionState::Broken
+    }
+
+    fn take_replacement(&self) -> Option<()> {
+        let (open, mut back_off) = (self.open_connections(), self.local.back_off.lock());
+        if !is_ahead(back_off.period_ends) {
+            (back_off.period_ends, back_off.replacements_left) = (Some(Instant::now() + REPLACEMENT_PERIOD), open);
+        }
+        back_off.replacements_left.checked_sub(1).map(|left| back_off.replacements_left = left)
     }
 }

@@ -19,8 +19,12 @@ pub(super) enum ErrorKind {
     /// PostgreSQL's `lock_timeout`: another session is writing the row.
     Locked,
     Duplicate,
-    /// The server is ending the session, or is no longer the primary.
+    /// The server is ending the session.
     Unusable,
+    /// The server is not the primary, as during a fail-over.
+    ReadOnly,
+    /// The session's role may not use the table, or cannot see it.
+    Denied,
     /// Any other error that the server sent.
     Refused,
     Disconnected,
@@ -35,7 +39,8 @@ impl ErrorKind {
             "40001" | "40P01" => Self::Conflict,
             "55P03" => Self::Locked,
             "23505" => Self::Duplicate,
-            "25006" => Self::Unusable,
+            "25006" => Self::ReadOnly,
+            _ if state.starts_with("42") => Self::Denied,
             // Poolers send these when they hang up, whether or not the statement has run.
             _ if state.starts_with("08") => Self::Disconnected,
             _ if state.starts_with("57P") => Self::Unusable,
@@ -49,7 +54,6 @@ impl SqlError {
         Self { kind, source: source.into() }
     }
 
-    #[cfg(any(feature = "diesel-async", feature = "sea-orm", feature = "tokio-postgres"))]
     pub(super) fn other(source: impl Into<BoxError>) -> Self {
         Self::new(ErrorKind::Other, source)
     }
@@ -62,12 +66,22 @@ impl SqlError {
         self.kind == ErrorKind::Locked
     }
 
+    /// Whether the server refused this statement because it takes no writes. If so, it changed nothing.
+    pub(super) fn is_read_only(&self) -> bool {
+        self.kind == ErrorKind::ReadOnly
+    }
+
+    /// Whether a new connection may fare better, with a new primary or new credentials.
+    pub(super) fn may_be_stale(&self) -> bool {
+        self.is_read_only() || self.kind == ErrorKind::Denied
+    }
+
     pub(super) fn is_from_server(&self) -> bool {
         !matches!(self.kind, ErrorKind::Disconnected | ErrorKind::Undecodable | ErrorKind::Other)
     }
 
     pub(super) fn breaks_the_connection(&self) -> bool {
-        matches!(self.kind, ErrorKind::Unusable | ErrorKind::Disconnected)
+        matches!(self.kind, ErrorKind::Unusable | ErrorKind::ReadOnly | ErrorKind::Disconnected)
     }
 }
 

@@ -40,6 +40,7 @@ pub struct TableStore<D> {
 /// What a store's clones share within their process.
 struct Local<D> {
     driver: D,
+    back_off: Mutex<connections::BackOff>,
     /// Set by the first session, and `None` unless the database is a file.
     heartbeats: OnceLock<Option<Heartbeats>>,
     /// Keys in an open transaction, whose duplicates need no connection to be refused.
@@ -54,7 +55,13 @@ impl<D: Driver> TableStore<D> {
     }
 
     fn with(driver: D, statements: Statements) -> Self {
-        let local = Local { driver, heartbeats: OnceLock::new(), running: Mutex::default(), writer: Arc::default() };
+        let local = Local {
+            driver,
+            back_off: Mutex::default(),
+            heartbeats: OnceLock::new(),
+            running: Mutex::default(),
+            writer: Arc::default(),
+        };
         Self { statements: Arc::new(statements), local: Arc::new(local) }
     }
 

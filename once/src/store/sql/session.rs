@@ -30,6 +30,8 @@ pub struct Session<D: Driver> {
     pub(super) statements: Arc<Statements>,
     pub(super) state: ConnectionState,
     pub(super) in_transaction: bool,
+    /// Whether the last reply was a refusal that a new connection may not get.
+    pub(super) may_be_stale: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,7 +45,13 @@ pub(super) enum ConnectionState {
 impl<D: Driver> Session<D> {
     pub(super) async fn open(driver: &D, source: Source, statements: &Arc<Statements>) -> StoreResult<Self> {
         let connection = Some(driver.acquire(source).await.map_err(failure)?);
-        Ok(Self { connection, statements: statements.clone(), state: Ready, in_transaction: false })
+        Ok(Self {
+            connection,
+            statements: statements.clone(),
+            state: Ready,
+            in_transaction: false,
+            may_be_stale: false,
+        })
     }
 
     /// Takes a connection that only the store has used.
@@ -164,6 +172,7 @@ impl<D: Driver> Session<D> {
 
     fn note_reply<T>(&mut self, result: SqlResult<T>) -> SqlResult<T> {
         self.state = if result.as_ref().is_err_and(SqlError::breaks_the_connection) { Broken } else { Ready };
+        self.may_be_stale = result.as_ref().is_err_and(SqlError::may_be_stale);
         result
     }
 

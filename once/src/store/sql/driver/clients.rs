@@ -6,17 +6,18 @@ use std::ops::DerefMut;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use deadpool::managed::{Manager, Metrics, Object, Pool, PoolError, RecycleResult};
+use deadpool::managed::{Manager, Metrics, Object, Pool, PoolError, RecycleError, RecycleResult};
 use tokio::sync::OnceCell;
 
 use super::queue::Queue;
-use super::{Connection, Driver, IDLE_TIMEOUT, RENEWAL_CONNECTIONS, Row, Source, Sql};
+use super::{CONNECT_TIMEOUT, Connection, Driver, IDLE_TIMEOUT, RENEWAL_CONNECTIONS, Row, Source, Sql};
 use crate::background;
 use crate::store::sql::dialect::Dialect;
 use crate::store::sql::dialect::postgres::{Postgres, SELECT_SESSION_SETTINGS, use_session_settings};
 use crate::store::sql::error::{SqlError, SqlResult};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// As in a sqlx pool, so that no session outlasts its credentials for long.
+const MAX_AGE: Duration = Duration::from_secs(30 * 60);
 const IDLE_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// The application's pool of PostgreSQL clients.
@@ -127,6 +128,10 @@ impl<P: ClientPool> Driver for Clients<P> {
         self.application.max_size().try_into().unwrap_or(u32::MAX)
     }
 
+    fn own_size(&self) -> u32 {
+        [&self.own, &self.renewals].into_iter().filter_map(OnceLock::get).map(|own| own.pool.status().size as u32).sum()
+    }
+
     fn is_closed(&self) -> bool {
         self.application.is_closed()
     }
@@ -177,8 +182,8 @@ impl<P: ClientPool> Manager for OwnManager<P> {
     }
 
     /// No ping: a call that meets a dead connection is repeated instead.
-    async fn recycle(&self, _: &mut P::Client, _: &Metrics) -> RecycleResult<SqlError> {
-        Ok(())
+    async fn recycle(&self, _: &mut P::Client, metrics: &Metrics) -> RecycleResult<SqlError> {
+        if metrics.age() < MAX_AGE { Ok(()) } else { Err(RecycleError::message("too old")) }
     }
 
     fn detach(&self, client: &mut P::Client) {

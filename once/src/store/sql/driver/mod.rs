@@ -28,6 +28,9 @@ use crate::ConfigError;
 const RENEWAL_CONNECTIONS: u32 = 2;
 /// Closes a connection of the store's own.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A pooler may accept a login and queue its first statement. Left in that queue, a connection of
+/// the store's own would take the place of the application's next one.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where a connection comes from.
 ///
@@ -58,6 +61,9 @@ pub trait Driver: Send + Sync + 'static {
 
     /// How many connections the application's pool may hold now.
     fn size(&self) -> u32;
+
+    /// How many connections of its own the store has open.
+    fn own_size(&self) -> u32;
 
     fn is_closed(&self) -> bool;
 

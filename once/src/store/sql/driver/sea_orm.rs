@@ -63,6 +63,10 @@ impl Driver for SeaOrm {
         self.pools.as_ref().map_or(0, Driver::size)
     }
 
+    fn own_size(&self) -> u32 {
+        self.pools.as_ref().map_or(0, Driver::own_size)
+    }
+
     fn is_closed(&self) -> bool {
         self.pools.as_ref().is_none_or(Driver::is_closed)
     }

@@ -49,16 +49,19 @@ impl<DB: SqlxDatabase> Driver for Sqlx<DB> {
     }
 
     async fn acquire(&self, source: Source) -> SqlResult<PoolConnection<DB>> {
-        let pool = match source {
-            Source::Application | Source::Work => &self.application,
-            Source::Own => self.own.get(&self.application.pool),
-            Source::Renewals => self.renewals.get(&self.application.pool),
-        };
-        Ok(pool.acquire().await?)
+        match source {
+            Source::Application | Source::Work => Ok(self.application.acquire().await?),
+            Source::Own => self.own.acquire(&self.application.pool).await,
+            Source::Renewals => self.renewals.acquire(&self.application.pool).await,
+        }
     }
 
     fn size(&self) -> u32 {
         self.application.pool.size()
+    }
+
+    fn own_size(&self) -> u32 {
+        self.own.open_connections() + self.renewals.open_connections()
     }
 
     fn is_closed(&self) -> bool {
@@ -134,7 +137,7 @@ impl From<sqlx::Error> for SqlError {
 pub(super) fn error_kind(error: &sqlx::Error) -> ErrorKind {
     match error {
         #[cfg(feature = "mysql")]
-        sqlx::Error::Database(error) if error.try_downcast_ref().is_some_and(is_read_only) => ErrorKind::Unusable,
+        sqlx::Error::Database(error) if error.try_downcast_ref().is_some_and(is_read_only) => ErrorKind::ReadOnly,
         sqlx::Error::Database(error) if error.is_unique_violation() => ErrorKind::Duplicate,
         sqlx::Error::Database(error) => ErrorKind::of_sql_state(&error.code().unwrap_or_default()),
         sqlx::Error::Io(_) | sqlx::Error::Protocol(_) => ErrorKind::Disconnected,

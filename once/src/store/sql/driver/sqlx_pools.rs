@@ -1,14 +1,17 @@
 //! The application's sqlx pool, and the store's own pools with its settings.
 
+use std::pin::pin;
 use std::sync::OnceLock;
 
 use futures_util::FutureExt;
 use sqlx::pool::PoolConnection;
 use sqlx::{Database, Pool};
 
-use super::IDLE_TIMEOUT;
 use super::queue::Queue;
+use super::sqlx::SqlxDatabase;
+use super::{CONNECT_TIMEOUT, Connection, IDLE_TIMEOUT, Sql};
 use crate::background;
+use crate::store::sql::error::{SqlError, SqlResult};
 
 #[derive(Debug)]
 pub(super) struct QueuedPool<DB: Database> {
@@ -33,12 +36,21 @@ pub(super) struct OwnPool<DB: Database> {
     pool: OnceLock<QueuedPool<DB>>,
 }
 
-impl<DB: Database> OwnPool<DB> {
+impl<DB: SqlxDatabase> OwnPool<DB> {
     pub(super) fn new(size: u32) -> Self {
         Self { size, pool: OnceLock::new() }
     }
 
-    pub(super) fn get(&self, application: &Pool<DB>) -> &QueuedPool<DB> {
+    pub(super) fn open_connections(&self) -> u32 {
+        self.pool.get().map_or(0, |own| own.pool.size())
+    }
+
+    pub(super) async fn acquire(&self, application: &Pool<DB>) -> SqlResult<PoolConnection<DB>> {
+        let own = self.get(application);
+        own.queue.acquire(|| answering(own.pool.clone())).await
+    }
+
+    fn get(&self, application: &Pool<DB>) -> &QueuedPool<DB> {
         let options = || (*application.connect_options()).clone();
         let own = self.pool.get_or_init(|| {
             // No ping: a call that meets a dead connection is repeated instead.
@@ -54,4 +66,22 @@ impl<DB: Database> OwnPool<DB> {
         }
         own
     }
+}
+
+/// Hands out a new connection only once it has answered. sqlx does not say which are new, so this
+/// asks each one that was not idle and ready at once.
+async fn answering<DB: SqlxDatabase>(pool: Pool<DB>) -> SqlResult<PoolConnection<DB>> {
+    let mut acquire = pin!(pool.acquire());
+    if pool.num_idle() > 0
+        && let Some(idle) = acquire.as_mut().now_or_never()
+    {
+        return Ok(idle?);
+    }
+    let mut connection = acquire.await?;
+    let answer = tokio::time::timeout(CONNECT_TIMEOUT, connection.run(Sql::Text("SELECT 1".into()))).await;
+    if let Err(error) = answer.unwrap_or_else(|elapsed| Err(SqlError::other(elapsed))) {
+        connection.discard();
+        return Err(error);
+    }
+    Ok(connection)
 }
