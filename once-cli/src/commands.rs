@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use once::admin::KeyReport;
-use once::store::State;
+use once::store::{Finding, State};
 use once::{Error, Once, RecordId};
 use serde_json::{Value, json};
 
@@ -17,6 +17,8 @@ type Outcome<T = ()> = Result<T, Failure>;
 pub struct Session {
     pub once: Once,
     pub json: bool,
+    /// What `check` cannot see from this connection.
+    pub unchecked: Option<&'static str>,
 }
 
 impl Session {
@@ -146,7 +148,8 @@ impl Session {
 
     async fn check(&self) -> Outcome {
         let findings = self.once.check().await?;
-        for finding in &findings {
+        let unchecked = self.unchecked.map(|message| Finding::new("unchecked", message));
+        for finding in findings.iter().chain(&unchecked) {
             self.say(
                 output::escaped(&finding.to_string()),
                 json!({ "code": finding.code, "message": finding.message }),

@@ -25,7 +25,11 @@ async fn run() -> Result<(), Failure> {
         }
         parsed => parsed?,
     };
-    let session = Session { once: store::open(&store, matches!(command, Command::Migrate)).await?, json };
+    let session = Session {
+        once: store::open(&store, matches!(command, Command::Migrate)).await?,
+        json,
+        unchecked: store::unchecked(&store),
+    };
     let result = session.run(&command).await;
     if result.as_ref().is_err_and(|failure| failure.exit == Exit::Store)
         && let Ok(findings) = session.once.check().await

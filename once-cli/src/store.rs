@@ -65,6 +65,21 @@ pub async fn open(options: &StoreOptions, migrate: bool) -> Result<Once, Failure
     Ok(builder.build()?)
 }
 
+/// The settings that each connection has for itself, so that this program's say nothing of the service's.
+pub fn unchecked(options: &StoreOptions) -> Option<&'static str> {
+    match options.url.as_deref()?.split(':').next()? {
+        "sqlite" => Some(
+            "`synchronous`, and any `journal_mode` but WAL, are set for each connection; \
+             call `Once::check` in the service to see its own",
+        ),
+        "postgres" | "postgresql" => Some(
+            "`synchronous_commit` can differ for the service's role or connections; \
+             call `Once::check` in the service to see its own",
+        ),
+        _ => None,
+    }
+}
+
 /// It runs no work, and must be able to look at a server that evicts.
 async fn with_redis(builder: OnceBuilder, url: &str, prefix: &str) -> Result<OnceBuilder, Failure> {
     let client = redis::Client::open(url).map_err(malformed)?;

@@ -10,6 +10,14 @@ use crate::Cli;
 
 on_stores! {
     a_missing_table_is_named_and_migrate_creates_it: postgres, mysql, sqlite;
+    check_names_the_settings_that_it_cannot_see: postgres, sqlite;
+}
+
+async fn check_names_the_settings_that_it_cannot_see(kind: Kind) {
+    let server = Server::start(kind).await;
+    let (_store, cli) = (Opened::new(&server.url(), 1).await, Cli::new(&server.url()));
+    assert!(cli.run("check").starts_with("unchecked: `synchronous"));
+    assert_eq!(cli.json("check")[0]["code"], "unchecked");
 }
 
 async fn a_missing_table_is_named_and_migrate_creates_it(kind: Kind) {
