@@ -12,6 +12,8 @@ use crate::store::{Claim, Owner, StoreError, StoreResult};
 
 const TOUCHES_PER_LEASE: u32 = 3;
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
+/// Renewals that are queued behind this one have not touched their files, and their leases may be shorter.
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub(super) struct Heartbeats {
@@ -45,7 +47,7 @@ impl Heartbeats {
                 shortest = shortest.min(claim.lease);
             }
         }
-        tokio::time::timeout((shortest / TOUCHES_PER_LEASE).max(SHORTEST_WAIT), renewal)
+        tokio::time::timeout((shortest / TOUCHES_PER_LEASE).clamp(SHORTEST_WAIT, LONGEST_WAIT), renewal)
             .await
             .map_err(StoreError::new)?
     }
