@@ -112,3 +112,13 @@ async fn no_live_key_runs_twice_among_64_callers(lease: Duration) {
 async fn no_live_key_runs_twice_under_a_lease_of_one_second() {
     no_live_key_runs_twice_among_64_callers(millis(1000)).await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_lease_too_short_to_outlast_a_wait_for_the_write_lock_is_refused_or_kept_alive() {
+    let server = Server::start(Kind::Sqlite).await;
+    let operation = Opened::new(&server.url(), 1).await.builder().build().unwrap().operation("op").lease(millis(100));
+    if !matches!(operation.execute("k", &(), async || Ok(())).await, Err(Error::Config(_))) {
+        a_lease_stays_alive_behind_a_blocked_renewal(millis(130), millis(100)).await;
+        no_live_key_runs_twice_among_64_callers(millis(100)).await;
+    }
+}
