@@ -7,6 +7,7 @@ mod leases;
 mod load;
 mod locks;
 mod migration;
+mod poolers;
 mod pools;
 mod redis;
 mod redis_index;
