@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use tokio::runtime::Handle;
 
-use crate::ConfigError;
+use crate::error::ConfigError;
 
 /// One thread for the process, so that renewals go on while the application's threads are blocked.
 pub(crate) fn runtime() -> Result<Handle, ConfigError> {

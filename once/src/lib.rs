@@ -47,6 +47,7 @@ pub mod admin;
 mod background;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod caller;
+mod digests;
 // What is `pub` in the engine is so only for generated code, and is hidden from the docs.
 #[allow(missing_docs, missing_debug_implementations)]
 mod engine;
@@ -63,6 +64,8 @@ pub mod observe;
 pub mod openapi;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod problem;
+#[cfg(test)]
+mod property_tests;
 mod step;
 pub mod store;
 #[cfg(feature = "testing")]
@@ -114,13 +117,3 @@ pub use self::instance::{Attempt, Once, OnceBuilder, Sweeper, attempt, derived_k
 pub use self::step::{Step, TransactionWork, step, step_at_most_once, step_in_transaction};
 pub use self::store::transaction::Isolation;
 pub use self::transaction::TransactionConnection;
-
-/// Property tests draw the same cases on every run.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    proptest::test_runner::Config {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    }
-}

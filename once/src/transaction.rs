@@ -56,7 +56,7 @@ macro_rules! connections {
 
             #[diagnostic::do_not_recommend]
             impl TransactionConnection for $connection {
-                type Ticket = crate::__private::Transaction<TableStore<$driver>>;
+                type Ticket = crate::engine::Transaction<TableStore<$driver>>;
 
                 fn borrow($session: &mut <Self::Ticket as Ticket>::Connection) -> &mut Self {
                     $borrow

@@ -45,26 +45,34 @@ fn no_example_keeps_its_records_in_an_in_memory_sqlite_database() {
     }
 }
 
-/// The rule of `docs/architecture.md`: a module names only those after it in this list.
+/// Each module of the library may name only those after it, so there is no cycle.
+const IMPORT_ORDER: &str = "private testing openapi admin http grpc step function transaction instance caller problem engine \
+    observe store format background error digests property_tests";
+
+/// A name that is no module, such as `Error` in `crate::Error`, goes through `lib.rs`, where a cycle would not show.
 #[test]
-fn imports_run_one_way() {
-    const ORDER: [&[&str]; 5] =
-        [&["http", "function", "step", "admin"], &["instance"], &["engine", "caller"], &["store"], &["format"]];
-    fn source(directory: &Path) -> String {
-        let paths = fs::read_dir(directory).unwrap().map(|file| file.unwrap().path());
-        paths.map(|path| if path.is_dir() { source(&path) } else { fs::read_to_string(path).unwrap() }).collect()
+fn imports_run_one_way_and_never_through_lib_rs() {
+    fn source(path: &Path) -> String {
+        match fs::read_dir(path) {
+            Ok(files) => files.map(|file| source(&file.unwrap().path())).collect(),
+            Err(_) => fs::read_to_string(path).unwrap(),
+        }
     }
-    for (level, modules) in ORDER.iter().enumerate() {
-        for module in *modules {
-            let source = source(&root().join("once/src").join(module));
-            let mut code = source.lines().filter(|line| !line.trim_start().starts_with("//"));
-            // The one exception: a `Once` owns the settings of the HTTP front end.
-            let is_backwards = |line: &&str| {
-                ORDER[..level].concat().iter().any(|earlier| line.contains(&format!("crate::{earlier}")))
-                    && !line.starts_with("pub use")
-                    && !(*module == "instance" && line.contains("crate::http::settings::Settings"))
-            };
-            assert_eq!(code.find(is_backwards), None, "in {module}");
+    let order: Vec<_> = IMPORT_ORDER.split_whitespace().collect();
+    for path in fs::read_dir(root().join("once/src")).unwrap().map(|file| file.unwrap().path()) {
+        let module = path.file_stem().unwrap().to_str().unwrap();
+        if ["lib", "idempotent"].contains(&module) {
+            continue;
+        }
+        let allowed = &order[order.iter().position(|known| *known == module).expect(module)..];
+        for line in source(&path).lines().filter(|line| !line.trim_start().starts_with("//")) {
+            for path in line.split("crate::").skip(1) {
+                let (name, rest) = path.split_at(path.find(|c: char| !(c.is_alphanumeric() || c == '_')).unwrap_or(0));
+                assert!(
+                    allowed.contains(&name) && (rest.starts_with("::") || name == "background"),
+                    "in {module}: {line}"
+                );
+            }
         }
     }
 }

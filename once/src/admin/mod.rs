@@ -14,11 +14,10 @@ use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 
 pub use self::report::{KeyReport, StepReport, StepState, StoredResult};
 pub use self::resolve::Resolution;
-use crate::engine::state::State;
 use crate::engine::within;
 use crate::error::Error;
 use crate::instance::Once;
-use crate::store::{Bytes, Finding, Page, StoreResult};
+use crate::store::{Bytes, Finding, Page, State, StoreResult};
 
 /// A first listing may have to index what an earlier release stored, so it gets longer than `store_timeout`.
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(30);

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use crate::engine::state::{Entry, Key, State};
+use crate::engine::state::Key;
+use crate::error::Error;
+use crate::format::RecordId;
 use crate::format::journal::{End, Header, Journal, Progress};
 use crate::format::record::{self, Kind};
 use crate::format::sealing::Place;
-use crate::store::Bytes;
-use crate::{Error, Once, RecordId};
+use crate::instance::Once;
+use crate::store::{Bytes, Entry, State};
 
 /// A key, with what its journal says. Only unfinished work with steps or `"hold"` has one.
 #[derive(Debug, Clone)]

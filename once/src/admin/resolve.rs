@@ -4,11 +4,14 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::error::{BoxError, ConfigError, Error};
+use crate::format::RecordId;
 use crate::format::journal::Progress;
 use crate::format::record::{self, Kind};
 use crate::format::sealing::Place;
+use crate::function::codec;
+use crate::instance::Once;
 use crate::observe::Action;
-use crate::{BoxError, ConfigError, Error, Once, RecordId, codec};
 
 /// The result that an operator gives a key or a step.
 pub struct Resolution(Answer);

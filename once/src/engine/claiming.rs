@@ -28,7 +28,8 @@ pub(super) const MAX_CLAIM_WRITES: usize = 5;
 impl Engine {
     fn first_claim(&self, request: &ClaimRequest) -> Claim {
         if self.dispatcher.is_some() {
-            return Claim::first(request.fingerprint, Owner::random(), &request.settings);
+            let lease = request.settings.lease.max(self.capabilities.shortest_lease);
+            return Claim::first(request.fingerprint, Owner::random(), &CallSettings { lease, ..request.settings });
         }
         // A counter is unique within this process, and cheaper than a random token.
         static NEXT_OWNER: AtomicU64 = AtomicU64::new(0);

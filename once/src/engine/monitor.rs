@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::error::Error;
+use crate::format::RecordId;
 use crate::observe::{Action, Event, Incident, Observer, Outcome};
 use crate::store::{StoreError, StoreResult};
-use crate::{Error, RecordId};
 
 /// The name of a store call, in logs and metrics.
 type Name = &'static str;

@@ -3,12 +3,12 @@
 use super::Engine;
 use super::dispatch::Answer;
 use super::settings::CallSettings;
-use super::state::{Claim, Key, State};
+use super::state::{Claim, Key};
 use crate::error::Error;
 use crate::format::RecordId;
 use crate::format::journal::{self, Entry, Journal, Progress};
 use crate::format::sealing::Place;
-use crate::store::{Change, Owner, Write};
+use crate::store::{Change, Owner, State, Write};
 
 impl Engine {
     /// A key that is neither running nor complete, and its journal.

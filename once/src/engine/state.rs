@@ -1,8 +1,7 @@
-//! A key's states and every transition between them, as pure functions: no I/O, clock or await.
+//! Which [`State`] a key is in, and every transition, as pure functions: no I/O, clock or await.
 //!
 //! A transition is a conditional [`Change`], which a store applies. `docs/guarantees.md` draws them.
 
-use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,58 +10,7 @@ use super::settings::{CallSettings, OnInterrupt};
 use crate::error::Error;
 use crate::format::Fingerprint;
 use crate::format::status::{Phase, Status};
-use crate::store::{Change, Condition, Found, Owner, Row};
-
-/// How far a key's work has come.
-#[derive(Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum State {
-    /// Its owner's lease is live.
-    Running(Owner),
-    /// Its owner died, or its work panicked or was cancelled under `"hold"`.
-    Interrupted(Owner),
-    /// It is done, with this record.
-    Completed(Bytes),
-    /// Its owner failed after a step began. The next retry resumes it.
-    Suspended(Owner),
-    /// It began too long ago to be resumed safely. Nothing runs until an operator acts.
-    Parked(Owner),
-}
-
-// Operators log this, so it leaves the stored result out.
-impl fmt::Debug for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Running(_) => f.write_str("Running"),
-            Self::Interrupted(_) => f.write_str("Interrupted"),
-            Self::Suspended(_) => f.write_str("Suspended"),
-            Self::Parked(_) => f.write_str("Parked"),
-            Self::Completed(record) => write!(f, "Completed({} bytes)", record.len()),
-        }
-    }
-}
-
-/// A key, without its journal. Returned by [`Once::inspect`](crate::Once::inspect).
-///
-/// Two are equal if their fingerprints and states are.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Entry {
-    /// The input that the key was first used with.
-    pub fingerprint: Fingerprint,
-    /// How far its work has come.
-    pub state: State,
-    /// How long it is kept from now, unless that is for as long as its work runs. Renewals put it off.
-    pub expires_in: Option<Duration>,
-}
-
-impl PartialEq for Entry {
-    fn eq(&self, other: &Self) -> bool {
-        self.fingerprint == other.fingerprint && self.state == other.state
-    }
-}
-
-impl Eq for Entry {}
+use crate::store::{Change, Condition, Entry, Found, Owner, Row, State};
 
 /// A stored key, with its status decoded.
 #[derive(Debug, Clone)]

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
-use crate::RecordId;
+use crate::format::RecordId;
 
 pub(crate) struct Waiters {
     max: usize,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::BoxError;
+use crate::error::BoxError;
 
 pub(crate) type StoreResult<T> = Result<T, StoreError>;
 

@@ -29,33 +29,3 @@ impl FramedHash {
         self.0.finalize_reset().into()
     }
 }
-
-/// Gives a newtype over a SHA-256 digest its byte accessors and hex formatting.
-macro_rules! digest_type {
-    ($name:ident) => {
-        impl $name {
-            /// Wraps bytes that came from [`as_bytes`](Self::as_bytes).
-            pub const fn from_bytes(bytes: [u8; 32]) -> Self {
-                Self(bytes)
-            }
-
-            /// The digest.
-            pub const fn as_bytes(&self) -> &[u8; 32] {
-                &self.0
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(&hex::encode(self.0))
-            }
-        }
-
-        impl std::fmt::Debug for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                write!(f, concat!(stringify!($name), "({})"), self)
-            }
-        }
-    };
-}
-pub(super) use digest_type;

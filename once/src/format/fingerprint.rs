@@ -3,25 +3,9 @@
 use serde::Serialize;
 use smallvec::SmallVec;
 
-use super::digest::digest_type;
 use super::value::ValueHasher;
-use crate::Error;
-
-/// SHA-256 of a call's input, which tells a retry from another call under the same key.
-/// Prints as 64 lower-case hex digits.
-///
-/// ```
-/// use std::collections::HashMap;
-/// use once::Fingerprint;
-///
-/// let one = HashMap::from([("tea", 2), ("milk", 1)]);
-/// let other = HashMap::from([("milk", 1), ("tea", 2)]);
-/// assert_eq!(Fingerprint::of_value(&one)?, Fingerprint::of_value(&other)?);
-/// # Ok::<_, once::Error>(())
-/// ```
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Fingerprint([u8; 32]);
-digest_type!(Fingerprint);
+use crate::digests::Fingerprint;
+use crate::error::Error;
 
 impl Fingerprint {
     /// The fingerprint of a function's input.

@@ -2,8 +2,10 @@
 
 use std::str::FromStr;
 
-use super::digest::{FramedHash, digest_type};
-use crate::{Error, Fingerprint};
+use super::digest::FramedHash;
+use crate::digests::RecordId;
+use crate::error::Error;
+use crate::format::Fingerprint;
 
 /// A set of keys that is kept apart from every other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,18 +18,6 @@ pub enum Namespace<'a> {
     /// One function, handler with `key_from`, or [`Operation`](crate::Operation): its `name`, or else `module::path::function`.
     Function(&'a str),
 }
-
-/// Names one record: SHA-256 of namespace, scope and key. Prints and parses as 64 hex digits.
-///
-/// ```
-/// use once::{Namespace, RecordId};
-///
-/// let id = RecordId::new(Namespace::Handlers, Some("user-7"), "8e03978e");
-/// assert_eq!(id.to_string().parse(), Ok(id));
-/// ```
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct RecordId([u8; 32]);
-digest_type!(RecordId);
 
 impl RecordId {
     /// The id of `key`, given without the quotes that a client may have sent.

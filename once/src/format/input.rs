@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::value::ValueHasher;
 use super::{Compare, Fingerprints};
-use crate::Error;
+use crate::error::Error;
 
 /// A key or a scope as text, or nothing if its `Display` failed.
 #[derive(Debug, Clone)]

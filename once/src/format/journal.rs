@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bytes::{Buf, BufMut, Bytes};
 
 use super::record::{self, Kind};
-use crate::Error;
+use crate::error::Error;
 
 /// What is known of the key's work. Every entry repeats it, so that no entry depends on another.
 #[derive(Debug, Clone, PartialEq)]
@@ -248,7 +248,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(crate::property_tests::seeded())]
 
         #[test]
         fn an_entry_comes_back_whole(is_http: bool, operation: String, name: String, value: Vec<u8>) {

@@ -21,8 +21,10 @@ pub(crate) mod version2;
 
 pub(crate) use digest::FramedHash;
 pub(crate) use fingerprint::OlderFingerprints;
-pub use fingerprint::{Compare, Fingerprint, Fingerprints};
+pub use fingerprint::{Compare, Fingerprints};
 pub(crate) use id::check_key_length;
-pub use id::{Namespace, ParseRecordIdError, RecordId};
+pub use id::{Namespace, ParseRecordIdError};
 #[cfg(feature = "encryption")]
 pub use keyring::Keyring;
+
+pub use crate::digests::{Fingerprint, RecordId};

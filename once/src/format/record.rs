@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::Error;
+use crate::error::Error;
 
 const VERSION: u8 = 1;
 const HEAD: usize = 2;
@@ -69,7 +69,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(crate::property_tests::seeded())]
 
         #[test]
         fn a_sealed_record_opens_whole(payload: Vec<u8>) {

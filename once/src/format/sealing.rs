@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 
-use crate::{Error, RecordId};
+use crate::error::Error;
+use crate::format::RecordId;
 
 /// Where bytes are stored. Sealed bytes open in no other place.
 #[derive(Debug, Clone, Copy)]

@@ -7,7 +7,7 @@ use serde::ser::{self, Serialize};
 
 use super::depth::{Depth, Nesting};
 use super::{Compare, Fingerprint, Fingerprints, FramedHash};
-use crate::Error;
+use crate::error::Error;
 
 /// The fingerprint of several values in a row: a function's arguments.
 #[derive(Debug)]

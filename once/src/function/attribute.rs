@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 use super::call::{PreparedCall, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors};
 use crate::engine::{Options, Ticket, WorkName};
-use crate::format::Fingerprints;
+use crate::error::{ConfigError, Error};
 use crate::format::input::Text;
+use crate::format::{Compare, Fingerprints};
+use crate::instance::Once;
 use crate::instance::detach::Detachable;
-use crate::{Compare, ConfigError, Error, Once};
 
 /// One annotated function, or one handler with `key_from`.
 pub struct AnnotatedFunction {

@@ -5,13 +5,13 @@ use bytes::Bytes;
 use super::attribute::CarriesRefusal;
 use super::codec::{Codec, ErrorPolicy};
 use crate::engine::{Admission, ClaimRequest, Options, OutcomeCounter, Ticket, WorkName, WorkResult};
+use crate::error::{BoxError, Error};
 use crate::format::input::Text;
 use crate::format::record::{self, Kind};
-use crate::format::{Fingerprints, check_key_length};
-use crate::instance::Context;
+use crate::format::{Fingerprints, Namespace, RecordId, check_key_length};
 use crate::instance::unsettled::{self, Call};
+use crate::instance::{Context, Once};
 use crate::observe::Outcome;
-use crate::{BoxError, Error, Namespace, Once, RecordId};
 
 /// A call's result, and whether it was a replay. Returned by [`Operation::attempt`](crate::Operation::attempt).
 #[derive(Debug)]

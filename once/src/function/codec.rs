@@ -26,7 +26,7 @@ pub use super::errors::{ErrorPolicy, KeepErrors, ReleaseErrors};
 #[cfg(feature = "tonic")]
 pub use super::protobuf::{Prost, ProstResponse};
 use super::round_trip::Original;
-use crate::BoxError;
+use crate::error::BoxError;
 use crate::format::explicit_some;
 
 /// Encodes and decodes results of type `T`.

@@ -1,7 +1,10 @@
 //! Which of a function's errors are stored.
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use super::codec::{Codec, MessagePack};
-use crate::BoxError;
+use crate::error::{BoxError, Error};
+use crate::instance::unsettled;
 
 /// Which errors are final: [`ReleaseErrors`] or [`KeepErrors`]. It is not for implementing elsewhere.
 pub trait ErrorPolicy<E> {
@@ -40,5 +43,46 @@ where
 
     fn decode(&self, bytes: &[u8]) -> Result<E, BoxError> {
         MessagePack.decode(bytes)
+    }
+}
+
+impl Error {
+    /// The serialized form, which `store_err` may store.
+    fn name(&self) -> &'static str {
+        match self {
+            Self::InProgress => "in_progress",
+            Self::Mismatch => "mismatch",
+            Self::OutcomeUnknown => "outcome_unknown",
+            Self::InvalidScope => "invalid_scope",
+            _ => "other",
+        }
+    }
+}
+
+/// The serialized form of `StepFailed`, before the step's name.
+const STEP_FAILED: &str = "step_failed:";
+
+/// The variant's name, or `"other"` if it has a cause. With `Deserialize`, this lets an error enum
+/// that wraps this one use `store_err`.
+impl Serialize for Error {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::StepFailed(step) => serializer.collect_str(&format_args!("{STEP_FAILED}{}", step.name())),
+            _ => serializer.serialize_str(self.name()),
+        }
+    }
+}
+
+/// Fails for a variant that has a cause, which is not serialized.
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        [Self::InProgress, Self::Mismatch, Self::OutcomeUnknown, Self::InvalidScope]
+            .into_iter()
+            .find(|error| error.name() == name)
+            // Its record is not stored, and a response must not name another in its place.
+            .inspect(|error| unsettled::note_record(error.outcome(), None))
+            .or_else(|| name.strip_prefix(STEP_FAILED).map(|step| Self::StepFailed(step.into())))
+            .ok_or_else(|| serde::de::Error::custom("this `once::Error` cannot be restored without its cause"))
     }
 }

@@ -9,9 +9,13 @@ use serde::Serialize;
 
 use super::call::{Execution, PreparedCall, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors, MessagePack, ReleaseErrors};
-use crate::engine::{Lease, Options, WorkName};
+use crate::engine::{Lease, OnInterrupt, Options, WorkName};
+use crate::error::{ConfigError, Error};
+use crate::format::Compare;
 use crate::format::input::{Arguments, Text, text};
-use crate::{Compare, ConfigError, Error, Isolation, OnInterrupt, Once, TransactionConnection};
+use crate::instance::Once;
+use crate::store::transaction::Isolation;
+use crate::transaction::TransactionConnection;
 
 /// A namespace of keys, with its options. Made by [`Once::operation`].
 ///

@@ -1,7 +1,8 @@
 //! An argument that is a `tonic::Request` says who is calling, as a request to a handler does.
 
+use crate::error::{ConfigError, Error};
 use crate::format::Fingerprints;
-use crate::{ConfigError, Error, Once};
+use crate::instance::Once;
 
 /// A call's fingerprints, on their way past each argument.
 pub struct CallInput<'a> {

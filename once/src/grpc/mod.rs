@@ -3,7 +3,7 @@
 #[cfg(feature = "tonic")]
 mod status;
 
-use crate::RecordId;
+use crate::format::RecordId;
 use crate::observe::Outcome;
 
 /// The metadata that holds a refusal's stable name, such as `idempotency_in_progress`.

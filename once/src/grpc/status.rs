@@ -4,7 +4,7 @@ use tonic::Status;
 use tonic::metadata::MetadataValue;
 
 use super::{CODE_METADATA, RECORD_METADATA, message, status_of};
-use crate::Error;
+use crate::error::Error;
 use crate::instance::unsettled;
 use crate::observe::Outcome;
 use crate::problem::Problem;

@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 
 use super::OnOversize;
 use super::Rejection;
-use crate::OnceBuilder;
+use crate::instance::OnceBuilder;
 
 /// Settings for handlers and the layer.
 impl OnceBuilder {
@@ -27,75 +27,62 @@ impl OnceBuilder {
     ///     .build()?;
     /// # Ok::<_, once::ConfigError>(())
     /// ```
-    pub fn scope<S: Display>(mut self, scope: impl Fn(&Parts) -> Option<S> + Send + Sync + 'static) -> Self {
-        self.http.scope = Some(Box::new(move |head| scope(head).map(|scope| scope.to_string())));
-        self
+    pub fn scope<S: Display>(self, scope: impl Fn(&Parts) -> Option<S> + Send + Sync + 'static) -> Self {
+        self.with_http(|http| http.scope = Some(Box::new(move |head| scope(head).map(|scope| scope.to_string()))))
     }
 
     /// The request header that holds the key; `Idempotency-Key` by default.
     pub fn header(mut self, name: impl AsRef<str>) -> Self {
-        if let Some(name) = self.header_name("header", name) {
-            self.http.header = name;
-        }
-        self
+        let Some(name) = self.header_name("header", name) else { return self };
+        self.with_http(|http| http.header = name)
     }
 
     /// The response header that is `true` on a replay; `Idempotency-Replayed` by default.
     pub fn replayed_header(mut self, name: impl AsRef<str>) -> Self {
-        if let Some(name) = self.header_name("replayed_header", name) {
-            self.http.replayed_header = name;
-        }
-        self
+        let Some(name) = self.header_name("replayed_header", name) else { return self };
+        self.with_http(|http| http.replayed_header = name)
     }
 
     /// The methods that are guarded: POST, PUT, PATCH and DELETE by default. Others pass through.
-    pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
-        self.http.methods = methods.into_iter().collect();
-        self
+    pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
+        self.with_http(|http| http.methods = methods.into_iter().collect())
     }
 
     /// Answer 400 to a guarded request without a key. By default it runs unguarded.
-    pub fn require_key(mut self, require_key: bool) -> Self {
-        self.http.require_key = require_key;
-        self
+    pub fn require_key(self, require_key: bool) -> Self {
+        self.with_http(|http| http.require_key = require_key)
     }
 
     /// The largest body of a request with a key, in bytes; 1 MiB by default. More is a 413.
-    pub fn max_body(mut self, bytes: usize) -> Self {
-        self.http.max_body = bytes;
-        self
+    pub fn max_body(self, bytes: usize) -> Self {
+        self.with_http(|http| http.max_body = bytes)
     }
 
     /// The largest response body that is kept for a replay, in bytes; 1 MiB by default.
-    pub fn max_response(mut self, bytes: usize) -> Self {
-        self.http.max_response = bytes;
-        self
+    pub fn max_response(self, bytes: usize) -> Self {
+        self.with_http(|http| http.max_response = bytes)
     }
 
     /// What happens to a response over [`max_response`](Self::max_response).
-    pub fn on_oversize(mut self, on_oversize: OnOversize) -> Self {
-        self.http.on_oversize = on_oversize;
-        self
+    pub fn on_oversize(self, on_oversize: OnOversize) -> Self {
+        self.with_http(|http| http.on_oversize = on_oversize)
     }
 
     /// Which responses are final, and so replayed; [`is_final`](super::is_final) by default.
     /// Any other response frees the key. A gRPC response must have a final `grpc-status` as well.
-    pub fn store_if(mut self, is_final: impl Fn(&Response) -> bool + Send + Sync + 'static) -> Self {
-        self.http.store_if = Box::new(is_final);
-        self
+    pub fn store_if(self, is_final: impl Fn(&Response) -> bool + Send + Sync + 'static) -> Self {
+        self.with_http(|http| http.store_if = Box::new(is_final))
     }
 
     /// Which response headers are stored and replayed; [`is_replayed_header`](super::is_replayed_header)
     /// by default. Hop-by-hop headers never are.
-    pub fn replay_header_if(mut self, keep: impl Fn(&HeaderName) -> bool + Send + Sync + 'static) -> Self {
-        self.http.replay_header_if = Box::new(keep);
-        self
+    pub fn replay_header_if(self, keep: impl Fn(&HeaderName) -> bool + Send + Sync + 'static) -> Self {
+        self.with_http(|http| http.replay_header_if = Box::new(keep))
     }
 
     /// The `Retry-After` of a 409 or 503, rounded up to whole seconds; 1 second by default.
-    pub fn retry_after(mut self, retry_after: Duration) -> Self {
-        self.http.retry_after = retry_after;
-        self
+    pub fn retry_after(self, retry_after: Duration) -> Self {
+        self.with_http(|http| http.retry_after = retry_after)
     }
 
     /// Renders rejections in your API's own shape. `Retry-After` is added where it is due.
@@ -107,8 +94,7 @@ impl OnceBuilder {
     ///     .build()?;
     /// # Ok::<_, once::ConfigError>(())
     /// ```
-    pub fn on_rejection<R: IntoResponse>(mut self, render: impl Fn(&Rejection) -> R + Send + Sync + 'static) -> Self {
-        self.http.on_rejection = Some(Box::new(move |rejection| render(rejection).into_response()));
-        self
+    pub fn on_rejection<R: IntoResponse>(self, render: impl Fn(&Rejection) -> R + Send + Sync + 'static) -> Self {
+        self.with_http(|http| http.on_rejection = Some(Box::new(move |rejection| render(rejection).into_response())))
     }
 }

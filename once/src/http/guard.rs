@@ -8,8 +8,10 @@ use super::request::key::{self, Key};
 use super::response::replay;
 use super::{Rejection, grpc};
 use crate::engine::{Admission, Admitted, CallSettings, Options};
+use crate::error::Error;
+use crate::format::{Compare, RecordId};
+use crate::instance::Once;
 use crate::observe::Outcome;
-use crate::{Compare, Error, Once, RecordId};
 
 /// A handler's overrides, as its attribute writes them.
 #[derive(Debug)]

@@ -1,5 +1,7 @@
 //! The HTTP settings of a `Once`, and their defaults.
 
+use std::any::Any;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use axum::http::Method;
@@ -8,8 +10,9 @@ use axum::http::request::Parts;
 use axum::response::Response;
 
 use super::Rejection;
-use crate::ConfigError;
 use crate::engine::check_duration;
+use crate::error::ConfigError;
+use crate::instance::{HttpSettings, Once, OnceBuilder};
 
 /// What happens to a response of known length that is over `max_response`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -58,15 +61,32 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
-    pub(crate) fn checked(self) -> Result<Self, ConfigError> {
+impl Once {
+    pub(crate) fn http(&self) -> &Settings {
+        static DEFAULTS: LazyLock<Settings> = LazyLock::new(Settings::default);
+        self.http_settings().and_then(|settings| (settings as &dyn Any).downcast_ref()).unwrap_or_else(|| &DEFAULTS)
+    }
+}
+
+impl OnceBuilder {
+    pub(super) fn with_http(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        let earlier = self.http.take().and_then(|settings| (settings as Box<dyn Any>).downcast().ok());
+        let mut settings: Box<Settings> = earlier.unwrap_or_default();
+        change(&mut settings);
+        self.http = Some(settings);
+        self
+    }
+}
+
+impl HttpSettings for Settings {
+    fn check(&self) -> Result<(), ConfigError> {
         check_duration("retry_after", self.retry_after)?;
         let amounts =
             [("methods", self.methods.len()), ("max_body", self.max_body), ("max_response", self.max_response)];
         if let Some((setting, _)) = amounts.into_iter().find(|(_, amount)| *amount == 0) {
             return Err(ConfigError::new(setting, "must not be zero or empty"));
         }
-        Ok(self)
+        Ok(())
     }
 }
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Once, Shared, context};
-use crate::engine::{Config, Engine};
+use crate::engine::{Config, Engine, OnInterrupt};
+use crate::error::ConfigError;
+use crate::format::Compare;
 use crate::observe::Observer;
 use crate::store::{Capabilities, ErasedStore, MemoryStore, Store};
-use crate::{Compare, ConfigError, OnInterrupt};
 
 /// Builds a [`Once`]. Its settings are the defaults, which an attribute can override for its item.
 ///
@@ -28,7 +29,7 @@ pub struct OnceBuilder {
     #[cfg(any(feature = "axum", feature = "tonic"))]
     pub(super) caller: crate::caller::CallerHeaders,
     #[cfg(feature = "axum")]
-    pub(crate) http: crate::http::settings::Settings,
+    pub(crate) http: Option<Box<dyn super::HttpSettings>>,
 }
 
 impl OnceBuilder {
@@ -135,7 +136,7 @@ impl OnceBuilder {
 
     /// Seals records and journals before they reach the store.
     #[cfg(feature = "encryption")]
-    pub fn encryption(mut self, keyring: crate::Keyring) -> Self {
+    pub fn encryption(mut self, keyring: crate::format::Keyring) -> Self {
         self.config.sealing.keyring = Some(keyring);
         self
     }
@@ -158,7 +159,7 @@ impl OnceBuilder {
             #[cfg(any(feature = "axum", feature = "tonic"))]
             caller: self.caller.normalized(),
             #[cfg(feature = "axum")]
-            http: self.http.checked()?,
+            http: self.http.map(|http| http.check().map(|()| http)).transpose()?,
             engine: Arc::new(Engine::new(self.config, store, capabilities)?),
         }));
         if is_shared {

@@ -3,7 +3,7 @@
 use ::http::HeaderName;
 
 use super::OnceBuilder;
-use crate::ConfigError;
+use crate::error::ConfigError;
 
 /// Settings for telling callers apart.
 impl OnceBuilder {

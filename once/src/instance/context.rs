@@ -11,7 +11,8 @@ use tokio::task::futures::TaskLocalFuture;
 use super::unsettled::{Call, Refusals};
 use super::{Once, StepNames};
 use crate::engine::{ClaimRequest, StepMode, Ticket};
-use crate::{ConfigError, Fingerprint, RecordId};
+use crate::error::ConfigError;
+use crate::format::{Fingerprint, RecordId};
 
 tokio::task_local! {
     static TASK: Context;

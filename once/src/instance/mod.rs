@@ -22,9 +22,10 @@ pub(crate) use self::context::{Context, StepContext};
 pub(crate) use self::step_names::{NameInUse, StepNames};
 pub use self::sweeper::Sweeper;
 use crate::engine::Engine;
-use crate::engine::state::Entry;
+use crate::error::Error;
+use crate::format::RecordId;
 use crate::observe::Action;
-use crate::{Error, RecordId};
+use crate::store::Entry;
 
 /// A store and the settings that go with it. Clones are cheap, and share both.
 ///
@@ -51,7 +52,13 @@ struct Shared {
     #[cfg(any(feature = "axum", feature = "tonic"))]
     caller: crate::caller::CallerHeaders,
     #[cfg(feature = "axum")]
-    http: crate::http::settings::Settings,
+    http: Option<Box<dyn HttpSettings>>,
+}
+
+/// The settings of the HTTP front end, whose type is that module's own.
+#[cfg(feature = "axum")]
+pub(crate) trait HttpSettings: std::any::Any + Send + Sync {
+    fn check(&self) -> Result<(), crate::error::ConfigError>;
 }
 
 impl Once {
@@ -123,8 +130,8 @@ impl Once {
     }
 
     #[cfg(feature = "axum")]
-    pub(crate) fn http(&self) -> &crate::http::settings::Settings {
-        &self.0.http
+    pub(crate) fn http_settings(&self) -> Option<&dyn HttpSettings> {
+        self.0.http.as_deref()
     }
 }
 

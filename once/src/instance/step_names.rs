@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::{Fingerprint, RecordId};
+use crate::format::{Fingerprint, RecordId};
 
 #[derive(Default)]
 pub(crate) struct StepNames {
@@ -40,7 +40,7 @@ impl StepNames {
 
     /// What step keys come from in work that has no key. It is new for each run.
     pub(crate) fn stand_in_key(&self) -> (RecordId, Fingerprint) {
-        let random = || RecordId::new(crate::Namespace::Handlers, None, &uuid::Uuid::new_v4().to_string());
+        let random = || RecordId::new(crate::format::Namespace::Handlers, None, &uuid::Uuid::new_v4().to_string());
         (*self.stand_in_key.get_or_init(random), Fingerprint::from_bytes([0; 32]))
     }
 }

@@ -6,8 +6,8 @@ use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Once;
-use crate::ConfigError;
 use crate::engine::check_duration;
+use crate::error::ConfigError;
 
 /// Sweeps in the background until it is dropped. Made by [`Once::sweep_every`].
 #[derive(Debug)]

@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use super::Context;
-use crate::error::CodecFailure;
+use crate::error::{CodecFailure, Error};
+use crate::format::RecordId;
 use crate::observe::Outcome;
-use crate::{Error, RecordId};
 
 tokio::task_local! {
     /// The record of the error that [`deliver`] is converting. It is set only during that synchronous call.

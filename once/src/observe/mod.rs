@@ -15,7 +15,8 @@
 
 use std::time::Duration;
 
-use crate::{Error, RecordId};
+use crate::error::Error;
+use crate::format::RecordId;
 
 #[cfg(feature = "opentelemetry")]
 mod opentelemetry;

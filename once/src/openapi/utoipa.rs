@@ -7,9 +7,9 @@ use utoipa::openapi::path::{Operation, Parameter, ParameterBuilder, ParameterIn}
 use utoipa::openapi::{Content, Object, ObjectBuilder, OpenApi, RefOr, Required, Response, ResponseBuilder, Type};
 use utoipa::{IntoParams, IntoResponses, Modify};
 
-use crate::Once;
 use crate::http::response::rejection::PROBLEM_JSON;
 use crate::http::settings::Settings;
+use crate::instance::Once;
 use crate::problem::{PROBLEMS, Problem};
 
 /// Documents the `Idempotency-Key` header and the problem responses, under the default settings.

@@ -10,14 +10,14 @@ use tracing::{Instrument, Span};
 
 use super::Step;
 use super::crash::{self, Moment};
-use crate::codec::{Codec, MessagePack};
 use crate::engine::{Attempt, Exit, JournalWriter, Plan, PlannedCall, StepMode};
+use crate::error::{ConfigError, Error};
 use crate::format::journal::{End, Progress};
+use crate::function::codec::{Codec, MessagePack};
 use crate::instance::unsettled::{self, Call};
 use crate::instance::{Context, NameInUse, StepContext, StepNames};
 use crate::observe::{Event, StepOutcome};
 use crate::store::StoreError;
-use crate::{ConfigError, Error};
 
 const MAX_STEPS: usize = 1000;
 const MAX_SAVED_BYTES: usize = 1 << 20;

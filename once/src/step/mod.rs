@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use self::call::{Guarantee, StepCall};
 pub use self::transaction::{TransactionWork, step_in_transaction};
-use crate::Error;
+use crate::error::Error;
 
 /// What a step's closure is told about its step.
 #[derive(Debug, Clone)]

@@ -8,8 +8,9 @@ use serde::de::DeserializeOwned;
 
 use super::call::{Guarantee, StepCall};
 use crate::engine::{StepMode, StepTransaction, Ticket, WorkResult};
+use crate::error::Error;
 use crate::format::journal::Progress;
-use crate::{Error, TransactionConnection};
+use crate::transaction::TransactionConnection;
 
 /// Like [`step`](crate::step), for writes to the database that holds the records. They commit together
 /// with the step's result, so they happen exactly once.

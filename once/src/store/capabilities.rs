@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::transaction::TransactionStore;
 use super::write::WriteKind;
@@ -18,6 +19,8 @@ pub struct Capabilities {
     pub(crate) is_inline: bool,
     /// The kinds of write that go out together.
     pub(crate) batched: &'static [WriteKind],
+    /// A shorter lease is raised to this, because the store could not keep it alive.
+    pub(crate) shortest_lease: Duration,
     /// How many single calls of one kind the store takes at a time, if it says.
     pub(crate) concurrency: Option<usize>,
     pub(crate) used_bytes: Option<Arc<dyn Fn() -> u64 + Send + Sync>>,

@@ -5,6 +5,7 @@
 //! processes can share.
 
 mod capabilities;
+mod entry;
 mod erased;
 mod memory;
 #[cfg(feature = "redis")]
@@ -27,6 +28,7 @@ use std::sync::Arc;
 pub use bytes::Bytes;
 
 pub use self::capabilities::Capabilities;
+pub use self::entry::{Entry, State};
 pub(crate) use self::erased::ErasedStore;
 pub use self::memory::{Clock, ManualClock, MemoryStore, MemoryStoreBuilder};
 #[cfg(feature = "redis")]
@@ -49,8 +51,6 @@ pub use self::sql::{TokioPostgresStore, TokioPostgresTransaction};
 pub use self::survey::{Finding, Page};
 pub(crate) use self::write::WriteKind;
 pub use self::write::{Change, Condition, Write, Written};
-// For operators' programs. No store uses them.
-pub use crate::engine::state::{Entry, State};
 pub use crate::error::StoreError;
 pub(crate) use crate::error::StoreResult;
 use crate::format::RecordId;

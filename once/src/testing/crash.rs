@@ -8,12 +8,10 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 
-use crate::step::crash::Moment;
-use crate::{Error, Once, Step};
-
-tokio::task_local! {
-    static TRIAL: Trial;
-}
+use crate::error::Error;
+use crate::instance::Once;
+use crate::step::Step;
+use crate::step::crash::{HOOK, Hook, Moment};
 
 /// Runs `test` once for each point at which work with steps could die, once with no fault, and once for each
 /// step that could fail. Returns the faults, in words.
@@ -94,7 +92,9 @@ impl Trial {
     /// The work must run in this task: call a function, or a `Router` as a service, and not a server.
     /// It dies by unwinding, so destructors run, and its key is free at once.
     pub async fn run<T>(&self, mut attempt: impl AsyncFnMut() -> T) -> T {
-        if let Err(panic) = AssertUnwindSafe(TRIAL.scope(self.clone(), attempt())).catch_unwind().await
+        let plan = self.0.clone();
+        let hook: Hook = Box::new(move |once, step, moment| reach(&plan, once, step, moment));
+        if let Err(panic) = AssertUnwindSafe(HOOK.scope(hook, attempt())).catch_unwind().await
             && !panic.is::<Died>()
         {
             resume_unwind(panic);
@@ -113,8 +113,7 @@ impl fmt::Display for Trial {
     }
 }
 
-pub(crate) fn reach(once: &Once, (name, step): (&str, &Step), moment: Moment) -> Result<(), Error> {
-    let Ok(Trial(plan)) = TRIAL.try_with(Trial::clone) else { return Ok(()) };
+fn reach(plan: &Mutex<Plan>, once: &Once, (name, step): (&str, &Step), moment: Moment) -> Result<(), Error> {
     let mut plan = plan.lock();
     if step.always_retries() {
         plan.always_retried.insert(name.to_owned());

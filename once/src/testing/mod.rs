@@ -9,7 +9,7 @@
 //! ```
 
 mod cases;
-pub(crate) mod crash;
+mod crash;
 mod subject;
 
 use std::fmt;

@@ -1,6 +1,6 @@
 //! Nobody waits on another key's lock.
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use once::Error;
 use once_tests::{Events, Kind, Opened, Server, Sql, Work, on_stores};
 use sqlx::{AssertSqlSafe, Executor};
@@ -35,7 +35,7 @@ async fn assert_others_run_and_nobody_waits(server: &Server, kind: Kind, like: &
     };
     for _ in 0..20 {
         let keys = [(); 8].map(|()| Key::new(Ok(like.once.clone())));
-        assert!(join_all(keys.iter().map(|key| key.run(effects.step("a")))).await.iter().all(Result::is_ok));
+        try_join_all(keys.iter().map(|key| key.run(effects.step("a")))).await.unwrap();
         assert_eq!(sql.number(waiting).await, 0);
     }
     assert_eq!(effects.all().len(), 160);
@@ -47,7 +47,8 @@ async fn retries_of_a_locked_key_hold_up_no_other(kind: Kind) {
     key.fail_after(effects.step("a")).await;
     let session = lock(&server, kind, std::slice::from_ref(&key)).await;
     let retry = async |_| loop {
-        assert!(matches!(refusal(key.run(effects.step("a")).await), Error::InProgress));
+        let error = refusal(key.run(effects.step("a")).await);
+        assert!(matches!(error, Error::InProgress), "{error:?}");
     };
     tokio::select! {
         _ = join_all((0..8).map(retry)) => {}

@@ -132,7 +132,8 @@ async fn a_transaction_never_commits_what_the_application_left_open(kind: Kind) 
 
 async fn a_read_only_server_costs_few_connections(kind: Kind) {
     let (server, work) = (Server::start_for_faults(kind).await, Work::held());
-    let (once, proxy) = (Opened::new(&server.url(), 1).await.builder().build().unwrap(), &server.proxies[0]);
+    let (events, proxy) = (once_tests::Events::default(), &server.proxies[0]);
+    let once = Opened::new(&server.url(), 1).await.builder().observer(events.clone()).build().unwrap();
     // These apply to new sessions only.
     let set_access = async |access: &str| {
         let sql = match kind {
@@ -169,5 +170,6 @@ async fn a_read_only_server_costs_few_connections(kind: Kind) {
     set_access("WRITE").await;
     once.drain().await;
     let results = [call(&once, "first", &work).await.unwrap(), call(&once, "second", &work).await.unwrap()];
-    assert_eq!((results, work.runs()), ([1, 2], 2));
+    // A claim that the server refused needs no release.
+    assert_eq!((results, work.runs(), events.count("release")), ([1, 2], 2, 0));
 }

@@ -10,15 +10,15 @@ use sqlx::SqlitePool;
 
 use crate::millis;
 
-/// Holds the write lock for three leases, twice, while `retrying` sends retries.
+/// Holds the write lock for two leases, twice, while `retrying` sends retries.
 async fn runs_once_while_holding_the_write_lock(owner: Once, retrying: Once, pool: SqlitePool) {
-    let (work, lease) = (Work::default(), millis(600));
+    let (work, lease) = (Work::default(), millis(1000));
     let first = owner.operation("op").lease(lease);
     let first = first.execute("k", &(), async || {
         let run = work.run().await;
         for _ in 0..2 {
             let transaction = pool.begin_with("BEGIN IMMEDIATE").await.unwrap();
-            tokio::time::sleep(lease * 3).await;
+            tokio::time::sleep(lease * 2).await;
             transaction.commit().await.unwrap();
         }
         Ok::<_, Error>(run)
@@ -109,16 +109,11 @@ async fn no_live_key_runs_twice_among_64_callers(lease: Duration) {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "slow: run scripts/test-all"]
-async fn no_live_key_runs_twice_under_a_lease_of_one_second() {
-    no_live_key_runs_twice_among_64_callers(millis(1000)).await;
+async fn no_live_key_runs_twice_under_a_lease_of_100_ms() {
+    no_live_key_runs_twice_among_64_callers(millis(100)).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_lease_too_short_to_outlast_a_wait_for_the_write_lock_is_refused_or_kept_alive() {
-    let server = Server::start(Kind::Sqlite).await;
-    let operation = Opened::new(&server.url(), 1).await.builder().build().unwrap().operation("op").lease(millis(100));
-    if !matches!(operation.execute("k", &(), async || Ok(())).await, Err(Error::Config(_))) {
-        a_lease_stays_alive_behind_a_blocked_renewal(millis(130), millis(100)).await;
-        no_live_key_runs_twice_among_64_callers(millis(100)).await;
-    }
+async fn a_lease_too_short_to_outlast_a_wait_for_the_write_lock_is_kept_alive() {
+    a_lease_stays_alive_behind_a_blocked_renewal(millis(130), millis(100)).await;
 }

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 
 pub use self::response::ProstResponse;
 use super::codec::Codec;
-use crate::BoxError;
+use crate::error::BoxError;
 
 /// Stores a prost message as its protobuf encoding.
 ///

@@ -4,7 +4,7 @@ use prost::{Message, decode_length_delimiter, encode_length_delimiter};
 use tonic::Response;
 use tonic::metadata::{KeyAndValueRef, MetadataKey, MetadataMap, MetadataValue};
 
-use crate::BoxError;
+use crate::error::BoxError;
 use crate::function::codec::Codec;
 
 /// Well under the size at which a `MetadataMap` panics.

@@ -10,11 +10,10 @@ use axum::{Form, Json};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use crate::Once;
 use crate::engine::StepMode;
 use crate::http::layer::handover::Handover;
 use crate::http::request::BoxedRequest;
-use crate::instance::Context;
+use crate::instance::{Context, Once};
 use crate::observe::Outcome;
 
 /// Runs before a guarded handler's own extractors, and takes the request over from the layer.

@@ -12,15 +12,16 @@ use futures_util::FutureExt;
 
 pub use self::extract::{Annotated, ExtractedFirst, Guarded, MayCheck, OnlyParses, OptedOut, Probe};
 use crate::engine::{OutcomeCounter, Ticket, WorkResult};
+use crate::error::Error;
 use crate::format::input::Text;
+use crate::format::{Compare, Namespace};
 use crate::http::guard::Guard;
 pub use crate::http::guard::HandlerOptions;
 pub use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
-use crate::instance::Context;
 use crate::instance::detach::Detachable;
+use crate::instance::{Context, Once};
 use crate::observe::Outcome;
-use crate::{Compare, Error, Namespace, Once};
 
 /// A guarded handler's response. A replay is no `R`, but OpenAPI tools can still read `R` here.
 pub struct Reply<R>(Response, PhantomData<fn() -> R>);

@@ -11,8 +11,8 @@ use tower_service::Service;
 
 use super::routes::Route;
 use super::{Config, guarded};
-use crate::Namespace;
 use crate::engine::{Admission, Lease, OutcomeCounter};
+use crate::format::Namespace;
 use crate::http::buffer::known_length;
 use crate::http::guard::Guard;
 use crate::http::request::BoxedRequest;

@@ -26,15 +26,16 @@ use self::handover::{Handover, HandoverGuard};
 use self::routes::{Route, Routes};
 use self::unrouted::Unrouted;
 use crate::engine::{Admission, Lease, OutcomeCounter, StepMode, WorkResult};
+use crate::error::BoxError;
+use crate::format::Namespace;
 use crate::http::grpc;
 use crate::http::guard::Guard;
 use crate::http::request::BoxedRequest;
 use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
 use crate::instance::detach::Detachable;
-use crate::instance::{Context, InContext};
+use crate::instance::{Context, InContext, Once};
 use crate::observe::Outcome;
-use crate::{BoxError, Namespace, Once};
 
 /// Guards every route under it.
 ///

@@ -8,8 +8,7 @@ use memchr::memmem;
 
 use super::content;
 use crate::caller::{Caller, CallerHeaders};
-use crate::format::{Fingerprints, FramedHash};
-use crate::{Compare, Fingerprint};
+use crate::format::{Compare, Fingerprint, Fingerprints, FramedHash};
 
 impl Fingerprint {
     /// The fingerprint of a request that has no header which identifies a caller or a tenant.

@@ -6,12 +6,12 @@ use super::key::Key;
 use super::{BoxedRequest, fingerprint};
 use crate::caller::Caller;
 use crate::engine::{CallSettings, ClaimRequest, WorkName};
-use crate::format::Fingerprints;
+use crate::error::Error;
 use crate::format::input::Text;
+use crate::format::{Fingerprints, Namespace, RecordId};
 use crate::http::Rejection;
 use crate::http::buffer::{Buffer, ReadError, is_length_limit, known_length};
 use crate::http::guard::Guard;
-use crate::{Error, Namespace, RecordId};
 
 impl Guard<'_> {
     /// Reads what the request itself says of its identity, and leaves its body to be read again.

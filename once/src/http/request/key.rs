@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use axum::http::{HeaderMap, HeaderName};
 use smallvec::SmallVec;
 
-use crate::Error;
+use crate::error::Error;
 use crate::format::check_key_length;
 use crate::format::input::Text;
 
@@ -131,7 +131,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(crate::property_tests::seeded())]
 
         #[test]
         fn quoted_keys_agree_with_a_structured_field_parser(value in r#""[a \\";=]{0,5}"?"#) {

@@ -8,11 +8,12 @@ use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 
+use crate::error::Error;
+use crate::format::RecordId;
 use crate::http::settings::Settings;
-use crate::instance::unsettled;
+use crate::instance::{Once, unsettled};
 use crate::observe::Outcome;
 use crate::problem::Problem;
-use crate::{Error, Once, RecordId};
 
 pub(crate) const PROBLEM_JSON: &str = "application/problem+json";
 

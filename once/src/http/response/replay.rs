@@ -5,7 +5,7 @@ use axum::http::{StatusCode, response};
 use axum::response::Response;
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::Error;
+use crate::error::Error;
 use crate::format::record::{self, Kind};
 use crate::http::Rejection;
 use crate::http::buffer::{Buffer, with_trailers};
@@ -156,7 +156,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(crate::property_tests::seeded())]
 
         #[test]
         fn a_response_comes_back_whole(status in 200u16..600, headers in fields(), trailers in fields(), data: Vec<u8>) {

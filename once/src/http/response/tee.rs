@@ -18,15 +18,15 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::replay;
-use crate::Once;
 use crate::engine::{Ticket, WorkResult};
 use crate::format::record;
 use crate::http::buffer::Buffer;
+use crate::instance::Once;
 use crate::instance::detach::DetachHandle;
 
 type Next = Option<Result<Frame<Bytes>, axum::Error>>;
 /// Fails if the response must not be delivered.
-type Recording = BoxFuture<'static, Result<(), crate::Error>>;
+type Recording = BoxFuture<'static, Result<(), crate::error::Error>>;
 type SharedCopy = Arc<Mutex<Option<(Box<ResponseCopy>, DetachHandle)>>>;
 
 /// Reads its source only when it is read itself, so the client's pace reaches the handler.

@@ -12,7 +12,8 @@ use self::clock::SystemClock;
 pub use self::clock::{Clock, ManualClock};
 use self::table::Table;
 use super::{Capabilities, Finding, Page, Store, StoreError, Stored, Write, Written};
-use crate::{ConfigError, RecordId};
+use crate::error::ConfigError;
+use crate::format::RecordId;
 
 /// Keeps records in this process, on [moka](https://docs.rs/moka). Clones share one store.
 ///

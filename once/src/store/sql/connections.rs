@@ -38,18 +38,19 @@ fn is_ahead(time: Option<Instant>) -> bool {
 macro_rules! on_own_connection {
     ($store:ident, $source:ident, |$session:ident| $call:expr) => {
         async {
-            let mut repeats_left = None;
+            let (mut repeats_left, mut last_error) = (None, None);
             loop {
                 let mut $session = $store.own_session($crate::store::sql::driver::Source::$source).await?;
                 let error = match $call.await {
-                    Err(error) => error,
+                    // A later refusal does not show that an earlier try changed nothing.
+                    Err(error) => last_error.filter($crate::error::StoreError::may_have_applied).unwrap_or(error),
                     result => return result,
                 };
                 let left = repeats_left.get_or_insert_with(|| $store.open_connections());
                 if !$store.replaces(&mut $session).await || *left == 0 {
                     return Err(error);
                 }
-                *left -= 1;
+                (*left, last_error) = (*left - 1, Some(error));
             }
         }
     };

@@ -1,6 +1,6 @@
 //! What a failed statement means, whichever library reported it.
 
-use crate::BoxError;
+use crate::error::BoxError;
 use crate::store::StoreError;
 
 pub(super) type SqlResult<T> = Result<T, SqlError>;

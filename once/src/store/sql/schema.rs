@@ -35,7 +35,11 @@ impl<D: Driver> Session<D> {
     /// Asks each time until the schema is seen, since another instance may migrate it.
     pub(super) async fn require_schema(&mut self) -> StoreResult<()> {
         if !self.statements.has_schema.load(Relaxed) {
-            self.schema_problem().await.map_err(failure)?.map(StoreError::unsupported).map_or(Ok(()), Err)?;
+            if let Some(problem) = self.schema_problem().await.map_err(failure)? {
+                // The credentials may have been rotated since this connection was opened.
+                self.may_be_stale = true;
+                return Err(StoreError::unsupported(problem));
+            }
             self.statements.has_schema.store(true, Relaxed);
         }
         Ok(())
@@ -43,13 +47,15 @@ impl<D: Driver> Session<D> {
 
     /// A statement's error, or its cause if a table or a grant has gone since the schema was seen.
     pub(super) async fn explain(&mut self, error: SqlError) -> StoreError {
-        if error.is_from_server()
-            && self.state == ConnectionState::Ready
-            && !self.in_transaction
-            && let Ok(Some(problem)) = self.schema_problem().await
-        {
+        if error.is_read_only() {
+            return StoreError::not_applied(error.source);
+        }
+        if error.is_from_server() && self.state == ConnectionState::Ready && !self.in_transaction {
             self.statements.has_schema.store(false, Relaxed);
-            return StoreError::unsupported(problem);
+            if let Err(problem) = self.require_schema().await {
+                return problem;
+            }
+            self.may_be_stale = error.may_be_stale();
         }
         failure(error)
     }

@@ -1,7 +1,7 @@
 //! [`Store`] on two SQL tables.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::TableStore;
 use super::connections::on_own_connection;
@@ -76,6 +76,8 @@ impl<D: Driver> Store for TableStore<D> {
         Capabilities {
             batched: if has_arrays { &WriteKind::COMMON } else { &[WriteKind::Renew, WriteKind::Release] },
             concurrency: Some(D::Dialect::CONCURRENCY),
+            // A renewal may have to wait for the one writer, behind others that do.
+            shortest_lease: Duration::from_secs(D::Dialect::IS_EMBEDDED.into()),
             config_error: self.local.driver.config_error(),
             transactions: Some(Arc::new(self.clone())),
             ..Capabilities::default()

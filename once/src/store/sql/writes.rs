@@ -47,7 +47,7 @@ impl<D: Driver> Session<D> {
     }
 
     fn is_ready_after(&self, error: &SqlError) -> bool {
-        error.is_from_server() && self.state == ConnectionState::Ready
+        error.is_from_server() && !error.may_be_stale() && self.state == ConnectionState::Ready
     }
 
     async fn apply(&mut self, kind: WriteKind, writes: &[Write]) -> SqlResult<Answers> {

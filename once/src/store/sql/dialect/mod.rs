@@ -162,10 +162,10 @@ pub struct Begin {
 }
 
 #[cfg(any(feature = "postgres", feature = "mysql", feature = "diesel-async", feature = "tokio-postgres"))]
-fn level(isolation: crate::Isolation) -> &'static str {
+fn level(isolation: crate::store::transaction::Isolation) -> &'static str {
     match isolation {
-        crate::Isolation::ReadCommitted => "ISOLATION LEVEL READ COMMITTED",
-        crate::Isolation::RepeatableRead => "ISOLATION LEVEL REPEATABLE READ",
-        crate::Isolation::Serializable => "ISOLATION LEVEL SERIALIZABLE",
+        crate::store::transaction::Isolation::ReadCommitted => "ISOLATION LEVEL READ COMMITTED",
+        crate::store::transaction::Isolation::RepeatableRead => "ISOLATION LEVEL REPEATABLE READ",
+        crate::store::transaction::Isolation::Serializable => "ISOLATION LEVEL SERIALIZABLE",
     }
 }

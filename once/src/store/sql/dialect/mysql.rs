@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, level};
-use crate::RecordId;
+use crate::format::RecordId;
 
 #[derive(Debug)]
 pub struct MySql;

@@ -1,7 +1,7 @@
 //! SQLite's dialect.
 
 use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT};
-use crate::RecordId;
+use crate::format::RecordId;
 
 #[derive(Debug)]
 pub struct Sqlite;

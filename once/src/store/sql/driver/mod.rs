@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use super::dialect::{Dialect, Value};
 use super::error::SqlResult;
-use crate::ConfigError;
+use crate::error::ConfigError;
 
 /// Batches of renewals have their own, which only the background runtime opens. They go on while
 /// the application's threads are blocked.

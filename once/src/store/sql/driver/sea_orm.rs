@@ -12,10 +12,11 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::sqlx::{Sqlx, error_kind};
 use super::{Connection, Driver, Reply, Row, Source, Sql};
+use crate::background;
+use crate::error::ConfigError;
 use crate::store::sql::dialect::Value;
 use crate::store::sql::dialect::postgres::{self, each_statement, gives_rows};
 use crate::store::sql::error::{ErrorKind, SqlError, SqlResult};
-use crate::{ConfigError, background};
 
 const NOT_POSTGRES: &str = "a `SeaOrmStore` needs a `DatabaseConnection` to PostgreSQL";
 

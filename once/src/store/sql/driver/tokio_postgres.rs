@@ -199,7 +199,7 @@ pub enum TokioPostgresRow {
     Text(SimpleQueryRow),
 }
 
-fn undecodable(error: impl Into<crate::BoxError>) -> SqlError {
+fn undecodable(error: impl Into<crate::error::BoxError>) -> SqlError {
     SqlError::new(ErrorKind::Undecodable, error)
 }
 

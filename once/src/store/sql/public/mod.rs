@@ -6,7 +6,7 @@ macro_rules! table_methods {
         ///
         /// # Errors
         /// Unless the name is 1 to 48 lower-case letters, digits and underscores, and starts with a letter.
-        pub fn table(self, name: &str) -> Result<Self, $crate::ConfigError> {
+        pub fn table(self, name: &str) -> Result<Self, $crate::error::ConfigError> {
             Ok(Self { inner: self.inner.table(name)? })
         }
 
