@@ -31,8 +31,6 @@ pub trait Dialect {
     const ONE_MESSAGE: (&str, &str) = (Self::BEGIN_SOON, "COMMIT");
     /// Follows [`unless_locked`](Self::unless_locked), and gives 1 if that changed the row. Without it, the key is read.
     const SELECT_APPLIED: &str = "";
-    /// A condition that is false if [`unless_locked`](Self::unless_locked) skipped the row, so that no later statement waits for it.
-    const WAS_LOCKED: &str = "1 = 1";
     /// Makes the statement that follows fail at once on a locked row.
     const WITHOUT_WAITING: &str = "";
     /// Lets the statement that follows lock a row that has been renewed since its transaction began.
@@ -92,6 +90,11 @@ pub trait Dialect {
     /// Makes `change`, an `UPDATE` or a `DELETE`, to the row that meets `condition`, unless another session has locked it.
     fn unless_locked(_table: &str, change: &str, condition: &str) -> String {
         format!("{change} WHERE {condition};")
+    }
+
+    /// A condition that holds if [`unless_locked`](Self::unless_locked) has left a row that meets `condition`.
+    fn was_changed(table: &str, condition: &str) -> String {
+        format!("EXISTS (SELECT 1 FROM {table} WHERE {condition})")
     }
 
     /// Has the server end this transaction if its client is silent for `lease`.

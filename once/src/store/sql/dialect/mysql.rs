@@ -14,7 +14,6 @@ impl Dialect for MySql {
     // `UNIX_TIMESTAMP(NOW())` would be an hour off while the session's zone repeats an hour.
     const NOW: &str = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)";
     const SELECT_APPLIED: &str = "SELECT CAST(@once_locked AS SIGNED);";
-    const WAS_LOCKED: &str = "@once_locked";
     // Only MariaDB reads this comment. MySQL has no such form, so there the statement waits.
     const WITHOUT_WAITING: &str = "/*M! SET STATEMENT innodb_lock_wait_timeout = 0 FOR */ ";
     const PAST_THE_SNAPSHOT: &str = "/*M!101108 SET STATEMENT innodb_snapshot_isolation = OFF FOR */ ";
@@ -104,6 +103,11 @@ impl Dialect for MySql {
             "SELECT COUNT(*) INTO @once_locked FROM {table} FORCE INDEX (PRIMARY) WHERE {condition} FOR UPDATE SKIP LOCKED; \
              {change} WHERE @once_locked AND {condition};"
         )
+    }
+
+    /// A subquery would wait for the row that was skipped.
+    fn was_changed(_: &str, _: &str) -> String {
+        "@once_locked".to_owned()
     }
 
     fn end_if_idle(lease: Duration) -> String {

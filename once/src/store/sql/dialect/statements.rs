@@ -107,7 +107,8 @@ impl Statements {
             D::SKIP_DUPLICATE
         );
         let if_free = |change: &str, condition: &str| D::unless_locked(&table, change, condition);
-        let (was_locked, applied) = (D::WAS_LOCKED, D::SELECT_APPLIED);
+        let (has_new_owner, applied) =
+            (D::was_changed(&table, &format!("id = {Id} AND owner = {NewOwner}")), D::SELECT_APPLIED);
         Self {
             table: name.to_owned(),
             prepared,
@@ -141,8 +142,8 @@ impl Statements {
             renew: statement(if_free(&format!("UPDATE {table} SET {times}"), &own) + applied),
             // The row is locked by then, so the last statement sees every entry of the last owner.
             replace: statement(format!(
-                "{}{applied}UPDATE {journal} SET owner = {NewOwner} WHERE {was_locked} AND id = {Id} AND owner = {Owner} \
-                 AND owner <> {NewOwner} AND EXISTS (SELECT 1 FROM {table} WHERE id = {Id} AND owner = {NewOwner});",
+                "{}{applied}UPDATE {journal} SET owner = {NewOwner} \
+                 WHERE id = {Id} AND owner = {Owner} AND owner <> {NewOwner} AND {has_new_owner};",
                 if_free(&format!("UPDATE {table} SET {row}, started_at = COALESCE(started_at, {now})"), &replaceable),
             )),
             delete: statement(
