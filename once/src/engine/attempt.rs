@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Engine;
@@ -16,7 +17,7 @@ use crate::error::{Error, StoreResult};
 use crate::format::RecordId;
 use crate::format::journal::Journal;
 use crate::observe::Incident;
-use crate::store::{Change, Write};
+use crate::store::{Change, Found, Write};
 
 pub struct Attempt {
     pub(crate) engine: Arc<Engine>,
@@ -34,8 +35,19 @@ pub struct Attempt {
     pub(super) is_reclaimed: AtomicBool,
     /// Whether it has chosen to leave its key unfinished.
     pub(super) leaves_key: AtomicBool,
+    holder: Mutex<Holder>,
     /// Made by the first step or by a takeover, so that other work does not pay for it.
     journaling: OnceLock<Box<Journaling>>,
+}
+
+/// Whose the key was when the store last said.
+#[derive(Clone, Copy, Default)]
+enum Holder {
+    #[default]
+    Own,
+    Other,
+    /// An operator has given it its record.
+    Resolved,
 }
 
 impl Attempt {
@@ -47,7 +59,7 @@ impl Attempt {
         claimed_at: Option<Instant>,
     ) -> Self {
         let (id, name) = (request.id, request.name.clone());
-        let (has_waited, is_over, is_loss_reported, is_reclaimed, leaves_key, journaling) = Default::default();
+        let (has_waited, is_over, is_loss_reported, is_reclaimed, leaves_key, holder, journaling) = Default::default();
         Self {
             engine,
             id,
@@ -60,6 +72,7 @@ impl Attempt {
             is_loss_reported,
             is_reclaimed,
             leaves_key,
+            holder,
             journaling,
         }
     }
@@ -74,7 +87,35 @@ impl Attempt {
     }
 
     pub(super) async fn write(&self, change: Change) -> StoreResult<Answer> {
-        self.engine.write(&self.write_of(change)).await
+        let answer = self.engine.write(&self.write_of(change)).await?;
+        match &answer {
+            Answer::Applied => *self.holder.lock() = Holder::Own,
+            Answer::Refused(Some(found)) => self.note_holder(Some(found)),
+            Answer::Refused(None) => {}
+        }
+        Ok(answer)
+    }
+
+    pub(super) fn note_holder(&self, found: Option<&Found>) {
+        *self.holder.lock() = match found {
+            Some(found) if found.row.owner == self.claim.owner => Holder::Own,
+            Some(found) if self.engine.key(found.clone(), None).is_ok_and(|key| key.is_resolved()) => Holder::Resolved,
+            _ => Holder::Other,
+        };
+    }
+
+    /// Whether the work's result may be delivered, though its record is not stored.
+    ///
+    /// Once its key is another's, work with steps has no result of its own. Nor has work whose key an operator has
+    /// settled: its caller must get the same answer as every retry.
+    pub(super) fn may_answer(self: &Arc<Self>) -> bool {
+        let holder = *self.holder.lock();
+        match holder {
+            _ if self.is_lost() => false,
+            Holder::Own => true,
+            Holder::Other => !self.has_steps(),
+            Holder::Resolved => false,
+        }
     }
 
     /// Restarts the lease. Returns whether the key is still this attempt's.

@@ -64,13 +64,10 @@ impl Attempt {
                 Sequel::Done => break true,
                 Sequel::Instead(other) => *end = other,
                 Sequel::Reclaim if !std::mem::replace(&mut is_reclaimed, true) => _ = self.reclaim().await?,
-                // Once its key is another's, work with steps has no result of its own. Nor has work whose key
-                // an operator has settled: its caller must get the same answer as every retry.
                 Sequel::Reclaim | Sequel::Lost => {
                     self.report_loss();
-                    let is_resolved =
-                        found.is_some_and(|found| engine.key(found, None).is_ok_and(|key| key.is_resolved()));
-                    break !(self.has_steps() || self.is_lost() || is_resolved);
+                    self.note_holder(found.as_ref());
+                    break self.may_answer();
                 }
             }
         };

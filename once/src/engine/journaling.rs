@@ -133,7 +133,12 @@ impl<'a> JournalWriter<'a> {
 
     /// Notes that an at-most-once step begins. Unless that is confirmed the step does not run, so it may run later.
     pub(crate) async fn begin(self, name: &str) -> Result<(), Error> {
-        self.write(name, Progress::Begun, Some(Progress::Failed)).await
+        self.write(name, Progress::Begun, Some(Progress::Failed)).await?;
+        let progress = Some(Progress::Failed);
+        let mut not_begun = UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), progress };
+        self.check_lease().await?;
+        not_begun.name = None;
+        Ok(())
     }
 
     async fn write(self, name: &str, progress: Progress, if_unconfirmed: Option<Progress>) -> Result<(), Error> {
@@ -157,13 +162,13 @@ impl<'a> JournalWriter<'a> {
         Ok(())
     }
 
-    /// Makes sure that the store has the path that leads to the next step.
+    /// Makes sure that the store has the path that leads to the next step, and that the lease has not lapsed.
     pub(crate) async fn save_path(self) -> Result<(), Error> {
         loop {
             let write = {
                 let state = &mut *self.journaling.state.lock();
                 if state.path.unconfirmed().is_none() {
-                    return Ok(());
+                    break;
                 }
                 // Whichever step is polled drives the write, so one that the work has set aside blocks no other.
                 let under_way = state.path_write.as_ref().and_then(WeakShared::upgrade);
@@ -178,6 +183,7 @@ impl<'a> JournalWriter<'a> {
                 .await
                 .map_err(|error| if self.is_lost() { Error::InProgress } else { StoreError::new(error).into() })?;
         }
+        self.check_lease().await
     }
 
     async fn write_path(self) -> Result<(), Error> {
@@ -248,6 +254,19 @@ impl<'a> JournalWriter<'a> {
         }
         while let Some((name, progress)) = self.pop_unconfirmed() {
             Box::pin(self.save(&name, progress)).await?;
+        }
+        Ok(())
+    }
+
+    /// A reply can be older than a lease, if it was slow or the process was paused. The key may then be another's.
+    async fn check_lease(self) -> Result<(), Error> {
+        let lease = self.attempt.claim.lease;
+        let may_have_lapsed = || self.journaling.state.lock().leased_at.is_some_and(|at| at.elapsed() >= lease);
+        if may_have_lapsed() {
+            Box::pin(self.confirm_ownership()).await?;
+            if may_have_lapsed() {
+                return Err(StoreError::new("renewing the lease took longer than the lease lasts").into());
+            }
         }
         Ok(())
     }

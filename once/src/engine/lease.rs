@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use tokio::time::Instant;
 
 use super::Engine;
 use super::attempt::Attempt;
@@ -37,8 +38,11 @@ impl Lease {
             if attempt.number() > 1 {
                 Box::pin(attempt.load_journal()).await?;
             }
-            if is_slow() && !attempt.write(attempt.claim.renew()).await?.is_applied() {
-                return Err(Error::InProgress);
+            if is_slow() {
+                let sent = Instant::now();
+                if !attempt.write(attempt.claim.renew()).await?.is_applied() || sent.elapsed() >= attempt.claim.lease {
+                    return Err(Error::InProgress);
+                }
             }
             lease.ending = None;
         }
@@ -67,6 +71,7 @@ impl Lease {
             let Ok(may_deliver) = Box::pin(attempt.end(ending, timeout)).await else {
                 if matches!(ending.end, End::Complete(_)) {
                     engine.monitor.incident(Incident::CompletionFailed, attempt.id);
+                    return attempt.may_answer();
                 }
                 return !attempt.is_lost();
             };
