@@ -21,13 +21,16 @@ struct Renewal {
     attempt: Weak<Attempt>,
     /// `None` while a renewal is under way.
     due: Option<Instant>,
+    /// Renewals go out in order of starting. That of their random owners would keep a simulation from repeating.
+    order: u64,
 }
 
 #[derive(Default)]
 struct Schedule {
-    /// An id has more than one owner only after `forget`.
+    /// An id has more than one owner only if one of them has lost the key.
     by_id_and_owner: BTreeMap<(RecordId, [u8; 16]), Renewal>,
     timer_at: Option<Instant>,
+    started: u64,
 }
 
 #[derive(Default)]
@@ -41,7 +44,8 @@ impl Renewals {
     pub(super) fn start(&self, attempt: &Arc<Attempt>) {
         let (Some(dispatcher), Some(claimed_at)) = (&attempt.engine.dispatcher, attempt.claimed_at) else { return };
         let (due, mut schedule) = (claimed_at + attempt.claim.lease / RENEWALS_PER_LEASE, self.0.lock());
-        let renewal = Renewal { attempt: Arc::downgrade(attempt), due: Some(due) };
+        schedule.started += 1;
+        let renewal = Renewal { attempt: Arc::downgrade(attempt), due: Some(due), order: schedule.started };
         schedule.by_id_and_owner.insert(id_and_owner(attempt), renewal);
         dispatcher.running.store(schedule.by_id_and_owner.len(), Relaxed);
         schedule.set_timer(&attempt.engine, due);
@@ -81,14 +85,17 @@ impl Schedule {
         if self.timer_at.take_if(|set| *set == timer_at).is_none() {
             return;
         }
-        let now = Instant::now();
-        self.by_id_and_owner.retain(|_, Renewal { attempt, due }| {
+        let (now, mut to_renew) = (Instant::now(), BTreeMap::new());
+        self.by_id_and_owner.retain(|_, Renewal { attempt, due, order }| {
             let Some(attempt) = attempt.upgrade() else { return false };
             if due.take_if(|due| *due <= now + attempt.claim.lease / RETRIES_PER_LEASE).is_some() {
-                tokio::spawn(renew_and_reschedule(attempt));
+                to_renew.insert(*order, attempt);
             }
             true
         });
+        for attempt in to_renew.into_values() {
+            tokio::spawn(renew_and_reschedule(attempt));
+        }
         if let Some(next) = self.by_id_and_owner.values().filter_map(|renewal| renewal.due).min() {
             self.set_timer(engine, next);
         }
