@@ -1,0 +1,156 @@
+//! What a write may do to a key: no journal or record is lost, and no live lease is taken.
+
+use once::store::{Change, Owner, Row};
+
+use super::ledger::Holder;
+use crate::format::{self, Phase, Progress};
+use crate::settings::{Millis, RESUME_WITHIN};
+use crate::store::Slot;
+use crate::tally::Event;
+use crate::work::{CHARGE, UNDO};
+use crate::world::{Key, World};
+
+impl World {
+    /// Called for a write whose condition holds, before the store changes.
+    pub(crate) fn check_write(&mut self, key: Key, change: &Change) {
+        match (change, self.table.get(key).cloned()) {
+            (Change::Insert { row, .. }, _) => self.note_insert(key, row.owner),
+            (Change::Replace { row, record, .. }, Some(slot)) => {
+                let is_same_input = row.fingerprint == slot.row.fingerprint;
+                self.require(is_same_input, format_args!("key {key} was given other input"));
+                if row.owner != slot.row.owner {
+                    self.check_takeover(key, &slot, row.owner);
+                }
+                match record {
+                    Some(record) => self.check_completion(key, row, record),
+                    None if format::phase(row) != Phase::Running => self.check_leaving(key, &slot, row),
+                    None => {}
+                }
+            }
+            (Change::Append { owner, number, entry }, Some(slot)) => {
+                if slot.journal.iter().all(|(taken, _)| taken != number) {
+                    self.check_entry(key, &slot, *owner, format::entry(entry));
+                }
+            }
+            (Change::Delete { .. } | Change::Remove, Some(slot)) => self.check_deletion(key, &slot),
+            (Change::Renew { .. }, _) | (_, None) => {}
+        }
+    }
+
+    pub(crate) fn check_expiry(&mut self, key: Key, slot: &Slot, written_at: Millis) {
+        self.require(slot.record.is_some(), format_args!("a journal was lost: key {key} expired unfinished"));
+        self.require(self.now >= written_at + self.settings.ttl, format_args!("key {key} expired before its TTL"));
+        self.ledger.keys[key].has_expired = true;
+        self.count(Event::Expiry);
+    }
+
+    fn note_insert(&mut self, key: Key, owner: Owner) {
+        let call = self.ledger.call_of(owner).expect("only callers insert keys");
+        let facts = &mut self.ledger.keys[key];
+        let is_again = facts.holders.contains(&Holder::Inserted(owner));
+        facts.holders.push(Holder::Inserted(owner));
+        facts.input = self.ledger.calls[call].request.input;
+        (facts.parks_at, facts.was_suspended) = (self.now + RESUME_WITHIN, false);
+        if is_again {
+            self.count(Event::Reclaim);
+        }
+    }
+
+    fn check_takeover(&mut self, key: Key, slot: &Slot, owner: Owner) {
+        let phase = format::phase(&slot.row);
+        if phase == Phase::Running {
+            self.require(slot.due_at() <= self.now, format_args!("key {key} was taken while its lease was live"));
+            self.require(
+                self.has_had_faults,
+                format_args!("the lease of key {key} lapsed, though nothing was at fault"),
+            );
+        }
+        if self.ledger.call_of(owner).is_some() {
+            self.ledger.keys[key].holders.push(Holder::TookOver(owner));
+            self.count(if phase == Phase::Suspended { Event::Resumption } else { Event::Takeover });
+        }
+    }
+
+    fn check_completion(&mut self, key: Key, row: &Row, record: &[u8]) {
+        let answer = format::answer(record);
+        self.require(answer.is_some(), format_args!("key {key} was completed without its answer"));
+        let facts = &mut self.ledger.keys[key];
+        facts.records.extend(answer.map(|answer| (answer, facts.input)));
+        if format::phase(row) == Phase::Resolved {
+            self.count(Event::Resolve);
+        }
+    }
+
+    /// An attempt that gives up its key must have stored every value that its steps returned.
+    fn check_leaving(&mut self, key: Key, slot: &Slot, row: &Row) {
+        let is_saved = |step: &&str| matches!(format::progress(&slot.journal, step), Some(Progress::Saved(_)));
+        let unsaved =
+            self.ledger.run_of(row.owner).and_then(|run| run.succeeded.iter().copied().find(|step| !is_saved(step)));
+        let holds = unsaved.is_none() || self.has_taken_back(key, row.owner);
+        self.require(holds, format_args!("a journal was lost: key {key} was left without the value of {unsaved:?}"));
+        if format::phase(row) != Phase::Suspended {
+            return;
+        }
+        let is_operator = self.ledger.call_of(row.owner).is_none();
+        let facts = &mut self.ledger.keys[key];
+        facts.was_suspended = true;
+        if is_operator {
+            facts.holders.push(Holder::RetryAllowed);
+            facts.parks_at = self.now + RESUME_WITHIN;
+        }
+        self.count(if is_operator { Event::Retry } else { Event::Suspension });
+    }
+
+    fn check_entry(&mut self, key: Key, slot: &Slot, owner: Owner, (step, progress): (&str, Progress)) {
+        let is_operator = self.ledger.call_of(owner).is_none();
+        if self.ledger.run_of(owner).is_some_and(|run| run.ending.is_some()) {
+            self.count(Event::LateEntry);
+        }
+        match progress {
+            Progress::Forgotten => {
+                self.require(is_operator, format_args!("step {step} of key {key} was forgotten without an operator"));
+                self.ledger.keys[key].step(step).allowed_again += 1;
+                self.count(Event::ForgetStep);
+            }
+            Progress::Saved(value) if is_operator => {
+                self.ledger.keys[key].step(step).saved_values.push(value);
+                self.count(Event::ResolveStep);
+            }
+            Progress::Saved(value) => {
+                let facts = &mut self.ledger.keys[key];
+                facts.step(step).saved_values.push(value);
+                if !facts.has_expired {
+                    let is_undone = step == CHARGE.name && facts.step(UNDO.name).begun > 0;
+                    self.require(!is_undone, format_args!("the charge of key {key} was saved after its undo began"));
+                    let earlier = format::progress(&slot.journal, step);
+                    let is_changed = matches!(earlier, Some(Progress::Saved(earlier)) if earlier != value);
+                    self.require(!is_changed, format_args!("the saved value of step {step} of key {key} was changed"));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn check_deletion(&mut self, key: Key, slot: &Slot) {
+        self.require(slot.record.is_none(), format_args!("the record of key {key} was deleted"));
+        self.require(
+            slot.journal.is_empty(),
+            format_args!("a journal was lost: key {key} was deleted with its entries"),
+        );
+        // A step that was cut short leaves no entry, so its key expires like one without steps.
+        let may_have_expired = self.now >= slot.inserted_at + self.settings.ttl;
+        let has_steps = self.ledger.run_of(slot.row.owner).is_some_and(|run| run.has_steps);
+        let holds = !has_steps || may_have_expired || self.has_taken_back(key, slot.row.owner);
+        self.require(holds, format_args!("key {key} was freed by work that had begun a step"));
+        if let Some(call) = self.ledger.call_of(slot.row.owner) {
+            self.ledger.calls[call].was_freed |= may_have_expired && slot.due_at() > self.now;
+        }
+        self.count(Event::Release);
+    }
+
+    /// Whether `owner` lost the key, and inserted it again once it was free. What it did before that does not count.
+    fn has_taken_back(&self, key: Key, owner: Owner) -> bool {
+        let holders = self.ledger.keys[key].holders.iter();
+        holders.filter(|holder| [Holder::Inserted(owner), Holder::TookOver(owner)].contains(holder)).count() > 1
+    }
+}

@@ -1,0 +1,73 @@
+//! Reads what the engine stores, as `docs/format.md` describes it. The checks do not use the engine's own reading.
+
+use once::codec::{Codec, MessagePack};
+use once::store::{Bytes, Row};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Phase {
+    Running,
+    Interrupted,
+    Suspended,
+    Resolved,
+    Completed,
+}
+
+pub(crate) fn phase(row: &Row) -> Phase {
+    let phases = [Phase::Running, Phase::Interrupted, Phase::Suspended, Phase::Resolved];
+    row.status.get(17).map_or(Phase::Completed, |phase| phases[usize::from(*phase)])
+}
+
+/// What a journal entry says.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Progress {
+    Begun,
+    Saved(u32),
+    Failed,
+    Forgotten,
+    /// It is about no one step.
+    Path,
+}
+
+/// The step's name, and its progress.
+pub(crate) fn entry(entry: &[u8]) -> (&str, Progress) {
+    let payload = payload(entry);
+    let (_operation, rest) = text(&payload[14..]);
+    let (name, rest) = text(rest);
+    let progress = match payload[0] {
+        1 => Progress::Begun,
+        2 => Progress::Saved(value(rest).expect("a step's value is a number")),
+        4 => Progress::Failed,
+        5 => Progress::Forgotten,
+        6 => Progress::Path,
+        tag => panic!("no simulated work makes an entry with the tag {tag}"),
+    };
+    (name, progress)
+}
+
+/// How far a step has come. Its last entry decides, except that a failure does not undo a success.
+pub(crate) fn progress(journal: &[(u32, Bytes)], step: &str) -> Option<Progress> {
+    let entries = journal.iter().map(|(_, bytes)| entry(bytes)).filter(|(name, _)| *name == step);
+    entries.map(|(_, progress)| progress).reduce(|earlier, later| match (earlier, later) {
+        (Progress::Saved(_), Progress::Failed) => earlier,
+        _ => later,
+    })
+}
+
+/// `None` if the record cannot be replayed.
+pub(crate) fn answer(record: &[u8]) -> Option<u32> {
+    value(payload(record))
+}
+
+fn value(bytes: &[u8]) -> Option<u32> {
+    MessagePack.decode(bytes).ok()
+}
+
+fn payload(record: &[u8]) -> &[u8] {
+    &record[2..record.len() - 4]
+}
+
+fn text(bytes: &[u8]) -> (&str, &[u8]) {
+    let (len, rest) = bytes.split_first_chunk().expect("a text starts with its length");
+    let (text, rest) = rest.split_at(u32::from_be_bytes(*len) as usize);
+    (str::from_utf8(text).expect("names are UTF-8"), rest)
+}

@@ -1,0 +1,121 @@
+//! The store's keys. It applies each write faultlessly, at the moment when the network delivers it.
+
+use once::store::{Bytes, Change, Found, Page, Row, Stored, Write, Written};
+
+use crate::format;
+use crate::settings::{Millis, duration, millis};
+use crate::world::{Key, Process, World, note};
+
+pub(crate) struct Table(Vec<Option<Slot>>);
+
+#[derive(Clone)]
+pub(crate) struct Slot {
+    pub(crate) row: Row,
+    written_at: Millis,
+    pub(crate) inserted_at: Millis,
+    pub(crate) record: Option<Bytes>,
+    input: Bytes,
+    /// In order of number.
+    pub(crate) journal: Vec<(u32, Bytes)>,
+}
+
+impl Slot {
+    pub(crate) fn due_at(&self) -> Millis {
+        self.written_at + millis(self.row.due_in)
+    }
+
+    fn found(&self, now: Millis) -> Found {
+        let (elapsed, age) = (duration(now - self.written_at), duration(now - self.inserted_at));
+        Found { row: self.row.clone(), elapsed, age, record: self.record.clone() }
+    }
+}
+
+impl Table {
+    pub(crate) fn new(keys: usize) -> Self {
+        Self(vec![None; keys])
+    }
+
+    pub(crate) fn get(&self, key: Key) -> Option<&Slot> {
+        self.0[key].as_ref()
+    }
+
+    /// Makes a change whose condition holds.
+    fn change(&mut self, key: Key, change: Change, now: Millis) {
+        match (change, &mut self.0[key]) {
+            (Change::Insert { row, input }, absent) => {
+                let journal = Vec::new();
+                *absent = Some(Slot { row, written_at: now, inserted_at: now, record: None, input, journal });
+            }
+            (Change::Replace { row, record, .. }, Some(slot)) => {
+                if record.is_some() {
+                    (slot.input, slot.journal) = Default::default();
+                }
+                (slot.row, slot.record, slot.written_at) = (row, record, now);
+            }
+            (Change::Renew { due_in, expires_in, .. }, Some(slot)) => {
+                (slot.row.due_in, slot.row.expires_in, slot.written_at) = (due_in, expires_in, now);
+            }
+            (Change::Append { number, entry, .. }, Some(slot)) => {
+                if let Err(at) = slot.journal.binary_search_by_key(&number, |(number, _)| *number) {
+                    slot.journal.insert(at, (number, entry));
+                }
+            }
+            (Change::Delete { .. } | Change::Remove, slot) => *slot = None,
+            (_, None) => unreachable!("only an insert applies to an absent key"),
+        }
+    }
+}
+
+impl World {
+    pub(crate) fn expire_keys(&mut self) {
+        for key in 0..self.ids.len() {
+            let now = self.now;
+            if let Some(slot) = self.table.0[key].take_if(|slot| slot.written_at + millis(slot.row.expires_in) <= now) {
+                note!(self, "store: key {key} has expired");
+                self.check_expiry(key, &slot, slot.written_at);
+            }
+        }
+    }
+
+    pub(crate) fn apply(&mut self, write: &Write, sender: Process) -> Written {
+        let (key, now) = (self.key(&write.id), self.now);
+        let slot = self.table.get(key);
+        let found = slot.map(|slot| slot.found(now));
+        if !write.applies_to(found.as_ref(), slot.map_or(&[], |slot| &slot.journal)) {
+            note!(self, "store: refuses {} from process {sender}", self.describe(write));
+            return Written::Refused(found);
+        }
+        note!(self, "store: applies {} from process {sender}", self.describe(write));
+        self.check_write(key, &write.change);
+        self.table.change(key, write.change.clone(), now);
+        Written::Applied
+    }
+
+    pub(crate) fn read(&mut self, key: Key, sender: Process) -> Option<Stored> {
+        note!(self, "store: process {sender} reads key {key}");
+        let slot = self.table.get(key)?;
+        let mut journal = slot.journal.clone();
+        self.rng.shuffle(&mut journal);
+        Some(Stored { found: slot.found(self.now), input: slot.input.clone(), journal })
+    }
+
+    /// One key to a page. The cursor is the number of keys to skip.
+    pub(crate) fn list(&self, skip: u8) -> Page {
+        let unfinished =
+            |key| self.table.get(key).filter(|slot| slot.record.is_none()).map(|slot| (slot.due_at(), key));
+        let mut keys: Vec<_> = (0..self.ids.len()).filter_map(unfinished).collect();
+        keys.sort_unstable();
+        let ids = keys.iter().skip(skip.into()).take(1).map(|(_, key)| self.ids[*key]).collect();
+        Page::new(ids, (keys.len() > usize::from(skip) + 1).then(|| vec![skip + 1].into()))
+    }
+
+    pub(crate) fn describe(&self, write: &Write) -> String {
+        let detail = match &write.change {
+            Change::Replace { record: Some(record), .. } => format!(" = {:?}", format::answer(record)),
+            Change::Replace { row, .. } => format!(" -> {:?}", format::phase(row)),
+            Change::Append { number, entry, .. } => format!(" #{number} {:?}", format::entry(entry)),
+            _ => String::new(),
+        };
+        format!("[{} key {}{detail}, {}]", write.name(), self.key(&write.id), self.ledger.author(&write.change))
+    }
+}

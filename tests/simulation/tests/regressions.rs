@@ -1,0 +1,131 @@
+//! Faults that the simulation has found, each as its shortest history. A seed would not outlive a change to the engine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use once::store::{Capabilities, Change, Finding, ManualClock, MemoryStore, Page, Store, StoreError, Stored};
+use once::store::{Write, Written};
+use once::{Error, Namespace, Once, RecordId, Resolution};
+use tokio::runtime::Runtime;
+use tokio::time::sleep;
+
+const LEASE: Duration = Duration::from_secs(3);
+
+/// A shared store, as one instance sees it.
+struct View {
+    store: Arc<MemoryStore>,
+    fault: Option<Fault>,
+}
+
+#[derive(Clone, Copy)]
+enum Fault {
+    CompletionsFail,
+    RenewalsAnswerAfterALease,
+}
+
+impl Store for View {
+    async fn write(&self, writes: &[Write]) -> Result<Vec<Written>, StoreError> {
+        match (self.fault, &writes[0].change) {
+            (Some(Fault::CompletionsFail), Change::Replace { record: Some(_), .. }) => Err(StoreError::new("down")),
+            (Some(Fault::RenewalsAnswerAfterALease), Change::Renew { .. }) => {
+                let written = self.store.write(writes).await;
+                sleep(LEASE).await;
+                written
+            }
+            _ => self.store.write(writes).await,
+        }
+    }
+
+    async fn read(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
+        self.store.read(id).await
+    }
+
+    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
+        self.store.unfinished(cursor).await
+    }
+
+    async fn sweep(&self) -> Result<u64, StoreError> {
+        Ok(0)
+    }
+
+    async fn check(&self) -> Result<Vec<Finding>, StoreError> {
+        Ok(Vec::new())
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+}
+
+/// The first has the fault. The clock is the store's.
+fn two_instances(fault: Fault) -> (Runtime, ManualClock, [Once; 2]) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let clock = ManualClock::new();
+    let store = Arc::new(MemoryStore::builder().clock(clock.clone()).build());
+    let instances = [Some(fault), None].map(|fault| {
+        let builder = Once::builder().store(View { store: store.clone(), fault }).runtime(runtime.handle().clone());
+        builder.lease(LEASE).store_timeout(LEASE * 2).build().unwrap()
+    });
+    (runtime, clock, instances)
+}
+
+/// Work loses its lease, and `meanwhile` completes its key on another instance. A renewal learns of that.
+/// The work then ends, and the store fails to answer its completion.
+fn answer_of_late_work(has_step: bool, meanwhile: impl AsyncFnOnce(&Once)) -> Result<u32, Error> {
+    let (runtime, clock, [late, other]) = two_instances(Fault::CompletionsFail);
+    runtime.block_on(late.operation("pay").execute("key", &(), || async {
+        if has_step {
+            once::step("charge", async |_| Ok::<_, Error>(())).await?;
+        }
+        clock.advance(LEASE);
+        meanwhile(&other).await;
+        sleep(LEASE).await;
+        Ok(1)
+    }))
+}
+
+async fn retry(once: &Once) {
+    once.operation("pay").execute("key", &(), || async { Ok::<_, Error>(2) }).await.unwrap();
+}
+
+async fn resolve(once: &Once) {
+    let id = RecordId::new(Namespace::Function("pay"), None, "key");
+    once.resolve(id, Resolution::value(&2)).await.unwrap();
+}
+
+#[test]
+fn work_with_steps_gives_no_answer_once_a_renewal_has_found_its_key_taken() {
+    assert!(matches!(answer_of_late_work(true, retry), Err(Error::InProgress)));
+}
+
+#[test]
+fn work_gives_no_answer_once_a_renewal_has_found_its_key_resolved() {
+    assert!(matches!(answer_of_late_work(false, resolve), Err(Error::InProgress)));
+}
+
+#[test]
+fn work_without_steps_answers_its_own_caller_after_a_takeover() {
+    assert!(matches!(answer_of_late_work(false, retry), Ok(1)));
+}
+
+#[test]
+fn no_step_starts_on_a_confirmation_that_is_older_than_the_lease() {
+    let (runtime, clock, [late, other]) = two_instances(Fault::RenewalsAnswerAfterALease);
+    let (pay, mut has_begun) = (late.operation("pay"), false);
+    let late_work = pay.execute("key", &(), || async {
+        sleep(LEASE / 100).await;
+        once::step("charge", async |_| {
+            has_begun = true;
+            Ok::<_, Error>(1)
+        })
+        .await
+    });
+    let takeover = async {
+        sleep(LEASE / 10).await;
+        clock.advance(LEASE);
+        retry(&other).await;
+    };
+    let (result, ()) = runtime.block_on(futures_util::future::join(late_work, takeover));
+    assert!(matches!(result, Err(Error::InProgress)));
+    assert!(!has_begun);
+}
