@@ -15,7 +15,9 @@ on_stores! {
 
 /// Writes the keys' rows, in a transaction that stays open.
 async fn lock(server: &Server, kind: Kind, keys: &[Key]) -> sqlx::Transaction<'static, sqlx::Any> {
-    let mut session = Sql::connect(&server.url()).await.0.begin().await.unwrap();
+    // At its default level InnoDB may also lock the gap after a row, which would block any insert there.
+    let begin = if kind == Kind::MySql { "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN" } else { "BEGIN" };
+    let mut session = Sql::connect(&server.url()).await.0.begin_with(begin).await.unwrap();
     for Key { id, .. } in keys {
         let id = if kind == Kind::MySql { format!("X'{id}'") } else { format!("'\\x{id}'") };
         let update = format!("UPDATE once_records SET expires_at = expires_at + 1 WHERE id = {id}");
@@ -35,7 +37,9 @@ async fn assert_others_run_and_nobody_waits(server: &Server, kind: Kind, like: &
     };
     for _ in 0..20 {
         let keys = [(); 8].map(|()| Key::new(Ok(like.once.clone())));
-        try_join_all(keys.iter().map(|key| key.run(effects.step("a")))).await.unwrap();
+        // After a wait, a step first renews its lease, in one batch with any other renewals.
+        let work = async || (tokio::time::sleep(millis(50)).await, effects.step("a").await).1;
+        try_join_all(keys.iter().map(|key| key.run(work()))).await.unwrap();
         assert_eq!(sql.number(waiting).await, 0);
     }
     assert_eq!(effects.all().len(), 160);
