@@ -27,6 +27,8 @@ pub struct Attempt {
     input: Bytes,
     /// When the claim was sent. `None` on an inline store, whose leases do not lapse.
     pub(super) claimed_at: Option<Instant>,
+    /// When an attempt that resumes its key may start no more steps: a provider may have forgotten them by then.
+    pub(super) resumes_until: Option<Instant>,
     /// Whether the work has waited for anything since the store last confirmed that the key is its own.
     pub(super) has_waited: AtomicBool,
     is_over: AtomicBool,
@@ -67,6 +69,7 @@ impl Attempt {
             name,
             input,
             claimed_at,
+            resumes_until: None,
             has_waited,
             is_over,
             is_loss_reported,

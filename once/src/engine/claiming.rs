@@ -71,7 +71,7 @@ impl Engine {
         let first = self.first_claim(request);
         let input =
             if first.status.has_input { self.input(request.id, &request.name.first_header()) } else { Bytes::new() };
-        let mut left_key: Option<Box<Key>> = None;
+        let (mut left_key, mut resumes_until) = (None::<Box<Key>>, None);
         for _ in 0..MAX_CLAIM_WRITES {
             let (mut claim, change, undo) = match &left_key {
                 Some(key) => first.take_over(key),
@@ -88,7 +88,7 @@ impl Engine {
             match answer.ok_or(Error::InProgress)? {
                 Answer::Applied => {}
                 Answer::Refused(None) => {
-                    left_key = None;
+                    (left_key, resumes_until) = (None, None);
                     continue;
                 }
                 Answer::Refused(Some(found)) => match self.judge(request, &claim, found).await? {
@@ -96,11 +96,16 @@ impl Engine {
                     (Verdict::Own, key) => claim.status = key.status,
                     (verdict, key) => {
                         left_key = (verdict == Verdict::TakeOver).then(|| Box::new(key));
+                        // Counted from before the key was read, so that a slow reply cannot extend it.
+                        let left = left_key.as_ref().and_then(|key| key.resumable_for());
+                        resumes_until = left.and_then(|left| sent_at.unwrap_or_else(Instant::now).checked_add(left));
                         continue;
                     }
                 },
             }
-            let lease = Lease::begin(Arc::new(attempt(claim, request)), undo).await?;
+            let mut attempt = attempt(claim, request);
+            attempt.resumes_until = resumes_until;
+            let lease = Lease::begin(Arc::new(attempt), undo).await?;
             left_key.inspect(|key| self.note_takeover(request, key));
             return Ok(Admission::Run(lease, Outcome::Acquired));
         }

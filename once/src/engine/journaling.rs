@@ -136,7 +136,7 @@ impl<'a> JournalWriter<'a> {
         self.write(name, Progress::Begun, Some(Progress::Failed)).await?;
         let progress = Some(Progress::Failed);
         let mut not_begun = UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), progress };
-        self.check_lease().await?;
+        self.check_in_time().await?;
         not_begun.name = None;
         Ok(())
     }
@@ -183,7 +183,7 @@ impl<'a> JournalWriter<'a> {
                 .await
                 .map_err(|error| if self.is_lost() { Error::InProgress } else { StoreError::new(error).into() })?;
         }
-        self.check_lease().await
+        self.check_in_time().await
     }
 
     async fn write_path(self) -> Result<(), Error> {
@@ -258,8 +258,9 @@ impl<'a> JournalWriter<'a> {
         Ok(())
     }
 
-    /// A reply can be older than a lease, if it was slow or the process was paused. The key may then be another's.
-    async fn check_lease(self) -> Result<(), Error> {
+    /// Refuses a step that would start too late. A reply can be older than a lease, if it was slow or the process was paused,
+    /// and the key may then be another's.
+    async fn check_in_time(self) -> Result<(), Error> {
         let lease = self.attempt.claim.lease;
         let may_have_lapsed = || self.journaling.state.lock().leased_at.is_some_and(|at| at.elapsed() >= lease);
         if may_have_lapsed() {
@@ -267,6 +268,10 @@ impl<'a> JournalWriter<'a> {
             if may_have_lapsed() {
                 return Err(StoreError::new("renewing the lease took longer than the lease lasts").into());
             }
+        }
+        // The error is one to retry, so that the work cannot go on from it. The retry finds the key parked.
+        if self.attempt.resumes_until.is_some_and(|end| Instant::now() >= end) {
+            return Err(StoreError::new("`resume_within` has passed, so no more steps start").into());
         }
         Ok(())
     }

@@ -53,7 +53,7 @@ impl Key {
             Some(record) => State::Completed(record.clone()),
             None if !self.is_left() => State::Running(owner),
             None if self.expires_in().is_zero() => return None,
-            None if self.is_kept() && self.found.age >= self.status.parks_at => State::Parked(owner),
+            None if self.resumable_for() == Some(Duration::ZERO) => State::Parked(owner),
             None if self.status.phase == Phase::Suspended => State::Suspended(owner),
             None => State::Interrupted(owner),
         })
@@ -65,19 +65,27 @@ impl Key {
         Some(Entry { fingerprint: self.found.row.fingerprint, state: self.state()?, expires_in })
     }
 
-    /// Frees a key that has expired, unless its owner has begun a journal after all.
-    pub(crate) fn free(&self) -> Change {
-        Change::Delete { owner: self.found.row.owner }
+    /// How long it may still be resumed. Only a key that is kept has a limit.
+    pub(crate) fn resumable_for(&self) -> Option<Duration> {
+        self.is_kept().then(|| self.status.parks_at.saturating_sub(self.found.age))
     }
 
-    /// Replaces the key, unless it has changed since it was read. Only a lease can come back to life.
-    fn replace(&self, row: Row, record: Option<Bytes>) -> Change {
-        let when = match self.status.phase {
+    /// What a write must require, so that it applies only if the key is as it was read. Only a lease can come back to life.
+    fn unchanged(&self) -> Condition {
+        match self.status.phase {
             _ if self.found.record.is_some() => Condition::Finished,
             Phase::Running => Condition::Due,
             _ => Condition::Unfinished,
-        };
-        Change::Replace { owner: self.found.row.owner, when, row, record }
+        }
+    }
+
+    /// Frees a key that has expired, unless its owner has come back.
+    pub(crate) fn free(&self) -> Change {
+        Change::Delete { owner: self.found.row.owner, when: self.unchanged() }
+    }
+
+    fn replace(&self, row: Row, record: Option<Bytes>) -> Change {
+        Change::Replace { owner: self.found.row.owner, when: self.unchanged(), row, record }
     }
 }
 
@@ -194,7 +202,7 @@ impl Claim {
 
     pub(crate) fn end(&self, end: &End) -> Change {
         let (row, record) = match end {
-            End::Release => return Change::Delete { owner: self.owner },
+            End::Release => return Change::Delete { owner: self.owner, when: Condition::Unfinished },
             End::Complete(record) => (self.completed_row(), Some(record.clone())),
             End::Leave(status) => (self.row(*status, Duration::ZERO), None),
         };

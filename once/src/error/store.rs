@@ -45,6 +45,7 @@ impl StoreError {
     }
 
     /// The store is set up wrongly, and changed nothing. `fix` reaches the caller as a configuration error.
+    #[cfg_attr(not(any(feature = "redis", feature = "postgres")), allow(dead_code))]
     pub(crate) fn unsupported(fix: impl Into<BoxError>) -> Self {
         Self { kind: Kind::Unsupported, cause: fix.into() }
     }

@@ -17,6 +17,7 @@ pub struct Write {
     /// What to do.
     pub change: Change,
     /// False if the engine knows that the key has no journal, which spares a built-in store from touching one.
+    #[cfg_attr(not(any(feature = "redis", feature = "postgres")), allow(dead_code))]
     pub(crate) may_have_journal: bool,
 }
 
@@ -34,20 +35,20 @@ pub enum Change {
     /// Adds an entry to the journal, unless its number has other bytes. Numbers may come in any order.
     Append { owner: Owner, number: u32, entry: Bytes },
     /// Deletes the key if its journal is empty.
-    Delete { owner: Owner },
+    Delete { owner: Owner, when: Condition },
     /// Deletes the key whatever it holds, even if it cannot be read.
     Remove,
 }
 
-/// What a [`Change::Replace`] requires of its key, beside the owner.
+/// What a [`Change::Replace`] or a [`Change::Delete`] requires of its key, beside the owner.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Condition {
     /// It has no record.
-    Unfinished,
+    Unfinished = 0,
     /// It has no record, and [is due](Found::is_due).
-    Due,
+    Due = 1,
     /// It has a record.
-    Finished,
+    Finished = 2,
 }
 
 /// A store's answer to one [`Write`].
@@ -72,18 +73,19 @@ impl Write {
     /// Whether the condition holds for a key that has this journal. An expired key is `None`.
     pub fn applies_to(&self, found: Option<&Found>, journal: &[(u32, Bytes)]) -> bool {
         let Some(found) = found else { return matches!(self.change, Change::Insert { .. }) };
-        let is_own = |owner: &Owner| found.row.owner == *owner && found.record.is_none();
+        let holds = |owner: &Owner, when| {
+            let (is_finished, needs_record) = (found.record.is_some(), when == Condition::Finished);
+            found.row.owner == *owner && is_finished == needs_record && (when != Condition::Due || found.is_due())
+        };
         match &self.change {
             Change::Insert { .. } => false,
-            Change::Replace { owner, when: Condition::Finished, .. } => {
-                found.row.owner == *owner && found.record.is_some()
-            }
-            Change::Replace { owner, when: Condition::Due, .. } => is_own(owner) && found.is_due(),
-            Change::Replace { owner, .. } | Change::Renew { owner, .. } => is_own(owner),
+            Change::Replace { owner, when, .. } => holds(owner, *when),
+            Change::Renew { owner, .. } => holds(owner, Condition::Unfinished),
             Change::Append { owner, number, entry } => {
-                is_own(owner) && journal.iter().all(|(taken, bytes)| taken != number || bytes == entry)
+                holds(owner, Condition::Unfinished)
+                    && journal.iter().all(|(taken, bytes)| taken != number || bytes == entry)
             }
-            Change::Delete { owner } => is_own(owner) && journal.is_empty(),
+            Change::Delete { owner, when } => holds(owner, *when) && journal.is_empty(),
             Change::Remove => true,
         }
     }

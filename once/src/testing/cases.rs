@@ -69,7 +69,7 @@ async fn each_write_applies_only_if_its_condition_holds(s: StoreUnderTest<impl S
         ("finished", |key| vec![key.insert(), key.append(5, b"five"), key.complete(b"first", LONG)]),
         ("expired", |key| vec![key.insert(), key.append(5, b"five"), key.renew(NOW, SHORT)]),
     ];
-    let writes: [fn(&Key) -> Write; 13] = [
+    let writes: [fn(&Key) -> Write; 15] = [
         |key| key.rival().insert(),
         |key| {
             key.replace(Unfinished, &Key { row: Row { status: "left".into(), due_in: NOW, ..key.row }, ..*key }, None)
@@ -83,7 +83,9 @@ async fn each_write_applies_only_if_its_condition_holds(s: StoreUnderTest<impl S
         |key| key.append(2, b"two"),
         |key| key.append(5, b"five"),
         |key| key.append(5, b"other"),
-        Key::delete,
+        |key| key.delete(Unfinished),
+        |key| key.delete(Due),
+        |key| key.delete(Finished),
         |key| Write::new(key.id, Change::Remove),
     ];
     for slice_len in [1, usize::MAX] {
@@ -250,7 +252,7 @@ async fn a_slice_may_hold_one_id_twice(s: StoreUnderTest<impl Store>) -> Checked
 async fn slices_in_opposite_orders_do_not_deadlock(s: StoreUnderTest<impl Store>) -> Checked {
     let one: Vec<_> = (0..50).map(|_| Key::new(LONG, LONG)).collect();
     let other: Vec<_> = one.iter().rev().map(Key::rival).collect();
-    let writes: [fn(&Key) -> Write; 3] = [Key::insert, |key| key.renew(LONG, LONG), Key::delete];
+    let writes: [fn(&Key) -> Write; 3] = [Key::insert, |key| key.renew(LONG, LONG), |key| key.delete(Unfinished)];
     for write in writes {
         let [forward, backward] = [&one, &other].map(|keys| keys.iter().map(write).collect::<Vec<_>>());
         let (first, second) = try_join(s.count(&forward), s.count(&backward)).await?;

@@ -85,8 +85,8 @@ impl Key {
         Write::new(self.id, Change::Append { owner: self.row.owner, number, entry: Bytes::copy_from_slice(entry) })
     }
 
-    pub(super) fn delete(&self) -> Write {
-        Write::new(self.id, Change::Delete { owner: self.row.owner })
+    pub(super) fn delete(&self, when: Condition) -> Write {
+        Write::new(self.id, Change::Delete { owner: self.row.owner, when })
     }
 }
 

@@ -49,7 +49,7 @@ events! {
     Death "deaths",
     ShortPause "pauses shorter than a lease",
     LongPause "pauses longer than a lease",
-    StepPastResuming "exception: steps begun past resume_within, by an attempt that began before",
+    StepPastResuming "exception: steps begun past resume_within, by the attempt that began the journal",
     UnconfirmedAnswer "exception: answers whose record the store had not confirmed",
     SideBySideAnswer "exception: answers of work without steps that had lost its key",
 }

@@ -166,7 +166,10 @@ async fn the_index_follows_every_write(redis: Redis<impl Connection>) {
     assert!(redis.applies(0, complete(SECOND)).await && !redis.applies(0, insert(FIRST, HOUR)).await);
     assert!(redis.applies(1, Change::Remove).await);
     // The removal of the first use's entry is still to come when the same owner claims the key again.
-    assert!(redis.applies(2, Change::Delete { owner: FIRST }).await && redis.applies(2, insert(FIRST, HOUR)).await);
+    assert!(
+        redis.applies(2, Change::Delete { owner: FIRST, when: Condition::Unfinished }).await
+            && redis.applies(2, insert(FIRST, HOUR)).await
+    );
     redis.wait_for_entries(2).await;
     assert_eq!(redis.list().await, [2, 3].map(id));
 }
@@ -218,7 +221,7 @@ async fn a_journal_lives_as_long_as_its_key_and_no_later_use_sees_it(redis: Redi
         assert!(redis.applies(0, change).await);
         assert_eq!(expiry(journal(0)).await, expiry(name(0)).await);
     }
-    assert!(!redis.applies(0, Change::Delete { owner: SECOND }).await);
+    assert!(!redis.applies(0, Change::Delete { owner: SECOND, when: Condition::Unfinished }).await);
     let stored = redis.read(0).await;
     assert_eq!((stored.journal.len(), &stored.input[..]), (2, &b"input"[..]));
 
@@ -238,7 +241,12 @@ async fn an_earlier_releases_key_takes_every_write(redis: Redis<impl Connection>
     let Stored { found, input, journal } = redis.read(0).await;
     assert!(!found.is_due() && found.age.is_zero() && found.row.status.is_empty() && input.is_empty());
     assert_eq!(journal, [(7, "old".into())]);
-    for refused in [insert(SECOND, HOUR), take_over(HOUR), Change::Delete { owner: FIRST }, append(FIRST, 7)] {
+    for refused in [
+        insert(SECOND, HOUR),
+        take_over(HOUR),
+        Change::Delete { owner: FIRST, when: Condition::Unfinished },
+        append(FIRST, 7),
+    ] {
         assert!(!redis.applies(0, refused).await);
         assert_eq!(tag(0).await, b"\x01R", "its owner must still be able to complete it");
     }
@@ -253,7 +261,7 @@ async fn an_earlier_releases_key_takes_every_write(redis: Redis<impl Connection>
     }
     assert!(redis.applies(0, complete(FIRST)).await && redis.read(0).await.journal.is_empty());
     redis.plant_old(2, HOUR, Some(SECOND)).await;
-    assert!(redis.applies(2, Change::Delete { owner: FIRST }).await);
+    assert!(redis.applies(2, Change::Delete { owner: FIRST, when: Condition::Unfinished }).await);
 }
 
 async fn an_earlier_releases_keys_are_indexed_by_migrate_or_by_the_first_listing(redis: Redis<impl Connection>) {

@@ -123,7 +123,7 @@ fn a_claim_is_judged_by_the_keys_state() {
         );
     }
     assert_eq!(first.judge(&running, false).unwrap(), Verdict::Own);
-    assert!(applies(running.free(), &running));
+    assert!(applies(running.later(110).free(), &running.later(110)) && !applies(running.later(110).free(), &running));
 }
 
 #[test]

@@ -54,7 +54,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             Change::Append { owner, number, entry } => {
                 ("append", owner, Condition::Unfinished, entry.to_vec(), (*number).into(), None)
             }
-            Change::Delete { owner } => ("delete", owner, Condition::Unfinished, Vec::new(), 0, None),
+            Change::Delete { owner, when } => ("delete", owner, *when, Vec::new(), 0, None),
         };
         let condition = match when {
             Condition::Unfinished => "",

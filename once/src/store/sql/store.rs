@@ -32,7 +32,7 @@ impl<D: Driver> TableStore<D> {
         for (write, answer) in writes.iter().zip(&mut answers) {
             match (&write.change, answer, self.heartbeats()) {
                 (_, Written::Refused(Some(found)), _) => self.apply_heartbeat(found),
-                (Change::Replace { owner, .. } | Change::Delete { owner }, _, Some(heartbeats)) => {
+                (Change::Replace { owner, .. } | Change::Delete { owner, .. }, _, Some(heartbeats)) => {
                     heartbeats.clear(*owner)
                 }
                 _ => {}

@@ -69,8 +69,8 @@ pub(super) struct Call {
     pub(super) heard: Heard,
     /// When its work began, or it last heard that the key is its own.
     pub(super) confirmed_at: Millis,
-    /// Whether its key was deleted, older than a TTL, while its lease was live.
-    pub(super) was_freed: bool,
+    /// Whether its key had a journal when its work began.
+    pub(super) resumes: bool,
     pub(super) run: Option<Run>,
 }
 
@@ -108,7 +108,7 @@ impl KeyFacts {
 pub(super) fn owner_of(change: &Change) -> Option<Owner> {
     match change {
         Change::Insert { row, .. } | Change::Replace { row, .. } => Some(row.owner),
-        Change::Renew { owner, .. } | Change::Append { owner, .. } | Change::Delete { owner } => Some(*owner),
+        Change::Renew { owner, .. } | Change::Append { owner, .. } | Change::Delete { owner, .. } => Some(*owner),
         Change::Remove => None,
     }
 }

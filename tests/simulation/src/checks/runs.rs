@@ -23,7 +23,7 @@ impl World {
             owner: None,
             heard: Heard::Own,
             confirmed_at: 0,
-            was_freed: false,
+            resumes: false,
             run: None,
         });
         call
@@ -38,14 +38,15 @@ impl World {
 
     pub(crate) fn begin_run(&mut self, call: CallId) {
         note!(self, "call {call}: attempt {} begins", once::attempt().number());
-        let Call { request: Request { key, .. }, parked_after, was_freed, .. } = self.ledger.calls[call];
+        let Call { request: Request { key, .. }, parked_after, .. } = self.ledger.calls[call];
         self.ledger.calls[call].run = Some(Run::default());
         self.ledger.calls[call].confirmed_at = self.now;
+        self.ledger.calls[call].resumes = self.table.get(key).is_some_and(|slot| !slot.journal.is_empty());
         let holders = &self.ledger.keys[key].holders;
         let only_takeovers = |since: usize| holders[since..].iter().all(|holder| matches!(holder, Holder::TookOver(_)));
         let is_parked = parked_after.is_some_and(only_takeovers);
         self.require(!is_parked, format_args!("call {call} began an attempt at key {key}, which is parked"));
-        self.require(self.has_key(call) || was_freed, format_args!("call {call} began its work without its key"));
+        self.require(self.has_key(call), format_args!("call {call} began its work without its key"));
     }
 
     pub(crate) fn end_run(&mut self, call: CallId, ending: Ending) {
@@ -79,9 +80,6 @@ impl World {
             step != UNDO || !is_charge_saved,
             format_args!("the charge of key {key} was saved, and is undone"),
         );
-        if !has_key && self.ledger.calls[call].was_freed {
-            return;
-        }
         self.require(!is_saved, format_args!("the saved step {name} of key {key} ran again"));
         self.require(step != CHARGE || !is_undone, format_args!("the charge of key {key} ran again after its undo"));
         self.require(has_key, format_args!("call {call} began step {name} without its key"));
@@ -89,6 +87,8 @@ impl World {
         let is_confirmed = self.ledger.calls[call].confirmed_at == self.now;
         self.require(is_confirmed, format_args!("call {call} waited, and began step {name} without asking the store"));
         if self.is_past_resuming(key) {
+            let resumes = self.ledger.calls[call].resumes;
+            self.require(!resumes, format_args!("call {call} resumed key {key}, and began step {name} too late"));
             self.count(Event::StepPastResuming);
         }
     }

@@ -142,9 +142,6 @@ impl World {
         let has_steps = self.ledger.run_of(slot.row.owner).is_some_and(|run| run.has_steps);
         let holds = !has_steps || may_have_expired || self.has_taken_back(key, slot.row.owner);
         self.require(holds, format_args!("key {key} was freed by work that had begun a step"));
-        if let Some(call) = self.ledger.call_of(slot.row.owner) {
-            self.ledger.calls[call].was_freed |= may_have_expired && slot.due_at() > self.now;
-        }
         self.count(Event::Release);
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Dialect;
 use crate::format::RecordId;
-use crate::store::{Change, Condition, Owner, Row, Write, millis};
+use crate::store::{Change, Owner, Row, Write, millis};
 
 /// Comes before a parameter's number in a template. No SQL has it.
 const MARK: char = '\0';
@@ -24,7 +24,7 @@ pub(super) enum Param {
     /// A record, or a journal's entry.
     Record,
     Input,
-    /// An entry's number, a replacement's condition, or a listing's due time.
+    /// An entry's number, a write's condition, or a listing's due time.
     Number,
 }
 
@@ -81,12 +81,7 @@ impl<'a> Values<'a> {
                 Self { input: (!input.is_empty()).then_some(input), ..Self::id(&write.id).with_row(row) }
             }
             Change::Replace { owner, when, row, record } => {
-                let number = match when {
-                    Condition::Unfinished => 0,
-                    Condition::Due => 1,
-                    Condition::Finished => 2,
-                };
-                Self { record: record.as_deref(), number, ..of(owner).with_row(row) }
+                Self { record: record.as_deref(), number: *when as i64, ..of(owner).with_row(row) }
             }
             Change::Renew { owner, due_in, expires_in } => {
                 Self { due_in: *due_in, expires_in: *expires_in, ..of(owner) }
@@ -94,7 +89,7 @@ impl<'a> Values<'a> {
             Change::Append { owner, number, entry } => {
                 Self { record: Some(entry), number: (*number).into(), ..of(owner) }
             }
-            Change::Delete { owner } => of(owner),
+            Change::Delete { owner, when } => Self { number: *when as i64, ..of(owner) },
             Change::Remove => Self::id(&write.id),
         }
     }

@@ -81,7 +81,7 @@ pub(super) fn found_columns(now: &str) -> String {
     format!("fingerprint, owner, lease_until - {now}, record, id, expires_at - {now}, {now} - started_at, status")
 }
 
-/// A `Condition` of a replacement, as `Values::of` numbers it.
+/// The `Condition` that has this number.
 pub(super) fn condition(number: impl std::fmt::Display, now: &str) -> String {
     format!("(record IS NOT NULL) = ({number} = 2) AND ({number} <> 1 OR lease_until <= {now})")
 }
@@ -92,7 +92,7 @@ impl Statements {
         let (now, statement, found) = (D::NOW, Statement::new::<D>, found_columns(D::NOW));
         let live = format!("id = {Id} AND expires_at > {now}");
         let own = format!("{live} AND owner = {Owner} AND record IS NULL");
-        let replaceable = format!("{live} AND owner = {Owner} AND {}", condition(Number, now));
+        let meets_condition = format!("{live} AND owner = {Owner} AND {}", condition(Number, now));
         let entries = format!("{journal} WHERE id = {Id} AND owner = {Owner}");
         let lookup = format!("SELECT {found} FROM {table} WHERE {live}");
         let times = format!("lease_until = {now} + {DueIn}, expires_at = {now} + {ExpiresIn}");
@@ -134,7 +134,7 @@ impl Statements {
                  WHERE id = {Id} AND (expires_at <= {now} OR (owner = {Owner} AND record IS NULL AND lease_until <= {now}))"
             )),
             complete: statement(format!(
-                "{}UPDATE {table} SET {row}, record = {Record}, input = NULL WHERE {replaceable}",
+                "{}UPDATE {table} SET {row}, record = {Record}, input = NULL WHERE {meets_condition}",
                 D::WITHOUT_WAITING
             )),
             append: statement(format!("{}{append}", D::WITHOUT_WAITING)),
@@ -144,11 +144,16 @@ impl Statements {
             replace: statement(format!(
                 "{}{applied}UPDATE {journal} SET owner = {NewOwner} \
                  WHERE id = {Id} AND owner = {Owner} AND owner <> {NewOwner} AND {has_new_owner};",
-                if_free(&format!("UPDATE {table} SET {row}, started_at = COALESCE(started_at, {now})"), &replaceable),
+                if_free(
+                    &format!("UPDATE {table} SET {row}, started_at = COALESCE(started_at, {now})"),
+                    &meets_condition
+                ),
             )),
             delete: statement(
-                if_free(&format!("DELETE FROM {table}"), &format!("{own} AND NOT EXISTS (SELECT 1 FROM {entries})"))
-                    + applied,
+                if_free(
+                    &format!("DELETE FROM {table}"),
+                    &format!("{meets_condition} AND NOT EXISTS (SELECT 1 FROM {entries})"),
+                ) + applied,
             ),
             remove: statement(format!("DELETE FROM {table} WHERE {live}")),
             sweep: statement(D::sweep(&table, &format!("expires_at <= {now} ORDER BY expires_at LIMIT {SWEEP_BATCH}"))),

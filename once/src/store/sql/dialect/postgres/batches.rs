@@ -30,8 +30,10 @@ pub(super) fn new(table: &str, journal: &str) -> Batches {
          input = NULL FROM {} WHERE id = _id RETURNING _place, id",
         locked(&condition("_number", now), "UPDATE")
     );
-    let has_no_journal =
-        format!("record IS NULL AND NOT EXISTS (SELECT FROM {journal} WHERE id = _id AND owner = _owner)");
+    let has_no_journal = format!(
+        "{} AND NOT EXISTS (SELECT FROM {journal} WHERE id = _id AND owner = _owner)",
+        condition("_number", now)
+    );
     Batches {
         // A key that is there is only read: the upsert would lock its row even when it changes nothing.
         // Inserts go in order of id, so that two instances cannot deadlock.
@@ -68,7 +70,7 @@ pub(super) fn new(table: &str, journal: &str) -> Batches {
         )),
         delete: statement(format!(
             "{} DELETE FROM {table} USING {} WHERE id = _id RETURNING _place",
-            calls(&[Owner]),
+            calls(&[Owner, Number]),
             locked(&has_no_journal, "UPDATE")
         )),
     }
