@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use futures_util::future::{BoxFuture, join_all};
-use once_rig::{Kind, Server};
+use servers::{Kind, Server};
 use sqlx::{AssertSqlSafe, PgConnection, PgPool};
 
 const ROUNDS: usize = 15;
@@ -35,7 +35,7 @@ macro_rules! version {
             builder.store(store)
         };
         let operation = builder.build().unwrap().operation("work");
-        Arc::new(move |work, key| {
+        Arc::new(move |work: Work, key: u64| {
             let operation = operation.clone();
             let steps = async move || {
                 for name in if work == Work::ThreeSteps { &["a", "b", "c"][..] } else { &[] } {
@@ -61,7 +61,7 @@ macro_rules! version {
 async fn rate(call: &Call, work: Work, callers: usize) -> f64 {
     static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
     let (started, first_key) = (Instant::now(), NEXT_KEY.load(Relaxed));
-    let caller = async move |call: Call| {
+    let caller = move |call: Call| async move {
         while started.elapsed() < ROUND {
             call(work, NEXT_KEY.fetch_add(1, Relaxed)).await;
         }
