@@ -64,7 +64,8 @@ impl Default for Settings {
 impl Once {
     pub(crate) fn http(&self) -> &Settings {
         static DEFAULTS: LazyLock<Settings> = LazyLock::new(Settings::default);
-        self.http_settings().and_then(|settings| (settings as &dyn Any).downcast_ref()).unwrap_or_else(|| &DEFAULTS)
+        let settings = self.http_settings().and_then(|settings| (settings as &dyn Any).downcast_ref::<Settings>());
+        settings.unwrap_or_else(|| &DEFAULTS)
     }
 }
 
