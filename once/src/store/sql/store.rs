@@ -72,7 +72,7 @@ impl<D: Driver> Store for TableStore<D> {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let has_arrays = self.statements.batches.is_some();
+        let has_arrays = self.statements.batches.iter().any(Option::is_some);
         Capabilities {
             batched: if has_arrays { &WriteKind::COMMON } else { &[WriteKind::Renew, WriteKind::Release] },
             concurrency: Some(D::Dialect::CONCURRENCY),

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::dialect::{Batches, Dialect, Statement, Table, Values};
+use super::dialect::{Dialect, SliceSize, Statement, Table, Values};
 use super::driver::{Driver, Row};
 use super::error::{SqlError, SqlResult, failure};
 use super::reads::{decode_found, decode_id};
@@ -52,8 +52,11 @@ impl<D: Driver> Session<D> {
 
     async fn apply(&mut self, kind: WriteKind, writes: &[Write]) -> SqlResult<Answers> {
         let statements = self.statements.clone();
-        let batch = Values { batch: Some(writes), ..Values::default() };
-        let statement = match (&statements.batches, kind) {
+        let (size, values) = match writes {
+            [write] => (SliceSize::One, Values::of(write)),
+            _ => (SliceSize::Many, Values { batch: Some(writes), ..Values::default() }),
+        };
+        let statement = match (&statements.batches[size as usize], kind) {
             (_, WriteKind::Takeover | WriteKind::Suspend) | (None, WriteKind::Renew | WriteKind::Release) => {
                 return self.apply_in_one_message(writes).await;
             }
@@ -64,7 +67,7 @@ impl<D: Driver> Session<D> {
                 }
                 return Ok(answers);
             }
-            (Some(batches), WriteKind::Claim) => return self.insert_all(batches, writes).await,
+            (Some(batches), WriteKind::Claim) => return self.insert_all(&batches.insert, values, writes).await,
             (Some(batches), WriteKind::Complete) if writes.iter().any(|write| write.may_have_journal) => {
                 &batches.complete_with_journal
             }
@@ -74,7 +77,7 @@ impl<D: Driver> Session<D> {
             (Some(batches), WriteKind::Release) => &batches.delete,
         };
         let mut applied = HashSet::with_capacity(writes.len());
-        for row in self.run(statement, batch).await?.rows {
+        for row in self.run(statement, values).await?.rows {
             match row.integer(0)? {
                 Some(place) => _ = applied.insert(place),
                 None => statements.note_table_size(Table::Journal, row.integer(1)?.unwrap_or_default()),
@@ -83,9 +86,9 @@ impl<D: Driver> Session<D> {
         Ok((1..).zip(writes).map(|(place, _)| applied.contains(&place).then_some(Written::Applied)).collect())
     }
 
-    async fn insert_all(&mut self, batches: &Batches, writes: &[Write]) -> SqlResult<Answers> {
+    async fn insert_all(&mut self, insert: &Statement, values: Values<'_>, writes: &[Write]) -> SqlResult<Answers> {
         let mut rows = HashMap::with_capacity(writes.len());
-        for row in self.run(&batches.insert, Values { batch: Some(writes), ..Values::default() }).await?.rows {
+        for row in self.run(insert, values).await?.rows {
             match decode_id(&row)? {
                 Some(id) => _ = rows.insert(id, row),
                 None => self.statements.note_table_size(Table::Records, row.integer(2)?.unwrap_or_default()),

@@ -12,7 +12,8 @@ mod statements;
 use std::time::Duration;
 
 pub(super) use self::params::{Statement, Value, Values};
-pub(super) use self::statements::{ADDED_COLUMNS, Batches, PAGE_ROWS, SWEEP_BATCH, Statements, Table, journal_table};
+use self::statements::Batches;
+pub(super) use self::statements::{ADDED_COLUMNS, PAGE_ROWS, SWEEP_BATCH, SliceSize, Statements, Table, journal_table};
 use crate::format::RecordId;
 use crate::store::transaction::BeginOptions;
 
@@ -102,7 +103,7 @@ pub trait Dialect {
         String::new()
     }
 
-    fn batches(_table: &str, _journal: &str) -> Option<Batches> {
+    fn batches(_table: &str, _journal: &str, _size: SliceSize) -> Option<Batches> {
         None
     }
 

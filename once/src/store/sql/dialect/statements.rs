@@ -25,10 +25,17 @@ pub(crate) enum Table {
     Journal,
 }
 
+/// A lone write goes without arrays, which would take the server twice the time.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum SliceSize {
+    One,
+    Many,
+}
+
 /// A statement for a whole slice of writes, where the database has arrays.
 ///
 /// `insert` gives each key as `lookup` does, and the others give the place in the slice, from 1, of each write that
-/// was applied. `insert` and `append` end with a row that has only the size of their table.
+/// was applied. `append`, and `insert` for many, end with a row that has only the size of their table.
 #[derive(Debug)]
 pub struct Batches {
     pub(crate) insert: Statement,
@@ -69,7 +76,8 @@ pub(crate) struct Statements {
     /// Gives the id and owner of entries that no longer count.
     pub(crate) select_orphans: Statement,
     pub(crate) select_orphans_of_id: Statement,
-    pub(crate) batches: Option<Batches>,
+    /// By [`SliceSize`].
+    pub(crate) batches: [Option<Batches>; 2],
     /// Whether the tables have been seen to be up to date.
     pub(crate) has_schema: AtomicBool,
     /// By [`Table`].
@@ -160,7 +168,7 @@ impl Statements {
             delete_journal: statement(format!("DELETE FROM {entries}")),
             select_orphans: statement(format!("{orphans} LIMIT {SWEEP_BATCH}")),
             select_orphans_of_id: statement(format!("{orphans} AND id = {Id}")),
-            batches: D::batches(&table, &journal),
+            batches: [SliceSize::One, SliceSize::Many].map(|size| D::batches(&table, &journal, size)),
             has_schema: AtomicBool::new(false),
             size_classes: Default::default(),
         }

@@ -3,19 +3,18 @@
 use super::Postgres;
 use crate::store::sql::dialect::params::Param::{self, *};
 use crate::store::sql::dialect::statements::{condition, found_columns};
-use crate::store::sql::dialect::{Batches, Dialect, Statement};
+use crate::store::sql::dialect::{Batches, Dialect, SliceSize, Statement};
 
 /// A larger record is left out of a batch's reply, so that its replay slows no other claim.
 const MAX_BATCHED_REPLAY: usize = 64 << 10;
-const IS_ALONE: &str = "(SELECT count(*) FROM _call) = 1";
 
 /// No table name starts with an underscore, so the names here cannot hide one.
-pub(super) fn new(table: &str, journal: &str) -> Batches {
+pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> Batches {
     let (now, found, statement) = (Postgres::NOW, found_columns(Postgres::NOW), Statement::new::<Postgres>);
     // Always true. An insert cannot skip a row that another session is writing, so it gives up soon.
-    let short_wait = format!(
-        "(SELECT set_config('lock_timeout', CASE WHEN {IS_ALONE} THEN '200ms' ELSE '20ms' END, true)) IS NOT NULL"
-    );
+    let wait = if size == SliceSize::One { "200ms" } else { "20ms" };
+    let short_wait = format!("(SELECT set_config('lock_timeout', '{wait}', true)) IS NOT NULL");
+    let calls = |params: &[Param]| calls(params, size);
     // Skipping locked rows means that no batch waits for another session, so none can deadlock.
     let locked = |condition: &str, lock: &str| {
         format!(
@@ -34,22 +33,41 @@ pub(super) fn new(table: &str, journal: &str) -> Batches {
         "{} AND NOT EXISTS (SELECT FROM {journal} WHERE id = _id AND owner = _owner)",
         condition("_number", now)
     );
-    Batches {
-        // A key that is there is only read: the upsert would lock its row even when it changes nothing.
-        // Inserts go in order of id, so that two instances cannot deadlock.
-        insert: statement(format!(
-            "{}, _found AS (SELECT {found} FROM {table} WHERE id = ANY (ARRAY (SELECT _id FROM _call)) AND expires_at > {now}), \
+    let claims = calls(&[Fingerprint, NewOwner, DueIn, ExpiresIn, Status, Input]);
+    let new_rows = format!(
+        "_id, _fingerprint, _new_owner, {now} + _due_in, {now} + _expires_in, {now}, _status, NULLIF(_input, '')"
+    );
+    // A key that is there is only read: the upsert would lock its row even when it changes nothing.
+    let insert = |is_wanted: &str, new_rows: String| {
+        format!(
+            "{claims}, _found AS (SELECT {found} FROM {table} WHERE id = {is_wanted} AND expires_at > {now}), \
              _won AS (INSERT INTO {table} AS _old (id, fingerprint, owner, lease_until, expires_at, started_at, status, input) \
-             SELECT DISTINCT ON (_id) _id, _fingerprint, _new_owner, {now} + _due_in, {now} + _expires_in, {now}, _status, \
-             NULLIF(_input, '') FROM _call WHERE _id NOT IN (SELECT id FROM _found) AND {short_wait} ORDER BY _id \
-             ON CONFLICT (id) DO UPDATE SET fingerprint = excluded.fingerprint, owner = excluded.owner, \
+             {new_rows} ON CONFLICT (id) DO UPDATE SET fingerprint = excluded.fingerprint, owner = excluded.owner, \
              lease_until = excluded.lease_until, expires_at = excluded.expires_at, started_at = excluded.started_at, \
-             status = excluded.status, input = excluded.input, record = NULL WHERE _old.expires_at <= {now} RETURNING {found}) \
-             SELECT * FROM _won UNION ALL SELECT * FROM _found \
-             WHERE record IS NULL OR octet_length(record) <= {MAX_BATCHED_REPLAY} OR {IS_ALONE} \
-             UNION ALL SELECT NULL, NULL, pg_relation_size('{table}'), NULL, NULL, NULL, NULL, NULL",
-            calls(&[Fingerprint, NewOwner, DueIn, ExpiresIn, Status, Input])
-        )),
+             status = excluded.status, input = excluded.input, record = NULL WHERE _old.expires_at <= {now} \
+             RETURNING fingerprint, owner, 0::bigint, record, id, 0::bigint, 0::bigint, status) \
+             SELECT * FROM _won UNION ALL SELECT * FROM _found"
+        )
+    };
+    Batches {
+        insert: statement(match size {
+            SliceSize::One => insert(
+                &Id.to_string(),
+                format!("SELECT {new_rows} FROM _call WHERE NOT EXISTS (SELECT FROM _found) AND {short_wait}"),
+            ),
+            // Inserts go in order of id, so that two instances cannot deadlock.
+            SliceSize::Many => format!(
+                "{} WHERE record IS NULL OR octet_length(record) <= {MAX_BATCHED_REPLAY} \
+                 UNION ALL SELECT NULL, NULL, pg_relation_size('{table}'), NULL, NULL, NULL, NULL, NULL",
+                insert(
+                    "ANY (ARRAY (SELECT _id FROM _call))",
+                    format!(
+                        "SELECT DISTINCT ON (_id) {new_rows} FROM _call \
+                         WHERE _id NOT IN (SELECT id FROM _found) AND {short_wait} ORDER BY _id"
+                    ),
+                )
+            ),
+        }),
         renew: statement(format!(
             "{} UPDATE {table} SET {times} FROM {} WHERE id = _id RETURNING _place",
             calls(&[Owner, DueIn, ExpiresIn]),
@@ -77,11 +95,33 @@ pub(super) fn new(table: &str, journal: &str) -> Batches {
 }
 
 /// Makes the slice a table `_call`, with `_id`, a column for each of `params`, and `_place`.
-/// Subqueries hide the arrays' lengths, so that the server settles on one plan for all.
-fn calls(params: &[Param]) -> String {
-    const NAMES: [&str; 10] =
-        ["id", "owner", "new_owner", "fingerprint", "status", "due_in", "expires_in", "record", "input", "number"];
-    let names: String = params.iter().map(|param| format!(", _{}", NAMES[*param as usize])).collect();
-    let arrays: String = params.iter().map(|param| format!(", (SELECT {param})")).collect();
-    format!("WITH _call (_id{names}, _place) AS (SELECT * FROM unnest((SELECT {Id}){arrays}) WITH ORDINALITY)")
+fn calls(params: &[Param], size: SliceSize) -> String {
+    let params = || std::iter::once(&Id).chain(params);
+    let list = |text: &dyn Fn(&Param) -> String| params().map(text).collect::<Vec<_>>().join(", ");
+    let rows = match size {
+        SliceSize::One => {
+            format!("NOT MATERIALIZED (SELECT {}, 1::bigint)", list(&|param| format!("{param}::{}", column(*param).1)))
+        }
+        // Subqueries hide the arrays' lengths, so that the server settles on one plan for all.
+        SliceSize::Many => {
+            format!("(SELECT * FROM unnest({}) WITH ORDINALITY)", list(&|param| format!("(SELECT {param})")))
+        }
+    };
+    format!("WITH _call ({}, _place) AS {rows}", list(&|param| column(*param).0.to_owned()))
+}
+
+/// A parameter's name in `_call`, and its type.
+fn column(param: Param) -> (&'static str, &'static str) {
+    match param {
+        Id => ("_id", "bytea"),
+        Owner => ("_owner", "bytea"),
+        NewOwner => ("_new_owner", "bytea"),
+        Fingerprint => ("_fingerprint", "bytea"),
+        Status => ("_status", "bytea"),
+        DueIn => ("_due_in", "bigint"),
+        ExpiresIn => ("_expires_in", "bigint"),
+        Record => ("_record", "bytea"),
+        Input => ("_input", "bytea"),
+        Number => ("_number", "bigint"),
+    }
 }

@@ -5,7 +5,7 @@ mod batches;
 use std::time::Duration;
 
 use super::params::Param::DueIn;
-use super::{Batches, Begin, BeginOptions, Dialect, Risk, SAVEPOINT, level};
+use super::{Batches, Begin, BeginOptions, Dialect, Risk, SAVEPOINT, SliceSize, level};
 use crate::format::{FramedHash, RecordId};
 use crate::store::millis;
 use crate::store::transaction::Isolation;
@@ -111,8 +111,8 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         format!("SET LOCAL idle_in_transaction_session_timeout = {}", millis(lease).clamp(1, 3_600_000))
     }
 
-    fn batches(table: &str, journal: &str) -> Option<Batches> {
-        Some(batches::new(table, journal))
+    fn batches(table: &str, journal: &str, size: SliceSize) -> Option<Batches> {
+        Some(batches::new(table, journal, size))
     }
 
     fn risks(table: &str) -> Vec<Risk> {
