@@ -82,7 +82,9 @@ impl Engine {
             let attempt =
                 |claim, request: &ClaimRequest| Attempt::new(self.clone(), request, claim, input.clone(), sent_at);
             let answer = match &self.dispatcher {
-                Some(dispatcher) => self.send_claim(dispatcher, write, attempt(claim, request), undo.clone()).await?,
+                Some(dispatcher) => {
+                    Box::pin(self.send_claim(dispatcher, write, attempt(claim, request), undo.clone())).await?
+                }
                 None => Some(self.write_inline(&write)?),
             };
             match answer.ok_or(Error::InProgress)? {
