@@ -171,7 +171,8 @@ async fn stored_text_is_shown_on_request_with_its_key_and_with_control_character
 async fn a_damaged_entry_is_warned_of_and_can_be_forgotten() {
     let (server, _, cli) = sqlite().await;
     let id = "1".repeat(64);
-    let damaged = format!("INSERT INTO once_records VALUES (X'{id}', X'00', X'00', 0, 9000000000000, NULL, NULL, NULL, NULL)");
+    let damaged =
+        format!("INSERT INTO once_records VALUES (X'{id}', X'00', X'00', 0, 9000000000000, NULL, NULL, NULL, NULL)");
     once_tests::Sql::connect(&server.url()).await.run(&damaged).await;
     assert!(cli.answering("unfinished", "").stderr.contains("left out of the list"));
     cli.run(&format!("forget {id} --yes"));

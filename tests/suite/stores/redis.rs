@@ -13,7 +13,7 @@ on_stores! {
     a_record_that_the_server_never_takes_becomes_not_replayable: redis;
     a_refused_handshake_does_not_outlast_its_cause: redis;
     prefixes_and_databases_keep_keys_apart: redis;
-    a_claim_and_a_replay_run_no_script: redis;
+    a_replay_takes_one_command_and_writes_nothing: redis;
     a_full_server_refuses_new_keys_before_they_run: redis;
     a_failover_while_work_runs_gives_one_run: redis;
     a_request_is_served_after_the_server_closed_an_idle_connection: redis;
@@ -53,19 +53,22 @@ async fn prefixes_and_databases_keep_keys_apart(kind: Kind) {
     assert_eq!(once.operation("op").execute("k", &(), async || Ok::<_, Error>(0)).await.unwrap(), 2);
 }
 
-async fn a_claim_and_a_replay_run_no_script(kind: Kind) {
+async fn a_replay_takes_one_command_and_writes_nothing(kind: Kind) {
     let (server, work) = (Server::start(kind).await, Work::default());
     let store = RedisStore::connect(&server.url()).await.unwrap();
-    call(store.clone(), "loads the script", &work).await.unwrap();
+    call(store.clone(), "k", &work).await.unwrap();
     eventually("its index entry is gone", async || (server.tell_redis("DBSIZE").await == [":1\r\n"]).then_some(()))
         .await;
+    let changes = async || {
+        let info = server.tell_redis("INFO persistence").await.concat();
+        info.lines().find(|line| line.starts_with("rdb_changes_since_last_save")).unwrap().to_owned()
+    };
+    let before = changes().await;
     server.tell_redis("CONFIG RESETSTAT").await;
-    for _ in 0..2 {
-        call(store.clone(), "k", &work).await.unwrap();
-    }
-    // The third `SET` is within the one script, which completes.
+    call(store.clone(), "k", &work).await.unwrap();
     let stats = server.tell_redis("INFO commandstats").await.concat();
-    assert!(stats.contains("cmdstat_set:calls=3,") && stats.contains("cmdstat_evalsha:calls=1,"), "{stats}");
+    assert!(stats.contains("cmdstat_evalsha:calls=1,"), "{stats}");
+    assert_eq!((changes().await, work.runs()), (before, 1));
 }
 
 async fn a_full_server_refuses_new_keys_before_they_run(kind: Kind) {

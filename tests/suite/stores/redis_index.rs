@@ -35,7 +35,7 @@ macro_rules! cases {
 cases! {
     the_index_follows_every_write,
     pages_list_each_key_once_whatever_their_due_times,
-    stale_entries_go_but_not_that_of_a_claim_in_flight,
+    stale_entries_go_with_a_listing_or_a_sweep,
     a_resent_claim_reaches_the_index,
     a_journal_lives_as_long_as_its_key_and_no_later_use_sees_it,
     an_earlier_releases_key_takes_every_write,
@@ -186,22 +186,21 @@ async fn pages_list_each_key_once_whatever_their_due_times(redis: Redis<impl Con
     assert_eq!(listed, expected);
 }
 
-async fn stale_entries_go_but_not_that_of_a_claim_in_flight(redis: Redis<impl Connection>) {
+async fn stale_entries_go_with_a_listing_or_a_sweep(redis: Redis<impl Connection>) {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap();
     let plant = async |key, start: Duration| {
         redis.send::<()>(&Cmd::zadd(INDEX, format!("{}:{}", id(key), start.as_micros()), 5)).await;
     };
     assert!(redis.applies(0, insert(FIRST, HOUR)).await);
-    plant(1, now).await;
     for sweeps in [false, true] {
         plant(0, now - HOUR).await;
-        plant(2, now - HOUR).await;
+        plant(2, now).await;
         if sweeps {
             assert_eq!(redis.store.sweep().await.unwrap(), 0);
         } else {
             assert_eq!(redis.list().await, [id(0)]);
         }
-        redis.wait_for_entries(2).await;
+        redis.wait_for_entries(1).await;
     }
 }
 

@@ -1,7 +1,7 @@
 //! The index of unfinished keys: one sorted set, by due time.
 //!
-//! On Cluster it is not in its keys' slots, so it cannot change in one step with them. An entry is added with its
-//! claim and removed after its key has ended. One that is left over does no harm, and a listing deletes it.
+//! An entry is added after its key is written and before its work starts, and is removed after the key has ended.
+//! One that is left over does no harm, and a listing deletes it.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -10,7 +10,6 @@ use futures_util::future::join_all;
 use redis::Cmd;
 use redis::aio::ConnectionLike;
 
-use super::keys::Keys;
 use super::link::Reconnecting;
 use super::value::{self, NO_START, Start};
 use super::{RedisStore, scripts};
@@ -19,8 +18,6 @@ use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
 use crate::store::Page;
 
-/// An entry without a key may be of a claim in flight, until it is this old.
-pub(super) const CLAIM_GRACE: Duration = Duration::from_secs(60);
 /// Entries that end within this time are removed by one command.
 const REMOVAL_DELAY: Duration = Duration::from_millis(20);
 /// How long one call of `unfinished` goes on with a migration, so that the engine's deadline does not undo it.
@@ -38,6 +35,11 @@ pub(super) struct IndexEntry {
 }
 
 impl IndexEntry {
+    /// Its score and member, as `ZADD` takes them.
+    pub(super) fn due_in(self, millis: i64) -> (i64, String) {
+        (millis.saturating_add((value::now() / 1000) as i64).max(0), self.to_string())
+    }
+
     fn parse(member: &str) -> Option<Self> {
         let (id, start) = member.split_once(':')?;
         Some(Self { id: id.parse().ok()?, start: start.parse().ok()? })
@@ -51,25 +53,14 @@ impl fmt::Display for IndexEntry {
     }
 }
 
-fn score(due_in: i64) -> i64 {
-    due_in.saturating_add((value::now() / 1000) as i64).max(0)
-}
-
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
-    fn index_name(&self) -> String {
+    pub(super) fn index_name(&self) -> String {
         [&self.prefix, "unfinished"].concat()
-    }
-
-    pub(super) fn index_command(&self, entry: IndexEntry, due_in: i64) -> Cmd {
-        let mut add = Cmd::with_capacity(4, 160);
-        add.arg("ZADD").arg(self.index_name()).arg(score(due_in)).arg(entry.to_string());
-        add
     }
 
     /// Adds or moves an entry, even on a full server.
     pub(super) async fn index(&self, link: &Reconnecting<C>, entry: IndexEntry, due_in: i64) -> StoreResult<()> {
-        let member = (score(due_in), entry.to_string());
-        scripts::ZADD.run(link, &Keys::one(self.index_name()), member).await.map_err(StoreError::new)
+        scripts::ZADD.run(link, (&self.index_name(), None), entry.due_in(due_in)).await.map_err(StoreError::new)
     }
 
     pub(super) fn unindex_soon(&self, entry: IndexEntry) {
@@ -93,7 +84,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 
     pub(super) async fn mark_migrated(&self) -> StoreResult<()> {
-        scripts::ZADD.run(&self.link, &Keys::one(self.index_name()), MIGRATED).await.map_err(StoreError::new)
+        scripts::ZADD.run(&self.link, (&self.index_name(), None), MIGRATED).await.map_err(StoreError::new)
     }
 
     async fn is_migrated(&self) -> StoreResult<bool> {
@@ -137,7 +128,6 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             next = Some(format!("({last}"));
         }
         let entries: Vec<_> = members.iter().filter_map(|(member, _)| IndexEntry::parse(member)).collect();
-        let now = value::now();
         let keys = join_all(entries.iter().map(|entry| self.read_head(&entry.id))).await;
         let (mut ids, mut stale) = (Vec::new(), Vec::new());
         for (entry, key) in entries.into_iter().zip(keys) {
@@ -146,8 +136,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
                 Ok(Some(key)) if key.is_unfinished() && [key.start, NO_START].contains(&entry.start) => {
                     ids.push(entry.id);
                 }
-                Ok(_) if Duration::from_micros(now.saturating_sub(entry.start)) > CLAIM_GRACE => stale.push(entry),
-                Ok(_) => {}
+                Ok(_) => stale.push(entry),
                 // One node or one damaged key must not hide the others. The engine's own read reports it.
                 Err(_) => ids.push(entry.id),
             }

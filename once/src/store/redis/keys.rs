@@ -10,8 +10,8 @@ pub(super) struct Keys {
 }
 
 impl Keys {
-    pub(super) fn one(main: String) -> Self {
-        Self { main, journal: None }
+    pub(super) fn names(&self) -> (&str, Option<&str>) {
+        (&self.main, self.journal.as_deref())
     }
 
     /// While a slot migrates, Cluster refuses a command that names two keys unless both exist. So a call names

@@ -6,7 +6,6 @@
 use std::any::TypeId;
 use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
 use parking_lot::RwLock;
 use redis::aio::{ConnectionLike, ConnectionManager, MultiplexedConnection};
 use redis::{Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, Value};
@@ -38,7 +37,7 @@ impl<C: ConnectionLike + Clone> Reconnecting<C> {
         }
     }
 
-    /// If not, it may lead to a Cluster, where a pipeline must keep to one slot, and a slot may be migrating.
+    /// If not, it may lead to a Cluster, where a script must keep to one slot, and a slot may be migrating.
     pub(super) fn is_one_server(&self) -> bool {
         self.is_one_server
     }
@@ -59,22 +58,6 @@ impl<C: ConnectionLike + Clone> Reconnecting<C> {
                 self.redial();
             }
         })
-    }
-
-    /// Sends commands for any slots in one round trip, and in any order. After `None`, [`send`](Self::send) the one
-    /// that matters to learn why.
-    pub(super) async fn send_together<const N: usize>(&self, commands: [Cmd; N]) -> Option<[Value; N]> {
-        let replies: RedisResult<Vec<Value>> = if self.is_one_server {
-            let mut pipeline = Pipeline::with_capacity(N);
-            for command in commands {
-                pipeline.add_command(command);
-            }
-            let mut connection = self.current.read().0.clone();
-            pipeline.query_async(&mut connection).await
-        } else {
-            try_join_all(commands.iter().map(|command| self.send_once(command))).await
-        };
-        replies.ok()?.try_into().ok()
     }
 
     /// Sends a command that has no key of its own.

@@ -4,7 +4,6 @@ use futures_util::future::try_join_all;
 use redis::aio::ConnectionLike;
 
 use super::index::IndexEntry;
-use super::keys::Keys;
 use super::link::failure;
 use super::{RedisStore, scripts};
 use crate::error::{StoreError, StoreResult};
@@ -36,13 +35,12 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     pub(super) async fn migrate_some(&self, scan: &mut Scan) -> StoreResult<()> {
         let Some((route, cursor)) = scan.pop() else { return Ok(()) };
         let pattern: String = self.prefix.chars().flat_map(|letter| ['\\', letter]).chain(['?'; 64]).collect();
-        let route = Keys::one(route);
         let (cursor, names): (String, Vec<Vec<u8>>) =
-            scripts::SCAN.run(&self.link, &route, (cursor, pattern)).await.map_err(failure)?;
+            scripts::SCAN.run(&self.link, (&route, None), (cursor, pattern)).await.map_err(failure)?;
         let ids = names.iter().filter_map(|name| str::from_utf8(name.get(self.prefix.len()..)?).ok()?.parse().ok());
         try_join_all(ids.map(|id| self.index_if_unfinished(id))).await?;
         if cursor != "0" {
-            scan.push((route.main, cursor));
+            scan.push((route, cursor));
         }
         if scan.is_empty() { self.mark_migrated().await } else { Ok(()) }
     }

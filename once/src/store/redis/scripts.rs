@@ -8,9 +8,19 @@ use std::sync::LazyLock;
 use redis::aio::ConnectionLike;
 use redis::{ErrorKind, FromRedisValue, RedisResult, ServerErrorKind, ToRedisArgs};
 
-use super::keys::Keys;
 use super::link::Reconnecting;
 use crate::format::redis_v1::FROM_V1;
+
+/// Arguments: the value, its TTL, and the score and member of its entry in the index, which is `KEYS[2]` here.
+/// If the key is there already, it writes nothing, and returns the value and TTL. A full server refuses it.
+pub(super) static INSERT: LazyLock<Script> = LazyLock::new(|| {
+    let body = r"
+local value = redis.call('SET', KEYS[1], ARGV[1], 'NX', 'GET', 'PX', ARGV[2])
+if value then return {from_v1(value), redis.call('PTTL', KEYS[1])} end
+if KEYS[2] then redis.call('ZADD', KEYS[2], ARGV[3], ARGV[4]) end
+return false";
+    Script::new("", &[FROM_V1, body].concat())
+});
 
 /// Arguments: the change, the owner, the condition, and two operands:
 ///
@@ -72,7 +82,7 @@ end
 local expiry = has_journal and redis.call('PEXPIRETIME', key) or 0
 if expiry > 0 then redis.call('PEXPIREAT', journal, expiry) end
 return start";
-    Script::new("", &[FROM_V1, body].concat())
+    Script::new("allow-oom", &[FROM_V1, body].concat())
 });
 
 /// Argument: the last byte to read, or -1. Returns the value, the TTL, and the journal's fields if it is named.
@@ -83,12 +93,12 @@ if ttl == -2 then return false end
 local value = from_v1(redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), KEYS[2])
 local has_journal = KEYS[2] and value:sub(1, 2) == '\3U' and value:byte(59) == 1
 return {value, ttl, has_journal and redis.call('HGETALL', KEYS[2]) or {}}";
-    Script::new("", &[FROM_V1, body].concat())
+    Script::new("allow-oom", &[FROM_V1, body].concat())
 });
 
 /// `ZADD`, which a full server would otherwise refuse.
 pub(super) static ZADD: LazyLock<Script> =
-    LazyLock::new(|| Script::new("", "return redis.call('ZADD', KEYS[1], ARGV[1], ARGV[2])"));
+    LazyLock::new(|| Script::new("allow-oom", "return redis.call('ZADD', KEYS[1], ARGV[1], ARGV[2])"));
 
 /// Arguments: a cursor, a pattern. Returns the next cursor, and the names of the keys that are not completed.
 /// Its key only chooses the server.
@@ -99,7 +109,7 @@ for _, key in ipairs(scanned[2]) do
     if redis.call('GETRANGE', key, '1', '1') ~= 'C' then found[#found + 1] = key end
 end
 return {scanned[1], found}";
-    Script::new(",allow-cross-slot-keys", body)
+    Script::new("allow-oom,allow-cross-slot-keys", body)
 });
 
 pub(super) struct Script {
@@ -110,8 +120,8 @@ pub(super) struct Script {
 impl Script {
     /// With a `#!lua` line, a replica refuses the script instead of answering from stale data.
     /// `allow-oom` lets work that is already running be renewed and recorded on a full server.
-    fn new(more_flags: &str, body: &str) -> Self {
-        let source = format!("#!lua flags=allow-oom{more_flags}\n{body}");
+    fn new(flags: &str, body: &str) -> Self {
+        let source = format!("#!lua flags={flags}\n{body}");
         Self { hash: redis::Script::new(&source).get_hash().into(), source }
     }
 
@@ -120,13 +130,13 @@ impl Script {
     pub(super) async fn run<T: FromRedisValue>(
         &self,
         link: &Reconnecting<impl ConnectionLike + Clone>,
-        keys: &Keys,
+        (key, second_key): (&str, Option<&str>),
         arguments: impl ToRedisArgs,
     ) -> RedisResult<T> {
         let command = |name, script: &str| {
             let mut command = redis::Cmd::with_capacity(10, 512);
-            command.arg(name).arg(script).arg(if keys.journal.is_some() { "2" } else { "1" });
-            command.arg(&keys.main).arg(&keys.journal).arg(&arguments);
+            command.arg(name).arg(script).arg(if second_key.is_some() { "2" } else { "1" });
+            command.arg(key).arg(second_key).arg(&arguments);
             command
         };
         match link.send(&command("EVALSHA", &self.hash)).await {

@@ -1,11 +1,11 @@
 //! Applying one write, and keeping its key's index entry in step.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use redis::aio::ConnectionLike;
 use redis::{Cmd, Value};
 
-use super::index::{CLAIM_GRACE, IndexEntry};
+use super::index::IndexEntry;
 use super::keys::Keys;
 use super::link::{Reconnecting, failure};
 use super::value::{self, Key, MAX_HEAD, NO_START, Start};
@@ -66,14 +66,14 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         let expects_journal = write.may_have_journal && link.is_one_server();
         let mut keys = Keys::of(&self.prefix, &id, expects_journal || change == "append");
         let old_start = loop {
-            match scripts::WRITE.run(link, &keys, &arguments).await.map_err(failure)? {
+            match scripts::WRITE.run(link, keys.names(), &arguments).await.map_err(failure)? {
                 Value::Nil if keys.journal.is_none() => keys = Keys::of(&self.prefix, &id, true),
                 Value::BulkString(start) => break start.try_into().map_or(NO_START, Start::from_be_bytes),
                 refusal => {
                     let (found, ttl): (Option<_>, _) = redis::from_redis_value(refusal).map_err(StoreError::new)?;
                     let key = found.map(|found| Key::decode(found, ttl)).transpose()?;
                     let new_owner = if let Change::Replace { row, .. } = &write.change { &row.owner } else { owner };
-                    return Box::pin(self.refuse(id, key, new_owner)).await;
+                    return self.refuse(id, key, new_owner).await;
                 }
             }
         };
@@ -87,71 +87,33 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         Ok(Written::Applied)
     }
 
-    /// A new key and a replay each take one round trip, with no script.
+    /// A replay writes nothing, so it never waits for the server's disk.
     async fn insert(&self, entry: IndexEntry, row: &Row, input: &[u8]) -> StoreResult<Written> {
         if let Some(eviction) = &self.eviction {
             eviction.refresh(&self.link).await;
             eviction.problem().map(StoreError::unsupported).map_or(Ok(()), Err)?;
         }
-        let (name, sent) = (Keys::of(&self.prefix, &entry.id, false).main, Instant::now());
-        let set = || {
-            let mut set = Cmd::with_capacity(7, 256);
-            set.arg("SET").arg(&name).arg(value::unfinished(row, entry.start, input));
-            set.arg("NX").arg("GET").arg("PX").arg(value::ttl(row.expires_in));
-            set
+        let (name, due_in) = (Keys::of(&self.prefix, &entry.id, false).main, millis(row.due_in));
+        // On Cluster the index is in another slot.
+        let index = self.link.is_one_server().then(|| self.index_name());
+        let arguments = (value::unfinished(row, entry.start, input), value::ttl(row.expires_in), entry.due_in(due_in));
+        let key = match scripts::INSERT.run(&self.link, (&name, index.as_deref()), arguments).await {
+            Ok(Some((found, ttl))) => Key::decode(found, ttl)?,
+            Ok(None) if index.is_some() => return Ok(Written::Applied),
+            Ok(None) => return Box::pin(self.index(&self.link, entry, due_in)).await.map(|()| Written::Applied),
+            // The keys that a full server has must still replay.
+            Err(error) if error.code() == Some("OOM") => {
+                Box::pin(self.read_key(&entry.id, false, -1)).await?.ok_or_else(|| StoreError::not_applied(error))?.0
+            }
+            Err(error) => return Err(failure(error)),
         };
-        let commands = [self.index_command(entry, millis(row.due_in)), set(), Cmd::pttl(&name)];
-        let resend = match self.link.send_together(commands).await {
-            // After a slow answer, a listing may have taken the entry for a stale one.
-            Some([_, Value::Nil, _]) if sent.elapsed() < CLAIM_GRACE / 2 => return Ok(Written::Applied),
-            Some([_, Value::BulkString(found), Value::Int(ttl)]) => match Key::decode(found, ttl) {
-                Ok(key) if !key.is_unfinished() => {
-                    self.unindex_soon(entry);
-                    return Ok(Written::Refused(Some(key.found)));
-                }
-                // Whether it is due follows from its value and its TTL, so those must be read in one step.
-                _ => None,
-            },
-            Some(_) => None,
-            None => Some(set()),
-        };
-        let written = Box::pin(self.finish_insert(entry, row, resend)).await;
-        if written.as_ref().is_err_and(StoreError::is_corrupt) {
-            self.unindex_soon(entry);
-        }
-        written
-    }
-
-    /// Learns from the key itself what became of an insert.
-    async fn finish_insert(&self, entry: IndexEntry, row: &Row, resend: Option<Cmd>) -> StoreResult<Written> {
-        let mut full = None;
-        if let Some(set) = resend {
-            match self.link.send::<Value>(&set).await {
-                // A full server refuses every `SET`, but the keys that it has must still replay.
-                Err(error) if error.code() == Some("OOM") => full = Some(error),
-                reply => drop(reply.map_err(failure)?),
-            }
-        }
-        let key = self.read_key(&entry.id, false, -1).await?.map(|(key, _)| key);
-        match &key {
-            Some(key) if key.start != entry.start => self.unindex_soon(entry),
-            Some(key) if key.found.row.owner == row.owner => {
-                return self.index(&self.link, entry, key.due_in).await.map(|()| Written::Applied);
-            }
-            // Another claim began in the same microsecond, so the entry is that one's too.
-            Some(_) => {}
-            None => {
-                self.unindex_soon(entry);
-                return full.map_or(Ok(Written::Busy), |error| Err(StoreError::not_applied(error)));
-            }
-        }
-        self.refuse(entry.id, key, &row.owner).await
+        self.refuse(entry.id, Some(key), &row.owner).await
     }
 
     /// A key that has the write's own `owner` may come from an earlier try, which failed before it reached the index.
     async fn refuse(&self, id: RecordId, key: Option<Key>, owner: &Owner) -> StoreResult<Written> {
         if let Some(key) = key.as_ref().filter(|key| key.is_unfinished() && key.found.row.owner == *owner) {
-            self.index(&self.link, IndexEntry { id, start: key.start }, key.due_in).await?;
+            Box::pin(self.index(&self.link, IndexEntry { id, start: key.start }, key.due_in)).await?;
         }
         Ok(Written::Refused(key.map(|key| key.found)))
     }
