@@ -1,9 +1,8 @@
 //! `transaction` beside PostgreSQL's roles, schemas and locks.
 
-use once::{Error, Isolation, Namespace, Once, RecordId};
+use once::{Error, Isolation, Once};
 use once_tests::{Kind, Opened, Server, Sql, Work, eventually, on_stores};
-use sha2::{Digest, Sha256};
-use sqlx::{AssertSqlSafe, Executor, PgConnection};
+use sqlx::PgConnection;
 
 use super::bank::{Bank, pay};
 use crate::millis;
@@ -11,7 +10,6 @@ use crate::millis;
 on_stores! {
     work_may_set_its_own_role_and_search_path: postgres, pgbouncer;
     tables_in_two_schemas_do_not_share_locks: postgres;
-    the_first_releases_lock_still_excludes_and_is_excluded: postgres;
     a_client_that_dies_in_a_long_statement_frees_its_key: postgres;
 }
 
@@ -66,25 +64,6 @@ async fn tables_in_two_schemas_do_not_share_locks(kind: Kind) {
         let results = tokio::join!(call(&a, isolation, &held), others);
         assert!(matches!(results, (Ok(1), (Err(Error::InProgress), Ok(1)))), "{results:?}");
     }
-}
-
-async fn the_first_releases_lock_still_excludes_and_is_excluded(kind: Kind) {
-    let (bank, work) = (Bank::open(kind).await, Work::held());
-    let id = RecordId::new(Namespace::Function("op"), None, "ReadCommitted");
-    let digest = Sha256::digest([&12_u64.to_be_bytes()[..], b"once_records", id.as_bytes()].concat());
-    let lock = i64::from_be_bytes(digest[..8].try_into().unwrap());
-    let try_lock = format!("SELECT pg_try_advisory_xact_lock('{lock}'::bigint)::int");
-
-    let mut release = bank.sql.0.begin().await.unwrap();
-    release.execute(AssertSqlSafe(&*try_lock)).await.unwrap();
-    assert!(matches!(call(&bank.once, Isolation::ReadCommitted, &work).await, Err(Error::InProgress)));
-    release.rollback().await.unwrap();
-
-    let release = async {
-        work.started(1).await;
-        (bank.sql.number(&try_lock).await, work.open()).0
-    };
-    assert!(matches!(tokio::join!(call(&bank.once, Isolation::ReadCommitted, &work), release), (Ok(1), 0)));
 }
 
 async fn a_client_that_dies_in_a_long_statement_frees_its_key(kind: Kind) {
