@@ -38,7 +38,8 @@ fn run_release(release: &str, arguments: &[&str]) -> String {
 
 async fn opens_and_behaves(server: &Server, release: &str, has_steps: bool) {
     run_release(release, &[&server.url()]);
-    let stores = join_all([(); 2].map(async |()| Opened::unmigrated(&server.url(), 2).await)).await;
+    // One after the other: SQLite refuses a second switch to WAL while the first is under way.
+    let stores = [Opened::unmigrated(&server.url(), 2).await, Opened::unmigrated(&server.url(), 2).await];
     join_all(stores.iter().map(async |store| with_store!(store, |store| store.migrate().await.unwrap()))).await;
     let once = stores[0].builder().encryption(Keyring::read_only([7; 32])).build().unwrap();
     let (id, effects) = (|key| RecordId::new(Namespace::Function("work"), None, key), Effects::default());
