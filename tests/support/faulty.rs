@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use once::RecordId;
-use once::store::{Capabilities, Finding, MemoryStore, Page, Store, StoreError, Stored, Write, Written};
+use once::store::{Capabilities, Finding, Listing, MemoryStore, Page, Store, StoreError, Stored, Write, Written};
 use tokio::sync::Notify;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,8 +78,8 @@ impl Store for Faulty {
         self.call("read", || self.inner.read(id)).await
     }
 
-    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
-        self.inner.unfinished(cursor).await
+    async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
+        self.inner.unfinished(listing).await
     }
 
     async fn sweep(&self) -> Result<u64, StoreError> {

@@ -8,19 +8,15 @@ mod resolve;
 use std::collections::HashSet;
 use std::future::ready;
 use std::mem::replace;
-use std::time::Duration;
 
-use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 
 pub use self::report::{KeyReport, StepReport, StepState, StoredResult};
 pub use self::resolve::Resolution;
-use crate::engine::within;
 use crate::error::Error;
 use crate::instance::Once;
-use crate::store::{Bytes, Finding, Page, State, StoreResult};
+use crate::store::{Finding, Listing, State};
 
-/// A first listing may have to index what an earlier release stored, so it gets longer than `store_timeout`.
-const SURVEY_TIMEOUT: Duration = Duration::from_secs(30);
 const READS_AT_A_TIME: usize = 4;
 
 impl Once {
@@ -40,13 +36,9 @@ impl Once {
     /// # Ok(()) }
     /// ```
     pub fn unfinished(&self) -> BoxStream<'static, Result<KeyReport, Error>> {
-        let pages = stream::try_unfold((self.clone(), Some(Bytes::new())), async |(once, cursor)| {
-            let Some(cursor) = cursor else { return Ok::<_, Error>(None) };
-            let Page { ids, next } = once.survey("unfinished", once.engine().store.unfinished(&cursor)).await?;
-            Ok(Some((stream::iter(ids).map(Ok), (once, next))))
-        });
+        let ids = self.engine().list(Listing::default()).map_ok(|key| key.id);
         let (once, mut listed) = (self.clone(), HashSet::new());
-        let reports = pages.try_flatten().try_filter(move |id| ready(listed.insert(*id))).map_ok(move |id| {
+        let reports = ids.try_filter(move |id| ready(listed.insert(*id))).map_ok(move |id| {
             let once = once.clone();
             async move {
                 match once.describe(id).await {
@@ -67,11 +59,6 @@ impl Once {
     /// # Errors
     /// If the store fails.
     pub async fn check(&self) -> Result<Vec<Finding>, Error> {
-        self.survey("check", self.engine().store.check()).await
-    }
-
-    async fn survey<T>(&self, name: &'static str, call: impl Future<Output = StoreResult<T>>) -> Result<T, Error> {
-        let monitor = &self.engine().monitor;
-        Ok(monitor.timed(name, within(SURVEY_TIMEOUT.max(monitor.store_timeout), call)).await?)
+        self.engine().check().await
     }
 }

@@ -3,7 +3,7 @@
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::{Finding, Page, Store, StoreResult, Stored, Write, Written};
+use super::{Finding, Listing, Page, Store, StoreResult, Stored, Write, Written};
 use crate::format::RecordId;
 
 macro_rules! erased_store {
@@ -30,7 +30,7 @@ macro_rules! erased_store {
 erased_store! {
     write(writes: &'a [Write]) -> Vec<Written>;
     read(id: &'a RecordId) -> Option<Stored>;
-    unfinished(cursor: &'a [u8]) -> Page;
+    unfinished(listing: &'a Listing) -> Page;
     sweep() -> u64;
     check() -> Vec<Finding>;
 }

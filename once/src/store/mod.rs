@@ -48,7 +48,7 @@ pub use self::sql::SqlStore;
 pub use self::sql::SqliteStore;
 #[cfg(feature = "tokio-postgres")]
 pub use self::sql::{TokioPostgresStore, TokioPostgresTransaction};
-pub use self::survey::{Finding, Page};
+pub use self::survey::{Finding, Listed, Listing, Page};
 pub(crate) use self::write::WriteKind;
 pub use self::write::{Change, Condition, Write, Written};
 pub use crate::error::StoreError;
@@ -70,11 +70,10 @@ pub trait Store: Send + Sync + 'static {
     /// Reads a key with its input and journal, all as of one moment.
     fn read(&self, id: &RecordId) -> impl Future<Output = Result<Option<Stored>, StoreError>> + Send;
 
-    /// Lists the keys that have no record, in order of due time. `cursor` is empty for the first page, and then
-    /// the last one's [`Page::next`].
+    /// Lists the keys that have no record, in order of due time.
     ///
-    /// The engine reads each key, so it does no harm to list one twice, or one that has ended.
-    fn unfinished(&self, cursor: &[u8]) -> impl Future<Output = Result<Page, StoreError>> + Send;
+    /// It does no harm to list more than was asked for, a key twice, or one that has ended or expired.
+    fn unfinished(&self, listing: &Listing) -> impl Future<Output = Result<Page, StoreError>> + Send;
 
     /// Deletes expired keys and counts them. A store that expires them by itself returns 0.
     fn sweep(&self) -> impl Future<Output = Result<u64, StoreError>> + Send;
@@ -94,7 +93,7 @@ macro_rules! forward_store {
             $this $inner;
             write(writes: &[$crate::store::Write]) -> Vec<$crate::store::Written>;
             read(id: &$crate::format::RecordId) -> Option<$crate::store::Stored>;
-            unfinished(cursor: &[u8]) -> $crate::store::Page;
+            unfinished(listing: &$crate::store::Listing) -> $crate::store::Page;
             sweep() -> u64;
             check() -> Vec<$crate::store::Finding>;
         }

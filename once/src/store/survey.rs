@@ -4,22 +4,53 @@ use std::fmt;
 
 use bytes::Bytes;
 
+use super::row::Found;
 use crate::format::RecordId;
+
+/// What [`Store::unfinished`](super::Store::unfinished) is asked for. The default is the first page of all keys.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Listing {
+    /// Where to start: empty for the beginning, or a [`Page::next`] or a [`Listed::cursor`].
+    pub cursor: Bytes,
+    /// Whether the store may leave out the keys that are not [due](Found::is_due) yet.
+    pub only_due: bool,
+}
 
 /// One page of [`Store::unfinished`](super::Store::unfinished).
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Page {
     /// It may be empty even if more pages follow.
-    pub ids: Vec<RecordId>,
+    pub keys: Vec<Listed>,
     /// The cursor of the next page, if there is one.
     pub next: Option<Bytes>,
 }
 
 impl Page {
     /// A page as a store has read it.
-    pub fn new(ids: Vec<RecordId>, next: Option<Bytes>) -> Self {
-        Self { ids, next }
+    pub fn new(keys: Vec<Listed>, next: Option<Bytes>) -> Self {
+        Self { keys, next }
+    }
+}
+
+/// One key of a [`Page`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Listed {
+    /// Its id.
+    pub id: RecordId,
+    /// `None` if it could not be read. One such key must not hide the others.
+    pub found: Option<Found>,
+    /// Starts a listing that has every key after this one, whatever has become of those before it. It may have more,
+    /// so a store without pages leaves this empty.
+    pub cursor: Bytes,
+}
+
+impl Listed {
+    /// A key as a store has listed it.
+    pub fn new(id: RecordId, found: Option<Found>, cursor: Bytes) -> Self {
+        Self { id, found, cursor }
     }
 }
 

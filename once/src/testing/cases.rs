@@ -10,7 +10,7 @@ use futures_util::future::{BoxFuture, try_join};
 use super::subject::{Checked, Content, INPUT, Key, LONG, MEDIUM, SHORT, StoreUnderTest, expect};
 use crate::format::RecordId;
 use crate::store::Condition::{Due, Finished, Unfinished};
-use crate::store::{Change, Found, Row, Store, Write};
+use crate::store::{Change, Found, Listed, Listing, Row, Store, Write};
 
 const NOW: Duration = Duration::ZERO;
 
@@ -266,13 +266,16 @@ async fn unfinished_keys_are_listed_by_due_time(s: StoreUnderTest<impl Store>) -
         (s.inserted(LONG / 2, LONG).await?, s.inserted(LONG, LONG).await?, s.inserted(LONG / 4, LONG).await?);
     let heir = Key { row: Row { due_in: NOW, ..first.rival().row }, ..first };
     s.apply([first.replace(Unfinished, &heir, None)]).await?;
-    let (expected, mut listed, mut cursor) = ([first.id, second.id, last.id], Vec::new(), Some(Bytes::new()));
-    while let Some(next) = cursor {
-        let page = s.0.unfinished(&next).await?;
-        for id in page.ids {
-            listed.extend((expected.contains(&id) && !listed.contains(&id)).then_some(id));
-        }
-        cursor = page.next;
-    }
-    expect("the listing", &listed[..], &expected)
+    let ids = [first.id, second.id, last.id];
+    let listed = s.list(Listing::default(), &ids).await?;
+    let seen = |key: &Listed| (key.id, key.found.as_ref().map(|found| (found.row.status.clone(), found.is_due())));
+    let expected = [(&heir, true), (&second, false), (&last, false)]
+        .map(|(key, is_due)| (key.id, Some((key.row.status.clone(), is_due))));
+    expect("the listing", listed.iter().map(seen).collect(), expected.to_vec())?;
+
+    let due = s.list(Listing { only_due: true, ..Listing::default() }, &ids).await?;
+    expect("the first key that is due", due.first().map(|key| key.id), Some(first.id))?;
+    s.apply([heir.delete(Unfinished)]).await?;
+    let rest = s.list(Listing { cursor: listed[0].cursor.clone(), only_due: false }, &ids[1..]).await?;
+    expect("the keys after one that has gone", rest.iter().map(|key| key.id).collect(), ids[1..].to_vec())
 }

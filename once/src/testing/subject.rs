@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use crate::error::StoreError;
 use crate::format::{Fingerprint, FramedHash, RecordId};
-use crate::store::{Change, Condition, Found, Owner, Row, Store, Stored, Write, Written};
+use crate::store::{Change, Condition, Found, Listed, Listing, Owner, Row, Store, Stored, Write, Written};
 
 /// A time that never runs out within a case.
 pub(super) const LONG: Duration = Duration::from_secs(120);
@@ -142,6 +142,21 @@ impl<S: Store> StoreUnderTest<S> {
             expect(&format!("a {} that was applied", write.name()), self.count(&[write]).await?, 1)?;
         }
         Ok(())
+    }
+
+    /// Those of `ids` that a listing has, in its order.
+    pub(super) async fn list(&self, mut listing: Listing, ids: &[RecordId]) -> Checked<Vec<Listed>> {
+        let mut listed = Vec::<Listed>::new();
+        loop {
+            let page = self.0.unfinished(&listing).await?;
+            for key in page.keys {
+                if ids.contains(&key.id) && listed.iter().all(|other| other.id != key.id) {
+                    listed.push(key);
+                }
+            }
+            let Some(next) = page.next else { return Ok(listed) };
+            listing.cursor = next;
+        }
     }
 
     pub(super) async fn inserted(&self, due_in: Duration, expires_in: Duration) -> Checked<Key> {

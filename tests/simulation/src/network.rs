@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use once::RecordId;
-use once::store::{Capabilities, Finding, Page, Store, StoreError, Stored, Write, Written};
+use once::store::{Capabilities, Finding, Listing, Page, Store, StoreError, Stored, Write, Written};
 use tokio::sync::oneshot;
 
 use crate::settings::{LEASE, Millis, duration, pick};
@@ -190,9 +190,9 @@ impl Store for Link {
         self.call(|_| format!("[read key {key}]"), move |world, _| world.read(key, process)).await
     }
 
-    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
-        let skip = cursor.first().copied().unwrap_or(0);
-        self.call(|_| "[list]".into(), move |world, _| world.list(skip)).await
+    async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
+        let listing = listing.clone();
+        self.call(|_| "[list]".into(), move |world, _| world.list(&listing)).await
     }
 
     async fn sweep(&self) -> Result<u64, StoreError> {

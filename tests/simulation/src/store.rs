@@ -1,6 +1,6 @@
 //! The store's keys. It applies each write faultlessly, at the moment when the network delivers it.
 
-use once::store::{Bytes, Change, Found, Page, Row, Stored, Write, Written};
+use once::store::{Bytes, Change, Found, Listed, Listing, Page, Row, Stored, Write, Written};
 
 use crate::format;
 use crate::settings::{Millis, duration, millis};
@@ -99,14 +99,19 @@ impl World {
         Some(Stored { found: slot.found(self.now), input: slot.input.clone(), journal })
     }
 
-    /// One key to a page. The cursor is the number of keys to skip.
-    pub(crate) fn list(&self, skip: u8) -> Page {
-        let unfinished =
-            |key| self.table.get(key).filter(|slot| slot.record.is_none()).map(|slot| (slot.due_at(), key));
-        let mut keys: Vec<_> = (0..self.ids.len()).filter_map(unfinished).collect();
-        keys.sort_unstable();
-        let ids = keys.iter().skip(skip.into()).take(1).map(|(_, key)| self.ids[*key]).collect();
-        Page::new(ids, (keys.len() > usize::from(skip) + 1).then(|| vec![skip + 1].into()))
+    /// One key to a page. A cursor is a due time and a key, in bytes that sort as they do.
+    pub(crate) fn list(&self, listing: &Listing) -> Page {
+        let listed = |key: usize| {
+            let slot = self.table.get(key).filter(|slot| slot.record.is_none())?;
+            let (found, cursor) = (slot.found(self.now), [&slot.due_at().to_be_bytes()[..], &[key as u8]].concat());
+            (cursor > listing.cursor && (found.is_due() || !listing.only_due))
+                .then(|| Listed::new(self.ids[key], Some(found), cursor.into()))
+        };
+        let mut keys: Vec<_> = (0..self.ids.len()).filter_map(listed).collect();
+        keys.sort_unstable_by_key(|key| key.cursor.clone());
+        let next = (keys.len() > 1).then(|| keys[0].cursor.clone());
+        keys.truncate(1);
+        Page::new(keys, next)
     }
 
     pub(crate) fn describe(&self, write: &Write) -> String {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use once::store::{Capabilities, Change, Finding, ManualClock, MemoryStore, Page, Store, StoreError, Stored};
+use once::store::{Capabilities, Change, Finding, Listing, ManualClock, MemoryStore, Page, Store, StoreError, Stored};
 use once::store::{Write, Written};
 use once::{Error, Namespace, Once, RecordId, Resolution};
 use tokio::runtime::Runtime;
@@ -40,8 +40,8 @@ impl Store for View {
         self.store.read(id).await
     }
 
-    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
-        self.store.unfinished(cursor).await
+    async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
+        self.store.unfinished(listing).await
     }
 
     async fn sweep(&self) -> Result<u64, StoreError> {

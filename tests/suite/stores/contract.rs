@@ -2,7 +2,7 @@
 
 use once::RecordId;
 use once::store::{
-    Capabilities, Change, Condition, Finding, MemoryStore, Page, Store, StoreError, Stored, Write, Written,
+    Capabilities, Change, Condition, Finding, Listing, MemoryStore, Page, Store, StoreError, Stored, Write, Written,
 };
 use once::testing::check_store;
 use once_tests::{Kind, Opened, Server, on_stores, with_store};
@@ -83,8 +83,8 @@ impl Store for Broken {
         self.inner.read(id).await
     }
 
-    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
-        self.inner.unfinished(cursor).await
+    async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
+        self.inner.unfinished(listing).await
     }
 
     async fn sweep(&self) -> Result<u64, StoreError> {

@@ -84,10 +84,11 @@ impl<C: Connection> Redis<C> {
     }
 
     async fn list(&self) -> Vec<RecordId> {
-        let (mut ids, mut next) = (Vec::new(), Some(Bytes::new()));
+        let (mut ids, mut listing, mut next) = (Vec::new(), once::store::Listing::default(), Some(Bytes::new()));
         while let Some(cursor) = next {
-            let page = self.store.unfinished(&cursor).await.unwrap();
-            ids.extend(page.ids);
+            listing.cursor = cursor;
+            let page = self.store.unfinished(&listing).await.unwrap();
+            ids.extend(page.keys.iter().map(|key| key.id));
             next = page.next;
         }
         ids

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use once::store::{Capabilities, Finding, MemoryStore, Page, Store, StoreError, Stored, Write, Written};
+use once::store::{Capabilities, Finding, Listing, MemoryStore, Page, Store, StoreError, Stored, Write, Written};
 use once::{Error, Once, RecordId};
 use once_tests::{Kind, Opened, Server, Work};
 
@@ -21,8 +21,8 @@ impl<S: Store> Store for Gated<S> {
         self.0.read(id).await
     }
 
-    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
-        self.0.unfinished(cursor).await
+    async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
+        self.0.unfinished(listing).await
     }
 
     async fn sweep(&self) -> Result<u64, StoreError> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use once::http::OnOversize;
-use once::store::{Capabilities, Finding, Page, Store, StoreError, Stored, Write, Written};
+use once::store::{Capabilities, Finding, Listing, Page, Store, StoreError, Stored, Write, Written};
 use once::{IdempotencyLayer, OnInterrupt, Once, RecordId};
 use once_rig::eventually;
 use once_stacks::shop::{Charge, Receipt};
@@ -30,7 +30,7 @@ impl Store for Down {
         down()
     }
 
-    async fn unfinished(&self, _: &[u8]) -> Result<Page, StoreError> {
+    async fn unfinished(&self, _: &Listing) -> Result<Page, StoreError> {
         down()
     }
 

@@ -11,7 +11,7 @@ use std::time::Instant;
 use self::clock::SystemClock;
 pub use self::clock::{Clock, ManualClock};
 use self::table::Table;
-use super::{Capabilities, Finding, Page, Store, StoreError, Stored, Write, Written};
+use super::{Capabilities, Finding, Listing, Page, Store, StoreError, Stored, Write, Written};
 use crate::error::ConfigError;
 use crate::format::RecordId;
 
@@ -73,8 +73,8 @@ impl Store for MemoryStore {
         Ok(self.0.sweep().await)
     }
 
-    async fn unfinished(&self, _cursor: &[u8]) -> Result<Page, StoreError> {
-        Ok(Page::new(self.0.unfinished(), None))
+    async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
+        Ok(Page::new(self.0.unfinished(listing.only_due), None))
     }
 
     async fn check(&self) -> Result<Vec<Finding>, StoreError> {

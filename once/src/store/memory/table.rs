@@ -18,7 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::Clock;
 use super::budget::{Budget, ENTRY_OVERHEAD};
 use crate::format::{Fingerprint, RecordId};
-use crate::store::{Change, Found, Owner, Row, StoreError, Stored, Write, Written};
+use crate::store::{Change, Found, Listed, Owner, Row, StoreError, Stored, Write, Written};
 
 const SHARDS: usize = 64;
 /// Each write also deletes this many expired entries. More than one, so that a backlog shrinks.
@@ -214,16 +214,19 @@ impl Table {
         })
     }
 
-    pub(super) fn unfinished(&self) -> Vec<RecordId> {
-        let mut by_due_time = Vec::new();
+    pub(super) fn unfinished(&self, only_due: bool) -> Vec<Listed> {
+        let (now, mut by_due_time) = (self.now(), Vec::new());
         for shard in &self.shards {
-            for (id, Open { stored: Stored { found, .. }, written_at, .. }) in &shard.lock().open {
-                by_due_time
-                    .extend(found.record.is_none().then(|| (written_at.saturating_add(nanos(found.row.due_in)), *id)));
+            for (id, open) in &mut shard.lock().open {
+                let due_at = open.written_at.saturating_add(nanos(open.stored.found.row.due_in));
+                if open.stored.found.record.is_none() && (due_at <= now || !only_due) {
+                    open.advance_to(now);
+                    by_due_time.push((due_at, Listed::new(*id, Some(open.stored.found.clone()), Bytes::new())));
+                }
             }
         }
-        by_due_time.sort_unstable();
-        by_due_time.into_iter().map(|(_, id)| id).collect()
+        by_due_time.sort_unstable_by_key(|(due_at, key)| (*due_at, key.id));
+        by_due_time.into_iter().map(|(_, key)| key).collect()
     }
 
     pub(super) async fn sweep(&self) -> u64 {

@@ -6,17 +6,19 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use redis::Cmd;
 use redis::aio::ConnectionLike;
 
 use super::link::Reconnecting;
+use super::migrate::Scan;
 use super::value::{self, NO_START, Start};
 use super::{RedisStore, scripts};
 use crate::background;
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
-use crate::store::Page;
+use crate::store::{Listed, Listing, Page};
 
 /// Entries that end within this time are removed by one command.
 const REMOVAL_DELAY: Duration = Duration::from_millis(20);
@@ -26,6 +28,7 @@ const PAGE_SIZE: usize = 256;
 /// A member below every due time, which says that a migration has finished. If the index is lost, so is this.
 const MIGRATED: (i64, &str) = (-1, "migrated");
 const FIRST_SCORE: &str = "0";
+const LAST_SCORE: &str = "+inf";
 
 /// Stands for one use of a key, so that removing it can never hide the next.
 #[derive(Clone, Copy)]
@@ -92,10 +95,9 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         Ok(score.map_err(StoreError::new)?.is_some())
     }
 
-    /// A cursor holds what is left of a migration, and then the score to list from.
-    pub(super) async fn list(&self, cursor: &[u8]) -> StoreResult<Page> {
+    pub(super) async fn list(&self, Listing { cursor, only_due }: &Listing) -> StoreResult<Page> {
         let began = Instant::now();
-        let (mut scan, from) = match cursor {
+        let (mut scan, from) = match &cursor[..] {
             [] if self.is_migrated().await? => (Default::default(), FIRST_SCORE.to_owned()),
             [] => (self.new_scan().await?, FIRST_SCORE.to_owned()),
             cursor => rmp_serde::from_slice(cursor).map_err(StoreError::new)?,
@@ -103,23 +105,23 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         while !scan.is_empty() && began.elapsed() < MIGRATION_TURN {
             self.migrate_some(&mut scan).await?;
         }
-        let (ids, next) = if scan.is_empty() { self.page(&from).await? } else { (Vec::new(), Some(from)) };
-        let next = next.map(|from| rmp_serde::to_vec(&(scan, from))).transpose().map_err(StoreError::new)?;
-        Ok(Page::new(ids, next.map(Into::into)))
+        let to = if *only_due { (value::now() / 1000).to_string() } else { LAST_SCORE.to_owned() };
+        let (keys, next) = if scan.is_empty() { self.page(&from, &to).await? } else { (Vec::new(), Some(from)) };
+        Ok(Page::new(keys, next.map(|from| encode_cursor(&scan, &from)).transpose()?))
     }
 
     pub(super) async fn sweep_index(&self) -> StoreResult<()> {
         let mut next = Some(FIRST_SCORE.to_owned());
         while let Some(from) = next {
-            next = self.page(&from).await?.1;
+            next = self.page(&from, LAST_SCORE).await?.1;
         }
         Ok(())
     }
 
-    /// The unfinished keys from this score on, and where the next page starts. It deletes stale entries.
-    async fn page(&self, from: &str) -> StoreResult<(Vec<RecordId>, Option<String>)> {
+    /// The unfinished keys between two scores, and where the next page starts. It deletes stale entries.
+    async fn page(&self, from: &str, to: &str) -> StoreResult<(Vec<Listed>, Option<String>)> {
         let (name, mut next) = (self.index_name(), None);
-        let first = Cmd::zrangebyscore_limit_withscores(&name, from, "+inf", 0, PAGE_SIZE as isize);
+        let first = Cmd::zrangebyscore_limit_withscores(&name, from, to, 0, PAGE_SIZE as isize);
         let mut members: Vec<(String, f64)> = self.link.send(&first).await.map_err(StoreError::new)?;
         if let Some(&(_, last)) = members.get(PAGE_SIZE - 1) {
             // The page takes all that have its last score, so that the next can start after it.
@@ -127,23 +129,31 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             members = self.link.send(&whole).await.map_err(StoreError::new)?;
             next = Some(format!("({last}"));
         }
-        let entries: Vec<_> = members.iter().filter_map(|(member, _)| IndexEntry::parse(member)).collect();
-        let keys = join_all(entries.iter().map(|entry| self.read_head(&entry.id))).await;
-        let (mut ids, mut stale) = (Vec::new(), Vec::new());
-        for (entry, key) in entries.into_iter().zip(keys) {
-            match key {
+        let entries: Vec<_> =
+            members.iter().filter_map(|(member, score)| Some((IndexEntry::parse(member)?, score))).collect();
+        let keys = join_all(entries.iter().map(|(entry, _)| self.read_head(&entry.id))).await;
+        let (mut listed, mut stale) = (Vec::new(), Vec::new());
+        for ((entry, score), key) in entries.into_iter().zip(keys) {
+            let found = match key {
                 // A takeover gives an earlier version's key a start, and may stop before it reaches the index.
-                Ok(Some(key)) if key.is_unfinished() && [key.start, NO_START].contains(&entry.start) => {
-                    ids.push(entry.id);
+                Ok(Some(key)) if key.is_unfinished() && [key.start, NO_START].contains(&entry.start) => Some(key.found),
+                Ok(_) => {
+                    stale.push(entry);
+                    continue;
                 }
-                Ok(_) => stale.push(entry),
-                // One node or one damaged key must not hide the others. The engine's own read reports it.
-                Err(_) => ids.push(entry.id),
-            }
+                // Its node is down, or it is damaged.
+                Err(_) => None,
+            };
+            listed.push(Listed::new(entry.id, found, encode_cursor(&Scan::default(), &score.to_string())?));
         }
         if !stale.is_empty() {
             self.unindex(&stale).await?;
         }
-        Ok((ids, next))
+        Ok((listed, next))
     }
+}
+
+/// A cursor holds what is left of a migration, and then the score to list from.
+fn encode_cursor(scan: &Scan, from: &str) -> StoreResult<Bytes> {
+    rmp_serde::to_vec(&(scan, from)).map(Bytes::from).map_err(StoreError::new)
 }

@@ -27,7 +27,7 @@ use self::index::IndexEntry;
 use self::keys::Keys;
 use self::link::{Reconnecting, failure};
 use self::value::Key;
-use super::{Capabilities, Finding, Page, Store, Stored, Write, WriteKind, Written};
+use super::{Capabilities, Finding, Listing, Page, Store, Stored, Write, WriteKind, Written};
 use crate::error::{ConfigError, StoreError, StoreResult};
 use crate::format::RecordId;
 
@@ -150,8 +150,8 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
         Ok(found.map(|(key, journal)| Stored { found: key.found, input: key.input, journal }))
     }
 
-    async fn unfinished(&self, cursor: &[u8]) -> Result<Page, StoreError> {
-        self.list(cursor).await
+    async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
+        self.list(listing).await
     }
 
     /// Keys expire by themselves, but their entries in the index do not.

@@ -110,9 +110,12 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         self.refuse(entry.id, Some(key), &row.owner).await
     }
 
-    /// A key that has the write's own `owner` may come from an earlier try, which failed before it reached the index.
+    /// Indexes the key if the write that made it may have stopped before the index: an earlier try of `owner`'s, or on
+    /// Cluster any claim with an input, whose duplicate is about to be told that the work will be done.
     async fn refuse(&self, id: RecordId, key: Option<Key>, owner: &Owner) -> StoreResult<Written> {
-        if let Some(key) = key.as_ref().filter(|key| key.is_unfinished() && key.found.row.owner == *owner) {
+        let may_be_unindexed =
+            |key: &Key| key.found.row.owner == *owner || !(self.link.is_one_server() || key.input.is_empty());
+        if let Some(key) = key.as_ref().filter(|key| key.is_unfinished() && may_be_unindexed(key)) {
             Box::pin(self.index(&self.link, IndexEntry { id, start: key.start }, key.due_in)).await?;
         }
         Ok(Written::Refused(key.map(|key| key.found)))

@@ -10,10 +10,11 @@ use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use super::session::Session;
 use crate::error::StoreResult;
 use crate::format::{Fingerprint, RecordId};
-use crate::store::{Found, Owner, Page, Row, Stored};
+use crate::store::{Found, Listed, Listing, Owner, Page, Row, Stored};
 
 /// How many columns `Statements::lookup` selects.
 pub(super) const FOUND_COLUMNS: usize = 8;
+const ID_COLUMN: usize = 4;
 
 impl<D: Driver> Session<D> {
     pub(super) async fn read(&mut self, id: &RecordId) -> StoreResult<Option<Stored>> {
@@ -24,20 +25,23 @@ impl<D: Driver> Session<D> {
         }
     }
 
-    /// A cursor is the due time and the id of the last row of a page.
-    pub(super) async fn unfinished(&mut self, cursor: &[u8]) -> StoreResult<Page> {
+    /// A cursor is the due time and the id of a row.
+    pub(super) async fn unfinished(&mut self, Listing { cursor, only_due }: &Listing) -> StoreResult<Page> {
         self.require_schema().await?;
         let (due_at, id) =
             cursor.split_first_chunk().map_or((-1, &[][..]), |(due_at, id)| (i64::from_be_bytes(*due_at), id));
-        let after = Values { id: Some(id), number: due_at, ..Values::default() };
+        let due_in = if *only_due { Duration::ZERO } else { Duration::MAX };
+        let after = Values { id: Some(id), number: due_at, due_in, ..Values::default() };
         let rows = self.run(&self.statements.clone().select_unfinished, after).await.map_err(failure)?.rows;
-        let (mut ids, mut next) = (Vec::new(), None);
+        let (mut keys, mut cursor) = (Vec::new(), Bytes::new());
         for row in &rows {
-            let (id, due_at) = (row.bytes(0).map_err(failure)?.unwrap_or_default(), row.integer(1).map_err(failure)?);
-            next = Some([&due_at.unwrap_or_default().to_be_bytes()[..], &id].concat().into());
-            ids.extend(id.try_into().map(RecordId::from_bytes));
+            let id = row.bytes(ID_COLUMN).map_err(failure)?.unwrap_or_default();
+            let due_at = row.integer(FOUND_COLUMNS).map_err(failure)?.unwrap_or_default();
+            cursor = [&due_at.to_be_bytes()[..], &id].concat().into();
+            let listed = |id| Listed::new(RecordId::from_bytes(id), decode_found(row).ok(), cursor.clone());
+            keys.extend(id.try_into().map(listed));
         }
-        Ok(Page::new(ids, next.filter(|_| rows.len() == PAGE_ROWS)))
+        Ok(Page::new(keys, (rows.len() == PAGE_ROWS).then_some(cursor)))
     }
 }
 
@@ -56,7 +60,7 @@ fn decode_stored(rows: &[impl SqlRow]) -> SqlResult<Option<Stored>> {
 }
 
 pub(super) fn decode_id(row: &impl SqlRow) -> SqlResult<Option<RecordId>> {
-    row.bytes(4)?.map(|id| id[..].try_into().map(RecordId::from_bytes).map_err(damaged)).transpose()
+    row.bytes(ID_COLUMN)?.map(|id| id[..].try_into().map(RecordId::from_bytes).map_err(damaged)).transpose()
 }
 
 /// Reads the columns that `Statements::lookup` selects.

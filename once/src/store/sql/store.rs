@@ -10,7 +10,7 @@ use super::driver::Driver;
 use super::error::failure;
 use crate::error::StoreError;
 use crate::format::RecordId;
-use crate::store::{Capabilities, Change, Finding, Page, Store, StoreResult, Stored, Write, WriteKind, Written};
+use crate::store::{Capabilities, Change, Finding, Listing, Page, Store, StoreResult, Stored, Write, WriteKind, Written};
 
 impl<D: Driver> TableStore<D> {
     async fn write_of_one_kind(&self, kind: WriteKind, writes: &[Write]) -> StoreResult<Vec<Written>> {
@@ -63,8 +63,8 @@ impl<D: Driver> Store for TableStore<D> {
         Ok(stored)
     }
 
-    async fn unfinished(&self, cursor: &[u8]) -> StoreResult<Page> {
-        on_own_connection!(self, Own, |session| session.unfinished(cursor)).await
+    async fn unfinished(&self, listing: &Listing) -> StoreResult<Page> {
+        on_own_connection!(self, Own, |session| session.unfinished(listing)).await
     }
 
     async fn check(&self) -> StoreResult<Vec<Finding>> {

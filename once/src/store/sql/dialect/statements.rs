@@ -56,7 +56,7 @@ pub(crate) struct Statements {
     pub(crate) lookup: Statement,
     /// Gives that with its input, and a row with the number and bytes of each entry.
     pub(crate) read: Statement,
-    /// Gives the id and due time of a page of keys.
+    /// Gives a page of the keys that are due within `DueIn`, each as `lookup` does and with its due time.
     pub(crate) select_unfinished: Statement,
     pub(crate) select_after_lock: Option<Statement>,
     pub(crate) insert: Statement,
@@ -129,8 +129,8 @@ impl Statements {
             )),
             // Expiry is left to the reader, or the server might choose the index on it.
             select_unfinished: statement(format!(
-                "SELECT id, lease_until FROM {table} WHERE record IS NULL AND (lease_until, id) > ({Number}, {Id}) \
-                 ORDER BY lease_until, id LIMIT {PAGE_ROWS}"
+                "SELECT {found}, lease_until FROM {table} WHERE record IS NULL AND (lease_until, id) > ({Number}, {Id}) \
+                 AND lease_until BETWEEN {Number} AND {now} + {DueIn} ORDER BY lease_until, id LIMIT {PAGE_ROWS}"
             )),
             insert: statement(format!(
                 "INSERT INTO {table} (id, fingerprint, owner, lease_until, expires_at, record, started_at, status, input) \

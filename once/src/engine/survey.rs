@@ -1,0 +1,38 @@
+//! The store calls that concern no single key.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
+
+use super::Engine;
+use super::monitor::within;
+use crate::error::{Error, StoreResult};
+use crate::store::{Finding, Listed, Listing, Page};
+
+/// A first listing may have to index what an earlier release stored, so it gets longer than `store_timeout`.
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(30);
+
+impl Engine {
+    pub(crate) async fn page(&self, listing: &Listing) -> Result<Page, Error> {
+        self.survey("unfinished", self.store.unfinished(listing)).await
+    }
+
+    /// Every page of a listing.
+    pub(crate) fn list(self: &Arc<Self>, listing: Listing) -> impl Stream<Item = Result<Listed, Error>> + use<> {
+        let pages = stream::try_unfold((self.clone(), Some(listing)), async |(engine, listing)| {
+            let Some(listing) = listing else { return Ok::<_, Error>(None) };
+            let Page { keys, next } = engine.page(&listing).await?;
+            Ok(Some((stream::iter(keys).map(Ok), (engine, next.map(|cursor| Listing { cursor, ..listing })))))
+        });
+        pages.try_flatten()
+    }
+
+    pub(crate) async fn check(&self) -> Result<Vec<Finding>, Error> {
+        self.survey("check", self.store.check()).await
+    }
+
+    async fn survey<T>(&self, name: &'static str, call: impl Future<Output = StoreResult<T>>) -> Result<T, Error> {
+        Ok(self.monitor.timed(name, within(SURVEY_TIMEOUT.max(self.monitor.store_timeout), call)).await?)
+    }
+}
