@@ -14,7 +14,8 @@ Examples:
   once resolve ID --status 201 --body '{\"charge\": \"ch_7\"}'
   once resolve ID --step mail --value null --yes
   once forget ID --step mail
-  once retry ID
+  once retry ID ID
+  once retry --parked --operation checkout
 
 Environment:
   ONCE_KEYRING  Encryption keys, 64 hex digits each, separated by commas or white space. The first seals
@@ -69,6 +70,9 @@ pub enum Command {
         /// Also print the stored headers and body, or value
         #[arg(long)]
         body: bool,
+        /// Also print an unfinished key's saved input, and the values of its steps
+        #[arg(long)]
+        values: bool,
     },
     /// Give an unfinished key, or one of its steps, the result that retries will get
     Resolve {
@@ -91,10 +95,20 @@ pub enum Command {
         #[arg(long)]
         yes: bool,
     },
-    /// Let the next retry resume a key that is parked or held, and start its resume_within again
+    /// Let recovery or the next retry resume keys that are parked or held, and start their limits again
+    #[command(mut_group("record", |group| group.arg("parked")))]
     Retry {
         #[command(flatten)]
         target: Target,
+        /// More ids
+        #[arg(value_name = "ID")]
+        more: Vec<RecordId>,
+        /// Every parked key of one operation
+        #[arg(long, requires = "operation", conflicts_with_all = ["scope", "function", "layer"])]
+        parked: bool,
+        /// That operation, as `unfinished` names it
+        #[arg(long, conflicts_with_all = ["id", "key"], value_name = "NAME")]
+        operation: Option<String>,
         /// Do not ask first
         #[arg(long)]
         yes: bool,

@@ -1,5 +1,7 @@
 //! Each command: a call to the library, and what it prints.
 
+use std::collections::BTreeSet;
+use std::future::ready;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
@@ -26,7 +28,7 @@ impl Session {
         let once = &self.once;
         match command {
             Command::Unfinished { older_than } => self.list(*older_than).await?,
-            Command::Show { target, body } => self.show(target.id(), *body).await?,
+            Command::Show { target, body, values } => self.show(target.id(), *body, *values).await?,
             Command::Resolve { target, answer, yes } => {
                 let (id, resolution) = (target.id(), answer.resolution()?);
                 let key = self.key_to_settle(id, answer.step.as_deref()).await?;
@@ -55,17 +57,17 @@ impl Session {
                 }
                 self.say(format_args!("forgot {id}"), json!({ "forgot": id.to_string(), "step": step }));
             }
-            Command::Retry { target, yes } => {
-                let id = target.id();
-                let key = self.key_to_settle(id, None).await?;
-                if key.is_resolved {
-                    return Err(Error::AlreadyComplete.into());
+            Command::Retry { target, more, operation, yes, .. } => {
+                let mut keys = Vec::new();
+                if let Some(name) = operation {
+                    let is_chosen = |key: &KeyReport| key.park_reason.is_some() && key.operation.as_ref() == Some(name);
+                    keys = once.unfinished().try_filter(|key| ready(is_chosen(key))).try_collect().await?;
+                } else {
+                    for id in std::iter::once(target.id()).chain(more.iter().copied()).collect::<BTreeSet<_>>() {
+                        keys.push(self.key_to_settle(id, None).await?);
+                    }
                 }
-                let consequence =
-                    "The next retry will run whatever has no saved result. A provider may have forgotten its key.";
-                self.confirm(&key, *yes, consequence).await?;
-                once.retry(id).await?;
-                self.say(format_args!("the next retry resumes {id}"), json!({ "retry": id.to_string() }));
+                self.retry(&keys, *yes).await?;
             }
             Command::Migrate => self.say("the store is up to date", json!({ "migrated": true })),
             Command::Sweep => {
@@ -116,7 +118,7 @@ impl Session {
         }))
     }
 
-    async fn show(&self, id: RecordId, with_content: bool) -> Outcome {
+    async fn show(&self, id: RecordId, with_content: bool, with_values: bool) -> Outcome {
         let key = self.key(id).await?;
         let (mut lines, mut json) = (output::details(&key), output::to_json(&key));
         match self.once.stored_result(id).await {
@@ -128,8 +130,48 @@ impl Session {
             Err(error) => return Err(error.into()),
         }
         lines.extend(json.get("result").into_iter().flat_map(output::result_details));
+        if with_values {
+            let saved = self.once.saved_values(id).await?;
+            for (field, label, values) in [("input", "input", &saved.input), ("values", "value", &saved.steps)] {
+                json[field] = values.iter().map(|(name, bytes)| (name.clone(), output::saved_value(bytes))).collect();
+                lines.extend(output::value_details(label, &json[field]));
+            }
+        }
         self.say(lines.join("\n"), json);
         Ok(())
+    }
+
+    /// Asks once for all. A key that has changed since it was shown is left alone, and the others go on.
+    async fn retry(&self, keys: &[KeyReport], yes: bool) -> Outcome {
+        let subject: Vec<_> = match keys {
+            [] => return Err(Error::NotFound("parked key").into()),
+            _ if keys.iter().any(|key| key.is_resolved) => return Err(Error::AlreadyComplete.into()),
+            [key] => output::details(key),
+            _ => std::iter::once(output::heading()).chain(keys.iter().map(output::row)).collect(),
+        };
+        let consequence = "Whatever has no saved result will run. A provider may have forgotten its key.";
+        ask(yes, &subject.join("\n"), consequence)?;
+        let mut changed = Vec::new();
+        for key @ KeyReport { id, .. } in keys {
+            if !self.is_unchanged(key).await? {
+                changed.push(id.to_string());
+                continue;
+            }
+            match self.once.retry(*id).await {
+                Ok(()) => self.say(format_args!("{id} may resume"), json!({ "retry": id.to_string() })),
+                Err(Error::InProgress | Error::AlreadyComplete) => changed.push(id.to_string()),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if changed.is_empty() {
+            return Ok(());
+        }
+        Err(Exit::WrongState.because(format!("changed meanwhile, and so left alone: {}", changed.join(" "))))
+    }
+
+    async fn is_unchanged(&self, shown: &KeyReport) -> Outcome<bool> {
+        let now = self.once.describe(shown.id).await?;
+        Ok(now.is_some_and(|now| (&now.state, &now.steps) == (&shown.state, &shown.steps)))
     }
 
     async fn forget(&self, id: RecordId, yes: bool) -> Outcome {
@@ -145,8 +187,7 @@ impl Session {
     /// Shows the key and asks. The answer counts only if the key is still as it was shown.
     async fn confirm(&self, shown: &KeyReport, yes: bool, consequence: &str) -> Outcome {
         ask(yes, &output::details(shown).join("\n"), consequence)?;
-        let now = self.key(shown.id).await?;
-        if (&now.state, &now.steps) != (&shown.state, &shown.steps) {
+        if !self.is_unchanged(shown).await? {
             return Err(Exit::WrongState.because("the key has changed meanwhile; look at it again"));
         }
         Ok(())

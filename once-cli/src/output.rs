@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use once::admin::{KeyReport, StepReport, StepState, StoredResult};
 use once::codec::{Codec, MessagePack};
+use once::ParkReason;
 use once::store::State;
 use serde_json::{Value, json};
 
@@ -83,18 +84,31 @@ pub fn to_json(key: &KeyReport) -> Value {
         "first_started": key.first_started.and_then(timestamp),
         "expires_at": key.expires_in.and_then(|left| SystemTime::now().checked_add(left)).and_then(timestamp),
         "attempts": key.attempts,
+        "due_at": key.due_in.and_then(|left| SystemTime::now().checked_add(left)).and_then(timestamp),
+        "parked_for": key.park_reason.map(ParkReason::as_str),
         "steps": steps.collect::<Vec<_>>(),
         "unreadable": key.is_unreadable,
     })
 }
 
+/// When recovery takes the key.
+fn due(key: &KeyReport) -> Option<String> {
+    // On a running key it is only the end of a lease that is being renewed.
+    let due_in = key.due_in.filter(|_| !matches!(key.state, State::Running(_)))?;
+    Some(if due_in.as_secs() == 0 { "now".into() } else { format!("in {}", roughly(due_in)) })
+}
+
+fn due_or_reason(key: &KeyReport) -> Option<String> {
+    due(key).or(key.park_reason.map(|reason| reason.as_str().into()))
+}
+
 /// The widths are fixed, so that rows are printed as they are found.
-fn columns([id, state, age, attempts, operation, steps]: [&str; 6]) -> String {
-    format!("{id:64}  {state:11}  {age:9}  {attempts:8}  {operation:24}  {steps}")
+fn columns([id, state, next, age, attempts, operation, steps]: [&str; 7]) -> String {
+    format!("{id:64}  {state:11}  {next:14}  {age:9}  {attempts:8}  {operation:24}  {steps}")
 }
 
 pub fn heading() -> String {
-    columns(["ID", "STATE", "AGE", "ATTEMPTS", "OPERATION", "STEPS"])
+    columns(["ID", "STATE", "DUE/REASON", "AGE", "ATTEMPTS", "OPERATION", "STEPS"])
 }
 
 pub fn row(key: &KeyReport) -> String {
@@ -106,7 +120,7 @@ pub fn row(key: &KeyReport) -> String {
     let steps = or_dash((!steps.is_empty()).then(|| steps.join(", ")));
     let (age, attempts, operation) =
         (or_dash(age(key).map(roughly)), or_dash(key.attempts), or_dash(key.operation.as_ref()));
-    columns([&key.id.to_string(), state(key), &age, &attempts, &operation, &steps])
+    columns([&key.id.to_string(), state(key), &or_dash(due_or_reason(key)), &age, &attempts, &operation, &steps])
 }
 
 fn field(name: &str, value: impl std::fmt::Display) -> String {
@@ -123,6 +137,8 @@ pub fn details(key: &KeyReport) -> Vec<String> {
         field("attempts", or_dash(key.attempts)),
         field("expires in", or_dash(key.expires_in.map(roughly))),
     ];
+    lines.extend(due(key).map(|due| field("due", due)));
+    lines.extend(key.park_reason.map(|reason| field("parked for", reason.as_str())));
     lines.extend(
         key.is_unreadable.then(|| field("journal", "unreadable; if it is sealed, set ONCE_KEYRING or pass --keyring")),
     );
@@ -132,9 +148,22 @@ pub fn details(key: &KeyReport) -> Vec<String> {
     lines
 }
 
+fn text(bytes: &[u8]) -> String {
+    str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string(), str::to_owned)
+}
+
+/// As JSON, or as text if JSON cannot hold it.
+pub fn saved_value(bytes: &[u8]) -> Value {
+    MessagePack.decode(bytes).unwrap_or_else(|_| text(bytes).into())
+}
+
+pub fn value_details(label: &str, values: &Value) -> Vec<String> {
+    let values = values.as_object().into_iter().flatten();
+    values.map(|(name, value)| field(label, escaped(&format!("{name} = {value}")))).collect()
+}
+
 /// A result's kind and status, and its content only if `with_content`.
 pub async fn result_to_json(result: StoredResult, with_content: bool) -> Value {
-    let text = |bytes: &[u8]| str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string(), str::to_owned);
     let (mut summary, content) = match result {
         StoredResult::Response(response) => {
             let (head, body) = response.into_parts();
@@ -149,11 +178,8 @@ pub async fn result_to_json(result: StoredResult, with_content: bool) -> Value {
         StoredResult::Value(ref bytes) | StoredResult::Error(ref bytes) => {
             let kind = if matches!(result, StoredResult::Value(_)) { "value" } else { "error" };
             // MessagePack would take the first byte of JSON for a whole number.
-            let value = serde_json::from_slice(bytes)
-                .ok()
-                .filter(|_| bytes.len() > 1)
-                .or_else(|| MessagePack.decode(bytes).ok());
-            (json!({ "kind": kind }), vec![("value", value.unwrap_or_else(|| text(bytes).into()))])
+            let value = serde_json::from_slice(bytes).ok().filter(|_| bytes.len() > 1);
+            (json!({ "kind": kind }), vec![("value", value.unwrap_or_else(|| saved_value(bytes)))])
         }
         _ => (json!({ "kind": "not_replayable" }), Vec::new()),
     };

@@ -7,6 +7,7 @@ use syn::{Block, Expr, ExprCall, Result, Stmt, Type};
 
 use crate::item::Function;
 use crate::options::Options;
+use crate::recover::Recover;
 use crate::syntax::{bindings, mentions, nameable};
 use crate::tokens::{self, generated_at, local, optional, private_at};
 use crate::valid;
@@ -18,13 +19,14 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     }
     let transaction = valid::take_transaction(options, &mut item)?;
     valid::function(options, &item, boxed.is_some())?;
+    let recover = Recover::of(options, &item)?;
 
     let krate = options.krate();
     let (output, body) = match &boxed {
         Some(method) => (method.output.clone(), method.body.to_token_stream()),
         None => (item.output(), item.block()),
     };
-    let [call, connection, codec, errors] = ["call", "connection", "codec", "errors"].map(local);
+    let [call, recovered, connection, codec, errors] = ["call", "recovered", "connection", "codec", "errors"].map(local);
     let (ticket, lend_connection) = tokens::ticket(options, transaction.as_ref(), &connection);
     let work = tokens::work(&output, &lend_connection, &body);
     let (prepare, marker) = prepare(options, &item);
@@ -42,7 +44,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let [codec_here, errors_here] =
         [&codec, &errors].map(|name| syn::Ident::new(&name.to_string(), name.span().located_at(span)));
     let run = quote_spanned! {generated_at(span)=>
-        #private::call::<#ticket, _, _, _, _, _>(#call, #codec_here, #errors_here, move |#connection| #work)
+        #private::call::<#ticket, _, _, _, _, _>(#call, #recovered, #codec_here, #errors_here, move |#connection| #work)
     };
     let run = match options.span_of("detach").filter(|_| options.detach) {
         Some(span) => {
@@ -51,8 +53,15 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         }
         None => quote_spanned!(generated_at(span)=> #run.await),
     };
+    let (open, registration) = match &recover {
+        Some(recover) => {
+            let ((inside, beside), open) = (recover.register(|values| values), recover.open_function(&mut item, &prepare));
+            (quote!(#inside #open), beside)
+        }
+        None => (quote!(let (#call, #recovered) = (#prepare, ::core::option::Option::None);), TokenStream::new()),
+    };
     item.set_body(quote! {
-        let #call = #prepare;
+        #open
         let (#codec, #errors) = (#codec_value, #errors_value);
         #run
     });
@@ -61,7 +70,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         wrapper.args[0] = Expr::Verbatim(quote!(async move #body));
         item.set_body(wrapper.into_token_stream());
     }
-    Ok(quote!(#item #marker))
+    Ok(tokens::needing_features(options, quote!(#item #marker #registration)))
 }
 
 /// The expression that makes the call's id and fingerprint, and an item that it needs beside the function.

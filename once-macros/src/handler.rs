@@ -10,6 +10,7 @@ use syn::{Expr, Ident, Result, Type, parse_quote, parse_quote_spanned};
 use crate::attrs::Kind;
 use crate::item::Function;
 use crate::options::Options;
+use crate::recover::Recover;
 use crate::syntax::{bindings, borrowing, mentions};
 use crate::tokens::{self, Renamed, generated_at, local, optional, private_at};
 use crate::valid;
@@ -18,6 +19,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let deferred = tokens::deferred(Kind::Idempotent, options, &item);
     let transaction = valid::take_transaction(options, &mut item)?;
     valid::handler(options, &item)?;
+    let recover = Recover::of(options, &item)?;
     if let Some(deferred) = deferred {
         return Ok(deferred);
     }
@@ -47,12 +49,24 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let store_if = optional(options.store_if.as_ref());
     let span = item.output_span();
     let private_here = private_at(options, span);
+    let (handle, recovery) = match &recover {
+        Some(recover) => {
+            let (name, is_background, saving) = (recover.name, options.background, local("saving"));
+            let (all, save) = (quote!((#(#head_names,)*), #last_name), recover.save_variables(arguments.all().map(|it| &it.name)));
+            let save = quote!(|#all, #[allow(unused_variables)] #saving| { #save (#all) });
+            let recovery = quote!(#private::RecoverableHandler { name: #name, is_background: #is_background, save: #save },);
+            (quote_spanned!(generated_at(span)=> handle_recoverable), recovery)
+        }
+        None => (quote_spanned!(generated_at(span)=> handle::<#ticket, _, _, _, _, _>), TokenStream::new()),
+    };
+    let (inside, beside) = recover.map(|recover| recover.register(|values| arguments.passing(&private, values))).unzip();
     let run = quote_spanned! {generated_at(span)=>
-        #private_here::handle::<#ticket, _, _, _, _, _>(#handler, |(#(#head_names,)*), #last_name, #connection| #work)
+        #private_here::#handle(#handler, #recovery |(#(#head_names,)*), #last_name, #connection| #work)
             .await
             .unwrap_or_else(::core::convert::From::from)
     };
     item.set_body(quote! {
+        #inside
         let #handler = #private::Handler::<(#(#head_types,)*), #last_type> {
             options: #settings,
             once: #once,
@@ -73,7 +87,8 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     bound_generics(&mut item, &private);
     item.sig.inputs = arguments.signature(&private, &guarded);
     item.sig.output = parse_quote_spanned!(generated_at(span)=> -> #private_here::Reply<#output>);
-    Ok(quote!(#private::handler! { #[allow(clippy::type_complexity)] #item #marker }))
+    let items = quote!(#private::handler! { #[allow(clippy::type_complexity)] #item #marker #beside });
+    Ok(tokens::needing_features(options, items))
 }
 
 fn settings(options: &Options) -> TokenStream {
@@ -178,6 +193,19 @@ impl Arguments {
         let last = self.last.as_ref().map_or_else(|| parse_quote!(_), |last| borrowing(&last.argument.pat));
         let allow = quote!(#[allow(unused_variables, clippy::ignored_unit_patterns)]);
         Some((quote!(|#allow (#(#heads,)*), #allow #last| (#function.name(), #key)), marker))
+    }
+
+    /// The values of the user's arguments, as [`signature`](Self::signature) takes them.
+    fn passing(&self, private: &TokenStream, mut values: Vec<TokenStream>) -> Vec<TokenStream> {
+        let last = values.pop().unwrap_or_else(|| quote!(()));
+        if let Some(first) = values.first_mut() {
+            *first = quote!((#private::Annotated, #first));
+        }
+        values.push(match self.extracts_first {
+            true => quote!(#private::ExtractedFirst(#last, #private::Guarded::loaded(()))),
+            false => quote!(#private::Guarded::loaded(#last)),
+        });
+        values
     }
 
     fn signature(

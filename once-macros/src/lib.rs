@@ -1,7 +1,7 @@
 //! The attributes of `once-idempotency`, which re-exports and documents them.
 //!
 //! Each attribute goes through three stages: parse (`options`, `item`), validate (`valid`) and
-//! expand (`block`, `handler`, `function`). The logic that they call lives in the runtime crate.
+//! expand (`block`, `handler`, `function`, `recover`). The logic that they call lives in the runtime crate.
 
 mod attrs;
 mod block;
@@ -12,6 +12,7 @@ mod item;
 mod literal;
 mod opt_out;
 mod options;
+mod recover;
 mod syntax;
 mod tokens;
 mod valid;

@@ -7,7 +7,7 @@ use quote::quote;
 use syn::ext::IdentExt;
 use syn::parse::{ParseStream, Parser};
 use syn::punctuated::Punctuated;
-use syn::{Error, Expr, Ident, LitBool, LitStr, Path, Result, Token, parenthesized};
+use syn::{Error, Expr, Ident, LitBool, LitStr, Path, Result, Token, Type, parenthesized};
 
 use crate::attrs::Kind;
 use crate::literal::{self, Value};
@@ -25,6 +25,8 @@ const OPTIONS: &[(&str, Mode)] = &[
     ("lease", Mode::Both),
     ("keep_unfinished", Mode::Both),
     ("resume_within", Mode::Both),
+    ("max_attempts", Mode::Both),
+    ("recover", Mode::Both),
     ("wait", Mode::Both),
     ("scope", Mode::Both),
     ("fingerprint", Mode::Both),
@@ -40,6 +42,7 @@ const OPTIONS: &[(&str, Mode)] = &[
     ("max_response", Mode::Handlers),
     ("store_if", Mode::Handlers),
     ("key_from", Mode::Handlers),
+    ("background", Mode::Handlers),
     ("key", Mode::Functions),
     ("skip", Mode::Functions),
     ("name", Mode::Functions),
@@ -89,6 +92,11 @@ pub(crate) struct Options {
     pub(crate) lease: Option<Value<Duration>>,
     pub(crate) keep_unfinished: Option<Value<Duration>>,
     pub(crate) resume_within: Option<Value<Duration>>,
+    pub(crate) max_attempts: Option<Value<u32>>,
+    recover: bool,
+    /// The type of the `impl` block, from `recover = Type`.
+    pub(crate) recover_in: Option<Type>,
+    pub(crate) background: bool,
     pub(crate) wait: Option<Value<Duration>>,
     pub(crate) scope: Option<Expr>,
     pub(crate) fingerprint: Option<Expr>,
@@ -138,6 +146,11 @@ impl Options {
         self.written.iter().find(|option| option.name == name).map(|option| option.name.span())
     }
 
+    /// Where `recover` or `background` was written, if one is on.
+    pub(crate) fn recovery(&self) -> Option<Span> {
+        self.span_of("background").filter(|_| self.background).or(self.span_of("recover").filter(|_| self.recover))
+    }
+
     fn parse_one(&mut self, kind: Kind, input: ParseStream) -> Result<()> {
         let mut start = input.cursor();
         let name = Ident::parse_any(input)
@@ -152,6 +165,8 @@ impl Options {
             }
             "skip" => return Err(Error::new(name.span(), "list the arguments in brackets: `skip(mailer, db)`")),
             "require_key" if !input.peek(Token![=]) => self.require_key = Some(true),
+            "recover" if !input.peek(Token![=]) => self.recover = true,
+            "background" if !input.peek(Token![=]) => self.background = true,
             "detach" if !input.peek(Token![=]) => self.detach = true,
             _ if input.parse::<Option<Token![=]>>()?.is_some() => self.parse_value(&name, input)?,
             _ => return Err(Error::new(name.span(), format!("`{name}` needs a value: `{name} = ...`"))),
@@ -210,6 +225,10 @@ impl Options {
             "crate" => self.krate = Some(input.call(Path::parse_mod_style)?),
             "require_key" => self.require_key = Some(input.parse::<LitBool>()?.value),
             "detach" => self.detach = input.parse::<LitBool>()?.value,
+            "recover" if input.peek(LitBool) => self.recover = input.parse::<LitBool>()?.value,
+            "recover" => (self.recover, self.recover_in) = (true, Some(input.parse()?)),
+            "background" => self.background = input.parse::<LitBool>()?.value,
+            "max_attempts" => self.max_attempts = Some(Value::Constant(input.parse()?)),
             "header" => self.header = Some(literal::header(input)?),
             "max_body" => self.max_body = Some(literal::size(input)?),
             "max_response" => self.max_response = Some(literal::size(input)?),

@@ -73,6 +73,7 @@ pub(crate) fn common_options(options: &Options) -> TokenStream {
             quote!(::core::time::Duration::new(#seconds, #nanos))
         })
     });
+    let max_attempts = checked(options, &options.max_attempts, "attempts", ToTokens::to_token_stream);
     let on_interrupt = optional(options.on_interrupt.as_ref().map(|variant| quote!(#krate::OnInterrupt::#variant)));
     let isolation = optional(options.isolation.as_ref().map(|variant| quote!(#krate::Isolation::#variant)));
     let transaction = options.transaction.is_some();
@@ -80,7 +81,7 @@ pub(crate) fn common_options(options: &Options) -> TokenStream {
     quote! {
         #krate::__private::Options {
             ttl: #ttl, lease: #lease, wait: #wait, keep_unfinished: #keep_unfinished, resume_within: #resume_within,
-            on_interrupt: #on_interrupt, isolation: #isolation, compare: #compare,
+            max_attempts: #max_attempts, on_interrupt: #on_interrupt, isolation: #isolation, compare: #compare,
             transaction: #transaction,
         }
     }
@@ -176,6 +177,12 @@ pub(crate) fn work(output: &Type, prologue: &TokenStream, body: &TokenStream) ->
             #value
         }
     }
+}
+
+/// An expansion, or an error if the feature that its options need is off.
+pub(crate) fn needing_features(options: &Options, items: TokenStream) -> TokenStream {
+    let krate = options.krate();
+    if options.recovery().is_some() { quote!(#krate::__private::recoverable! { #items }) } else { items }
 }
 
 /// The handler with our attribute moved last, if another attribute must see it unchanged first.

@@ -8,7 +8,7 @@ use crate::item::Function;
 use crate::options::{Mode, Options};
 use crate::syntax::{bindings, cannot_be_extractor, mentions, segment_named, ungrouped};
 
-fn fail<T>(at: impl ToTokens, problem: impl std::fmt::Display) -> Result<T> {
+pub(crate) fn fail<T>(at: impl ToTokens, problem: impl std::fmt::Display) -> Result<T> {
     Err(Error::new_spanned(at, problem))
 }
 
@@ -53,6 +53,8 @@ pub(crate) fn handler(options: &Options, item: &Function) -> Result<()> {
             return fail(name, "a handler always goes on when its client leaves; remove `detach`");
         } else if options.key_from.is_some() && option.is_about_the_header() {
             return fail(name, format!("with `key_from` the key is in no header; remove `{name}`"));
+        } else if options.recovery().is_some() && (name == "name" || name == "skip") {
+            skips_only_arguments(options, item)?;
         } else if option.mode == Mode::Functions && !(options.key_from.is_some() && name == "name") {
             return fail(name, format!("`{name}` is not an option of handlers; {ADD_KEY}"));
         }
@@ -77,6 +79,10 @@ pub(crate) fn handler(options: &Options, item: &Function) -> Result<()> {
 }
 
 pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool) -> Result<()> {
+    if let Some(span) = options.span_of("background") {
+        let problem = "`background` makes a handler answer 202; on a function, write `recover`, and spawn the call";
+        return Err(Error::new(span, problem));
+    }
     if let Some(option) = options.written.iter().find(|option| option.mode == Mode::Handlers) {
         return fail(
             &option.name,
@@ -90,18 +96,11 @@ pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool
              write `key_from` in place of `key`",
         );
     }
-    if let (Some(skipped), Some(_)) = (options.skip.first(), &options.fingerprint) {
+    if let (Some(skipped), Some(_)) = (options.skip.first(), &options.fingerprint) && options.recovery().is_none() {
         return fail(skipped, "`fingerprint` replaces all arguments, so there is nothing to skip; remove `skip`");
     }
-    let names = argument_names(item);
-    if let Some(unknown) =
-        options.skip.iter().find(|name| !names.contains(name) && options.transaction.as_ref() != Some(name))
-    {
-        let names = names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
-        return fail(unknown, format!("there is no argument `{unknown}` to skip; the arguments are: {names}"));
-    }
-    let names_self = mentions(&item.sig, &Ident::new("Self", item.sig.ident.span()));
-    if options.name.is_none() && (item.sig.receiver().is_some() || names_self || is_boxed_method) {
+    skips_only_arguments(options, item)?;
+    if options.name.is_none() && (is_method(item) || is_boxed_method) {
         let name = &item.sig.ident;
         return fail(
             name,
@@ -110,6 +109,19 @@ pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool
     }
     owns_its_arguments(options, item)?;
     tells_its_instances_apart(options, item)
+}
+
+/// Whether its signature shows that it is in an `impl` block.
+pub(crate) fn is_method(item: &Function) -> bool {
+    item.sig.receiver().is_some() || mentions(&item.sig, &Ident::new("Self", item.sig.ident.span()))
+}
+
+fn skips_only_arguments(options: &Options, item: &Function) -> Result<()> {
+    let names = argument_names(item);
+    let is_unknown = |name: &&Ident| !names.contains(name) && options.transaction.as_ref() != Some(name);
+    let Some(unknown) = options.skip.iter().find(is_unknown) else { return Ok(()) };
+    let names = names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+    fail(unknown, format!("there is no argument `{unknown}` to skip; the arguments are: {names}"))
 }
 
 /// Detached work outlives its caller.

@@ -21,6 +21,7 @@
 //! | Guard a whole router | `IdempotencyLayer`, with [`#[no_idempotency]`](no_idempotency) for exceptions |
 //! | Guard a closure | [`Once::operation`] |
 //! | Resume work that has several effects | [`step()`], [`step_at_most_once`], [`step_in_transaction`], [`attempt`] |
+//! | Finish work whose caller has gone | `recover` in the attribute, and the `recovery` module |
 //! | Choose a store and defaults | [`Once::builder`], [`store`] |
 //! | Pass a key on to another service | [`derived_key`] |
 //! | Find and settle unfinished keys | [`Once::unfinished`], [`Once::resolve`], [`admin`] |
@@ -35,6 +36,7 @@
 //! | `axum` (default) | Handlers, the layer and the `http` module |
 //! | `redis`, `postgres`, `sqlite`, `mysql` | A shared store each; the SQL ones also add `transaction` |
 //! | `sea-orm`, `diesel-async`, `tokio-postgres` | A PostgreSQL store each, over that library's pool |
+//! | `recovery` | `recover` and `background`, which finish work without its caller |
 //! | `json` | A JSON codec for function results |
 //! | `tonic` | Codecs and a fingerprint for prost messages, and [`Error`] as a `tonic::Status` |
 //! | `encryption` | Sealed records and journals |
@@ -66,6 +68,8 @@ pub mod openapi;
 mod problem;
 #[cfg(test)]
 mod property_tests;
+#[cfg(feature = "recovery")]
+pub mod recovery;
 mod step;
 pub mod store;
 #[cfg(feature = "testing")]
@@ -108,8 +112,9 @@ pub use self::engine::OnInterrupt;
 pub use self::error::{BoxError, ConfigError, Error, FailedStep};
 #[cfg(feature = "encryption")]
 pub use self::format::Keyring;
+pub use self::format::status::ParkReason;
 pub use self::format::{Compare, Fingerprint, Namespace, ParseRecordIdError, RecordId};
-pub use self::function::{Execution, Operation, codec};
+pub use self::function::{Execution, Operation, Status, codec};
 #[cfg(feature = "axum")]
 #[doc(inline)]
 pub use self::http::layer::IdempotencyLayer;

@@ -46,7 +46,7 @@ fn no_example_keeps_its_records_in_an_in_memory_sqlite_database() {
 }
 
 /// Each module of the library may name only those after it, so there is no cycle.
-const IMPORT_ORDER: &str = "private testing openapi admin http grpc step function transaction instance caller problem engine \
+const IMPORT_ORDER: &str = "private testing openapi recovery admin http grpc step function transaction instance caller problem engine \
     observe store format background error digests property_tests";
 
 /// A name that is no module, such as `Error` in `crate::Error`, goes through `lib.rs`, where a cycle would not show.

@@ -2,6 +2,7 @@
 //!
 //! The methods are on [`Once`]. `docs/operations.md` is the runbook.
 
+mod backlog;
 mod report;
 mod resolve;
 
@@ -11,7 +12,7 @@ use std::mem::replace;
 
 use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 
-pub use self::report::{KeyReport, StepReport, StepState, StoredResult};
+pub use self::report::{KeyReport, SavedValues, StepReport, StepState, StoredResult};
 pub use self::resolve::Resolution;
 use crate::error::Error;
 use crate::instance::Once;
@@ -20,7 +21,7 @@ use crate::store::{Finding, Listing, State};
 const READS_AT_A_TIME: usize = 4;
 
 impl Once {
-    /// Lists every key that is not complete, those that were left longest ago first. It ends after an error.
+    /// Lists every key that is not complete, those that have been due longest first. It ends after an error.
     ///
     /// A key whose state changes meanwhile may be missed.
     ///

@@ -6,14 +6,15 @@ use std::time::{Duration, SystemTime};
 
 use crate::engine::state::Key;
 use crate::error::Error;
-use crate::format::RecordId;
+use crate::format::{RecordId, arguments};
 use crate::format::journal::{End, Header, Journal, Progress};
 use crate::format::record::{self, Kind};
-use crate::format::sealing::Place;
+use crate::format::status::ParkReason;
+use crate::function::Status;
 use crate::instance::Once;
 use crate::store::{Bytes, Entry, State};
 
-/// A key, with what its journal says. Only unfinished work with steps or `"hold"` has one.
+/// A key, with what its journal says. Only unfinished work with steps, `recover` or `"hold"` has one.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct KeyReport {
@@ -23,7 +24,11 @@ pub struct KeyReport {
     pub state: State,
     /// How long the record is kept from now, if the store says.
     pub expires_in: Option<Duration>,
-    /// The method and route pattern, or the function's name.
+    /// How long until recovery takes the key, if it will. For running work, that is the end of its lease.
+    pub due_in: Option<Duration>,
+    /// Why the key is parked, if it is.
+    pub park_reason: Option<ParkReason>,
+    /// The `name` of a function or of a handler with `recover`, or else the method and route pattern.
     pub operation: Option<String>,
     /// When the first attempt began.
     pub first_started: Option<SystemTime>,
@@ -103,6 +108,23 @@ impl fmt::Debug for StoredResult {
     }
 }
 
+/// What an unfinished key has saved, by name and as [`MessagePack`](crate::codec::MessagePack) wrote it.
+/// `Debug` leaves it out.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct SavedValues {
+    /// The arguments of work with `recover`.
+    pub input: Vec<(String, Bytes)>,
+    /// The steps that have a value.
+    pub steps: Vec<(String, Bytes)>,
+}
+
+impl fmt::Debug for SavedValues {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SavedValues").finish_non_exhaustive()
+    }
+}
+
 impl Once {
     /// Reads a key's entry and its journal, if it has an entry.
     ///
@@ -117,18 +139,45 @@ impl Once {
     /// # Errors
     /// If the store fails, or the record is unreadable.
     pub async fn stored_result(&self, id: RecordId) -> Result<Option<StoredResult>, Error> {
-        let Some(Entry { state: State::Completed(stored), .. }) = self.inspect(id).await? else { return Ok(None) };
-        Ok(Some(match record::decode(self.engine().sealing.open(Place::Record(id), stored)?)? {
-            #[cfg(feature = "axum")]
-            (Kind::Response, payload) => {
-                StoredResult::Response(crate::http::response::replay::decode(payload).ok_or(Error::RecordUnreadable)?)
-            }
-            (Kind::Value, payload) => StoredResult::Value(payload),
-            (Kind::Error, payload) => StoredResult::Error(payload),
-            (Kind::NotReplayable | Kind::ResponseTooLarge, _) => StoredResult::NotReplayable,
-            _ => return Err(Error::RecordUnreadable),
-        }))
+        Ok(if let Status::Complete(result) = self.status(id).await? { Some(result) } else { None })
     }
+
+    /// Says how far a key's work has come, with its result. It compares no request, so **check that your caller may
+    /// see the key**, as a scope in its id does.
+    ///
+    /// # Errors
+    /// If the store fails, or the record is unreadable.
+    pub async fn status(&self, id: RecordId) -> Result<Status<StoredResult>, Error> {
+        self.status_with(id, stored_result).await
+    }
+
+    /// Reads an unfinished key's saved arguments and the values of its steps. They may hold users' data.
+    ///
+    /// # Errors
+    /// If the store fails, or the key's journal is unreadable.
+    pub async fn saved_values(&self, id: RecordId) -> Result<SavedValues, Error> {
+        let Some((_, journal)) = self.engine().read(id).await? else { return Ok(SavedValues::default()) };
+        let journal = journal?;
+        let input = arguments::decode(journal.input.clone().unwrap_or_default()).ok_or(Error::RecordUnreadable)?;
+        let steps = journal.steps().filter_map(|(name, progress, _)| match progress {
+            Progress::Saved(value) => Some((name.to_owned(), value.clone())),
+            _ => None,
+        });
+        Ok(SavedValues { input, steps: steps.collect() })
+    }
+}
+
+fn stored_result(record: Bytes) -> Result<StoredResult, Error> {
+    Ok(match record::decode(record)? {
+        #[cfg(feature = "axum")]
+        (Kind::Response, payload) => {
+            StoredResult::Response(crate::http::response::replay::decode(payload).ok_or(Error::RecordUnreadable)?)
+        }
+        (Kind::Value, payload) => StoredResult::Value(payload),
+        (Kind::Error, payload) => StoredResult::Error(payload),
+        (Kind::NotReplayable | Kind::ResponseTooLarge, _) => StoredResult::NotReplayable,
+        _ => return Err(Error::RecordUnreadable),
+    })
 }
 
 /// `None` if the key has expired.
@@ -156,6 +205,8 @@ fn report(id: RecordId, key: &Key, journal: Option<Journal>) -> Option<KeyReport
     Some(KeyReport {
         id,
         is_resolved: key.is_resolved(),
+        due_in: key.recovered_in(),
+        park_reason: key.park_reason().filter(|_| matches!(state, State::Parked(_))),
         state,
         expires_in,
         operation: header.map(|header| header.operation.clone()),

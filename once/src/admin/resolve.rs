@@ -100,8 +100,8 @@ impl Once {
         Ok(())
     }
 
-    /// Lets the key's next retry resume it, even if it is parked or held, and starts its
-    /// [`resume_within`](crate::OnceBuilder::resume_within) again.
+    /// Lets recovery or the key's next retry resume it now, even if it is parked or held. Its
+    /// [`resume_within`](crate::OnceBuilder::resume_within) and [`max_attempts`](crate::OnceBuilder::max_attempts) start again.
     ///
     /// **What has no saved result then runs again**, and a provider may have forgotten the key that it was sent with.
     ///

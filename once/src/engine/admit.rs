@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Admission, Admitted, ClaimRequest, Engine, Ticket, WorkResult};
-use crate::error::Error;
+use crate::error::{Error, StoreError};
 use crate::format::{Fingerprint, RecordId};
 use crate::observe::Outcome;
 
@@ -16,6 +16,9 @@ const SLOWEST_POLL: Duration = Duration::from_millis(250);
 impl Engine {
     /// Claims the key, waiting for it if the settings say so. `request.id` may change to an older id.
     pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
+        if self.shutdown.initialized() && !request.is_under_way {
+            return Err(shutting_down());
+        }
         self.sweep_soon();
         let first_try = self.claim(request).await;
         let settings = &request.settings;
@@ -48,7 +51,7 @@ impl Engine {
     async fn claim_older_entry<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
         match self.fingerprint(request.id).await? {
             Some(fingerprint) if request.older_fingerprints.contains(&fingerprint) => {
-                match K::claim(self, &mut ClaimRequest { fingerprint, ..request.clone() }).await? {
+                match K::claim(self, &mut ClaimRequest { fingerprint, recovery: None, ..request.clone() }).await? {
                     Admission::Run(ticket, _) if ticket.is_first_attempt() => ticket.settle(WorkResult::Failed).await?,
                     admission => return Ok(admission),
                 }
@@ -83,4 +86,9 @@ impl Engine {
             }
         }
     }
+}
+
+/// An error to retry, on another instance.
+pub(super) fn shutting_down() -> Error {
+    StoreError::not_applied("this instance is shutting down").into()
 }

@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Engine;
+use super::admit::shutting_down;
 use super::dispatch::Answer;
 use super::ending::Ending;
 use super::journaling::{JournalWriter, Journaling};
-use super::state::{Claim, End};
+use super::state::{Cause, Claim, End};
 use super::ticket::{ClaimRequest, WorkName};
 use crate::error::{Error, StoreResult};
 use crate::format::RecordId;
@@ -38,6 +39,9 @@ pub struct Attempt {
     /// Whether it has chosen to leave its key unfinished.
     pub(super) leaves_key: AtomicBool,
     holder: Mutex<Holder>,
+    /// Whether a shutdown hands the work to another instance, between two steps.
+    stops_at_shutdown: bool,
+    obstacle: Mutex<Obstacle>,
     /// Made by the first step or by a takeover, so that other work does not pay for it.
     journaling: OnceLock<Box<Journaling>>,
 }
@@ -52,6 +56,18 @@ enum Holder {
     Resolved,
 }
 
+/// What the work's steps have met. If the work fails, that is taken for the reason.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Obstacle {
+    #[default]
+    None,
+    /// Work usually handles one, so it counts only until the next step is called.
+    SavedFailure,
+    /// It counts until a step runs, or is told to retry.
+    UnsettledStep,
+    Shutdown,
+}
+
 impl Attempt {
     pub(super) fn new(
         engine: Arc<Engine>,
@@ -63,6 +79,9 @@ impl Attempt {
         let (id, name) = (request.id, request.name.clone());
         let (has_waited, is_over, is_loss_reported, is_reclaimed, leaves_key, holder, journaling) = Default::default();
         Self {
+            // Where no other process can finish the work, stopping would lose it.
+            stops_at_shutdown: claim.status.recovers() && !request.is_under_way && engine.is_shared(),
+            obstacle: Mutex::default(),
             engine,
             id,
             claim,
@@ -216,9 +235,38 @@ impl Attempt {
         self.writer_in_use().is_some_and(JournalWriter::is_lost)
     }
 
+    /// Notes what a step has met. Nothing replaces a shutdown.
+    pub(crate) fn note_obstacle(&self, change: impl FnOnce(Obstacle) -> Obstacle) {
+        let mut obstacle = self.obstacle.lock();
+        if *obstacle != Obstacle::Shutdown {
+            *obstacle = change(*obstacle);
+        }
+    }
+
+    /// Refuses a step that another instance is to run.
+    pub(crate) fn check_shutdown(&self) -> Result<(), Error> {
+        if self.stops_at_shutdown && self.engine.shutdown.initialized() {
+            self.note_obstacle(|_| Obstacle::Shutdown);
+            return Err(shutting_down());
+        }
+        Ok(())
+    }
+
+    pub(super) fn cause_of_failure(&self) -> Cause {
+        match *self.obstacle.lock() {
+            Obstacle::None => Cause::Failure,
+            Obstacle::SavedFailure | Obstacle::UnsettledStep => Cause::UnsettledStep,
+            Obstacle::Shutdown => Cause::Shutdown,
+        }
+    }
+
     /// An end without a record, after the entries that the store has not confirmed.
-    pub(super) fn unfinished(self: &Arc<Self>, end: fn(&Claim, bool) -> End) -> Ending {
+    pub(super) fn unfinished(self: &Arc<Self>, cause: Cause) -> Ending {
         let entries = self.writer_in_use().map(JournalWriter::take_unconfirmed).unwrap_or_default();
-        Ending { entries, end: end(&self.claim, self.has_steps()) }
+        let end = self.claim.after(cause, self.has_steps());
+        if matches!(end, End::Leave(status, _) if status.retries.parks_for.is_some()) && !self.is_lost() {
+            self.engine.monitor.incident(Incident::Parked, self.id);
+        }
+        Ending { entries, end }
     }
 }

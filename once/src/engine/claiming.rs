@@ -18,15 +18,28 @@ use super::state::{Claim, End, Key, Verdict};
 use super::ticket::{Admission, Admitted, ClaimRequest};
 use crate::error::{Error, StoreResult};
 use crate::format::sealing::Place;
-use crate::format::status::Phase;
+use crate::format::status::{NameTag, Phase};
 use crate::observe::{Incident, Outcome};
 use crate::store::{Found, Owner, Write};
 
 /// A claim starts again if another writer changes its key in between. After this many writes, it is "in progress".
 pub(super) const MAX_CLAIM_WRITES: usize = 5;
 
+/// A key that may be taken over.
+pub(crate) struct LeftKey {
+    pub(crate) key: Key,
+    /// From before it was read, so that a slow reply cannot extend its `resume_within`.
+    pub(crate) read_at: Instant,
+}
+
 impl Engine {
     fn first_claim(&self, request: &ClaimRequest) -> Claim {
+        let claim = self.plain_claim(request);
+        let Some(recovery) = &request.recovery else { return claim };
+        claim.with_recovery(NameTag::of(&recovery.header.operation), recovery.is_background, request.id.as_bytes()[31])
+    }
+
+    fn plain_claim(&self, request: &ClaimRequest) -> Claim {
         if self.dispatcher.is_some() {
             let lease = request.settings.lease.max(self.capabilities.shortest_lease);
             return Claim::first(request.fingerprint, Owner::random(), &CallSettings { lease, ..request.settings });
@@ -55,6 +68,10 @@ impl Engine {
         let verdict = match claim.judge(&key, key.is_left() && self.renewals.runs_here(id))? {
             Verdict::Replay(record) => Verdict::Replay(self.sealing.open(Place::Record(id), record)?),
             Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
+            Verdict::Accepted => {
+                request.recovery.iter_mut().for_each(|recovery| recovery.is_accepted = true);
+                return Err(Error::InProgress);
+            }
             // Steps that cannot be read would run again.
             verdict => journal.map(|()| verdict)?,
         };
@@ -67,17 +84,25 @@ impl Engine {
         }
     }
 
-    pub(super) async fn claim_lease(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<Lease> {
+    /// With `due`, it only takes that key over, and only if it is unchanged.
+    pub(crate) async fn claim_lease(
+        self: &Arc<Self>,
+        request: &mut ClaimRequest,
+        due: Option<Box<LeftKey>>,
+    ) -> Admitted<Lease> {
         let first = self.first_claim(request);
-        let input =
-            if first.status.has_input { self.input(request.id, &request.name.first_header()) } else { Bytes::new() };
-        let (mut left_key, mut resumes_until) = (None::<Box<Key>>, None);
+        let input = if first.status.has_input { self.input(request) } else { Bytes::new() };
+        let (is_recovery, mut left) = (due.is_some(), due);
+        if is_recovery && self.renewals.runs_here(request.id) {
+            return Err(Error::InProgress);
+        }
         for _ in 0..MAX_CLAIM_WRITES {
-            let (mut claim, change, undo) = match &left_key {
-                Some(key) => first.take_over(key),
-                None => (first, first.insert(input.clone()), End::Release),
+            let (mut claim, change, undo) = match &left {
+                Some(left) => first.take_over(&left.key),
+                None if is_recovery => break,
+                None => (first, first.insert(input.clone()), first.not_begun()),
             };
-            let write = Write { id: request.id, change, may_have_journal: left_key.is_some() };
+            let write = Write { id: request.id, change, may_have_journal: left.is_some() };
             let sent_at = self.dispatcher.as_ref().map(|_| Instant::now());
             let attempt =
                 |claim, request: &ClaimRequest| Attempt::new(self.clone(), request, claim, input.clone(), sent_at);
@@ -90,25 +115,23 @@ impl Engine {
             match answer.ok_or(Error::InProgress)? {
                 Answer::Applied => {}
                 Answer::Refused(None) => {
-                    (left_key, resumes_until) = (None, None);
+                    left = None;
                     continue;
                 }
                 Answer::Refused(Some(found)) => match self.judge(request, &claim, found).await? {
                     (Verdict::Replay(record), _) => return Ok(Admission::Replay(record)),
                     (Verdict::Own, key) => claim.status = key.status,
                     (verdict, key) => {
-                        left_key = (verdict == Verdict::TakeOver).then(|| Box::new(key));
-                        // Counted from before the key was read, so that a slow reply cannot extend it.
-                        let left = left_key.as_ref().and_then(|key| key.resumable_for());
-                        resumes_until = left.and_then(|left| sent_at.unwrap_or_else(Instant::now).checked_add(left));
+                        let read_at = sent_at.unwrap_or_else(Instant::now);
+                        left = (verdict == Verdict::TakeOver && !is_recovery).then(|| Box::new(LeftKey { key, read_at }));
                         continue;
                     }
                 },
             }
             let mut attempt = attempt(claim, request);
-            attempt.resumes_until = resumes_until;
+            attempt.resumes_until = left.as_ref().and_then(|left| left.read_at.checked_add(left.key.resumable_for()?));
             let lease = Lease::begin(Arc::new(attempt), undo).await?;
-            left_key.inspect(|key| self.note_takeover(request, key));
+            left.inspect(|left| self.note_takeover(request, &left.key));
             return Ok(Admission::Run(lease, Outcome::Acquired));
         }
         Err(Error::InProgress)

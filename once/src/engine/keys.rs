@@ -11,6 +11,7 @@ use super::Engine;
 use super::dispatch::Answer;
 use super::monitor::within;
 use super::state::Key;
+use super::ticket::ClaimRequest;
 use crate::error::{Error, StoreError, StoreResult};
 use crate::format::journal::{self, Entry, Header, Journal};
 use crate::format::sealing::Place;
@@ -50,20 +51,25 @@ impl Engine {
         let Some(Stored { found, input, journal }) = stored else { return Ok(None) };
         let (has_journal, journal) = (!journal.is_empty(), self.open_journal(id, input, journal));
         let key = self.key(found, journal.as_ref().ok().and_then(|journal| journal.header.as_ref()))?;
-        Ok(Some((Key { has_journal, ..key }, journal)))
+        let saved_steps = journal.as_ref().ok().map(Journal::saved_steps);
+        Ok(Some((Key { has_journal, saved_steps, ..key }, journal)))
     }
 
     /// Decodes a key whose journal has this header, as far as it has been read.
-    pub(super) fn key(&self, found: Found, header: Option<&Header>) -> Result<Key, Error> {
+    pub(crate) fn key(&self, found: Found, header: Option<&Header>) -> Result<Key, Error> {
         let owner = found.row.owner.as_bytes();
         let status = Status::decode(&found.row.status, owner)?
             .unwrap_or_else(|| version2::status(owner, found.age, header, self.defaults.resume_within));
-        Ok(Key { found, status, has_journal: false })
+        Ok(Key { found, status, has_journal: false, saved_steps: None })
     }
 
-    /// The input that says what a key's work is.
-    pub(super) fn input(&self, id: RecordId, header: &Header) -> Bytes {
-        self.sealing.seal(Place::JournalEntry(id, INPUT_NUMBER), journal::encode(header, Entry::Attempt)).into()
+    /// The input that says what a key's work is and, with `recover`, holds its arguments.
+    pub(super) fn input(&self, request: &ClaimRequest) -> Bytes {
+        let entry = match &request.recovery {
+            Some(recovery) => journal::encode(&recovery.header, Entry::Input(&recovery.arguments)),
+            None => journal::encode(&request.name.first_header(), Entry::Attempt),
+        };
+        self.sealing.seal(Place::JournalEntry(request.id, INPUT_NUMBER), entry).into()
     }
 
     fn open_journal(&self, id: RecordId, input: Bytes, mut entries: Vec<(u32, Bytes)>) -> Result<Journal, Error> {

@@ -9,7 +9,7 @@ use super::Engine;
 use super::attempt::Attempt;
 use super::ending::Ending;
 use super::settings::CallSettings;
-use super::state::{Claim, End};
+use super::state::{Cause, End};
 use super::ticket::{Admitted, ClaimRequest, StepMode, Ticket, WorkResult};
 use crate::error::Error;
 use crate::format::record;
@@ -49,6 +49,18 @@ impl Lease {
         Ok(lease)
     }
 
+    /// Whether the store has the work's input, so that any instance can finish it.
+    #[cfg(all(feature = "recovery", feature = "axum"))]
+    pub(crate) fn recovers(&self) -> bool {
+        self.attempt.as_ref().is_some_and(|attempt| attempt.claim.status.recovers())
+    }
+
+    /// Leaves background work for recovery, with no attempt counted.
+    #[cfg(all(feature = "recovery", feature = "axum"))]
+    pub(crate) fn queue(mut self) {
+        self.ending = self.attempt.as_ref().map(|attempt| Box::new(attempt.claim.not_begun().into()));
+    }
+
     /// Ends the attempt. If the store does not take the write now, it is retried in the background.
     ///
     /// Returns whether the work's result may be delivered.
@@ -61,7 +73,7 @@ impl Lease {
                 attempt.report_divergence();
                 End::Complete(engine.sealing.seal(Place::Record(attempt.id), record).into()).into()
             }
-            WorkResult::Failed => attempt.unfinished(Claim::after_failure),
+            WorkResult::Failed => attempt.unfinished(attempt.cause_of_failure()),
         };
         let may_deliver = if engine.dispatcher.is_none() {
             attempt.end(&mut ending, timeout).now_or_never().and_then(Result::ok).unwrap_or(true)
@@ -88,9 +100,9 @@ impl Ticket for Lease {
     async fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Admitted<Self> {
         // The claim's future is large. It stays out of the caller's, which an inline store's speed depends on.
         if engine.dispatcher.is_none() {
-            return engine.claim_lease(request).now_or_never().unwrap_or(Err(Error::InProgress));
+            return engine.claim_lease(request, None).now_or_never().unwrap_or(Err(Error::InProgress));
         }
-        Box::pin(engine.claim_lease(request)).await
+        Box::pin(engine.claim_lease(request, None)).await
     }
 
     async fn keyless(_: &Arc<Engine>, _: &CallSettings) -> Result<Self, Error> {
@@ -130,7 +142,7 @@ impl Drop for Lease {
             None if attempt.is_over() => End::Complete(record::not_replayable().into()).into(),
             None => {
                 engine.monitor.incident(Incident::Interrupted, attempt.id);
-                attempt.unfinished(Claim::after_interruption)
+                attempt.unfinished(if std::thread::panicking() { Cause::Panic } else { Cause::Cancellation })
             }
         };
         attempt.note_over();

@@ -25,9 +25,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
+use tokio::sync::SetOnce;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::attempt::Attempt;
+pub(crate) use self::attempt::{Attempt, Obstacle};
+#[cfg(feature = "recovery")]
+pub(crate) use self::claiming::LeftKey;
 use self::dispatch::Dispatcher;
 pub(crate) use self::journaling::{JournalWriter, PlannedCall};
 pub use self::lease::Lease;
@@ -38,6 +41,8 @@ pub(crate) use self::settings::{CallSettings, check_duration};
 pub use self::settings::{OnInterrupt, Options, checked};
 use self::sweeps::AutoSweep;
 pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, StepMode, Ticket, WorkName, WorkResult};
+#[cfg(feature = "recovery")]
+pub(crate) use self::ticket::RecoveryRequest;
 pub(crate) use self::transaction::StepTransaction;
 pub use self::transaction::Transaction;
 use self::waiters::Waiters;
@@ -86,6 +91,8 @@ pub struct Engine {
     pub(crate) detached_limit: Duration,
     /// Work and writes that `drain` waits for.
     pub(crate) tasks: TaskTracker,
+    /// Set once the instance takes no new work.
+    pub(crate) shutdown: SetOnce<()>,
     waiters: Waiters,
     renewals: Renewals,
     capabilities: Capabilities,
@@ -130,6 +137,7 @@ impl Engine {
             max_key_len,
             detached_limit,
             tasks,
+            shutdown: SetOnce::new(),
             waiters,
             renewals,
             capabilities,
@@ -141,6 +149,11 @@ impl Engine {
     /// The runtime of renewals, timers and writes that no caller waits for.
     pub(crate) fn runtime(&self) -> Result<Handle, ConfigError> {
         self.dispatcher.as_ref().map_or_else(background::runtime, |dispatcher| Ok(dispatcher.runtime.clone()))
+    }
+
+    /// Whether other processes see the store's keys.
+    pub(crate) fn is_shared(&self) -> bool {
+        !self.capabilities.is_in_process
     }
 
     /// Runs a write that no caller waits for, and that `drain` does.

@@ -28,6 +28,7 @@ pub struct Options {
     pub wait: Option<Duration>,
     pub keep_unfinished: Option<Duration>,
     pub resume_within: Option<Duration>,
+    pub max_attempts: Option<u32>,
     pub on_interrupt: Option<OnInterrupt>,
     pub isolation: Option<Isolation>,
     pub compare: Option<Compare>,
@@ -43,6 +44,7 @@ impl Options {
         wait: None,
         keep_unfinished: None,
         resume_within: None,
+        max_attempts: None,
         on_interrupt: None,
         isolation: None,
         compare: None,
@@ -59,6 +61,7 @@ pub struct CallSettings {
     pub(crate) wait: Duration,
     pub(crate) keep_unfinished: Duration,
     pub(crate) resume_within: Duration,
+    pub(crate) max_attempts: u32,
     pub(crate) on_interrupt: OnInterrupt,
     pub(crate) isolation: Option<Isolation>,
     pub(crate) compare: Compare,
@@ -73,6 +76,7 @@ impl Default for CallSettings {
             wait: Duration::ZERO,
             keep_unfinished: Duration::from_secs(30 * 24 * 3600),
             resume_within: Duration::from_secs(24 * 3600),
+            max_attempts: u32::MAX,
             on_interrupt: OnInterrupt::Retry,
             isolation: None,
             compare: Compare::Bytes,
@@ -89,6 +93,7 @@ impl CallSettings {
             wait: options.wait.unwrap_or(self.wait),
             keep_unfinished: options.keep_unfinished.unwrap_or(self.keep_unfinished),
             resume_within: options.resume_within.unwrap_or(self.resume_within),
+            max_attempts: options.max_attempts.unwrap_or(self.max_attempts),
             on_interrupt: options.on_interrupt.unwrap_or(self.on_interrupt),
             isolation: options.isolation.or(self.isolation),
             compare: options.compare.unwrap_or(self.compare),
@@ -101,6 +106,9 @@ impl CallSettings {
         check_duration("lease", self.lease)?;
         check_duration("keep_unfinished", self.keep_unfinished)?;
         check_duration("resume_within", self.resume_within)?;
+        if self.max_attempts == 0 {
+            return Err(ConfigError::new("max_attempts", "must be at least 1"));
+        }
         if self.wait.is_zero() { Ok(()) } else { check_duration("wait", self.wait) }
     }
 }
@@ -130,6 +138,12 @@ pub mod checked {
     #[track_caller]
     pub const fn duration_or_off(wait: Duration) -> Duration {
         if wait.is_zero() { wait } else { duration(wait) }
+    }
+
+    #[track_caller]
+    pub const fn attempts(count: u32) -> u32 {
+        assert!(count > 0, "there must be at least one attempt");
+        count
     }
 
     #[track_caller]

@@ -9,8 +9,15 @@ use bytes::Bytes;
 use super::settings::{CallSettings, OnInterrupt};
 use crate::error::Error;
 use crate::format::Fingerprint;
-use crate::format::status::{Phase, Status};
+use crate::format::status::{NameTag, ParkReason, Phase, Retries, Status};
 use crate::store::{Change, Condition, Entry, Found, Owner, Row, State};
+
+/// After this many attempts in a row that die and save no step, the input may be what kills them.
+const MAX_DEATHS: u8 = 10;
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const SLOWEST_RETRY: Duration = Duration::from_secs(300);
+/// The last attempt at work with `recover` begins this long before its key is parked, so that it has time to undo.
+const LAST_ATTEMPT_MARGIN: Duration = Duration::from_secs(600);
 
 /// A stored key, with its status decoded.
 #[derive(Debug, Clone)]
@@ -19,6 +26,8 @@ pub(crate) struct Key {
     pub(crate) status: Status,
     /// It matters only once the key [is left](Self::is_left), so nobody reads the journal before that.
     pub(crate) has_journal: bool,
+    /// `None` until the journal has been read.
+    pub(crate) saved_steps: Option<u16>,
 }
 
 impl Key {
@@ -53,7 +62,7 @@ impl Key {
             Some(record) => State::Completed(record.clone()),
             None if !self.is_left() => State::Running(owner),
             None if self.expires_in().is_zero() => return None,
-            None if self.resumable_for() == Some(Duration::ZERO) => State::Parked(owner),
+            None if self.park_reason().is_some() => State::Parked(owner),
             None if self.status.phase == Phase::Suspended => State::Suspended(owner),
             None => State::Interrupted(owner),
         })
@@ -68,6 +77,26 @@ impl Key {
     /// How long it may still be resumed. Only a key that is kept has a limit.
     pub(crate) fn resumable_for(&self) -> Option<Duration> {
         self.is_kept().then(|| self.status.parks_at.saturating_sub(self.found.age))
+    }
+
+    /// Why a key that is left has no further attempt.
+    pub(crate) fn park_reason(&self) -> Option<ParkReason> {
+        let keeps_dying = (self.deaths() >= MAX_DEATHS).then_some(ParkReason::KeepsDying);
+        let is_too_old = (self.resumable_for() == Some(Duration::ZERO)).then_some(ParkReason::ResumeWithin);
+        self.status.retries.parks_for.or(keeps_dying).or(is_too_old)
+    }
+
+    /// How many of the latest attempts at a key that is left died in a row, without saving a step.
+    pub(crate) fn deaths(&self) -> u8 {
+        let Retries { deaths, saved_steps, .. } = self.status.retries;
+        let has_died = self.status.recovers() && self.status.phase != Phase::Suspended;
+        if has_died && self.saved_steps == Some(saved_steps) { deaths.saturating_add(1) } else { 0 }
+    }
+
+    /// How long until recovery takes the key, if it will. For running work, that is the end of its lease.
+    pub(crate) fn recovered_in(&self) -> Option<Duration> {
+        let may_run = matches!(self.state()?, State::Running(_) | State::Interrupted(_) | State::Suspended(_));
+        (may_run && self.status.recovers()).then(|| self.found.row.due_in.saturating_sub(self.found.elapsed))
     }
 
     /// What a write must require, so that it applies only if the key is as it was read. Only a lease can come back to life.
@@ -98,6 +127,8 @@ pub(crate) enum Verdict {
     TakeOver,
     /// The key has expired, so the claim frees it and starts again.
     Free,
+    /// Recovery will finish the work, and this caller does not wait for it.
+    Accepted,
 }
 
 /// The write that ends a claim.
@@ -106,8 +137,20 @@ pub(crate) enum End {
     Complete(Bytes),
     /// Frees the key. The store refuses that if it has a journal.
     Release,
-    /// Leaves the key unfinished, with this status.
-    Leave(Status),
+    /// Leaves the key unfinished, with this status, and due after this long.
+    Leave(Status, Duration),
+}
+
+/// Why an attempt ends without a record.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Cause {
+    Failure,
+    /// It failed after an error that only an operator can clear.
+    UnsettledStep,
+    /// It failed after a step was refused because the instance is shutting down.
+    Shutdown,
+    Cancellation,
+    Panic,
 }
 
 /// What follows a refused [`End`].
@@ -131,12 +174,18 @@ pub(crate) struct Claim {
     /// How long the key is kept unfinished.
     keep: Duration,
     on_interrupt: OnInterrupt,
+    max_attempts: u32,
+    is_background: bool,
+    /// How long from this attempt's start until recovery must begin the last one.
+    until_last_attempt: Duration,
+    /// Spreads the retries of keys that failed together.
+    jitter: u8,
 }
 
 impl Claim {
     /// A claim on a key that nobody has used.
     pub(crate) fn first(fingerprint: Fingerprint, owner: Owner, settings: &CallSettings) -> Self {
-        let CallSettings { ttl, lease, on_interrupt, resume_within, keep_unfinished, .. } = *settings;
+        let CallSettings { ttl, lease, on_interrupt, resume_within, keep_unfinished, max_attempts, .. } = *settings;
         let status = Status {
             phase: Phase::Running,
             // An operator may have to settle held work, and must be told what it was.
@@ -146,8 +195,32 @@ impl Claim {
             ttl,
             resume_within,
             parks_at: resume_within,
+            retries: Retries { parks_for: (max_attempts == 1).then_some(ParkReason::MaxAttempts), ..Retries::default() },
         };
-        Self { fingerprint, owner, status, lease, keep: keep_unfinished.max(ttl), on_interrupt }
+        Self {
+            fingerprint,
+            owner,
+            status,
+            lease,
+            keep: keep_unfinished.max(ttl),
+            on_interrupt,
+            max_attempts,
+            is_background: false,
+            until_last_attempt: until_last_attempt(&status, Duration::ZERO),
+            jitter: 0,
+        }
+    }
+
+    /// The same, for work whose input is saved. In the background nobody is told of a failure, so none frees the key.
+    pub(crate) fn with_recovery(self, name: NameTag, is_background: bool, jitter: u8) -> Self {
+        let retries = Retries { recovers_as: Some(name), ..self.status.retries };
+        let status = Status { has_input: true, was_suspended: is_background, retries, ..self.status };
+        Self { status, is_background, jitter, ..self }
+    }
+
+    /// Whether no attempt follows this one, unless an operator says so.
+    pub(crate) fn is_last(&self) -> bool {
+        self.status.retries.parks_for.is_some()
     }
 
     /// `runs_here` is whether this instance is working on the key. That work is alive, even if its renewals
@@ -158,6 +231,7 @@ impl Claim {
             _ if key.found.row.fingerprint != self.fingerprint => Err(Error::Mismatch),
             Some(State::Completed(record)) => Ok(Verdict::Replay(record)),
             _ if key.found.row.owner == self.owner => Ok(Verdict::Own),
+            _ if self.is_background && key.recovered_in().is_some() => Ok(Verdict::Accepted),
             Some(State::Running(_)) => Err(Error::InProgress),
             _ if runs_here => Err(Error::InProgress),
             Some(State::Suspended(_)) => Ok(Verdict::TakeOver),
@@ -170,14 +244,31 @@ impl Claim {
         Change::Insert { row: self.row(self.status, self.lease), input }
     }
 
+    /// The end of a first claim whose work does not begin here. A duplicate of background work may have been told
+    /// that it will be done, so that is left for recovery.
+    pub(crate) fn not_begun(&self) -> End {
+        let retries = Retries { parks_for: None, ..self.status.retries };
+        let queued = Status { attempts: 0, retries, ..suspended(self.status) };
+        if self.is_background { End::Leave(queued, Duration::ZERO) } else { End::Release }
+    }
+
     /// The next attempt at `key`, its write, and the end that puts the key back if the work does not begin.
     pub(crate) fn take_over(&self, key: &Key) -> (Self, Change, End) {
         let Status { ttl, resume_within, .. } = self.status;
         let attempts = key.status.attempts.saturating_add(1);
-        let claim =
-            Self { status: Status { phase: Phase::Running, attempts, ttl, resume_within, ..key.status }, ..*self };
+        let mut status = Status { phase: Phase::Running, attempts, ttl, resume_within, ..key.status };
+        let until_last_attempt = until_last_attempt(&status, key.found.age);
+        if status.recovers() {
+            let parks_for = until_last_attempt.is_zero().then_some(ParkReason::ResumeWithin);
+            let (deaths, saved_steps) = (key.deaths(), key.saved_steps.unwrap_or_default());
+            status.retries = Retries { parks_for, deaths, saved_steps, ..status.retries };
+        }
+        if status.counted_attempts() >= self.max_attempts {
+            status.retries.parks_for = Some(ParkReason::MaxAttempts);
+        }
+        let claim = Self { status, until_last_attempt, ..*self };
         let phase = if key.status.phase == Phase::Suspended { Phase::Suspended } else { Phase::Interrupted };
-        (claim, claim.acquire(key), End::Leave(Status { phase, ..key.status }))
+        (claim, claim.acquire(key), End::Leave(Status { phase, ..key.status }, Duration::ZERO))
     }
 
     pub(crate) fn renew(&self) -> Change {
@@ -188,23 +279,42 @@ impl Claim {
         Change::Append { owner: self.owner, number, entry }
     }
 
-    /// After a failure the key is freed, unless that would let a step run again, or with other input.
-    pub(crate) fn after_failure(&self, has_steps: bool) -> End {
-        if has_steps || self.status.was_suspended { End::Leave(suspended(self.status)) } else { End::Release }
+    /// The key is freed, unless that would let a step run again or with other input, or lose work that recovery must finish.
+    pub(crate) fn after(&self, cause: Cause, has_steps: bool) -> End {
+        let (Status { was_suspended, attempts, retries, .. }, recovers) = (self.status, self.status.recovers());
+        let interrupted = Status { phase: Phase::Interrupted, ..self.status };
+        let suspended_with = |retries| Status { retries, ..suspended(self.status) };
+        let status = match cause {
+            Cause::Shutdown => {
+                let retries = Retries { parks_for: None, uncounted: retries.uncounted.saturating_add(1), ..retries };
+                return End::Leave(suspended_with(retries), Duration::ZERO);
+            }
+            Cause::UnsettledStep if recovers => {
+                suspended_with(Retries { parks_for: Some(ParkReason::UnsettledStep), ..retries })
+            }
+            Cause::Cancellation | Cause::Panic if self.on_interrupt == OnInterrupt::Hold => interrupted,
+            Cause::Panic if recovers => interrupted,
+            _ if has_steps || was_suspended => suspended(self.status),
+            // Only a first attempt that fails tells its caller, and knows that nothing has happened.
+            _ if recovers && (attempts > 1 || cause == Cause::Cancellation) => suspended(self.status),
+            _ => return End::Release,
+        };
+        let is_retried = recovers && status.retries.parks_for.is_none();
+        End::Leave(status, if is_retried { self.retry_delay() } else { Duration::ZERO })
     }
 
-    pub(crate) fn after_interruption(&self, has_steps: bool) -> End {
-        match self.on_interrupt {
-            OnInterrupt::Retry => self.after_failure(has_steps),
-            OnInterrupt::Hold => End::Leave(Status { phase: Phase::Interrupted, ..self.status }),
-        }
+    /// It doubles with each attempt, and jitter takes up to a quarter off.
+    fn retry_delay(&self) -> Duration {
+        let doublings = self.status.counted_attempts().saturating_sub(1);
+        let delay = FIRST_RETRY.saturating_mul(2u32.saturating_pow(doublings)).min(SLOWEST_RETRY);
+        (delay - delay * self.jitter.into() / 1024).min(self.until_last_attempt)
     }
 
     pub(crate) fn end(&self, end: &End) -> Change {
         let (row, record) = match end {
             End::Release => return Change::Delete { owner: self.owner, when: Condition::Unfinished },
             End::Complete(record) => (self.completed_row(), Some(record.clone())),
-            End::Leave(status) => (self.row(*status, Duration::ZERO), None),
+            End::Leave(status, due_in) => (self.row(*status, *due_in), None),
         };
         Change::Replace { owner: self.owner, when: Condition::Unfinished, row, record }
     }
@@ -212,7 +322,7 @@ impl Claim {
     pub(crate) fn after_refusal(&self, end: &End, found: Option<&Found>) -> Sequel {
         let is_own = found.is_some_and(|found| found.row.owner == self.owner);
         match end {
-            End::Release if is_own => Sequel::Instead(End::Leave(suspended(self.status))),
+            End::Release if is_own => Sequel::Instead(self.after(Cause::Failure, true)),
             End::Complete(_) if found.is_none() => Sequel::Reclaim,
             End::Complete(_) if !is_own => Sequel::Lost,
             // An earlier try got through, or the key is no longer this claim's to end.
@@ -243,10 +353,12 @@ impl Claim {
         key.replace(Row { expires_in: ttl.max(key.expires_in()), ..row }, Some(record))
     }
 
-    /// Lets the next retry resume `key`, even if it is held or parked, and starts its `resume_within` again.
+    /// Lets the next retry resume `key`, even if it is held or parked, and starts its limits again.
     pub(crate) fn allow_retry(&self, key: &Key) -> Change {
         let parks_at = key.found.age.saturating_add(self.status.resume_within);
-        let row = self.row(Status { parks_at, ..suspended(self.status) }, Duration::ZERO);
+        let Status { attempts, retries, .. } = self.status;
+        let retries = Retries { parks_for: None, uncounted: attempts, ..retries };
+        let row = self.row(Status { parks_at, retries, ..suspended(self.status) }, Duration::ZERO);
         if key.found.row.owner == self.owner {
             return Change::Replace { owner: self.owner, when: Condition::Unfinished, row, record: None };
         }
@@ -257,6 +369,10 @@ impl Claim {
         let (fingerprint, owner, expires_in) = (self.fingerprint, self.owner, due_in.saturating_add(self.keep));
         Row { fingerprint, owner, status: status.encode(owner.as_bytes()), due_in, expires_in }
     }
+}
+
+fn until_last_attempt(status: &Status, age: Duration) -> Duration {
+    status.parks_at.saturating_sub(age).saturating_sub(LAST_ATTEMPT_MARGIN.min(status.resume_within / 2))
 }
 
 fn suspended(status: Status) -> Status {

@@ -20,6 +20,19 @@ pub struct ClaimRequest {
     /// How this same call may have been stored under earlier rules.
     pub(super) older_id: Option<Box<RecordId>>,
     pub(super) older_fingerprints: OlderFingerprints,
+    /// Whether the call is part of work that is running already, which a shutdown lets finish.
+    pub(crate) is_under_way: bool,
+    pub(crate) recovery: Option<Box<RecoveryRequest>>,
+}
+
+/// What a call with `recover` adds to its claim.
+#[derive(Debug, Clone)]
+pub(crate) struct RecoveryRequest {
+    pub(crate) header: Header,
+    pub(crate) arguments: Bytes,
+    pub(crate) is_background: bool,
+    /// Set by the claim of background work, if it is "in progress" because the store has its input already.
+    pub(crate) is_accepted: bool,
 }
 
 /// What a journal calls the work. It becomes text only if a journal is written.
@@ -54,7 +67,8 @@ impl ClaimRequest {
         name: WorkName,
     ) -> Self {
         let Fingerprints { current, older } = fingerprints;
-        Self { id, fingerprint: current, settings, name, older_id: older_id.map(Box::new), older_fingerprints: older }
+        let (older_id, is_under_way, recovery) = (older_id.map(Box::new), false, None);
+        Self { id, fingerprint: current, settings, name, older_id, older_fingerprints: older, is_under_way, recovery }
     }
 }
 

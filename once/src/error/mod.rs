@@ -69,6 +69,12 @@ pub enum Error {
     /// The input's `Serialize` implementation failed.
     #[error("the input could not be fingerprinted")]
     Fingerprint(#[source] BoxError),
+    /// With `recover`: an argument failed to serialize, or would come back as another value.
+    #[error("the argument `{0}` cannot be saved for recovery")]
+    InputNotSaved(&'static str, #[source] BoxError),
+    /// With `recover`: the saved arguments are over 1 MiB.
+    #[error("the input is over 1 MiB, which is the most that can be saved for recovery")]
+    InputTooLarge,
     /// An operator tried to settle a key that has its result already.
     #[error("this idempotency key is already complete")]
     AlreadyComplete,

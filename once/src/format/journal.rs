@@ -61,6 +61,8 @@ pub(crate) type PathItem = (Arc<str>, End);
 pub(crate) enum Entry<'a> {
     /// Only notes an attempt.
     Attempt,
+    /// The arguments of work with `recover`.
+    Input(&'a [u8]),
     Step(&'a str, &'a Progress),
     /// Replaces the path from `start` on, so that writing a part twice does no harm.
     Path {
@@ -78,13 +80,14 @@ pub(crate) fn encode(header: &Header, entry: Entry) -> Vec<u8> {
         Entry::Step(name, Progress::Failed) => (4, name, &[]),
         Entry::Step(name, Progress::Forgotten) => (5, name, &[]),
         Entry::Path { start, items } => (6, "", &encode_path(start, items)),
+        Entry::Input(arguments) => (7, "", arguments),
     };
     record::encode(Kind::JournalEntry, 22 + header.operation.len() + name.len() + value.len(), |out| {
         out.put_slice(&[tag, header.is_http.into()]);
         out.put_u32(header.attempt);
         out.put_u64(header.first_started);
-        put_text(out, &header.operation);
-        put_text(out, name);
+        put_bytes(out, &header.operation);
+        put_bytes(out, name);
         out.put_slice(value);
     })
 }
@@ -92,7 +95,7 @@ pub(crate) fn encode(header: &Header, entry: Entry) -> Vec<u8> {
 fn encode_path(start: usize, items: &[PathItem]) -> Vec<u8> {
     let mut out = (start as u32).to_be_bytes().to_vec();
     for (name, end) in items {
-        put_text(&mut out, name);
+        put_bytes(&mut out, &**name);
         match end {
             End::Value => out.put_u8(0),
             End::Failure => out.put_u8(1),
@@ -105,14 +108,18 @@ fn encode_path(start: usize, items: &[PathItem]) -> Vec<u8> {
     out
 }
 
-fn put_text(out: &mut Vec<u8>, text: &str) {
-    out.put_u32(text.len() as u32);
-    out.put_slice(text.as_bytes());
+pub(super) fn put_bytes(out: &mut Vec<u8>, bytes: impl AsRef<[u8]>) {
+    out.put_u32(bytes.as_ref().len() as u32);
+    out.put_slice(bytes.as_ref());
 }
 
-fn take_text(payload: &mut Bytes) -> Option<String> {
+pub(super) fn take_bytes(payload: &mut Bytes) -> Option<Bytes> {
     let len = payload.try_get_u32().ok().map(|len| len as usize).filter(|len| *len <= payload.len())?;
-    String::from_utf8(payload.split_to(len).into()).ok()
+    Some(payload.split_to(len))
+}
+
+pub(super) fn take_text(payload: &mut Bytes) -> Option<String> {
+    String::from_utf8(take_bytes(payload)?.into()).ok()
 }
 
 /// The sum of a key's entries.
@@ -122,6 +129,8 @@ pub(crate) struct Journal {
     pub(crate) header: Option<Header>,
     /// Values that are not on it come after it, in order of their entries' numbers.
     pub(crate) path: Vec<PathItem>,
+    /// The arguments of work with `recover`.
+    pub(crate) input: Option<Bytes>,
     steps: HashMap<String, Step>,
     saved_bytes: usize,
     next_number: u32,
@@ -158,6 +167,10 @@ impl Journal {
             4 if matches!(self.get(&name), Some(Progress::Saved(_) | Progress::NotReplayable)) => return Some(()),
             4 | 5 => Progress::Failed,
             6 => return self.read_path(payload),
+            7 => {
+                self.input = Some(payload);
+                return Some(());
+            }
             _ => return None,
         };
         self.set(&name, progress);
@@ -206,6 +219,11 @@ impl Journal {
 
     pub(crate) fn step_count(&self) -> usize {
         self.steps.len()
+    }
+
+    pub(crate) fn saved_steps(&self) -> u16 {
+        let saved = self.steps.values().filter(|step| matches!(step.progress, Progress::Saved(_)));
+        saved.count().try_into().unwrap_or(u16::MAX)
     }
 
     pub(crate) fn saved_bytes(&self) -> usize {

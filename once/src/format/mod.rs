@@ -2,6 +2,7 @@
 //!
 //! Everything hashed here is part of the stored format: see `docs/format.md`.
 
+pub(crate) mod arguments;
 pub(crate) mod depth;
 mod digest;
 pub(crate) mod explicit_some;

@@ -8,6 +8,8 @@ use crate::error::Error;
 
 const VERSION: u8 = 1;
 const LEN: usize = 47;
+/// With its [`Retries`], which are left out while they have their default.
+const LONG_LEN: usize = LEN + 13;
 
 /// What a key's owner last said of its work. The numbers are part of the stored format.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -20,6 +22,75 @@ pub(crate) enum Phase {
     Suspended = 2,
     /// An operator gave the key its record.
     Resolved = 3,
+}
+
+/// Why a key is parked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ParkReason {
+    /// Its `resume_within` is used up.
+    ResumeWithin = 1,
+    /// Its `max_attempts` is used up.
+    MaxAttempts = 2,
+    /// Ten attempts in a row died or panicked, and saved no step.
+    KeepsDying = 3,
+    /// A step gives an error that only an operator can clear.
+    UnsettledStep = 4,
+}
+
+impl ParkReason {
+    const ALL: [Self; 4] = [Self::ResumeWithin, Self::MaxAttempts, Self::KeepsDying, Self::UnsettledStep];
+
+    /// The name used in logs and in the command line's output.
+    pub fn as_str(self) -> &'static str {
+        ["resume_within", "max_attempts", "keeps_dying", "unsettled_step"][self as usize - 1]
+    }
+}
+
+/// Stands for the name of work with `recover`, so that a listing tells an instance which keys it can finish.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct NameTag(u32);
+
+impl NameTag {
+    pub(crate) fn of(name: &str) -> Self {
+        Self(crc32fast::hash(name.as_bytes()))
+    }
+}
+
+/// What decides whether, and when, a key has another attempt.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(crate) struct Retries {
+    /// Set if the input is saved, so that recovery can finish the work.
+    pub(crate) recovers_as: Option<NameTag>,
+    /// Set if no attempt may follow the latest.
+    pub(crate) parks_for: Option<ParkReason>,
+    /// The attempts that a shutdown ended, or that came before an operator's retry.
+    pub(crate) uncounted: u32,
+    /// How many attempts in a row before the latest died without saving a step.
+    pub(crate) deaths: u8,
+    /// How many steps were saved when the latest attempt began.
+    pub(crate) saved_steps: u16,
+}
+
+impl Retries {
+    fn encode(&self, mut out: &mut [u8]) {
+        out.put_u8(self.recovers_as.is_some().into());
+        out.put_u32(self.recovers_as.map_or(0, |tag| tag.0));
+        out.put_u8(self.parks_for.map_or(0, |reason| reason as u8));
+        out.put_u32(self.uncounted);
+        out.put_u8(self.deaths);
+        out.put_u16(self.saved_steps);
+    }
+
+    fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let (recovers, tag) = (bytes.get_u8() == 1, NameTag(bytes.get_u32()));
+        let parks_for = match bytes.get_u8().checked_sub(1) {
+            Some(index) => Some(*ParkReason::ALL.get(usize::from(index))?),
+            None => None,
+        };
+        let (uncounted, deaths, saved_steps) = (bytes.get_u32(), bytes.get_u8(), bytes.get_u16());
+        Some(Self { recovers_as: recovers.then_some(tag), parks_for, uncounted, deaths, saved_steps })
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -35,12 +106,22 @@ pub(crate) struct Status {
     pub(crate) resume_within: Duration,
     /// The age at which the key is parked.
     pub(crate) parks_at: Duration,
+    pub(crate) retries: Retries,
 }
 
 impl Status {
+    pub(crate) fn recovers(&self) -> bool {
+        self.retries.recovers_as.is_some()
+    }
+
+    /// The attempts that count towards `max_attempts`.
+    pub(crate) fn counted_attempts(&self) -> u32 {
+        self.attempts.saturating_sub(self.retries.uncounted)
+    }
+
     /// It names its owner, because an instance of an earlier release can write a SQL row and leave its status behind.
     pub(crate) fn encode(&self, owner: &[u8; 16]) -> Bytes {
-        let mut bytes = [0; LEN];
+        let mut bytes = [0; LONG_LEN];
         let mut out = &mut bytes[..];
         out.put_u8(VERSION);
         out.put_slice(owner);
@@ -49,7 +130,10 @@ impl Status {
         for time in [self.ttl, self.resume_within, self.parks_at] {
             out.put_u64(time.as_millis().try_into().unwrap_or(u64::MAX));
         }
-        Bytes::from_owner(bytes)
+        self.retries.encode(out);
+        let mut bytes = Bytes::from_owner(bytes);
+        bytes.truncate(if self.retries == Retries::default() { LEN } else { LONG_LEN });
+        bytes
     }
 
     /// `None` if `owner` wrote no status.
@@ -57,7 +141,7 @@ impl Status {
         if bytes.get(1..17) != Some(owner) {
             return Ok(None);
         }
-        let (VERSION, LEN, mut rest) = (bytes[0], bytes.len(), &bytes[17..]) else {
+        let (VERSION, LEN | LONG_LEN, mut rest) = (bytes[0], bytes.len(), &bytes[17..]) else {
             return Err(Error::RecordUnreadable);
         };
         let phases = [Phase::Running, Phase::Interrupted, Phase::Suspended, Phase::Resolved];
@@ -65,6 +149,7 @@ impl Status {
         let (flags, attempts) = (rest.get_u8(), rest.get_u32());
         let [ttl, resume_within, parks_at] = [(); 3].map(|()| Duration::from_millis(rest.get_u64()));
         let (has_input, was_suspended) = (flags & 1 != 0, flags & 2 != 0);
-        Ok(Some(Self { phase, has_input, was_suspended, attempts, ttl, resume_within, parks_at }))
+        let retries = if rest.is_empty() { Retries::default() } else { Retries::decode(rest).ok_or(Error::RecordUnreadable)? };
+        Ok(Some(Self { phase, has_input, was_suspended, attempts, ttl, resume_within, parks_at, retries }))
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::journal::Header;
-use super::status::{Phase, Status};
+use super::status::{Phase, Retries, Status};
 
 /// `age` is what the store says of the key, and `header` is its journal's.
 pub(crate) fn status(owner: &[u8; 16], age: Duration, header: Option<&Header>, resume_within: Duration) -> Status {
@@ -22,5 +22,6 @@ pub(crate) fn status(owner: &[u8; 16], age: Duration, header: Option<&Header>, r
         ttl: Duration::MAX,
         resume_within,
         parks_at: age.saturating_add(resume_within.saturating_sub(since_first_start)),
+        retries: Retries::default(),
     }
 }

@@ -119,7 +119,7 @@ pub fn error_filter<R: Fallible, P: Fn(&R::Failure) -> bool>(predicate: P) -> Ke
 }
 
 /// Runs or replays an annotated function.
-pub async fn call<K, R, C, P, W, F>(call: Result<PreparedCall, Error>, codec: C, errors: P, work: W) -> R
+pub async fn call<K, R, C, P, W, F>(call: Result<PreparedCall, Error>, recovered: Option<K>, codec: C, errors: P, work: W) -> R
 where
     K: Ticket,
     R: Fallible<Failure: CarriesRefusal>,
@@ -129,7 +129,7 @@ where
     F: Future<Output = R>,
 {
     let work = |connection| async { work(connection).await.into_result() };
-    R::from_result(run::<K, _, _, _>(call, &codec, &errors, work).await.result)
+    R::from_result(run::<K, _, _, _>(call, recovered, &codec, &errors, work).await.result)
 }
 
 /// Lets a call go on if its caller drops it.

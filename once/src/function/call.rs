@@ -33,8 +33,8 @@ impl<T, E: CarriesRefusal> Execution<T, E> {
 /// A call's id and fingerprint. It borrows nothing, so the arguments can then move into the work.
 #[derive(Debug)]
 pub struct PreparedCall {
-    pub(super) once: Once,
-    request: ClaimRequest,
+    pub(crate) once: Once,
+    pub(crate) request: ClaimRequest,
 }
 
 impl PreparedCall {
@@ -61,9 +61,10 @@ impl PreparedCall {
     }
 }
 
-/// Runs or replays a call.
-pub(super) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Result<T, E>>>(
+/// Runs or replays a call. With `recovered`, its key is claimed already.
+pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Result<T, E>>>(
     call: Result<PreparedCall, Error>,
+    recovered: Option<K>,
     codec: &impl Codec<T>,
     errors: &impl ErrorPolicy<E>,
     work: impl FnOnce(K::Connection) -> F,
@@ -75,7 +76,11 @@ pub(super) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
     let (engine, id) = (once.engine(), request.id);
     let _drain_token = engine.tasks.token();
     let mut counter = OutcomeCounter::new(&engine.monitor, None);
-    let admission = engine.admit::<K>(&mut request).await;
+    request.is_under_way = Context::is_in_work();
+    let admission = match recovered {
+        Some(ticket) => Ok(Admission::Run(ticket, Outcome::Recovered)),
+        None => engine.admit::<K>(&mut request).await,
+    };
     Context::note_call(Call::Function(id), admission.as_ref().is_err_and(Error::is_retryable));
     let mut ticket = match admission {
         Ok(Admission::Run(ticket, outcome)) => {
@@ -123,7 +128,7 @@ fn encode(id: RecordId, kind: Kind, encoded: Result<Vec<u8>, BoxError>) -> Vec<u
     record::wrap(kind, &bytes)
 }
 
-fn replay<T, E>(record: Bytes, codec: &impl Codec<T>, errors: &impl ErrorPolicy<E>) -> Result<Result<T, E>, Error> {
+pub(super) fn replay<T, E>(record: Bytes, codec: &impl Codec<T>, errors: &impl ErrorPolicy<E>) -> Result<Result<T, E>, Error> {
     match record::decode(record)? {
         (Kind::Value, bytes) => codec.decode(&bytes).map(Ok).map_err(Error::Codec),
         (Kind::Error, bytes) => errors.decode(&bytes).map(Err).map_err(Error::Codec),

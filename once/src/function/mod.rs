@@ -11,6 +11,8 @@ mod protobuf;
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod request_argument;
 mod round_trip;
+mod status;
 
 pub use self::call::Execution;
 pub use self::operation::Operation;
+pub use self::status::Status;

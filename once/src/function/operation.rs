@@ -33,17 +33,17 @@ use crate::transaction::TransactionConnection;
 #[derive(Clone)]
 #[must_use]
 pub struct Operation<C = MessagePack, P = ReleaseErrors> {
-    target: Target,
-    codec: C,
-    errors: P,
+    pub(crate) target: Target,
+    pub(crate) codec: C,
+    pub(crate) errors: P,
 }
 
 #[derive(Debug, Clone)]
-struct Target {
-    once: Once,
-    name: Arc<str>,
-    scope: Option<Text>,
-    options: Options,
+pub(crate) struct Target {
+    pub(crate) once: Once,
+    pub(crate) name: Arc<str>,
+    pub(crate) scope: Option<Text>,
+    pub(crate) options: Options,
 }
 
 impl Once {
@@ -76,6 +76,12 @@ impl<C, P> Operation<C, P> {
     /// Overrides [`OnceBuilder::resume_within`](crate::OnceBuilder::resume_within).
     pub fn resume_within(mut self, period: Duration) -> Self {
         self.target.options.resume_within = Some(period);
+        self
+    }
+
+    /// Overrides [`OnceBuilder::max_attempts`](crate::OnceBuilder::max_attempts).
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.target.options.max_attempts = Some(attempts);
         self
     }
 
@@ -153,7 +159,7 @@ impl<C, P> Operation<C, P> {
         C: Codec<T>,
         P: ErrorPolicy<E>,
     {
-        run::<Lease, _, _, _>(self.prepare(key, input, false), &self.codec, &self.errors, |()| work())
+        run::<Lease, _, _, _>(self.prepare(key, input, false), None, &self.codec, &self.errors, |()| work())
     }
 
     /// Like [`execute`](Self::execute), with the work's writes and its record in one transaction.
@@ -192,12 +198,12 @@ impl<C, P> Operation<C, P> {
         P: ErrorPolicy<E>,
     {
         let call = self.prepare(key, input, true);
-        run::<X::Ticket, _, _, _>(call, &self.codec, &self.errors, |mut connection| async move {
+        run::<X::Ticket, _, _, _>(call, None, &self.codec, &self.errors, |mut connection| async move {
             work(X::borrow(&mut connection)).await
         })
     }
 
-    fn prepare(
+    pub(crate) fn prepare(
         &self,
         key: &(impl Display + ?Sized),
         input: &(impl Serialize + ?Sized),

@@ -7,9 +7,9 @@ pub(crate) mod axum;
 mod buffer;
 mod builder;
 mod grpc;
-mod guard;
+pub(crate) mod guard;
 pub(crate) mod layer;
-mod request;
+pub(crate) mod request;
 pub(crate) mod response;
 pub(crate) mod settings;
 

@@ -5,7 +5,8 @@ use super::Context;
 /// One attempt at a key. Returned by [`attempt`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Attempt {
-    number: u32,
+    pub(super) number: u32,
+    pub(super) is_last: bool,
 }
 
 impl Attempt {
@@ -14,9 +15,12 @@ impl Attempt {
         self.number
     }
 
-    /// Whether no attempt can follow this one. No setting limits the number of attempts, so this is false.
+    /// Whether the key is parked if this attempt fails, so that this is the time to undo and give a final answer.
+    ///
+    /// It is so when [`max_attempts`](crate::OnceBuilder::max_attempts) is reached and, with `recover`, in the last
+    /// 10 minutes of [`resume_within`](crate::OnceBuilder::resume_within), or its last half if that is shorter.
     pub fn is_last(&self) -> bool {
-        false
+        self.is_last
     }
 }
 
@@ -35,5 +39,5 @@ impl Attempt {
 /// # Ok(()) }
 /// ```
 pub fn attempt() -> Attempt {
-    Attempt { number: Context::attempt_number() }
+    Context::attempt().unwrap_or(Attempt { number: 1, is_last: false })
 }

@@ -51,7 +51,7 @@ impl OnceBuilder {
         self
     }
 
-    /// How long a key is kept if its work has steps or `"hold"`, and no result; 30 days by default, and never
+    /// How long a key is kept if its work has steps, `recover` or `"hold"`, and no result; 30 days by default, and never
     /// less than its [`ttl`](Self::ttl). It counts from the key's last attempt.
     pub fn keep_unfinished(mut self, keep: Duration) -> Self {
         self.config.defaults.keep_unfinished = keep;
@@ -62,6 +62,13 @@ impl OnceBuilder {
     /// operator settles it or calls [`Once::retry`]. Keep it within the time for which your providers remember a key.
     pub fn resume_within(mut self, period: Duration) -> Self {
         self.config.defaults.resume_within = period;
+        self
+    }
+
+    /// How many attempts a key may have before it is parked; no limit by default. The last one sees
+    /// [`is_last`](crate::Attempt::is_last). One that [`Once::shutdown`] ends does not count.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.config.defaults.max_attempts = attempts;
         self
     }
 
@@ -119,7 +126,7 @@ impl OnceBuilder {
         self
     }
 
-    /// How long a handler, or a function with `detach`, goes on after its caller has left; 10 minutes by
+    /// How long a handler, a function with `detach` or a recovered attempt goes on without its caller; 10 minutes by
     /// default. It is then cancelled, as an interruption. A streamed response that its client does not read
     /// for this long is recorded as not replayable.
     pub fn detached_limit(mut self, limit: Duration) -> Self {
@@ -154,15 +161,16 @@ impl OnceBuilder {
     pub fn build(self) -> Result<Once, ConfigError> {
         self.config_error.clone().map_or(Ok(()), Err)?;
         let Some((capabilities, store)) = self.store else { return self.store(MemoryStore::new()).build() };
-        let is_shared = !capabilities.is_in_process;
         let once = Once(Arc::new(Shared {
             #[cfg(any(feature = "axum", feature = "tonic"))]
             caller: self.caller.normalized(),
             #[cfg(feature = "axum")]
             http: self.http.map(|http| http.check().map(|()| http)).transpose()?,
+            #[cfg(feature = "recovery")]
+            recovery: Default::default(),
             engine: Arc::new(Engine::new(self.config, store, capabilities)?),
         }));
-        if is_shared {
+        if once.engine().is_shared() {
             context::forbid_default();
         }
         Ok(once)

@@ -9,7 +9,7 @@ use std::task::Poll;
 use tokio::task::futures::TaskLocalFuture;
 
 use super::unsettled::{Call, Refusals};
-use super::{Once, StepNames};
+use super::{Attempt, Once, StepNames};
 use crate::engine::{ClaimRequest, StepMode, Ticket};
 use crate::error::ConfigError;
 use crate::format::{Fingerprint, RecordId};
@@ -93,11 +93,18 @@ impl Context {
         TASK.try_with(read).ok()
     }
 
-    /// Which attempt at its key the work running in this task is.
-    pub(super) fn attempt_number() -> u32 {
-        let number =
-            |context: &Self| if let StepMode::Journaled(attempt) = &context.step_mode { attempt.number() } else { 1 };
-        TASK.try_with(number).unwrap_or(1)
+    /// The attempt that the work running in this task is making, if it has a lease.
+    pub(super) fn attempt() -> Option<Attempt> {
+        let read = |context: &Self| match &context.step_mode {
+            StepMode::Journaled(attempt) => Some(Attempt { number: attempt.number(), is_last: attempt.claim.is_last() }),
+            _ => None,
+        };
+        TASK.try_with(read).ok().flatten()
+    }
+
+    /// Whether this task is running a guarded handler or function, with or without a key.
+    pub(crate) fn is_in_work() -> bool {
+        TASK.try_with(|context| !matches!(context.step_mode, StepMode::Outside)).unwrap_or(false)
     }
 
     /// Tells the work running in this task how its latest try of `call` ended.

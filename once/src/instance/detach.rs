@@ -28,14 +28,21 @@ impl DetachHandle {
     /// Runs `work` for at most `detached_limit`. Without a runtime it is dropped, as an interruption.
     pub(crate) fn detach(self, once: &Once, work: impl Future + Send + 'static) {
         let Ok(runtime) = Handle::try_current() else { return };
-        let limit = once.engine().detached_limit;
+        let work = within_detached_limit(once, work);
         let task = async move {
-            if tokio::time::timeout(limit, work).await.is_err() {
-                tracing::warn!("cancelled work whose caller left longer ago than `detached_limit`");
-            }
+            work.await;
             drop(self.drain_token);
         };
         runtime.spawn(task.instrument(self.span));
+    }
+}
+
+pub(crate) fn within_detached_limit<F: Future>(once: &Once, work: F) -> impl Future<Output = ()> + use<F> {
+    let limit = once.engine().detached_limit;
+    async move {
+        if tokio::time::timeout(limit, work).await.is_err() {
+            tracing::warn!("cancelled work that has run without a caller for `detached_limit`");
+        }
     }
 }
 

@@ -53,7 +53,13 @@ struct Shared {
     caller: crate::caller::CallerHeaders,
     #[cfg(feature = "axum")]
     http: Option<Box<dyn HttpSettings>>,
+    #[cfg(feature = "recovery")]
+    recovery: RecoverySlot,
 }
+
+/// The state of the `recovery` module, whose type is that module's own.
+#[cfg(feature = "recovery")]
+type RecoverySlot = std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>;
 
 /// The settings of the HTTP front end, whose type is that module's own.
 #[cfg(feature = "axum")]
@@ -120,6 +126,15 @@ impl Once {
         self.engine().tasks.wait().await;
     }
 
+    /// Stops this instance for a deploy, and then [drains](Self::drain) it. Call it as soon as the process is told to stop.
+    ///
+    /// New calls get an error to retry, and recovery takes no more keys. Work with `recover` on a shared store
+    /// finishes and saves its running steps, and leaves the rest to another instance. All other work runs to its end.
+    pub async fn shutdown(&self) {
+        let _ = self.engine().shutdown.set(());
+        self.drain().await;
+    }
+
     pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.0.engine
     }
@@ -127,6 +142,11 @@ impl Once {
     #[cfg(any(feature = "axum", feature = "tonic"))]
     pub(crate) fn caller_headers(&self) -> &crate::caller::CallerHeaders {
         &self.0.caller
+    }
+
+    #[cfg(feature = "recovery")]
+    pub(crate) fn recovery_slot(&self) -> &RecoverySlot {
+        &self.0.recovery
     }
 
     #[cfg(feature = "axum")]

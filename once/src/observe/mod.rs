@@ -79,12 +79,30 @@ pub enum Event {
         /// The record.
         id: RecordId,
     },
+    /// The work that waits, in the whole store. An instance that has started recovery reports it every 15 seconds.
+    #[non_exhaustive]
+    Backlog {
+        /// The counts.
+        backlog: Backlog,
+    },
     /// The memory store's byte count, after it recorded a result or was swept.
     #[non_exhaustive]
     Memory {
         /// Bytes counted against its budget.
         bytes: u64,
     },
+}
+
+/// The keys that wait for recovery or for an operator. Returned by [`Once::backlog`](crate::Once::backlog).
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Backlog {
+    /// How many keys recovery should be running now.
+    pub due: u64,
+    /// How many keys are parked.
+    pub parked: u64,
+    /// How long ago the oldest of all these began. Zero if there is none.
+    pub oldest_age: Duration,
 }
 
 macro_rules! named_enum {
@@ -116,6 +134,8 @@ named_enum! {
         CompletionFailed = "completion_failed",
         /// Work gave its final answer without reaching a step that an earlier attempt saved.
         Diverged = "diverged",
+        /// The last attempt at a key failed, so that it now needs an operator.
+        Parked = "parked",
     }
 }
 
@@ -140,7 +160,7 @@ named_enum! {
         InvalidKey = "invalid_key",
         /// The scope was empty.
         InvalidScope = "invalid_scope",
-        /// The request body was over `max_body`.
+        /// The request body was over `max_body`, or the input too large to save.
         RequestTooLarge = "request_too_large",
         /// The request body broke off.
         RequestUnreadable = "request_unreadable",
@@ -158,6 +178,8 @@ named_enum! {
         Misconfigured = "misconfigured",
         /// A step's saved failure was passed up.
         StepFailed = "step_failed",
+        /// Recovery ran it, with no caller.
+        Recovered = "recovered",
     }
 }
 
@@ -204,7 +226,8 @@ impl Error {
             Self::InvalidScope => Outcome::InvalidScope,
             Self::Store(_) | Self::Commit(_) => Outcome::StoreUnavailable,
             Self::Codec(_) | Self::RecordUnreadable => Outcome::RecordUnreadable,
-            Self::Fingerprint(_) | Self::Config(_) | Self::AlreadyComplete | Self::NotFound(_) => {
+            Self::InputTooLarge => Outcome::RequestTooLarge,
+            Self::Fingerprint(_) | Self::InputNotSaved(..) | Self::Config(_) | Self::AlreadyComplete | Self::NotFound(_) => {
                 Outcome::Misconfigured
             }
         }

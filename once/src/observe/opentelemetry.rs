@@ -15,6 +15,8 @@ use super::{Event, Observer};
 /// | `once.interventions` | counter | `action` |
 /// | `once.store.duration` | histogram, seconds | `operation`, `failed` |
 /// | `once.memory.usage` | gauge, bytes | |
+/// | `once.backlog.keys` | gauge | `state`: `due` or `parked` |
+/// | `once.backlog.oldest_age` | gauge, seconds | |
 ///
 /// ```
 /// let meter = opentelemetry::global::meter("payments");
@@ -29,6 +31,8 @@ pub struct OpenTelemetry {
     interventions: Counter<u64>,
     store_duration: Histogram<f64>,
     memory: Gauge<u64>,
+    backlog: Gauge<u64>,
+    oldest_age: Gauge<f64>,
 }
 
 impl OpenTelemetry {
@@ -41,7 +45,7 @@ impl OpenTelemetry {
                 .build(),
             incidents: meter
                 .u64_counter("once.incidents")
-                .with_description("Interruptions, lost leases, takeovers, failed completions and divergences")
+                .with_description("Interruptions, lost leases, takeovers, failed completions, divergences and parked keys")
                 .build(),
             steps: meter.u64_counter("once.steps").with_description("Steps, by outcome").build(),
             interventions: meter
@@ -61,6 +65,15 @@ impl OpenTelemetry {
                 .with_description("Bytes counted against the memory store's budget")
                 .with_unit("By")
                 .build(),
+            backlog: meter
+                .u64_gauge("once.backlog.keys")
+                .with_description("Keys that are due for recovery, or parked")
+                .build(),
+            oldest_age: meter
+                .f64_gauge("once.backlog.oldest_age")
+                .with_description("Age of the oldest key that is due or parked")
+                .with_unit("s")
+                .build(),
         }
     }
 }
@@ -77,6 +90,11 @@ impl Observer for OpenTelemetry {
             Event::Step { outcome } => self.steps.add(1, &[KeyValue::new("outcome", outcome.as_str())]),
             Event::Intervention { action, .. } => {
                 self.interventions.add(1, &[KeyValue::new("action", action.as_str())])
+            }
+            Event::Backlog { backlog } => {
+                self.backlog.record(backlog.due, &[KeyValue::new("state", "due")]);
+                self.backlog.record(backlog.parked, &[KeyValue::new("state", "parked")]);
+                self.oldest_age.record(backlog.oldest_age.as_secs_f64(), &[]);
             }
             Event::Memory { bytes } => self.memory.record(bytes, &[]),
         }

@@ -1,12 +1,23 @@
 //! What the attributes' output calls. Not public API: it may change in any release.
 
+#[cfg(feature = "recovery")]
+pub use inventory;
+
 pub use crate::engine::{Lease, Options, Transaction, checked};
+pub use crate::error::ConfigError;
 pub use crate::format::Fingerprints;
 pub use crate::format::input::{Arguments, Text, text};
 pub use crate::function::attribute::{AnnotatedFunction, Detach, call, error_filter};
 pub use crate::function::request_argument::{CallInput, HasCaller, MaybeRequest, NoCaller};
 #[cfg(feature = "axum")]
 pub use crate::http::axum::*;
+#[cfg(all(feature = "recovery", feature = "axum"))]
+pub use crate::recovery::handler::{RecoverableHandler, Wrapper, handle_recoverable};
+#[cfg(feature = "recovery")]
+pub use crate::recovery::{
+    arguments::{Loading, Saving},
+    item::{Item, Loader, Needs, loader},
+};
 pub use crate::transaction::Lend;
 
 /// Passes a handler through, or says which feature it needs.
@@ -29,3 +40,22 @@ macro_rules! __once_handler {
     };
 }
 pub use __once_handler as handler;
+
+/// Passes an item with `recover` through, or says which feature it needs.
+#[cfg(feature = "recovery")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __once_recoverable {
+    ($($item:tt)*) => { $($item)* };
+}
+
+/// Passes an item with `recover` through, or says which feature it needs.
+#[cfg(not(feature = "recovery"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __once_recoverable {
+    ($($item:tt)*) => {
+        ::core::compile_error!("`recover` and `background` need the `recovery` feature of once-idempotency");
+    };
+}
+pub use __once_recoverable as recoverable;

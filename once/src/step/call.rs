@@ -10,7 +10,7 @@ use tracing::{Instrument, Span};
 
 use super::Step;
 use super::crash::{self, Moment};
-use crate::engine::{Attempt, Exit, JournalWriter, Plan, PlannedCall, StepMode};
+use crate::engine::{Attempt, Exit, JournalWriter, Obstacle, Plan, PlannedCall, StepMode};
 use crate::error::{ConfigError, Error};
 use crate::format::journal::{End, Progress};
 use crate::function::codec::{Codec, MessagePack};
@@ -112,6 +112,7 @@ impl StepCall {
         };
         // Before anything is awaited, so that the path has the calls in the work's own order.
         let journal = attempt.writer();
+        attempt.note_obstacle(|last| if last == Obstacle::SavedFailure { Obstacle::None } else { last });
         let mut call = journal.call(name);
         self.planned = Some((call, Instant::now()));
         if self.name.commit_number.is_some() {
@@ -134,7 +135,10 @@ impl StepCall {
         if call.plan != Plan::Run {
             return Ok(Some(Replay { progress, fails: call.plan != Plan::Replay }));
         }
-        self.begin(journal, call).await.map(|()| None)
+        attempt.check_shutdown()?;
+        self.begin(journal, call).await?;
+        self.note_obstacle(Obstacle::None);
+        Ok(None)
     }
 
     async fn begin(&self, journal: JournalWriter<'_>, call: PlannedCall) -> Result<(), Error> {
@@ -167,6 +171,7 @@ impl StepCall {
         };
         self.outcome = StepOutcome::Replayed;
         let Some(value) = value.filter(|_| !replay.fails) else {
+            self.note_obstacle(Obstacle::SavedFailure);
             return Err(self.deliver(Error::StepFailed((*self.name.name).into())));
         };
         (self.name.has_succeeded, self.exit) = (true, Some(Exit::With(End::Value)));
@@ -239,12 +244,19 @@ impl StepCall {
             _ if error.is_retryable() => Exit::Refused,
             _ => Exit::With(End::Failure),
         });
+        self.note_obstacle(if error.outcome().needs_operator() { Obstacle::UnsettledStep } else { Obstacle::None });
         self.note_retry(error.is_retryable());
         self.deliver(error)
     }
 
     fn deliver<E: From<Error>>(&self, error: Error) -> E {
         unsettled::deliver(self.context.key.map(|(id, _)| id), Some(&self.name.name), error, E::from)
+    }
+
+    fn note_obstacle(&self, obstacle: Obstacle) {
+        if let StepMode::Journaled(attempt) = &self.context.mode {
+            attempt.note_obstacle(|_| obstacle);
+        }
     }
 
     /// If the work fails after a step was told to retry, that failure is not final.

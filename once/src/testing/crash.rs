@@ -18,7 +18,7 @@ use crate::step::crash::{HOOK, Hook, Moment};
 ///
 /// The points are before each step's effect, between its effect and its save, and after its save. A step that
 /// is made to fail does not run, and gives [`Error::StepFailed`].
-/// `test` sets up what it needs, with a new key or a new [`Once`], calls [`Trial::run`], and asserts.
+/// `test` sets up what it needs, with a new key or a new [`Once`], calls [`Trial::run`] or `Trial::recover`, and asserts.
 ///
 /// ```
 /// use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -92,18 +92,39 @@ impl Trial {
     /// The work must run in this task: call a function, or a `Router` as a service, and not a server.
     /// It dies by unwinding, so destructors run, and its key is free at once.
     pub async fn run<T>(&self, mut attempt: impl AsyncFnMut() -> T) -> T {
-        let plan = self.0.clone();
-        let hook: Hook = Box::new(move |once, step, moment| reach(&plan, once, step, moment));
-        if let Err(panic) = AssertUnwindSafe(HOOK.scope(hook, attempt())).catch_unwind().await
-            && !panic.is::<Died>()
-        {
-            resume_unwind(panic);
-        }
+        self.with_fault(attempt()).await;
         let once = self.0.lock().fault.as_ref().map(|fault| fault.once.clone());
         if let Some(once) = once {
             once.drain().await;
         }
         attempt().await
+    }
+
+    /// Like [`run`](Self::run), but the caller never retries: `recovery` finishes the work, without waiting between
+    /// attempts. `background` work meets the fault there. Assert on the work's effects afterwards.
+    ///
+    /// # Panics
+    /// If the store fails, or the work is neither finished nor parked after 100 attempts.
+    #[cfg(feature = "recovery")]
+    pub async fn recover(&self, recovery: &crate::recovery::ManualRecovery, call: impl Future) {
+        self.with_fault(call).await;
+        for _ in 0..100 {
+            let attempts = self.with_fault(recovery.run_within(std::time::Duration::MAX)).await;
+            if attempts.transpose().expect("the store lists its keys") == Some(0) {
+                return;
+            }
+        }
+        panic!("recovery has not finished the work after 100 attempts, with {self}");
+    }
+
+    /// `None` if it died.
+    async fn with_fault<F: Future>(&self, work: F) -> Option<F::Output> {
+        let plan = self.0.clone();
+        let hook: Hook = Box::new(move |once, step, moment| reach(&plan, once, step, moment));
+        match AssertUnwindSafe(HOOK.scope(hook, work)).catch_unwind().await {
+            Err(panic) if !panic.is::<Died>() => resume_unwind(panic),
+            output => output.ok(),
+        }
     }
 }
 
@@ -118,7 +139,7 @@ fn reach(plan: &Mutex<Plan>, once: &Once, (name, step): (&str, &Step), moment: M
     if step.always_retries() {
         plan.always_retried.insert(name.to_owned());
     }
-    if plan.kind == FaultKind::Failure && (moment != Moment::BeforeEffect || plan.fault.is_some()) {
+    if plan.fault.is_some() || (plan.kind == FaultKind::Failure && moment != Moment::BeforeEffect) {
         return Ok(());
     }
     if let Some(left) = plan.points_to_pass.checked_sub(1) {
@@ -131,7 +152,7 @@ fn reach(plan: &Mutex<Plan>, once: &Once, (name, step): (&str, &Step), moment: M
         (_, Moment::BeforeSave) => "between the effect and the save",
         (_, Moment::AfterSave) => "after the save",
     };
-    plan.fault.get_or_insert_with(|| Fault { description: format!("{fault} of step {name:?}"), once: once.clone() });
+    plan.fault = Some(Fault { description: format!("{fault} of step {name:?}"), once: once.clone() });
     if plan.kind == FaultKind::Failure {
         step.allow_retry();
         if plan.always_retried.contains(name) {

@@ -35,7 +35,7 @@ fn after(change: Change, before: Option<&Key>) -> Key {
     };
     let status = Status::decode(&row.status, row.owner.as_bytes()).unwrap().unwrap_or_else(|| before.unwrap().status);
     let (age, has_journal) = before.map_or((Duration::ZERO, false), |key| (key.found.age, key.has_journal));
-    Key { found: Found { row, elapsed: Duration::ZERO, age, record }, status, has_journal }
+    Key { found: Found { row, elapsed: Duration::ZERO, age, record }, status, has_journal, saved_steps: Some(before.and_then(|key| key.saved_steps).unwrap_or(0)) }
 }
 
 impl Key {
@@ -71,12 +71,12 @@ fn time_moves_a_key_on_by_what_it_holds() {
         (journaled.clone(), 1010, ["Running", dead, dead, parked, parked, parked]),
         (Key::of(&held), 1010, ["Running", dead, dead, parked, parked, parked]),
         (
-            Key::of(&held).then(held.end(&held.after_interruption(false))),
+            Key::of(&held).then(held.end(&held.after(Cause::Panic, false))),
             1000,
             [dead, dead, dead, parked, parked, parked],
         ),
         (
-            Key::of(&plain).then(plain.end(&plain.after_failure(true))),
+            Key::of(&plain).then(plain.end(&plain.after(Cause::Failure, true))),
             1000,
             ["Suspended", "Suspended", "Suspended", parked, parked, parked],
         ),
@@ -102,7 +102,7 @@ fn time_moves_a_key_on_by_what_it_holds() {
 fn a_claim_is_judged_by_the_keys_state() {
     let first = claim(OnInterrupt::Retry);
     let (running, other_input) = (Key::of(&first), Claim { fingerprint: Fingerprint::from_bytes([2; 32]), ..first });
-    let suspended = running.then(first.end(&first.after_failure(true)));
+    let suspended = running.then(first.end(&first.after(Cause::Failure, true)));
     let (busy, unknown, take_over, replay) =
         ("Err(InProgress)", "Err(OutcomeUnknown)", "Ok(TakeOver)", r#"Ok(Replay(b"abc"))"#);
     for (key, verdicts) in [
@@ -130,7 +130,7 @@ fn a_claim_is_judged_by_the_keys_state() {
 fn a_takeover_counts_its_attempt_keeps_the_first_start_and_can_be_undone() {
     let first = claim(OnInterrupt::Retry);
     let (dead, suspended) =
-        (Key::of(&first).later(20), Key::of(&first).then(first.end(&first.after_failure(true))).later(20));
+        (Key::of(&first).later(20), Key::of(&first).then(first.end(&first.after(Cause::Failure, true))).later(20));
     let slower = CallSettings { ttl: SECOND * 200, resume_within: SECOND * 70, ..settings(OnInterrupt::Retry) };
     for (key, outlasts_a_late_renewal) in [(dead, false), (suspended, true)] {
         let (heir, change, undo) = Claim::first(first.fingerprint, Owner::random(), &slower).take_over(&key);
@@ -139,7 +139,7 @@ fn a_takeover_counts_its_attempt_keeps_the_first_start_and_can_be_undone() {
         assert_eq!(taken.state(), Some(State::Running(heir.owner)));
         let Status { attempts, ttl, resume_within, parks_at, .. } = taken.status;
         assert_eq!((attempts, [ttl, resume_within, parks_at].map(|time| time.as_secs())), (2, [200, 70, 50]));
-        assert_eq!(heir.after_failure(false) == End::Release, key.name() == "Interrupted");
+        assert_eq!(heir.after(Cause::Failure, false) == End::Release, key.name() == "Interrupted");
         let undone = taken.then(heir.end(&undo));
         assert_eq!((undone.name(), undone.status.attempts), (key.name(), 1));
         assert!(!applies(heir.take_over(&undone).1, &key) && undone.then(heir.renew()).is_left());
@@ -150,9 +150,9 @@ fn a_takeover_counts_its_attempt_keeps_the_first_start_and_can_be_undone() {
 fn a_refused_end_has_its_sequel() {
     let (own, other) = (claim(OnInterrupt::Retry), claim(OnInterrupt::Retry));
     let (suspend, keys) =
-        (own.after_interruption(true), [Some(Key::of(&own).found), Some(Key::of(&other).found), None]);
+        (own.after(Cause::Panic, true), [Some(Key::of(&own).found), Some(Key::of(&other).found), None]);
     let sequels = |end: &End| keys.each_ref().map(|found| own.after_refusal(end, found.as_ref()));
-    assert_eq!(sequels(&own.after_interruption(false)), [Sequel::Instead(suspend.clone()), Sequel::Done, Sequel::Done]);
+    assert_eq!(sequels(&own.after(Cause::Panic, false)), [Sequel::Instead(suspend.clone()), Sequel::Done, Sequel::Done]);
     assert_eq!(sequels(&suspend), [Sequel::Done, Sequel::Done, Sequel::Done]);
     assert_eq!(sequels(&End::Complete("abc".into())), [Sequel::Done, Sequel::Lost, Sequel::Reclaim]);
 }
@@ -160,7 +160,7 @@ fn a_refused_end_has_its_sequel() {
 #[test]
 fn an_operator_resolves_a_key_or_starts_its_period_again() {
     let held = claim(OnInterrupt::Hold);
-    let parked = Key::of(&held).then(held.end(&held.after_interruption(false))).later(60);
+    let parked = Key::of(&held).then(held.end(&held.after(Cause::Panic, false))).later(60);
     let (one, other) = (operator(&parked), operator(&parked));
     let taken = parked.then(one.acquire(&parked));
     assert_eq!((taken.name(), taken.status.attempts), ("Running".into(), 1));

@@ -64,6 +64,18 @@ pub struct Guarded<T> {
 }
 
 impl<T> Guarded<T> {
+    /// An argument that recovery has loaded. There is no request.
+    #[cfg(feature = "recovery")]
+    pub fn loaded(value: T) -> Self
+    where
+        T: Send + 'static,
+    {
+        // `T` need not be `Sync`.
+        let value = parking_lot::Mutex::new(value);
+        let extract: Extract<T> = Box::new(|_| Box::pin(async { Ok(value.into_inner()) }));
+        Self { request: BoxedRequest::new(Request::default()), extract }
+    }
+
     pub(crate) fn run(self) -> Extraction<T> {
         (self.extract)(self.request)
     }

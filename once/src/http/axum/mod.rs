@@ -17,6 +17,7 @@ use crate::format::input::Text;
 use crate::format::{Compare, Namespace};
 use crate::http::guard::Guard;
 pub use crate::http::guard::HandlerOptions;
+use crate::http::request::BoxedRequest;
 pub use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
 use crate::instance::detach::Detachable;
@@ -84,13 +85,36 @@ pub struct Handler<H, T> {
     pub last: Guarded<T>,
 }
 
-enum KeySource<H, T> {
+impl<H, T> Evaluate<H, T> {
+    pub(crate) fn over_all(self, heads: &H, last: &T, compare: Compare) -> ScopeAndFingerprint {
+        match self {
+            Self::FromHeads(evaluate) => evaluate(heads, compare),
+            Self::FromAll(evaluate) => evaluate(heads, last, compare),
+        }
+    }
+}
+
+/// The instance that serves a request, if its handler names none.
+pub(crate) fn instance_of(request: &BoxedRequest) -> Result<Once, Response> {
+    let once = request.head.extensions.get().cloned();
+    once.map_or_else(Once::current, Ok).map_err(|error| Error::from(error).into_response())
+}
+
+pub(crate) enum KeySource<H, T> {
     Header(Key),
     Arguments(KeyFrom<H, T>),
 }
 
 impl<H, T> KeySource<H, T> {
-    fn key(self, heads: &H, last: &T, max_len: usize) -> Result<(Namespace<'static>, Key), Error> {
+    /// `None` for a request without a key.
+    pub(crate) fn of(key_from: Option<KeyFrom<H, T>>, guard: &Guard, request: &BoxedRequest) -> Result<Option<Self>, Response> {
+        match key_from {
+            Some(key_from) => Ok(Some(Self::Arguments(key_from))),
+            None => Ok(guard.key(&request.head).map_err(|rejection| guard.reject(rejection))?.map(Self::Header)),
+        }
+    }
+
+    pub(crate) fn key(self, heads: &H, last: &T, max_len: usize) -> Result<(Namespace<'static>, Key), Error> {
         match self {
             Self::Header(key) => Ok((Namespace::Handlers, key)),
             Self::Arguments(key_from) => {
@@ -120,18 +144,11 @@ where
     let Handler { options, once, store_if, overridden, evaluate, key_from, last_only_parses, heads, mut last } =
         handler;
     async move {
-        let once = match once.or_else(|| last.request.head.extensions.get().cloned()) {
-            Some(once) => once,
-            None => Once::current().map_err(|error| Error::from(error).into_response())?,
-        };
+        let once = once.map_or_else(|| instance_of(&last.request), Ok)?;
         let guard = Guard { once: &once, options, store_if, is_grpc: false };
         let engine = once.engine();
 
-        let source = match key_from {
-            Some(key_from) => Some(KeySource::Arguments(key_from)),
-            None => guard.key(&last.request.head).map_err(|rejection| guard.reject(rejection))?.map(KeySource::Header),
-        };
-        let Some(source) = source else {
+        let Some(source) = KeySource::of(key_from, &guard, &last.request)? else {
             let last = last.run().await?;
             let ticket = K::keyless(engine, &guard.settings()).await.map_err(|error| guard.reject(error))?;
             let mut counter = OutcomeCounter::new(&engine.monitor, Some(Outcome::Bypassed));
@@ -159,10 +176,7 @@ where
                 // Any other extractor may check who is calling, so it runs before a replay is served.
                 (source, evaluate) => {
                     let last = last.run().await?;
-                    let supplied = match evaluate {
-                        Evaluate::FromHeads(evaluate) => evaluate(&heads, compare),
-                        Evaluate::FromAll(evaluate) => evaluate(&heads, &last, compare),
-                    };
+                    let supplied = evaluate.over_all(&heads, &last, compare);
                     let key = source.key(&heads, &last, engine.max_key_len);
                     (key.and_then(|(namespace, key)| identity.finish(namespace, &key, supplied)), Last::Extracted(last))
                 }

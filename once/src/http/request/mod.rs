@@ -3,7 +3,7 @@
 mod content;
 mod fingerprint;
 pub(super) mod identity;
-pub(super) mod key;
+pub(crate) mod key;
 
 use axum::body::Body;
 use axum::extract::Request;

@@ -210,7 +210,8 @@ impl From<Error> for Rejection {
             Error::Codec(_) | Error::RecordUnreadable => {
                 format!("A request with this key is on record, but the record cannot be read. {CHECK_FIRST}").into()
             }
-            Error::Fingerprint(_) | Error::Config(_) | Error::AlreadyComplete | Error::NotFound(_) => {
+            Error::InputTooLarge => "The request did not run. Send less than 1 MiB.".into(),
+            Error::Fingerprint(_) | Error::InputNotSaved(..) | Error::Config(_) | Error::AlreadyComplete | Error::NotFound(_) => {
                 "The request did not run. The server's log names the cause.".into()
             }
         };

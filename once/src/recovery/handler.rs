@@ -1,0 +1,155 @@
+//! What `recover` and `background` on a handler expand to.
+
+use axum::extract::{Path, Query, State};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Form, Json};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tracing::Instrument;
+
+use super::arguments::{Caller, Saved, Saving};
+use super::registry::Registry;
+use super::takeover::{self, Recovered};
+use crate::engine::{ClaimRequest, Lease, OutcomeCounter};
+use crate::error::BoxError;
+use crate::http::axum::{Handler, HandlerOptions, HandlerOutput, KeySource, Reply, instance_of};
+use crate::http::guard::Guard;
+use crate::http::request::key::Key;
+use crate::instance::detach::{DetachHandle, Detachable};
+use crate::instance::{Context, Once};
+use crate::observe::Outcome;
+
+/// The marker of an extractor whose content is saved.
+pub struct Content;
+
+macro_rules! save_content {
+    ($($extractor:ident),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<T: Serialize + DeserializeOwned> Saved<Content> for $extractor<T> {
+            fn encode(&self) -> Result<Vec<u8>, BoxError> {
+                Saved::<()>::encode(&self.0)
+            }
+
+            fn decode(bytes: &[u8]) -> Result<Self, BoxError> {
+                Saved::<()>::decode(bytes).map(Self)
+            }
+        }
+    )*};
+}
+
+save_content!(Json, Form, Path, Query, Extension);
+
+/// An extractor whose content is provided.
+pub trait Wrapper {
+    type Content;
+    fn wrap(content: Self::Content) -> Self;
+}
+
+macro_rules! provide_content {
+    ($($extractor:ident),*) => {$(
+        impl<T> Wrapper for $extractor<T> {
+            type Content = T;
+
+            fn wrap(content: T) -> Self {
+                Self(content)
+            }
+        }
+    )*};
+}
+
+provide_content!(State, Extension);
+
+/// What a handler with head arguments `H` and last argument `T` adds for recovery.
+pub struct RecoverableHandler<H, T> {
+    pub name: &'static str,
+    pub is_background: bool,
+    /// Returns the arguments as recovery would load them.
+    pub save: fn(H, T, &mut Saving) -> (H, T),
+}
+
+/// Runs a handler with `recover`. `Err` is the answer that takes its place.
+pub fn handle_recoverable<R, H, T, W, F>(
+    handler: Handler<H, T>,
+    RecoverableHandler { name, is_background, save }: RecoverableHandler<H, T>,
+    work: W,
+) -> impl Future<Output = Result<Reply<R>, Response>>
+where
+    R: HandlerOutput,
+    H: Send + 'static,
+    T: Send + 'static,
+    W: FnOnce(H, T, ()) -> F + Send + 'static,
+    F: Future<Output = R> + Send + 'static,
+{
+    let Handler { options, once, store_if, overridden, evaluate, key_from, heads, mut last, .. } = handler;
+    let work = move |heads, last| async move { work(heads, last, ()).await.respond() };
+    async move {
+        let mut saving = Saving::new(name);
+        if let Some(Recovered { once, request, lease }) = saving.take_recovered() {
+            let work = work(heads, last.run().await?);
+            return Ok(attempt(once, (options, store_if), &request, (lease, Outcome::Recovered), work).await.into());
+        }
+        let once = once.map_or_else(|| instance_of(&last.request), Ok)?;
+        let (guard, engine) = (Guard { once: &once, options, store_if, is_grpc: false }, once.engine());
+        let mut given_key = None;
+        let source = KeySource::of(key_from, &guard, &last.request)?.unwrap_or_else(|| {
+            let key = given_key.insert(uuid::Uuid::new_v4().to_string());
+            KeySource::Header(Key { text: key.as_bytes().into(), folded: None })
+        });
+        let identity = guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
+        let last = last.run().await?;
+        let supplied = evaluate.over_all(&heads, &last, guard.settings().compare);
+        let request = source.key(&heads, &last, engine.max_key_len);
+        let request = request.and_then(|(namespace, key)| identity.finish(namespace, &key, supplied));
+        let mut request = request.map_err(|error| guard.reject(error))?;
+        let (heads, last) = save(heads, last, &mut saving);
+        let caller = if is_background { Caller::BackgroundHandler } else { Caller::Handler };
+        saving.attach(&once, &mut request, caller).map_err(|error| guard.reject(error))?;
+        if is_background {
+            request.settings.wait = std::time::Duration::ZERO;
+        }
+
+        let admission = engine.admit::<Lease>(&mut request).await;
+        if request.recovery.as_ref().is_some_and(|recovery| recovery.is_accepted) {
+            engine.monitor.count(Outcome::InProgress);
+            return Err(StatusCode::ACCEPTED.into_response());
+        }
+        let (lease, outcome) = guard.ticket_or_response(request.id, admission)?;
+        // Without a saved input, as in a key from before the handler had `background`, the caller has to wait.
+        let is_background = is_background && lease.recovers();
+        let attempt = |lease| attempt(once.clone(), (options, store_if), &request, (lease, outcome), work(heads, last));
+        if !is_background {
+            let attempt = Box::pin(attempt(lease));
+            return Ok(Detachable::new(&once, None, attempt).await.into());
+        }
+        let registry = Registry::of(&once);
+        match registry.loader(name).and(registry.started()).and_then(|slots| slots.try_acquire_owned().ok()) {
+            Some(slot) => {
+                let attempt = attempt(lease).instrument(takeover::span(name, request.id, 1));
+                DetachHandle::new(&once).detach(&once, async { (attempt.await, slot) });
+            }
+            None => {
+                engine.monitor.count(outcome);
+                lease.queue();
+            }
+        }
+        // A caller that sent no key needs this one to ask for the answer.
+        let given_key = given_key.and_then(|key| HeaderValue::try_from(key).ok());
+        Err((StatusCode::ACCEPTED, given_key.map(|key| [(guard.key_header().clone(), key)]), ()).into_response())
+    }
+}
+
+/// Runs the handler under its lease, and records its response.
+fn attempt<F: Future<Output = Response>>(
+    once: Once,
+    (options, store_if): (&'static HandlerOptions, Option<fn(&Response) -> bool>),
+    request: &ClaimRequest,
+    (lease, outcome): (Lease, Outcome),
+    work: F,
+) -> impl Future<Output = Response> + use<F> {
+    Context::of_work(once.clone(), request, &lease).over(async move {
+        let mut counter = OutcomeCounter::new(&once.engine().monitor, Some(outcome));
+        let response = work.await;
+        Guard { once: &once, options, store_if, is_grpc: false }.record(lease, response, &mut counter).await
+    })
+}

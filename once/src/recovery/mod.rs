@@ -1,0 +1,44 @@
+//! Finishing work whose caller has gone.
+//!
+//! With `recover` in its attribute, work saves its input with its claim. If it then dies or fails, any instance that has
+//! started [`Recovery`] runs it again, from its last saved [`step`](crate::step()). `docs/recovery.md` is the manual.
+//!
+//! ```
+//! use once::{Once, idempotent, step};
+//!
+//! struct Carrier;
+//!
+//! #[idempotent(name = "ship", key = order, recover, skip(carrier))]
+//! async fn ship(carrier: &Carrier, order: u64) -> Result<String, once::Error> {
+//!     step("label", async |step| Ok(format!("label {}", step.key()))).await
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<(), once::Error> {
+//! let once = Once::builder().build()?;
+//! once.install()?;
+//! once.recovery().provide(Carrier).start()?;
+//! ship(&Carrier, 7).await?;
+//! once.shutdown().await;
+//! # Ok(()) }
+//! ```
+
+// What is `pub` in these three is so only for generated code.
+#[allow(missing_docs, missing_debug_implementations)]
+pub(crate) mod arguments;
+mod builder;
+#[cfg(feature = "axum")]
+#[allow(missing_docs, missing_debug_implementations)]
+pub(crate) mod handler;
+#[allow(missing_docs, missing_debug_implementations)]
+pub(crate) mod item;
+#[cfg(feature = "testing")]
+mod manual;
+mod operation;
+mod registry;
+mod search;
+mod takeover;
+
+pub use self::builder::Recovery;
+#[cfg(feature = "testing")]
+pub use self::manual::ManualRecovery;
+pub use self::operation::Recoverable;

@@ -1,0 +1,94 @@
+//! What one instance can recover.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio::sync::Semaphore;
+
+use super::arguments::check_not_held;
+use super::item::Loader;
+use crate::error::ConfigError;
+use crate::format::status::NameTag;
+use crate::instance::Once;
+
+#[derive(Default)]
+pub(super) struct Registry(pub(super) RwLock<Items>);
+
+#[derive(Default)]
+pub(super) struct Items {
+    loaders: HashMap<String, Arc<Loader>>,
+    tags: HashSet<NameTag>,
+    /// The names that recovery was limited to.
+    only: Option<HashSet<String>>,
+    /// A permit for each attempt that recovery may run at a time. `None` until it starts.
+    pub(super) slots: Option<Arc<Semaphore>>,
+}
+
+impl Registry {
+    pub(super) fn of(once: &Once) -> &Self {
+        let slot = once.recovery_slot().get_or_init(|| Box::new(Self::default()));
+        slot.downcast_ref().expect("only this module fills the slot")
+    }
+
+    pub(super) fn started(&self) -> Option<Arc<Semaphore>> {
+        self.0.read().slots.clone()
+    }
+
+    pub(super) fn loader(&self, name: &str) -> Option<Arc<Loader>> {
+        self.0.read().loaders.get(name).cloned()
+    }
+
+    pub(super) fn knows(&self, tag: NameTag) -> bool {
+        self.0.read().tags.contains(&tag)
+    }
+
+    /// Whether `only` left this name to other instances.
+    pub(super) fn leaves_out(&self, name: &str) -> bool {
+        self.0.read().leaves_out(name)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.read().loaders.len()
+    }
+
+    /// Drops the provided values. They may hold the instance itself, which would then never be freed.
+    pub(super) fn clear(&self) {
+        let loaders = std::mem::take(&mut self.0.write().loaders);
+        drop(loaders);
+    }
+}
+
+impl Items {
+    fn leaves_out(&self, name: &str) -> bool {
+        self.only.as_ref().is_some_and(|only| !only.contains(name))
+    }
+
+    pub(super) fn contains(&self, name: &str) -> bool {
+        self.loaders.contains_key(name)
+    }
+
+    pub(super) fn check(&self, once: &Once, name: &str, loader: &Loader) -> Result<(), ConfigError> {
+        let settings = once.engine().defaults.with(&loader.options);
+        settings.check()?;
+        check_not_held(name, settings.on_interrupt)?;
+        if self.contains(name) {
+            return Err(ConfigError::new("name", format!("{name:?} is registered already; give each closure its own name")));
+        }
+        Ok(())
+    }
+
+    pub(super) fn add(&mut self, name: &str, loader: Loader) {
+        if !self.leaves_out(name) {
+            self.tags.insert(NameTag::of(name));
+            self.loaders.insert(name.to_owned(), Arc::new(loader));
+        }
+    }
+
+    pub(super) fn start(&mut self, only: Option<HashSet<String>>, concurrency: usize) {
+        self.slots = Some(Arc::new(Semaphore::new(concurrency.min(Semaphore::MAX_PERMITS))));
+        self.loaders.retain(|name, _| only.as_ref().is_none_or(|only| only.contains(name)));
+        self.tags = self.loaders.keys().map(|name| NameTag::of(name)).collect();
+        self.only = only;
+    }
+}

@@ -1,0 +1,126 @@
+//! Taking one key that is due, and running its work.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+use tracing::{Instrument, Span};
+
+use super::arguments::{Loading, Unloadable};
+use super::item::{Loader, Work};
+use super::registry::Registry;
+use crate::engine::{Admission, ClaimRequest, Lease, LeftKey, RecoveryRequest, WorkName};
+use crate::error::Error;
+use crate::format::journal::Journal;
+use crate::format::status::Phase;
+use crate::format::{Fingerprints, RecordId};
+use crate::instance::Once;
+
+/// After this many deaths in a row, a key runs beside no other such key. So an input that kills the process does not
+/// get the keys that were recovered with it parked.
+const SUSPECT_DEATHS: u8 = 3;
+
+tokio::task_local! {
+    /// Recovery calls the annotated item itself, so that its other attributes apply. The item takes its claim from here.
+    static RECOVERED: Cell<Option<Recovered>>;
+}
+
+/// A key that recovery has claimed.
+pub(super) struct Recovered {
+    pub(super) once: Once,
+    pub(super) request: ClaimRequest,
+    pub(super) lease: Lease,
+}
+
+impl Recovered {
+    /// The claim that the call of `name` in this task is to use, if recovery is making it.
+    pub(super) fn take(name: &str) -> Option<Self> {
+        let take = |slot: &Cell<Option<Self>>| {
+            let mut recovered = slot.take();
+            let is_own = |it: &mut Self| it.request.recovery.as_ref().is_some_and(|it| it.header.operation == name);
+            let own = recovered.take_if(is_own);
+            slot.set(recovered);
+            own
+        };
+        RECOVERED.try_with(take).ok().flatten()
+    }
+}
+
+/// Why a key was not taken.
+pub(super) enum Skip {
+    /// It has changed since it was listed, probably because another instance has it.
+    Changed,
+    /// The store failed, or the key must wait for its turn.
+    Later,
+    /// This instance cannot run the key as it is.
+    Declined,
+}
+
+/// Claims a key that is due within `horizon`, and returns its attempt.
+pub(super) async fn take(
+    once: &Once,
+    id: RecordId,
+    horizon: Duration,
+    suspects: &Arc<Semaphore>,
+) -> Result<impl Future<Output = ()> + use<>, Skip> {
+    let (engine, read_at) = (once.engine(), Instant::now());
+    let decline = |name: Option<&str>, Unloadable(reason)| {
+        tracing::warn!(%id, name, reason, "recovery leaves an idempotency key for another build");
+        Skip::Declined
+    };
+    let unreadable = |error: Error| match error {
+        Error::RecordUnreadable => decline(None, Unloadable("it is damaged, or sealed with an unknown key".into())),
+        _ => Skip::Later,
+    };
+    let (key, journal) = engine.read(id).await.map_err(unreadable)?.filter(|(key, _)| key.is_left()).ok_or(Skip::Changed)?;
+    if key.recovered_in().ok_or(Skip::Declined)? > horizon {
+        return Err(Skip::Changed);
+    }
+    let Journal { header: Some(header), input: Some(arguments), .. } = journal.map_err(unreadable)? else {
+        return Err(decline(None, Unloadable("its input is lost".into())));
+    };
+    let (name, registry) = (Arc::<str>::from(header.operation.as_str()), Registry::of(once));
+    if registry.leaves_out(&name) {
+        return Err(Skip::Declined);
+    }
+    let loaded = registry.loader(&name).ok_or_else(|| Unloadable("this build has no work of that name".into()));
+    let loaded = loaded.and_then(|loader| Ok((load(&loader, arguments.clone())?, loader.options)));
+    let (work, options) = loaded.map_err(|reason| decline(Some(&name), reason))?;
+    let is_suspect = key.status.phase == Phase::Running && key.deaths() >= SUSPECT_DEATHS;
+    let turn = is_suspect.then(|| suspects.clone().try_acquire_owned()).transpose().map_err(|_| Skip::Later)?;
+    if engine.shutdown.initialized() {
+        return Err(Skip::Later);
+    }
+
+    let span = span(&name, id, key.status.attempts.saturating_add(1));
+    let (fingerprints, settings) = (Fingerprints::new(key.found.row.fingerprint, []), engine.defaults.with(&options));
+    let mut request = ClaimRequest::new(id, None, fingerprints, settings, WorkName::Operation(name));
+    request.recovery = Some(Box::new(RecoveryRequest { header, arguments, is_background: false, is_accepted: false }));
+    let claim = Box::pin(engine.claim_lease(&mut request, Some(Box::new(LeftKey { key, read_at }))));
+    let lease = match claim.instrument(span.clone()).await {
+        Ok(Admission::Run(lease, _)) => lease,
+        Err(Error::Store(_)) => return Err(Skip::Later),
+        _ => return Err(Skip::Changed),
+    };
+    let recovered = Cell::new(Some(Recovered { once: once.clone(), request, lease }));
+    let work = async {
+        let _turn = turn;
+        work.await;
+    };
+    Ok(RECOVERED.scope(recovered, work).instrument(span))
+}
+
+fn load(loader: &Loader, arguments: bytes::Bytes) -> Result<Work, Unloadable> {
+    let mut loading = Loading::new(arguments)?;
+    // Before the claim no attempt is counted, so a panic here would be repeated without end.
+    let work = catch_unwind(AssertUnwindSafe(|| (loader.load)(&mut loading)));
+    let work = work.unwrap_or_else(|_| Err(Unloadable("decoding its input panics".into())))?;
+    loading.finish().map(|()| work)
+}
+
+pub(super) fn span(name: &str, id: RecordId, attempt: u32) -> Span {
+    tracing::info_span!("recovery", name, %id, attempt)
+}
