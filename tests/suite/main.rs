@@ -11,6 +11,7 @@ mod manual;
 mod memory_store;
 mod openapi;
 mod pair;
+mod recovery;
 mod steps;
 mod stores;
 mod telemetry;

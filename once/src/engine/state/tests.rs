@@ -186,3 +186,102 @@ fn entries_are_equal_whatever_time_they_have_left() {
     assert_ne!(key(first).entry(), key(first).later(10).entry());
     assert_ne!(key(first).entry(), key(Claim { fingerprint: Fingerprint::from_bytes([2; 32]), ..first }).entry());
 }
+
+/// A claim for work with `recover`.
+fn recoverable(max_attempts: u32, is_background: bool, jitter: u8) -> Claim {
+    let [resume_within, keep_unfinished] = [3000, 9000].map(Duration::from_secs);
+    let settings = CallSettings { max_attempts, resume_within, keep_unfinished, ..settings(OnInterrupt::Retry) };
+    let claim = Claim::first(Fingerprint::from_bytes([1; 32]), Owner::random(), &settings);
+    claim.with_recovery(NameTag::of("work"), is_background, jitter)
+}
+
+impl Key {
+    /// The key while its next attempt runs, and that attempt's claim.
+    fn taken(&self, like: &Claim) -> (Self, Claim) {
+        let (claim, change, _) = Claim { owner: Owner::random(), ..*like }.take_over(self);
+        (self.then(change), claim)
+    }
+
+    fn ended(&self, claim: &Claim, cause: Cause) -> Self {
+        self.then(claim.end(&claim.after(cause, true)))
+    }
+}
+
+#[test]
+fn only_a_first_failure_before_any_step_frees_a_key_that_recovers() {
+    use Cause::*;
+    let first = recoverable(u32::MAX, false, 0);
+    let (dead, plain) = (Key::of(&first).later(10), claim(OnInterrupt::Retry));
+    let ends = |claim: Claim| {
+        [Failure, Cancellation, Panic, UnsettledStep, Shutdown].map(|cause| match claim.after(cause, false) {
+            End::Leave(status, due_in) => format!("{:?} {}", status.phase, due_in.as_secs()),
+            _ => "Absent".into(),
+        })
+    };
+    assert_eq!(ends(first), ["Absent", "Suspended 1", "Interrupted 1", "Suspended 0", "Suspended 0"]);
+    assert_eq!(ends(dead.taken(&first).1), ["Suspended 2", "Suspended 2", "Interrupted 2", "Suspended 0", "Suspended 0"]);
+    assert_eq!(ends(recoverable(u32::MAX, true, 0))[0], "Suspended 1");
+    assert_eq!(ends(plain)[..4], ["Absent"; 4]);
+    assert_eq!(ends(Key::of(&plain).later(10).taken(&plain).1)[..4], ["Absent"; 4]);
+    assert_eq!(plain.after(Failure, true), End::Leave(suspended(plain.status), Duration::ZERO));
+
+    let unsettled = Key::of(&first).ended(&first, UnsettledStep);
+    assert_eq!((unsettled.park_reason(), unsettled.recovered_in()), (Some(ParkReason::UnsettledStep), None));
+    let due_in = [Key::of(&first).later(4), dead.later(5), Key::of(&plain)].map(|key| key.recovered_in());
+    assert_eq!(due_in, [Some(SECOND * 6), Some(Duration::ZERO), None]);
+}
+
+#[test]
+fn delays_double_up_to_a_last_attempt_that_has_time_to_undo() {
+    let first = recoverable(u32::MAX, false, 0);
+    let (mut key, mut claim, mut delays) = (Key::of(&first), first, Vec::new());
+    while let Some(delay) = key.ended(&claim, Cause::Failure).recovered_in().filter(|_| delays.len() < 20) {
+        assert!(!claim.is_last());
+        delays.push(delay.as_secs());
+        (key, claim) = key.ended(&claim, Cause::Failure).later(delay.as_secs() as u32).taken(&first);
+    }
+    assert_eq!(delays, [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300, 300, 300, 300, 300, 89]);
+    assert!(claim.is_last() && key.park_reason() == Some(ParkReason::ResumeWithin));
+    assert_eq!(recoverable(9, false, 128).retry_delay(), Duration::from_millis(875));
+    assert_eq!(super::tests::claim(OnInterrupt::Retry).until_last_attempt, SECOND * 25);
+}
+
+#[test]
+fn max_attempts_counts_neither_a_shutdown_nor_what_came_before_an_operators_retry() {
+    let (only, first) = (recoverable(1, false, 0), recoverable(2, false, 0));
+    assert!(only.is_last() && !first.is_last());
+    let (key, second) = Key::of(&first).ended(&first, Cause::Failure).taken(&first);
+    let (key, third) = key.ended(&second, Cause::Shutdown).taken(&first);
+    let parked = key.ended(&third, Cause::Failure);
+    assert!(second.is_last() && third.is_last() && parked.found.is_due());
+    assert_eq!((parked.name(), parked.park_reason()), ("Parked".into(), Some(ParkReason::MaxAttempts)));
+    let retried = parked.then(operator(&parked).allow_retry(&parked));
+    assert!(retried.recovered_in() == Some(Duration::ZERO) && !retried.taken(&first).1.is_last());
+    assert!(!Key::of(&first).ended(&first, Cause::Shutdown).taken(&first).1.is_last());
+}
+
+#[test]
+fn ten_deaths_in_a_row_park_a_key_unless_a_step_is_saved_or_an_attempt_ends() {
+    let first = recoverable(u32::MAX, false, 0);
+    let die = |key: Key, times| (0..times).fold(key, |key, _| key.taken(&first).0.later(10));
+    let ninth = die(Key::of(&first).later(10), 8);
+    let tenth = die(ninth.clone(), 1);
+    assert_eq!((ninth.park_reason(), tenth.park_reason()), (None, Some(ParkReason::KeepsDying)));
+    let with_a_step = Key { saved_steps: Some(1), ..tenth };
+    assert_eq!((with_a_step.deaths(), die(with_a_step, 3).deaths()), (0, 3));
+    let (running, claim) = ninth.taken(&first);
+    assert_eq!(running.ended(&claim, Cause::Failure).deaths(), 0);
+    assert_eq!(Key::of(&super::tests::claim(OnInterrupt::Retry)).later(10).deaths(), 0);
+}
+
+#[test]
+fn background_work_is_accepted_while_it_is_unfinished_and_is_queued_if_it_does_not_begin() {
+    let (first, waiting) = (recoverable(1, true, 0), recoverable(1, false, 0));
+    let (duplicate, queued) = (recoverable(1, true, 0), Key::of(&first).then(first.end(&first.not_begun())));
+    assert_eq!((queued.status.attempts, queued.recovered_in()), (0, Some(Duration::ZERO)));
+    assert_eq!((waiting.not_begun(), waiting.judge(&queued, false).unwrap()), (End::Release, Verdict::TakeOver));
+    for key in [&Key::of(&first), &queued] {
+        assert_eq!(duplicate.judge(key, false).unwrap(), Verdict::Accepted);
+    }
+    assert!(matches!(duplicate.judge(&Key::of(&first).later(10), false), Err(Error::OutcomeUnknown)));
+}
