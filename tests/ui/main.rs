@@ -9,6 +9,9 @@ mod functions;
 #[allow(dead_code)]
 #[path = "pass/handlers.rs"]
 mod handlers;
+#[allow(dead_code)]
+#[path = "pass/recovery.rs"]
+mod recovery;
 
 #[test]
 fn ui() {
