@@ -1,9 +1,10 @@
 //! The journal's stored format.
 
 use std::fmt::Write;
+use std::time::Duration;
 
 use futures_util::FutureExt;
-use once::store::{MemoryStore, Store};
+use once::store::{Change, Found, MemoryStore, Row, Store, Stored};
 use once::{Error, Fingerprint, Namespace, OnInterrupt, Once, RecordId, step, step_at_most_once};
 use once_tests::Planted;
 
@@ -76,4 +77,33 @@ async fn reads_each_kind_of_entry_of_version_2() {
     once.retry(id()).await.unwrap();
     once.operation("checkout").execute("key-1", &(), work).await.unwrap();
     assert_eq!(effects.all(), ["failed"]);
+}
+
+/// Its arguments' names are part of the format.
+#[once::idempotent(name = "golden", key = key, recover, max_attempts = 2)]
+async fn golden(key: &str, (width, height): (u8, u8)) -> Outcome<u8> {
+    step("area", async |_| if once::attempt().is_last() { Ok(width * height) } else { Err(Failure::Own) }).await
+}
+
+#[tokio::test]
+async fn writes_and_recovers_a_saved_input() {
+    let (store, id) = (MemoryStore::new(), RecordId::new(Namespace::Function("golden"), None, "key-1"));
+    let once = Once::builder().store(store.clone()).build().unwrap();
+    once.task_scope(golden("key-1", (2, 3))).await.unwrap_err();
+    let Stored { found: Found { row, .. }, input, .. } = store.read(&id).await.unwrap().unwrap();
+    let text = format!("{}\n{}\n", hex::encode(&row.status[17..]), hex::encode(&input));
+    let expected = read("v3/recovery.txt");
+    // All but the time of the first start, and the checksum.
+    let timeless = |text: &str| {
+        let (status, input) = text.trim().split_once('\n').unwrap();
+        [status, &input[..16], &input[32..input.len() - 8]].concat()
+    };
+    assert!(timeless(&text) == timeless(&expected), "v3/recovery.txt differs; this build gives:\n-----\n{text}-----");
+
+    let (store, input) = (MemoryStore::new(), hex::decode(expected.lines().nth(1).unwrap()).unwrap().into());
+    let key = Planted { id, fingerprint: row.fingerprint, owner: row.owner };
+    key.write(&store, Change::Insert { row: Row { due_in: Duration::ZERO, ..row }, input }).await;
+    let once = Once::builder().store(store).build().unwrap();
+    assert_eq!(once.recovery().only(["golden"]).manual().unwrap().run_due().await.unwrap(), 1);
+    assert_eq!(once.operation("golden").status::<u8, Failure>("key-1").await.unwrap(), once::Status::Complete(6));
 }
