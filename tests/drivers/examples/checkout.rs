@@ -1,4 +1,4 @@
-//! A checkout in steps, on SeaORM: `checkout DATABASE_URL [--die-after-order]`.
+//! A checkout with `recover`, on SeaORM: `checkout DATABASE_URL [--die-after-order]`.
 //!
 //! `scripts/check-packages` builds it outside the workspace, as a user would.
 
@@ -25,7 +25,7 @@ mod order {
     impl ActiveModelBehavior for ActiveModel {}
 }
 
-#[idempotent(lease = "1s")]
+#[idempotent(name = "checkout", recover, lease = "1s")]
 async fn checkout(Json(cart): Json<i32>) -> Result<String, (StatusCode, String)> {
     place(cart).await.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }
@@ -47,7 +47,9 @@ async fn main() -> Result<(), BoxError> {
     database.execute_unprepared("CREATE TABLE IF NOT EXISTS orders (id SERIAL PRIMARY KEY, cart INT NOT NULL)").await?;
     let store = SeaOrmStore::new(database);
     store.migrate().await?;
-    Once::builder().store(store).build()?.install()?;
+    let once = Once::builder().store(store).build()?;
+    once.install()?;
+    once.recovery().start()?;
 
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     println!("http://{}", listener.local_addr()?);

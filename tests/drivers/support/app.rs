@@ -45,7 +45,7 @@ impl IntoResponse for Failure {
 }
 
 macro_rules! service {
-    ($module:ident, $type:ty, $variant:ident) => {
+    ($module:ident, $name:tt, $type:ty, $variant:ident) => {
         mod $module {
             use super::*;
 
@@ -59,9 +59,18 @@ macro_rules! service {
                 app.play(Some(Tx::$variant(tx)), &script).await
             }
 
-            /// Each line is a step in a transaction. A plain step follows.
             #[idempotent(once = app.once)]
             async fn steps(State(app): State<App>, scripts: String) -> Result<String, Failure> {
+                in_steps(app, scripts).await
+            }
+
+            #[idempotent(once = app.once, name = $name, recover)]
+            async fn recover(State(app): State<App>, scripts: String) -> Result<String, Failure> {
+                in_steps(app, scripts).await
+            }
+
+            /// Each line is a step in a transaction. A plain step follows.
+            async fn in_steps(app: App, scripts: String) -> Result<String, Failure> {
                 for (at, script) in scripts.lines().enumerate() {
                     step_in_transaction(at, async |tx: $type| app.play(Some(Tx::$variant(tx)), script).await).await?;
                 }
@@ -78,15 +87,16 @@ macro_rules! service {
                     .route("/transaction", routing::post(transaction))
                     .route("/serializable", routing::post(serializable))
                     .route("/steps", routing::post(steps))
+                    .route("/recover", routing::post(recover))
             }
         }
     };
 }
 
-service!(on_sqlx, &mut sqlx::PgConnection, Sqlx);
-service!(on_sea_orm, &sea_orm::DatabaseTransaction, SeaOrm);
-service!(on_diesel, &mut diesel_async::AsyncPgConnection, Diesel);
-service!(on_tokio_postgres, &mut tokio_postgres::Transaction<'_>, TokioPostgres);
+service!(on_sqlx, "sqlx", &mut sqlx::PgConnection, Sqlx);
+service!(on_sea_orm, "sea_orm", &sea_orm::DatabaseTransaction, SeaOrm);
+service!(on_diesel, "diesel", &mut diesel_async::AsyncPgConnection, Diesel);
+service!(on_tokio_postgres, "tokio_postgres", &mut tokio_postgres::Transaction<'_>, TokioPostgres);
 
 #[idempotent(once = app.once)]
 async fn lease(State(app): State<App>, script: String) -> Result<String, Failure> {
@@ -113,6 +123,10 @@ impl App {
             Pool::TokioPostgres(_) => on_tokio_postgres::routes(),
         };
         routes.route("/lease", routing::post(lease)).with_state(self.clone())
+    }
+
+    pub fn recovery(&self) -> once::recovery::Recovery {
+        self.once.recovery().provide(self.clone())
     }
 
     /// Sends the request at once.
