@@ -2,6 +2,7 @@
 
 mod after_a_crash;
 mod input;
+mod recovery;
 
 use std::io::Write;
 use std::process::{Command, Stdio};

@@ -1,0 +1,53 @@
+//! Keys that wait for recovery, and those that it has given up.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use once::{Error, Namespace, RecordId};
+use once_tests::{Kind, Opened, Server};
+use serde_json::json;
+
+use crate::Cli;
+
+#[tokio::test]
+async fn keys_are_listed_with_their_due_time_or_reason_shown_with_their_values_and_retried_in_bulk() {
+    let (server, is_mended) = (Server::start(Kind::Sqlite).await, Arc::new(AtomicBool::new(false)));
+    let (cli, once) = (Cli::new(&server.url()), Opened::new(&server.url(), 2).await.builder().build().unwrap());
+    for (name, max_attempts, keys) in [("ship", 1, 3), ("bill", 1, 2), ("mail", 9, 1)] {
+        let is_mended = is_mended.clone();
+        let work = move |(item, count): (String, u8)| {
+            let is_mended = is_mended.load(SeqCst);
+            async move {
+                once::step("price", async |_| Ok::<_, Error>(u32::from(count) * 10)).await?;
+                is_mended.then_some(item).ok_or(Error::InvalidScope)
+            }
+        };
+        let caller = Opened::new(&server.url(), 1).await.builder().build().unwrap();
+        let [job, _] = [&caller, &once].map(|once| once.operation(name).max_attempts(max_attempts).recover(work.clone()));
+        caller.recovery().manual().unwrap();
+        for key in 0..keys {
+            job.as_ref().unwrap().execute(&key, ("tea\u{1b}".into(), 2)).await.unwrap_err();
+        }
+    }
+    let (recovery, listed) = (once.recovery().manual().unwrap(), cli.json("unfinished"));
+    for key in &listed {
+        let is_parked = key["operation"] != "mail";
+        assert!(key["due_at"].is_null() == is_parked && (key["parked_for"] == "max_attempts") == is_parked, "{key}");
+    }
+    assert_eq!((listed.len(), cli.run("unfinished").matches("max_attempts").count()), (6, 5));
+
+    let id = |name, key| RecordId::new(Namespace::Function(name), None, key);
+    let (show, bills) = (format!("show {}", id("ship", "0")), format!("{} {}", id("bill", "0"), id("bill", "1")));
+    let shown = cli.json(&format!("{show} --values")).remove(0);
+    assert_eq!((&shown["input"], &shown["values"]), (&json!({ "input": ["tea\u{1b}", 2] }), &json!({ "price": 20 })));
+    let text = cli.run(&format!("{show} --values"));
+    assert!(text.contains("price = 20") && !text.contains('\u{1b}') && !cli.run(&show).contains("tea"), "{text}");
+
+    assert_ne!(cli.answering("retry --parked --operation ship", "n\n").code, 0);
+    assert_ne!(cli.answering("retry --parked --operation mail --yes", "").code, 0);
+    assert_eq!(cli.json("retry --parked --operation ship --yes").len(), 3);
+    assert_eq!(cli.run("unfinished").matches("max_attempts").count(), 2);
+    assert_eq!(cli.json(&format!("retry {bills} {} --yes", id("mail", "0"))).len(), 3);
+    is_mended.store(true, SeqCst);
+    assert_eq!((recovery.run_due().await.unwrap(), cli.run("unfinished").as_str()), (6, "no unfinished keys\n"));
+}
