@@ -1,4 +1,4 @@
-//! The crash test: clients retry until answered, while two servers are killed at random moments,
+//! The crash test: clients make requests while two servers are killed at random moments,
 //! and PostgreSQL now and then. Run it with `scripts/crash-test`.
 
 mod checkouts;
@@ -33,6 +33,15 @@ struct Arguments {
     /// Have the same effects without steps. The run then passes only if it finds duplicates
     #[arg(long, requires = "checkout")]
     without_steps: bool,
+    /// Clients send each checkout once, and `recover` must finish it
+    #[arg(long, requires = "checkout", conflicts_with = "without_steps")]
+    send_once: bool,
+    /// Leave `recover` out. The run then passes only if it finds unfinished checkouts
+    #[arg(long, requires = "send_once")]
+    without_recover: bool,
+    /// Stop the servers with SIGTERM instead, and leave the database alone. No mail may then be lost
+    #[arg(long, requires = "send_once")]
+    rolling: bool,
     /// Be one of the servers, on this store
     #[arg(long, hide = true)]
     serve: Option<String>,
@@ -44,18 +53,18 @@ struct Arguments {
     serve_bank: bool,
 }
 
-async fn listen(app: axum::Router) -> anyhow::Result<()> {
+async fn listen(app: axum::Router, stop: impl Future<Output = ()> + Send + 'static) -> anyhow::Result<()> {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     println!("listening on http://{}", listener.local_addr()?);
-    Ok(axum::serve(listener, app).await?)
+    Ok(axum::serve(listener, app).with_graceful_shutdown(stop).await?)
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<ExitCode> {
     let arguments = Arguments::parse();
     let passed = match (&arguments.serve, arguments.bank, arguments.checkout) {
-        _ if arguments.serve_bank => listen(checkouts::bank::app()).await.map(|()| true),
-        (Some(url), Some(bank), _) => checkouts::server::serve(url, bank, arguments.without_steps).await.map(|()| true),
+        _ if arguments.serve_bank => listen(checkouts::bank::app(), std::future::pending()).await.map(|()| true),
+        (Some(url), Some(bank), _) => checkouts::server::serve(url, bank, &arguments).await.map(|()| true),
         (Some(url), None, _) => transfers::server::serve(url, arguments.without_transaction).await.map(|()| true),
         (None, _, Some(store)) => checkouts::run(&arguments, store).await,
         (None, _, None) => transfers::run(&arguments).await,

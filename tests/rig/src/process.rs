@@ -44,6 +44,12 @@ impl Process {
         self.end(Signal::KILL);
     }
 
+    /// Sends SIGTERM, and waits. Returns whether the process ended without an error.
+    pub fn terminate(&mut self) -> bool {
+        self.end(Signal::TERM);
+        self.0.wait().unwrap().success()
+    }
+
     pub(crate) fn has_exited(&mut self) -> bool {
         !matches!(self.0.try_wait(), Ok(None))
     }

@@ -15,6 +15,9 @@ pub struct Findings {
     pub mailed_twice: usize,
     pub retry_differs_from_answer: usize,
     pub unfinished_keys: usize,
+    pub finished_only_by_a_retry: usize,
+    /// Counted only where no process was killed.
+    pub never_mailed: usize,
 }
 
 fn by_cart<T>(items: impl Iterator<Item = (i64, T)>) -> HashMap<i64, Vec<T>> {
@@ -23,7 +26,7 @@ fn by_cart<T>(items: impl Iterator<Item = (i64, T)>) -> HashMap<i64, Vec<T>> {
     carts
 }
 
-pub fn audit(books: &Books, history: &History<Cart>) -> anyhow::Result<Findings> {
+pub fn audit(books: &Books, history: &History<Cart>, must_mail: bool) -> anyhow::Result<Findings> {
     let mut orders = by_cart(books.orders.iter().map(|(id, cart)| (*cart, *id)));
     let mut charges = by_cart((0..).zip(&books.charges).map(|(id, charge)| (charge.cart, [charge.order, id])));
     let mut mails = by_cart(books.mails.iter().map(|cart| (*cart, ())));
@@ -45,5 +48,5 @@ pub fn audit(books: &Books, history: &History<Cart>) -> anyhow::Result<Findings>
     let is_all_sent = orders.is_empty() && charges.is_empty() && mails.is_empty();
     anyhow::ensure!(paid > unmailed && is_all_sent, "no checkout was whole, or there is one that nobody sent");
     println!("{paid} paid, of which {unmailed} got no mail; {} declined", history.len() - paid);
-    Ok(findings)
+    Ok(Findings { never_mailed: if must_mail { unmailed } else { 0 }, ..findings })
 }

@@ -11,8 +11,10 @@ use once_tests::{Opened, post, with_sql};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sqlx::{AssertSqlSafe, MySqlConnection, PgConnection, SqliteConnection};
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::bank::Charge;
+use crate::Arguments;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Cart {
@@ -97,8 +99,17 @@ impl Shop {
     }
 }
 
-#[idempotent(lease = "200ms")]
+#[idempotent]
 async fn checkout(State(shop): State<Shop>, Json(cart): Json<Cart>) -> Result<Json<[i64; 2]>, StatusCode> {
+    answer(shop, cart).await
+}
+
+#[idempotent(name = "checkout", recover)]
+async fn recoverable(State(shop): State<Shop>, Json(cart): Json<Cart>) -> Result<Json<[i64; 2]>, StatusCode> {
+    answer(shop, cart).await
+}
+
+async fn answer(shop: Shop, cart: Cart) -> Result<Json<[i64; 2]>, StatusCode> {
     match if shop.without_steps { shop.without_steps(cart).await } else { shop.in_steps(cart).await } {
         Ok((order, Some(charge))) => Ok(Json([order, charge])),
         Ok((_, None)) => Err(StatusCode::PAYMENT_REQUIRED),
@@ -106,9 +117,22 @@ async fn checkout(State(shop): State<Shop>, Json(cart): Json<Cart>) -> Result<Js
     }
 }
 
-pub async fn serve(url: &str, bank: SocketAddr, without_steps: bool) -> anyhow::Result<()> {
-    let store = Opened::new(url, 10).await;
-    store.builder().store_timeout(Duration::from_secs(1)).build()?.install()?;
-    crate::listen(Router::new().route("/", routing::post(checkout)).with_state(Shop { store, bank, without_steps }))
-        .await
+pub async fn serve(url: &str, bank: SocketAddr, arguments: &Arguments) -> anyhow::Result<()> {
+    let shop = Shop { store: Opened::new(url, 10).await, bank, without_steps: arguments.without_steps };
+    let mut builder = shop.store.builder();
+    if !arguments.rolling {
+        builder = builder.lease(Duration::from_millis(200)).store_timeout(Duration::from_secs(1));
+    }
+    let (once, mut terminate, mut route) =
+        (builder.build()?, signal(SignalKind::terminate())?, routing::post(checkout));
+    once.install()?;
+    if arguments.send_once && !arguments.without_recover {
+        once.recovery().provide(shop.clone()).start()?;
+        route = routing::post(recoverable);
+    }
+    let stop = async move {
+        terminate.recv().await;
+        once.shutdown().await;
+    };
+    crate::listen(Router::new().route("/", route).with_state(shop), stop).await
 }

@@ -12,7 +12,7 @@ use crate::{Arguments, kills};
 pub async fn run(arguments: &Arguments) -> anyhow::Result<bool> {
     let mut database = Server::start(Kind::Postgres).await;
     Sql::connect(&database.url()).await.run(&server::schema()).await;
-    let history = kills::run(arguments, &mut database, &[], Transfer::draw).await?;
+    let history = kills::run(arguments, &mut database, &[], Transfer::draw).await?.answered;
     let findings = audit::audit(&database.url(), &history).await?;
     println!("{findings:#?}");
     Ok(if arguments.without_transaction { findings.duplicated > 0 } else { findings == audit::Findings::default() })

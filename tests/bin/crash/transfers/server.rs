@@ -82,5 +82,5 @@ pub async fn serve(url: &str, without_transaction: bool) -> anyhow::Result<()> {
     store.migrate().await?;
     Once::builder().store(store).store_timeout(Duration::from_secs(1)).build()?.install()?;
     let handler = if without_transaction { routing::post(under_lease) } else { routing::post(in_transaction) };
-    crate::listen(Router::new().route("/", handler).with_state(pool)).await
+    crate::listen(Router::new().route("/", handler).with_state(pool), std::future::pending()).await
 }
