@@ -17,6 +17,24 @@ pub(crate) fn phase(row: &Row) -> Phase {
     row.status.get(17).map_or(Phase::Completed, |phase| phases[usize::from(*phase)])
 }
 
+const PARK_REASON: usize = 52;
+const DEATHS: usize = 57;
+
+/// Whether the key is parked if its attempt does not complete it.
+pub(crate) fn may_park(row: &Row) -> bool {
+    row.status.get(PARK_REASON) > Some(&0) || row.status.get(DEATHS) >= Some(&9)
+}
+
+/// Whether `max_attempts` is used up.
+pub(crate) fn is_last_attempt(row: &Row) -> bool {
+    row.status.get(PARK_REASON) == Some(&2)
+}
+
+/// A call's input is a small number, and the last of its saved arguments.
+pub(crate) fn saved_input(input: &[u8]) -> u8 {
+    *payload(input).last().expect("an input is not empty")
+}
+
 /// What a journal entry says.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Progress {

@@ -10,9 +10,10 @@ use once::Once;
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::Instant;
 
+use crate::callers::Service;
 use crate::network::Link;
 use crate::settings::{KEEP_UNFINISHED, LEASE, Millis, RESUME_WITHIN, duration, millis};
-use crate::world::{Process, Shared};
+use crate::world::Shared;
 
 /// The time at which the runtime is running, and whom to wake when its clock moves on.
 type ClockWatch = Arc<Mutex<Option<(Instant, Waker)>>>;
@@ -35,8 +36,7 @@ fn watch_for_panics() {
 
 /// Dropping it is the process's death: its tasks' destructors run, but nothing that they spawn does.
 pub(crate) struct Instance {
-    pub(crate) process: Process,
-    pub(crate) once: Once,
+    pub(crate) service: Service,
     /// When it runs next.
     pub(crate) wakes_at: Millis,
     /// Whether it did something when it last ran.
@@ -76,7 +76,11 @@ impl Instance {
             .on_interrupt(settings.on_interrupt)
             .build()
             .unwrap();
-        Self { process, once, wakes_at: now, was_active: false, clock: now, watch, runtime, world: world.clone() }
+        let service = {
+            let _context = runtime.enter();
+            Service::start(once, world, process)
+        };
+        Self { service, wakes_at: now, was_active: false, clock: now, watch, runtime, world: world.clone() }
     }
 
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -108,12 +112,12 @@ impl Instance {
         (self.clock, self.wakes_at) = (now + idle_for, now + idle_for);
         let mut world = self.world.lock();
         self.was_active = world.log.len > lines;
-        world.require(!HAS_PANICKED.take(), format_args!("a task of process {} panicked", self.process));
+        world.require(!HAS_PANICKED.take(), format_args!("a task of process {} panicked", self.service.process));
     }
 }
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        self.world.lock().is_alive[self.process] = false;
+        self.world.lock().is_alive[self.service.process] = false;
     }
 }

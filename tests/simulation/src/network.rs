@@ -169,7 +169,7 @@ impl Store for Link {
     async fn write(&self, writes: &[Write]) -> Result<Vec<Written>, StoreError> {
         let (process, sent) = (self.process, writes.to_vec());
         let sent_at = self.world.with(|world| {
-            writes.iter().for_each(|write| world.ledger.note_sent(&write.change));
+            writes.iter().for_each(|write| world.note_sent(write, process));
             if writes.len() > 1 {
                 world.count(Event::Batch);
             }

@@ -4,11 +4,11 @@
 //! agenda that is known beforehand, and no instance runs ahead of the agenda's next item.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use fastrand::Rng;
 
-use crate::callers::{self, Request};
+use crate::callers::{self, Request, Service};
+use crate::checks::Awaits;
 use crate::instance::Instance;
 use crate::operator;
 use crate::settings::{DAY, LEASE, Millis, Settings, pick};
@@ -20,23 +20,27 @@ use crate::world::{Key, Log, Shared, World, note};
 const ROUND: Millis = LEASE * 20;
 /// Longer than a late write, a batch's timeout, or a lease that either has started.
 const SETTLING: Millis = 40_000;
+/// Long enough for recovery to make three attempts.
+const SEVERAL_RECOVERIES: Millis = 9_000;
 /// One round can be spent on a held key, and one on each of the work's steps.
 const MAX_ROUNDS: u64 = 10;
 
 enum Item {
     Call(Request),
     Operator,
+    Shutdown,
     StopFaults,
     /// Retries each key that has given no answer `since` faults stopped, after an operator's help if it needs that.
+    /// With recovery, no caller comes back to a key before it is complete.
     Finish {
         since: Millis,
+        round: u64,
     },
 }
 
 struct Scheduler {
     world: Shared,
     instances: Vec<Instance>,
-    works: Vec<Arc<Work>>,
     /// In order of time.
     agenda: VecDeque<(Millis, Item)>,
 }
@@ -54,24 +58,30 @@ impl Scheduler {
     fn new(seed: u64, is_printed: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
         let (settings, keys) = (Settings::draw(&mut rng), pick(&mut rng, &[1, 1, 1, 2]));
-        let works: Vec<_> = (0..keys).map(|_| Arc::new(Work::draw(&mut rng))).collect();
+        let works: Vec<_> = (0..keys).map(|_| Work::draw(&mut rng)).collect();
         let mut agenda = Vec::new();
         for key in 0..keys {
-            for (at, request) in callers::draw_requests(&mut rng, key) {
+            for (at, request) in callers::draw_requests(&mut rng, key, settings.recovery) {
                 agenda.push((at, Item::Call(request)));
                 if rng.u8(..4) == 0 {
                     agenda.push((at + rng.u64(..LEASE * 3), Item::Operator));
                 }
+                if settings.recovery.is_some() && rng.u8(..5) == 0 {
+                    let latest = pick(&mut rng, &[40, LEASE * 4]);
+                    agenda.push((at + rng.u64(..latest), Item::Shutdown));
+                }
             }
         }
         agenda.sort_by_key(|(at, _)| *at);
-        agenda.push((agenda.last().map_or(0, |(at, _)| *at) + LEASE * 3, Item::StopFaults));
-        let mut world = World::new(rng, settings, (0..keys).map(callers::record_id).collect(), is_printed);
+        let faults_go_on_for = if settings.recovery.is_some() { SEVERAL_RECOVERIES } else { LEASE * 3 };
+        agenda.push((agenda.last().map_or(0, |(at, _)| *at) + faults_go_on_for, Item::StopFaults));
+        let mut world =
+            World::new(rng, settings, (0..keys).map(callers::record_id).collect(), works.clone(), is_printed);
         note!(world, "{settings:?}");
         works.iter().enumerate().for_each(|(key, work)| note!(world, "key {key}: {work:?}"));
         let world = Shared::new(world);
         let instances = (0..settings.instances).map(|_| Instance::start(&world)).collect();
-        Self { world, instances, works, agenda: agenda.into() }
+        Self { world, instances, agenda: agenda.into() }
     }
 
     /// Runs the next event. At one time the store goes first, so that a reply is there when its timer fires.
@@ -103,7 +113,7 @@ impl Scheduler {
     fn run_instance(&mut self, at: usize, horizon: Millis) {
         let (instance, mut world) = (&mut self.instances[at], self.world.lock());
         let (process, odds, was_active) =
-            (instance.process, world.settings.odds, std::mem::take(&mut instance.was_active));
+            (instance.service.process, world.settings.odds, std::mem::take(&mut instance.was_active));
         if was_active && world.chance(odds.death) {
             note!(world, "process {process} dies");
             world.count(Event::Death);
@@ -112,7 +122,7 @@ impl Scheduler {
             *instance = Instance::start(&self.world);
         } else if was_active && world.chance(odds.pause) {
             let pause = match world.rng.u8(..20) {
-                0 => DAY * 2,
+                0 if world.settings.recovery.is_none() => DAY * 2,
                 1..7 => world.rng.u64(1..LEASE),
                 _ => world.rng.u64(LEASE..LEASE * 4),
             };
@@ -124,57 +134,56 @@ impl Scheduler {
         } else {
             drop(world);
             instance.run(horizon);
+            if self.world.lock().has_shut_down.take().is_some() {
+                *instance = Instance::start(&self.world);
+            }
         }
     }
 
     fn start(&mut self, item: Item, now: Millis) {
         match item {
-            Item::Call(request) => self.call(request),
-            Item::Operator => self.send_operator(),
+            Item::Call(request) => self.spawn(|service| service.call(request)),
+            Item::Operator => self.spawn(|service| operator::make_round(service.once, self.world.clone(), None)),
+            Item::Shutdown => self.spawn(Service::shut_down),
             Item::StopFaults => {
                 self.world.lock().stop_faults();
                 let pauses_end = self.instances.iter().map(|instance| instance.wakes_at).fold(now, Millis::max);
-                self.agenda.push_back((pauses_end + SETTLING, Item::Finish { since: pauses_end + SETTLING }));
+                self.agenda.push_back((pauses_end + SETTLING, Item::Finish { since: pauses_end + SETTLING, round: 0 }));
             }
-            Item::Finish { since } => {
-                let keys: Vec<_> =
-                    (0..self.works.len()).filter(|key| !self.world.lock().is_finished(*key, since)).collect();
+            Item::Finish { since, round } => {
+                let keys: Vec<_> = self
+                    .world
+                    .with(|world| (0..world.ids.len()).filter(|key| !world.is_finished(*key, since)).collect());
                 let Some(&first) = keys.first() else { return };
-                self.world
-                    .lock()
-                    .require(now < since + MAX_ROUNDS * ROUND, format_args!("key {first} cannot be finished"));
-                self.finish(&keys);
-                self.agenda.push_back((now + ROUND, Item::Finish { since }));
+                self.world.lock().require(round < MAX_ROUNDS, format_args!("key {first} cannot be finished"));
+                let due_at = keys.into_iter().map(|key| self.finish(key)).fold(now, Millis::max);
+                self.agenda.push_back((due_at + ROUND, Item::Finish { since, round: round + 1 }));
             }
         }
     }
 
-    fn finish(&self, keys: &[Key]) {
-        for &key in keys {
-            let (needs_operator, input) = self.world.with(|world| (world.needs_operator(key), world.bound_input(key)));
-            let (instance, work) = (self.any_instance(), self.works[key].clone());
-            let (once, world) = (instance.once.clone(), self.world.clone());
-            let retry = callers::call(once.clone(), world.clone(), instance.process, Request::plain(key, input), work);
-            instance.spawn(async move {
-                if needs_operator {
-                    operator::make_round(once, world, Some(key)).await;
-                }
-                retry.await;
-            });
+    /// Returns when recovery is due to take the key, if it is left to that.
+    fn finish(&self, key: Key) -> Millis {
+        let (world, recovery) = (self.world.clone(), self.world.lock().check_recovery(key));
+        match recovery {
+            Some(Awaits::Recovery(due_at)) => return due_at,
+            Some(Awaits::Operator) => self.spawn(|service| operator::make_round(service.once, world, Some(key))),
+            None => {
+                let (needs_operator, input) = world.with(|world| (world.needs_operator(key), world.bound_input(key)));
+                self.spawn(|service| async move {
+                    if needs_operator {
+                        operator::make_round(service.once.clone(), world, Some(key)).await;
+                    }
+                    service.call(Request::plain(key, input)).await;
+                });
+            }
         }
+        0
     }
 
-    fn any_instance(&self) -> &Instance {
-        &self.instances[self.world.lock().rng.usize(..self.instances.len())]
-    }
-
-    fn call(&self, request: Request) {
-        let (instance, work) = (self.any_instance(), self.works[request.key].clone());
-        instance.spawn(callers::call(instance.once.clone(), self.world.clone(), instance.process, request, work));
-    }
-
-    fn send_operator(&self) {
-        let instance = self.any_instance();
-        instance.spawn(operator::make_round(instance.once.clone(), self.world.clone(), None));
+    /// On any instance.
+    fn spawn<F: Future<Output = ()> + Send + 'static>(&self, task: impl FnOnce(Service) -> F) {
+        let instance = &self.instances[self.world.lock().rng.usize(..self.instances.len())];
+        instance.spawn(task(instance.service.clone()));
     }
 }

@@ -34,7 +34,16 @@ pub(crate) struct Settings {
     pub(crate) store_timeout: Millis,
     pub(crate) ttl: Millis,
     pub(crate) auto_sweep: Millis,
+    /// Whether the work has `recover`. Such a history has no gap of days, since every instance would search all through it.
+    pub(crate) recovery: Option<Recovery>,
     pub(crate) odds: Odds,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Recovery {
+    /// A closure is registered with its options, so every caller waits for as long.
+    pub(crate) wait: Millis,
+    pub(crate) max_attempts: u32,
 }
 
 /// In percent. Each history has its own mix, since some faults show only where others are rare.
@@ -51,9 +60,15 @@ pub(crate) struct Odds {
 
 impl Settings {
     pub(crate) fn draw(rng: &mut Rng) -> Self {
+        let on_interrupt = pick(rng, &[OnInterrupt::Retry, OnInterrupt::Retry, OnInterrupt::Hold]);
+        let recovery = (on_interrupt == OnInterrupt::Retry && rng.u8(..3) == 0).then(|| Recovery {
+            wait: pick(rng, &[0, 0, LEASE * 3 / 2]),
+            max_attempts: pick(rng, &[u32::MAX, u32::MAX, 3]),
+        });
         Self {
             instances: pick(rng, &[1, 2, 2, 2, 3]),
-            on_interrupt: pick(rng, &[OnInterrupt::Retry, OnInterrupt::Retry, OnInterrupt::Hold]),
+            on_interrupt,
+            recovery,
             has_batches: rng.bool(),
             store_timeout: pick(rng, &[LEASE / 6, LEASE / 6, LEASE * 2 / 3, LEASE * 2]),
             ttl: pick(rng, &[DAY * 3 / 2, 500 * DAY, 500 * DAY, 500 * DAY]),

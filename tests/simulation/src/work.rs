@@ -6,10 +6,10 @@ use once::{Error, Step};
 
 use crate::checks::Ending;
 use crate::settings::{LEASE, Millis, duration, pick};
-use crate::world::{CallId, Shared};
+use crate::world::{CallId, Key, Shared};
 
 /// Every attempt goes through the same stages. Their failures and durations differ.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Work(Vec<Stage>);
 
 #[derive(Debug, Clone, Copy)]
@@ -75,10 +75,11 @@ impl Work {
     }
 }
 
-pub(crate) async fn run(world: &Shared, call: CallId, work: &Work) -> Result<u32, Failure> {
+pub(crate) async fn run(world: &Shared, call: CallId, key: Key) -> Result<u32, Failure> {
+    let work = world.lock().works[key].clone();
     world.lock().begin_run(call);
     let mut run = Run { world, call, ending: Ending::Interrupted };
-    let result = run.stages(work).await.map(|()| world.lock().new_value());
+    let result = run.stages(&work).await.map(|()| world.lock().new_value());
     run.ending = result.as_ref().map_or(Ending::Failed, |answer| Ending::Answered(*answer));
     result
 }

@@ -11,6 +11,7 @@ use crate::network::Network;
 use crate::settings::{DAY, Millis, Odds, Settings};
 use crate::store::Table;
 use crate::tally::{Event, Tally};
+use crate::work::Work;
 
 /// An instance from its start to its death. They are numbered in order of starting.
 pub(crate) type Process = usize;
@@ -23,10 +24,13 @@ pub(crate) struct World {
     pub(crate) rng: Rng,
     pub(crate) settings: Settings,
     pub(crate) ids: Vec<RecordId>,
+    pub(crate) works: Vec<Work>,
     pub(crate) is_alive: Vec<bool>,
     /// Whether a fault of the store or of an instance has been injected yet.
     pub(crate) has_had_faults: bool,
     pub(crate) has_paused_for_days: bool,
+    /// The process whose shutdown has just returned.
+    pub(crate) has_shut_down: Option<Process>,
     pub(crate) table: Table,
     pub(crate) network: Network,
     pub(crate) ledger: Ledger,
@@ -58,7 +62,7 @@ macro_rules! note {
 pub(crate) use note;
 
 impl World {
-    pub(crate) fn new(rng: Rng, settings: Settings, ids: Vec<RecordId>, is_printed: bool) -> Self {
+    pub(crate) fn new(rng: Rng, settings: Settings, ids: Vec<RecordId>, works: Vec<Work>, is_printed: bool) -> Self {
         Self {
             now: 0,
             rng,
@@ -66,10 +70,12 @@ impl World {
             is_alive: Vec::new(),
             has_had_faults: false,
             has_paused_for_days: false,
+            has_shut_down: None,
             table: Table::new(ids.len()),
             network: Network::default(),
             ledger: Ledger::new(ids.len()),
             ids,
+            works,
             log: Log { lines: is_printed.then(Vec::new), ..Log::default() },
             next_value: 0,
         }

@@ -81,7 +81,9 @@ impl World {
                 self.require(self.has_had_faults, format_args!("call {call} found a sound store unavailable"))
             }
             Error::OutcomeUnknown | Error::StepFailed(_) if has_run => {}
-            Error::OutcomeUnknown if parked_after.is_some() => self.count(Event::Parked),
+            Error::OutcomeUnknown if parked_after.is_some() || self.ledger.keys[key].may_have_parked => {
+                self.count(Event::Parked)
+            }
             Error::OutcomeUnknown if self.settings.on_interrupt == OnInterrupt::Hold => self.count(Event::Held),
             // The key was parked while the call was under way, or while an operator's `retry` was.
             Error::OutcomeUnknown if self.is_past_resuming(key) || self.has_paused_for_days => {}

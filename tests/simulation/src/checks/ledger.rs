@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use once::store::{Change, Owner};
+use once::store::{Change, Owner, Write};
 
 use crate::callers::Request;
 use crate::settings::{KEEP_UNFINISHED, Millis, duration, millis};
-use crate::world::{CallId, Process};
+use crate::world::{CallId, Process, World};
 
 const MAX_CALLS: u64 = 1000;
 
@@ -38,6 +38,8 @@ pub(super) struct KeyFacts {
     pub(super) answered_at: Option<Millis>,
     /// Whether its last call ended in an error that only an operator can clear.
     pub(super) needs_operator: bool,
+    /// Whether its status has ever said that no attempt may follow.
+    pub(super) may_have_parked: bool,
 }
 
 /// A change of hands, in the store's order.
@@ -71,6 +73,8 @@ pub(super) struct Call {
     pub(super) confirmed_at: Millis,
     /// Whether its key had a journal when its work began.
     pub(super) resumes: bool,
+    /// Whether it took its key over before that was due, as only a caller may.
+    pub(super) was_early: bool,
     pub(super) run: Option<Run>,
 }
 
@@ -118,14 +122,10 @@ impl Ledger {
         Self { keys: (0..keys).map(|_| KeyFacts::default()).collect(), calls: Vec::new(), owners: HashMap::new() }
     }
 
-    /// Learns whose a new owner token is.
-    pub(crate) fn note_sent(&mut self, change: &Change) {
-        let (Change::Insert { row, .. } | Change::Replace { row, record: None, .. }) = change else { return };
-        self.owners.entry(row.owner).or_insert_with(|| {
-            let call = millis(row.expires_in - row.due_in - keep_unfinished_of(0)) as CallId;
-            self.calls.get_mut(call)?.owner = Some(row.owner);
-            Some(call)
-        });
+    /// Gives a token to `call`, or to an operator.
+    pub(super) fn assign(&mut self, owner: Owner, call: Option<CallId>) {
+        self.owners.insert(owner, call);
+        call.into_iter().for_each(|call| self.calls[call].owner = Some(owner));
     }
 
     pub(super) fn call_of(&self, owner: Owner) -> Option<CallId> {
@@ -143,6 +143,40 @@ impl Ledger {
             Some(Some(call)) => format!("call {call}"),
             Some(None) => "operator".into(),
             None => "anyone".into(),
+        }
+    }
+}
+
+impl World {
+    /// Learns whose a new owner token is.
+    pub(crate) fn note_sent(&mut self, write: &Write, process: Process) {
+        let (Change::Insert { row, .. } | Change::Replace { row, record: None, .. }) = &write.change else { return };
+        if self.ledger.owners.contains_key(&row.owner) {
+            return;
+        }
+        let call = millis(row.expires_in - row.due_in - keep_unfinished_of(0));
+        let call = (call < MAX_CALLS).then(|| match self.settings.recovery {
+            Some(_) => self.begin_claim(write, process),
+            None => call as CallId,
+        });
+        self.ledger.assign(row.owner, call);
+    }
+}
+
+impl Call {
+    pub(super) fn new(process: Process, request: Request, began_at: Millis) -> Self {
+        let (parked_after, owner, confirmed_at, resumes, was_early, run) = Default::default();
+        Self {
+            process,
+            request,
+            began_at,
+            parked_after,
+            owner,
+            heard: Heard::Own,
+            confirmed_at,
+            resumes,
+            was_early,
+            run,
         }
     }
 }

@@ -11,7 +11,9 @@
 
 mod answers;
 mod ledger;
+mod recovery;
 mod runs;
 mod writes;
 
 pub(crate) use self::ledger::{Ending, Ledger, keep_unfinished_of};
+pub(crate) use self::recovery::Awaits;

@@ -2,7 +2,7 @@
 
 use once::{Error, OnInterrupt};
 
-use super::ledger::{Call, Ending, Heard, Holder, Run};
+use super::ledger::{Call, Ending, Holder, Run};
 use crate::callers::Request;
 use crate::format::{self, Progress};
 use crate::tally::Event;
@@ -15,17 +15,7 @@ impl World {
         note!(self, "call {call} on process {process}: {request:?}");
         self.count(Event::Call);
         let parked_after = self.is_past_resuming(request.key).then(|| self.ledger.keys[request.key].holders.len());
-        self.ledger.calls.push(Call {
-            process,
-            request,
-            began_at: self.now,
-            parked_after,
-            owner: None,
-            heard: Heard::Own,
-            confirmed_at: 0,
-            resumes: false,
-            run: None,
-        });
+        self.ledger.calls.push(Call { parked_after, ..Call::new(process, request, self.now) });
         call
     }
 

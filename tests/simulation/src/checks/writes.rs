@@ -13,6 +13,9 @@ use crate::world::{Key, World};
 impl World {
     /// Called for a write whose condition holds, before the store changes.
     pub(crate) fn check_write(&mut self, key: Key, change: &Change) {
+        if let Change::Insert { row, .. } | Change::Replace { row, .. } = change {
+            self.note_limits(key, row);
+        }
         match (change, self.table.get(key).cloned()) {
             (Change::Insert { row, .. }, _) => self.note_insert(key, row.owner),
             (Change::Replace { row, record, .. }, Some(slot)) => {
@@ -65,7 +68,8 @@ impl World {
                 format_args!("the lease of key {key} lapsed, though nothing was at fault"),
             );
         }
-        if self.ledger.call_of(owner).is_some() {
+        if let Some(call) = self.ledger.call_of(owner) {
+            self.check_next_attempt(key, slot, call);
             self.ledger.keys[key].holders.push(Holder::TookOver(owner));
             self.count(if phase == Phase::Suspended { Event::Resumption } else { Event::Takeover });
         }
@@ -142,6 +146,7 @@ impl World {
         let has_steps = self.ledger.run_of(slot.row.owner).is_some_and(|run| run.has_steps);
         let holds = !has_steps || may_have_expired || self.has_taken_back(key, slot.row.owner);
         self.require(holds, format_args!("key {key} was freed by work that had begun a step"));
+        self.check_input_may_go(key, slot.row.owner);
         self.count(Event::Release);
     }
 
