@@ -1,8 +1,8 @@
 //! Runs every example, and checks that it does what its hint says.
 
+use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
-use std::process::Command;
-use std::time::Duration;
+use std::process::{Command, Stdio};
 
 use hmac::{Hmac, KeyInit, Mac};
 use once_rig::{Kind, Process, Server, eventually, post};
@@ -35,6 +35,17 @@ fn worker() {
     assert_eq!((output.matches("collects").count(), &acknowledged[..2]), (2, &acknowledged[2..]));
 }
 
+#[test]
+fn after_sigterm_the_worker_finishes_its_order_and_requeues_the_rest() {
+    let mut worker = Command::new(env!("CARGO_BIN_EXE_worker")).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(worker.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.next().unwrap().contains("collects"));
+    Command::new("sh").args(["-c", &format!("kill {}", worker.id())]).status().unwrap();
+    let endings: Vec<_> = lines.map(|line| line.split([':', ',']).nth(1).unwrap().trim().to_owned()).collect();
+    assert_eq!(endings, ["acknowledged", "requeued", "requeued", "requeued"]);
+    assert!(worker.wait().unwrap().success());
+}
+
 #[tokio::test]
 async fn streaming() {
     let (_server, address) = example!("streaming");
@@ -59,14 +70,9 @@ async fn webhooks() {
     let event = |attempt| json!({ "id": "evt_1", "invoice": "in_7", "attempt": attempt });
     let forged = async || post("/billing").header("x-signature", "00").json(event(1)).to(address).await.status;
     assert_eq!(forged().await, 401);
-    // The sender gives up on each delivery after a second, so only a replay can be in time.
-    let mut attempts = 0;
-    let deliver = async || {
-        attempts += 1;
-        let answer = tokio::time::timeout(Duration::from_secs(1), signed("/billing", event(attempts)).to(address));
-        answer.await.ok().filter(|answer| answer.status != 409)
-    };
-    let answer = eventually("a delivery is answered", deliver).await;
+    assert_eq!(signed("/billing", event(1)).to(address).await.status, 202);
+    let deliver = async || Some(signed("/billing", event(2)).to(address).await).filter(|answer| answer.status != 202);
+    let answer = eventually("the receipt is sent", deliver).await;
     assert!(answer.replayed() && answer.text().starts_with("sent receipt") && forged().await == 401);
 }
 
@@ -153,29 +159,32 @@ fn hello_charges_once_replays_and_refuses_a_reused_key_for_real_clients() {
     assert_eq!((first.len(), retry, reused), (36, first, "threw 422 idempotency_key_conflict"));
 }
 
-async fn checkout_on(url: Option<&str>) {
+#[tokio::test]
+async fn checkout_refunds_on_its_last_attempt_even_across_a_deploy() {
     let directory = tempfile::tempdir().unwrap();
-    let (_server, address) = start(env!("CARGO_BIN_EXE_checkout"), url, directory.path());
+    let deploy = || start(env!("CARGO_BIN_EXE_checkout"), None, directory.path());
     let buy = |key, item, amount| post("/checkout").key(key).json(json!({ "item": item, "amount": amount }));
-    assert_eq!(buy("one", "tea", 100).header("x-fail", "1").to(address).await.status, 502);
+    let (mut server, address) = deploy();
     let receipt = buy("one", "tea", 100).to(address).await;
     buy("one", "tea", 100).to(address).await.assert_replay(receipt.text());
-    for _ in 0..2 {
-        assert_eq!(buy("two", "tea", 5000).to(address).await.status, 402);
-        assert_eq!(buy("three", "teapot", 300).to(address).await.status, 410);
-    }
-    let statement = post("/bank").method("GET").to(address).await.json();
-    assert_eq!(statement[0], format!("charged 100 for order {}", receipt.json()["order"]));
-    assert_eq!((&statement[2], statement.get(3)), (&json!("refunded ch_2"), None));
+    assert_eq!(buy("two", "tea", 5000).to(address).await.status, 402);
+    assert_eq!(buy("three", "piano", 900).to(address).await.status, 502);
+    assert!(server.terminate());
+
+    let (_server, address) = deploy();
+    let statement = async || post("/bank").method("GET").to(address).await.json();
+    eventually("recovery refunds", async || statement().await.get(2).cloned()).await;
+    let late_retry = async || Some(buy("three", "piano", 900).to(address).await).filter(|answer| answer.status != 409);
+    let answer = eventually("the key is complete", late_retry).await;
+    assert!(answer.status == 410 && answer.replayed());
+    assert_eq!(statement().await, json!(["charged 100 for order 1", "charged 900 for order 3", "refunded ch_2"]));
 }
 
-#[tokio::test]
-async fn checkout() {
-    checkout_on(None).await;
-}
-
-#[tokio::test]
-#[ignore = "needs a server: run scripts/test-all"]
-async fn checkout_on_postgres() {
-    checkout_on(Some(&Server::start(Kind::Postgres).await.url())).await;
+#[test]
+fn the_checkout_demo_finishes_its_order_with_one_charge() {
+    let output = Command::new(env!("CARGO_BIN_EXE_checkout")).arg("--demo").output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    let states: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("  order: ")).collect();
+    let bank = r#"bank: ["charged 100 for order 1"]"#;
+    assert_eq!(states, [format!("pending; {bank}"), format!("sent; {bank}")], "{output:?}");
 }

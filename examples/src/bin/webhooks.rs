@@ -11,13 +11,14 @@ use axum::http::StatusCode;
 use axum::{Router, routing::post};
 use hmac::{Hmac, KeyInit, Mac};
 use once::{Once, idempotent, step_at_most_once};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 /// A real receiver reads this from its configuration.
 const SECRET: &[u8] = b"example";
 
 /// A JSON body whose HMAC-SHA256 is in `X-Signature`, in hex.
+#[derive(Serialize, Deserialize)]
 struct Verified<T>(T);
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Verified<T> {
@@ -37,17 +38,17 @@ async fn push(Verified(_push): Verified<serde_json::Value>) -> String {
     format!("started build {}", uuid::Uuid::new_v4())
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Event {
     id: String,
     invoice: String,
 }
 
 /// The id stands for the event, so the body is not compared: a redelivery may differ in its other fields.
-#[idempotent(name = "billing", key_from = event.id, fingerprint = (), ttl = "3d")]
+#[idempotent(name = "billing", key_from = event.id, fingerprint = (), background, ttl = "3d")]
 async fn billing(Verified(event): Verified<Event>) -> Result<String, once::Error> {
     step_at_most_once("receipt", async |_| {
-        // Longer than the sender waits. The handler goes on without it.
+        // Longer than a sender waits. It has had its 202 by now.
         tokio::time::sleep(Duration::from_millis(1500)).await;
         Ok(format!("sent receipt {} for {}", uuid::Uuid::new_v4(), event.invoice))
     })
@@ -57,8 +58,8 @@ async fn billing(Verified(event): Verified<Event>) -> Result<String, once::Error
 const HINT: &str = r#"
 sign() { printf %s "$1" | openssl dgst -sha256 -hmac example -r | cut -c -64; }
 event='{"id": "evt_1", "invoice": "in_7"}'
-The first delivery gives up after a second. Send it again, and it gets the one run's answer:
-curl URL/billing --max-time 1 -H "X-Signature: $(sign "$event")" --json "$event"
+This gets 202 at once. Send it again after two seconds, and it gets the one run's answer:
+curl -i URL/billing -H "X-Signature: $(sign "$event")" --json "$event"
 Send this twice:
 curl URL/push -H 'X-Delivery: 72d3162e' -H "X-Signature: $(sign {})" --json {}
 "#;
@@ -66,5 +67,8 @@ curl URL/push -H 'X-Delivery: 72d3162e' -H "X-Signature: $(sign {})" --json {}
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let app = Router::new().route("/push", post(push)).route("/billing", post(billing));
-    once_examples::serve(app, &Once::current()?, HINT).await
+    // With a shared store in place of the default, accepted events outlive this process.
+    let once = Once::current()?;
+    once.recovery().start()?;
+    once_examples::serve(app, &once, HINT).await
 }

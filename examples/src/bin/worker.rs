@@ -1,8 +1,11 @@
 //! cargo run -p once-examples --bin worker
 //!
-//! A queue delivers every message twice, and each order ships once.
+//! A queue delivers every message twice, and each order ships once. After SIGTERM, the order in hand is finished
+//! and the others go back to the queue.
 
-use once::idempotent;
+use std::time::Duration;
+
+use once::{BoxError, idempotent};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize)]
@@ -21,6 +24,7 @@ struct Courier;
 impl Courier {
     async fn collect(&self, item: &str) -> String {
         println!("the courier collects the {item}");
+        tokio::time::sleep(Duration::from_secs(2)).await;
         uuid::Uuid::new_v4().to_string()
     }
 }
@@ -31,7 +35,17 @@ async fn ship(courier: &Courier, order: Order) -> Result<Shipment, once::Error> 
 }
 
 #[tokio::main]
-async fn main() {
+async fn main() -> Result<(), BoxError> {
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+        let (once, mut terminate) = (once::Once::current()?, signal(SignalKind::terminate())?);
+        tokio::spawn(async move {
+            terminate.recv().await;
+            once.shutdown().await;
+        });
+    }
+
     let queue = [(1, "kettle"), (2, "lamp")].repeat(2);
     for (id, item) in queue {
         match ship(&Courier, Order { id, item }).await {
@@ -40,4 +54,5 @@ async fn main() {
             Err(error) => println!("order {id}: sent to the dead-letter queue, because {error}"),
         }
     }
+    Ok(())
 }
