@@ -3,9 +3,9 @@
 use std::io::{ErrorKind, Write};
 use std::time::{Duration, SystemTime};
 
+use once::ParkReason;
 use once::admin::{KeyReport, StepReport, StepState, StoredResult};
 use once::codec::{Codec, MessagePack};
-use once::ParkReason;
 use once::store::State;
 use serde_json::{Value, json};
 

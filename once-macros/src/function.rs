@@ -26,7 +26,8 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         Some(method) => (method.output.clone(), method.body.to_token_stream()),
         None => (item.output(), item.block()),
     };
-    let [call, recovered, connection, codec, errors] = ["call", "recovered", "connection", "codec", "errors"].map(local);
+    let [call, recovered, connection, codec, errors] =
+        ["call", "recovered", "connection", "codec", "errors"].map(local);
     let (ticket, lend_connection) = tokens::ticket(options, transaction.as_ref(), &connection);
     let work = tokens::work(&output, &lend_connection, &body);
     let (prepare, marker) = prepare(options, &item);
@@ -55,7 +56,8 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     };
     let (open, registration) = match &recover {
         Some(recover) => {
-            let ((inside, beside), open) = (recover.register(|values| values), recover.open_function(&mut item, &prepare));
+            let ((inside, beside), open) =
+                (recover.register(|values| values), recover.open_function(&mut item, &prepare));
             (quote!(#inside #open), beside)
         }
         None => (quote!(let (#call, #recovered) = (#prepare, ::core::option::Option::None);), TokenStream::new()),

@@ -52,14 +52,17 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let (handle, recovery) = match &recover {
         Some(recover) => {
             let (name, is_background, saving) = (recover.name, options.background, local("saving"));
-            let (all, save) = (quote!((#(#head_names,)*), #last_name), recover.save_variables(arguments.all().map(|it| &it.name)));
+            let (all, save) =
+                (quote!((#(#head_names,)*), #last_name), recover.save_variables(arguments.all().map(|it| &it.name)));
             let save = quote!(|#all, #[allow(unused_variables)] #saving| { #save (#all) });
-            let recovery = quote!(#private::RecoverableHandler { name: #name, is_background: #is_background, save: #save },);
+            let recovery =
+                quote!(#private::RecoverableHandler { name: #name, is_background: #is_background, save: #save },);
             (quote_spanned!(generated_at(span)=> handle_recoverable), recovery)
         }
         None => (quote_spanned!(generated_at(span)=> handle::<#ticket, _, _, _, _, _>), TokenStream::new()),
     };
-    let (inside, beside) = recover.map(|recover| recover.register(|values| arguments.passing(&private, values))).unzip();
+    let (inside, beside) =
+        recover.map(|recover| recover.register(|values| arguments.passing(&private, values))).unzip();
     let run = quote_spanned! {generated_at(span)=>
         #private_here::#handle(#handler, #recovery |(#(#head_names,)*), #last_name, #connection| #work)
             .await

@@ -96,7 +96,9 @@ pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool
              write `key_from` in place of `key`",
         );
     }
-    if let (Some(skipped), Some(_)) = (options.skip.first(), &options.fingerprint) && options.recovery().is_none() {
+    if let (Some(skipped), Some(_)) = (options.skip.first(), &options.fingerprint)
+        && options.recovery().is_none()
+    {
         return fail(skipped, "`fingerprint` replaces all arguments, so there is nothing to skip; remove `skip`");
     }
     skips_only_arguments(options, item)?;

@@ -23,7 +23,8 @@ async fn keys_are_listed_with_their_due_time_or_reason_shown_with_their_values_a
             }
         };
         let caller = Opened::new(&server.url(), 1).await.builder().build().unwrap();
-        let [job, _] = [&caller, &once].map(|once| once.operation(name).max_attempts(max_attempts).recover(work.clone()));
+        let [job, _] =
+            [&caller, &once].map(|once| once.operation(name).max_attempts(max_attempts).recover(work.clone()));
         caller.recovery().manual().unwrap();
         for key in 0..keys {
             job.as_ref().unwrap().execute(&key, ("tea\u{1b}".into(), 2)).await.unwrap_err();

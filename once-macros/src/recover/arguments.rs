@@ -54,7 +54,10 @@ impl Argument {
             }
         };
         if mentions(&ty, &Ident::new("impl", span)) {
-            return fail(ty, "recovery cannot choose this type; name one, or take a `&dyn Trait` and name it in `skip(..)`");
+            return fail(
+                ty,
+                "recovery cannot choose this type; name one, or take a `&dyn Trait` and name it in `skip(..)`",
+            );
         }
         let skipped = bindings.iter().filter(|name| options.skip.contains(name)).count();
         if skipped != 0 && skipped != bindings.len() {
@@ -67,11 +70,17 @@ impl Argument {
                 return fail(input, "recovery cannot lend this mutably; take it by `&`, or by value");
             }
             (Type::Reference(reference), _) => match ungrouped(&reference.elem) {
-                Type::Path(ty) if ty.path.is_ident("str") && !is_provided => (parse_quote!(::std::string::String), Passing::Slice),
-                Type::Slice(syn::TypeSlice { elem, .. }) if !is_provided => (parse_quote!(::std::vec::Vec<#elem>), Passing::Slice),
+                Type::Path(ty) if ty.path.is_ident("str") && !is_provided => {
+                    (parse_quote!(::std::string::String), Passing::Slice)
+                }
+                Type::Slice(syn::TypeSlice { elem, .. }) if !is_provided => {
+                    (parse_quote!(::std::vec::Vec<#elem>), Passing::Slice)
+                }
                 ty => (ty.clone(), Passing::Reference),
             },
-            (_, Some(content)) if is_provided && is_handler => (content.clone(), Passing::Wrapped(Box::new(ty.clone()))),
+            (_, Some(content)) if is_provided && is_handler => {
+                (content.clone(), Passing::Wrapped(Box::new(ty.clone())))
+            }
             _ => (ty.clone(), Passing::Value),
         };
         let source = if is_provided { Source::Provided } else { Source::Saved(saved_name(at, &bindings)) };
@@ -85,7 +94,8 @@ impl Argument {
 
 /// It is part of the stored format. Marking an argument as unused does not change it.
 fn saved_name(at: usize, bindings: &[Ident]) -> String {
-    let names: Vec<_> = bindings.iter().map(|name| name.unraw().to_string().trim_start_matches('_').to_owned()).collect();
+    let names: Vec<_> =
+        bindings.iter().map(|name| name.unraw().to_string().trim_start_matches('_').to_owned()).collect();
     if names.is_empty() { format!("#{at}") } else { names.join(",") }
 }
 

@@ -44,7 +44,9 @@ impl<'a> Recover<'a> {
         }
         let Some(name) = &options.name else {
             let function = function.unraw();
-            return refuse(&format!(r#"saved work is found by a name that survives a rename; add `name = "{function}"`"#));
+            return refuse(&format!(
+                r#"saved work is found by a name that survives a rename; add `name = "{function}"`"#
+            ));
         };
         let generics = &item.sig.generics;
         if let Some(parameter) = generics.params.iter().find(|it| !matches!(it, syn::GenericParam::Lifetime(_))) {
@@ -71,7 +73,8 @@ impl<'a> Recover<'a> {
         let is_read = |it: &&Argument| it.bindings.iter().any(|name| mentions(&self.options.scope, name));
         let (saved, provided): (Vec<_>, Vec<_>) = self.arguments.iter().filter(is_read).partition(|it| it.is_saved());
         if saved.is_empty() && !provided.is_empty() {
-            let problem = "recovery provides one such value for every caller; take the scope from an argument that is saved";
+            let problem =
+                "recovery provides one such value for every caller; take the scope from an argument that is saved";
             return fail(&self.options.scope, problem);
         }
         Ok(())
@@ -116,7 +119,9 @@ impl<'a> Recover<'a> {
                 syn::FnArg::Typed(input) if argument.is_saved() => {
                     let (pattern, attrs) = ((*input.pat).clone(), &input.attrs);
                     let variable = match &pattern {
-                        syn::Pat::Ident(plain) if plain.subpat.is_none() && !bindings(&pattern).is_empty() => plain.ident.clone(),
+                        syn::Pat::Ident(plain) if plain.subpat.is_none() && !bindings(&pattern).is_empty() => {
+                            plain.ident.clone()
+                        }
                         _ => {
                             let (whole, parts) = (local(&format!("argument_{at}")), borrowing(&pattern));
                             borrow.extend(quote!(#[allow(unused_variables)] let #parts = &#whole;));
@@ -145,7 +150,10 @@ impl<'a> Recover<'a> {
 
     /// What registers the item: statements for its body, and an item to go beside it.
     /// `pass` turns the values of its arguments into those of its expanded signature.
-    pub(crate) fn register(&self, pass: impl FnOnce(Vec<TokenStream>) -> Vec<TokenStream>) -> (TokenStream, TokenStream) {
+    pub(crate) fn register(
+        &self,
+        pass: impl FnOnce(Vec<TokenStream>) -> Vec<TokenStream>,
+    ) -> (TokenStream, TokenStream) {
         let Self { options, name, function, owner, .. } = self;
         let krate = options.krate();
         let private = quote!(#krate::__private);

@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime};
 
 use crate::engine::state::Key;
 use crate::error::Error;
-use crate::format::{RecordId, arguments};
 use crate::format::journal::{End, Header, Journal, Progress};
 use crate::format::record::{self, Kind};
 use crate::format::status::ParkReason;
+use crate::format::{RecordId, arguments};
 use crate::function::Status;
 use crate::instance::Once;
 use crate::store::{Bytes, Entry, State};

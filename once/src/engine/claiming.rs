@@ -123,7 +123,8 @@ impl Engine {
                     (Verdict::Own, key) => claim.status = key.status,
                     (verdict, key) => {
                         let read_at = sent_at.unwrap_or_else(Instant::now);
-                        left = (verdict == Verdict::TakeOver && !is_recovery).then(|| Box::new(LeftKey { key, read_at }));
+                        left =
+                            (verdict == Verdict::TakeOver && !is_recovery).then(|| Box::new(LeftKey { key, read_at }));
                         continue;
                     }
                 },

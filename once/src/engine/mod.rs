@@ -40,9 +40,9 @@ use self::renewals::Renewals;
 pub(crate) use self::settings::{CallSettings, check_duration};
 pub use self::settings::{OnInterrupt, Options, checked};
 use self::sweeps::AutoSweep;
-pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, StepMode, Ticket, WorkName, WorkResult};
 #[cfg(feature = "recovery")]
 pub(crate) use self::ticket::RecoveryRequest;
+pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, StepMode, Ticket, WorkName, WorkResult};
 pub(crate) use self::transaction::StepTransaction;
 pub use self::transaction::Transaction;
 use self::waiters::Waiters;

@@ -195,7 +195,10 @@ impl Claim {
             ttl,
             resume_within,
             parks_at: resume_within,
-            retries: Retries { parks_for: (max_attempts == 1).then_some(ParkReason::MaxAttempts), ..Retries::default() },
+            retries: Retries {
+                parks_for: (max_attempts == 1).then_some(ParkReason::MaxAttempts),
+                ..Retries::default()
+            },
         };
         Self {
             fingerprint,

@@ -149,7 +149,8 @@ impl Status {
         let (flags, attempts) = (rest.get_u8(), rest.get_u32());
         let [ttl, resume_within, parks_at] = [(); 3].map(|()| Duration::from_millis(rest.get_u64()));
         let (has_input, was_suspended) = (flags & 1 != 0, flags & 2 != 0);
-        let retries = if rest.is_empty() { Retries::default() } else { Retries::decode(rest).ok_or(Error::RecordUnreadable)? };
+        let retries =
+            if rest.is_empty() { Retries::default() } else { Retries::decode(rest).ok_or(Error::RecordUnreadable)? };
         Ok(Some(Self { phase, has_input, was_suspended, attempts, ttl, resume_within, parks_at, retries }))
     }
 }

@@ -119,7 +119,13 @@ pub fn error_filter<R: Fallible, P: Fn(&R::Failure) -> bool>(predicate: P) -> Ke
 }
 
 /// Runs or replays an annotated function.
-pub async fn call<K, R, C, P, W, F>(call: Result<PreparedCall, Error>, recovered: Option<K>, codec: C, errors: P, work: W) -> R
+pub async fn call<K, R, C, P, W, F>(
+    call: Result<PreparedCall, Error>,
+    recovered: Option<K>,
+    codec: C,
+    errors: P,
+    work: W,
+) -> R
 where
     K: Ticket,
     R: Fallible<Failure: CarriesRefusal>,

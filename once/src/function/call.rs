@@ -128,7 +128,11 @@ fn encode(id: RecordId, kind: Kind, encoded: Result<Vec<u8>, BoxError>) -> Vec<u
     record::wrap(kind, &bytes)
 }
 
-pub(super) fn replay<T, E>(record: Bytes, codec: &impl Codec<T>, errors: &impl ErrorPolicy<E>) -> Result<Result<T, E>, Error> {
+pub(super) fn replay<T, E>(
+    record: Bytes,
+    codec: &impl Codec<T>,
+    errors: &impl ErrorPolicy<E>,
+) -> Result<Result<T, E>, Error> {
     match record::decode(record)? {
         (Kind::Value, bytes) => codec.decode(&bytes).map(Ok).map_err(Error::Codec),
         (Kind::Error, bytes) => errors.decode(&bytes).map(Err).map_err(Error::Codec),

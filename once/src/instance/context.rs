@@ -96,7 +96,9 @@ impl Context {
     /// The attempt that the work running in this task is making, if it has a lease.
     pub(super) fn attempt() -> Option<Attempt> {
         let read = |context: &Self| match &context.step_mode {
-            StepMode::Journaled(attempt) => Some(Attempt { number: attempt.number(), is_last: attempt.claim.is_last() }),
+            StepMode::Journaled(attempt) => {
+                Some(Attempt { number: attempt.number(), is_last: attempt.claim.is_last() })
+            }
             _ => None,
         };
         TASK.try_with(read).ok().flatten()

@@ -227,9 +227,11 @@ impl Error {
             Self::Store(_) | Self::Commit(_) => Outcome::StoreUnavailable,
             Self::Codec(_) | Self::RecordUnreadable => Outcome::RecordUnreadable,
             Self::InputTooLarge => Outcome::RequestTooLarge,
-            Self::Fingerprint(_) | Self::InputNotSaved(..) | Self::Config(_) | Self::AlreadyComplete | Self::NotFound(_) => {
-                Outcome::Misconfigured
-            }
+            Self::Fingerprint(_)
+            | Self::InputNotSaved(..)
+            | Self::Config(_)
+            | Self::AlreadyComplete
+            | Self::NotFound(_) => Outcome::Misconfigured,
         }
     }
 }

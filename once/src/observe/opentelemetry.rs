@@ -45,7 +45,9 @@ impl OpenTelemetry {
                 .build(),
             incidents: meter
                 .u64_counter("once.incidents")
-                .with_description("Interruptions, lost leases, takeovers, failed completions, divergences and parked keys")
+                .with_description(
+                    "Interruptions, lost leases, takeovers, failed completions, divergences and parked keys",
+                )
                 .build(),
             steps: meter.u64_counter("once.steps").with_description("Steps, by outcome").build(),
             interventions: meter

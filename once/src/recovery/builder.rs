@@ -103,6 +103,9 @@ fn annotated_items() -> Result<BTreeMap<&'static str, &'static Item>, ConfigErro
 
 impl fmt::Debug for Recovery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Recovery").field("only", &self.only).field("concurrency", &self.concurrency).finish_non_exhaustive()
+        f.debug_struct("Recovery")
+            .field("only", &self.only)
+            .field("concurrency", &self.concurrency)
+            .finish_non_exhaustive()
     }
 }

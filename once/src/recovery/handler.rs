@@ -96,7 +96,8 @@ where
             let key = given_key.insert(uuid::Uuid::new_v4().to_string());
             KeySource::Header(Key { text: key.as_bytes().into(), folded: None })
         });
-        let identity = guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
+        let identity =
+            guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
         let last = last.run().await?;
         let supplied = evaluate.over_all(&heads, &last, guard.settings().compare);
         let request = source.key(&heads, &last, engine.max_key_len);

@@ -72,7 +72,9 @@ impl<'a> Needs<'a> {
         let (Item { name, location, .. }, ty) = (self.item, type_name::<T>());
         let refuse = |problem| ConfigError::new("provide", format!("{name:?} at {location} {problem}"));
         if !self.taken.insert(TypeId::of::<T>()) {
-            return Err(refuse(format!("needs two values of `{ty}`, which would be the same; wrap one in a type of its own")));
+            return Err(refuse(format!(
+                "needs two values of `{ty}`, which would be the same; wrap one in a type of its own"
+            )));
         }
         let value = self.provided.get::<T>().or_else(|| self.provided.get::<Arc<T>>().map(|value| &**value));
         let missing = || refuse(format!("needs a `{ty}`; provide one, or leave the item out with `only`"));

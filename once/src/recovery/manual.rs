@@ -46,7 +46,8 @@ impl ManualRecovery {
     pub(crate) async fn run_within(&self, horizon: Duration) -> Result<usize, Error> {
         let (engine, suspects, mut attempts) = (self.once.engine(), Arc::new(Semaphore::new(1)), 0);
         self.once.drain().await;
-        let keys: Vec<_> = engine.list(Listing { only_due: horizon.is_zero(), ..Listing::default() }).try_collect().await?;
+        let keys: Vec<_> =
+            engine.list(Listing { only_due: horizon.is_zero(), ..Listing::default() }).try_collect().await?;
         for key in keys {
             if let Ok(attempt) = takeover::take(&self.once, key.id, horizon, &suspects).await {
                 let _ = AssertUnwindSafe(attempt).catch_unwind().await;

@@ -73,7 +73,10 @@ impl Items {
         settings.check()?;
         check_not_held(name, settings.on_interrupt)?;
         if self.contains(name) {
-            return Err(ConfigError::new("name", format!("{name:?} is registered already; give each closure its own name")));
+            return Err(ConfigError::new(
+                "name",
+                format!("{name:?} is registered already; give each closure its own name"),
+            ));
         }
         Ok(())
     }

@@ -116,7 +116,8 @@ impl Search<'_> {
             let mut due = Vec::new();
             for key in keys {
                 let verdict = self.judge(&key);
-                let is_old = key.found.is_some_and(|found| found.elapsed.saturating_sub(found.row.due_in) > LATE_WRITES);
+                let is_old =
+                    key.found.is_some_and(|found| found.elapsed.saturating_sub(found.row.due_in) > LATE_WRITES);
                 is_at_start &= is_old && matches!(verdict, Verdict::Leave);
                 match verdict {
                     Verdict::Take(owner) => due.push((key.id, owner)),

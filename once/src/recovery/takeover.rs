@@ -75,7 +75,8 @@ pub(super) async fn take(
         Error::RecordUnreadable => decline(None, Unloadable("it is damaged, or sealed with an unknown key".into())),
         _ => Skip::Later,
     };
-    let (key, journal) = engine.read(id).await.map_err(unreadable)?.filter(|(key, _)| key.is_left()).ok_or(Skip::Changed)?;
+    let (key, journal) =
+        engine.read(id).await.map_err(unreadable)?.filter(|(key, _)| key.is_left()).ok_or(Skip::Changed)?;
     if key.recovered_in().ok_or(Skip::Declined)? > horizon {
         return Err(Skip::Changed);
     }

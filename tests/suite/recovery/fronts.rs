@@ -112,7 +112,14 @@ async fn a_handler_is_finished_with_its_saved_arguments_with_or_without_a_key(st
 }
 
 #[idempotent(name = "ship", key = order, scope = customer, recover, skip(shop))]
-async fn ship(shop: &Shop, customer: &str, order: u64, cart: &Cart, (width, _): (u8, u8), codes: &[u8]) -> Outcome<String> {
+async fn ship(
+    shop: &Shop,
+    customer: &str,
+    order: u64,
+    cart: &Cart,
+    (width, _): (u8, u8),
+    codes: &[u8],
+) -> Outcome<String> {
     shop.fail_once(format!("{customer} {order} {} {width} {codes:?}", cart.item)).await
 }
 
@@ -194,7 +201,9 @@ async fn the_input_holds_no_header_and_is_sealed_like_a_record() {
 
         clock.advance(HOUR);
         assert_eq!((logs.capture(recovery.run_due()).await.unwrap(), shop.effects.all().len()), (1, 2));
-        assert!(logs.text().lines().any(|line| ["recovery", "\"checkout\"", "attempt"].iter().all(|it| line.contains(it))));
+        assert!(
+            logs.text().lines().any(|line| ["recovery", "\"checkout\"", "attempt"].iter().all(|it| line.contains(it)))
+        );
     }
 }
 

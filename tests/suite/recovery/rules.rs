@@ -39,7 +39,9 @@ async fn another_instance_finishes_the_work_of_one_that_died(store: &AnyStore) {
     events.seen("recovered", 1).await;
     heir.once.drain().await;
     assert_eq!((heir.status().await, events.count("takeover")), (Status::Complete(2), 1));
-    assert!(heir.job.attempt(KEY, INPUT).await.replayed && heir.once.saved_values(heir.id).await.unwrap().input.is_empty());
+    assert!(
+        heir.job.attempt(KEY, INPUT).await.replayed && heir.once.saved_values(heir.id).await.unwrap().input.is_empty()
+    );
     assert_eq!(job.effects(), ["charge 7", "mail"]);
     heir.once.shutdown().await;
 }

@@ -50,7 +50,10 @@ async fn the_last_attempt_begins_before_resume_within_ends_and_can_undo() {
         }
         assert_eq!(elapsed.as_secs_f64().round(), 50.0 * 60.0);
         if undoes {
-            assert_eq!((instance.status().await, job.effects().join(" ").as_str()), (Status::Complete(2), "charge refund"));
+            assert_eq!(
+                (instance.status().await, job.effects().join(" ").as_str()),
+                (Status::Complete(2), "charge refund")
+            );
         } else {
             instance.assert_parked("resume_within", instance.report().await.attempts.unwrap()).await;
         }
@@ -94,11 +97,12 @@ async fn recovery_adds_no_call_to_a_first_attempt_and_one_a_second_when_idle() {
     let ((builder, ..), job) = (on_a_manual_clock(), Job::checkout());
     let calls = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
     let observed = calls.clone();
-    let instance = job.started_on(builder().runtime(Handle::current()).observer(move |event: &once::observe::Event| {
-        if let once::observe::Event::StoreCall { operation, .. } = event {
-            observed.lock().unwrap().push(*operation);
-        }
-    }));
+    let instance =
+        job.started_on(builder().runtime(Handle::current()).observer(move |event: &once::observe::Event| {
+            if let once::observe::Event::StoreCall { operation, .. } = event {
+                observed.lock().unwrap().push(*operation);
+            }
+        }));
     let take = || std::mem::take(&mut *calls.lock().unwrap());
     tokio::time::sleep(millis(9500)).await;
     // One of them counts the backlog for the observer.

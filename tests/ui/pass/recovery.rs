@@ -20,13 +20,24 @@ async fn no_arguments() {}
 async fn only_state(State(app): State<App>) {}
 
 #[idempotent(name = "extractors", recover, scope = user, skip(app))]
-async fn extractors(Extension(app): Extension<App>, Extension(user): Extension<u64>, _: Path<(u8, u8)>, form: Form<String>) {
+async fn extractors(
+    Extension(app): Extension<App>,
+    Extension(user): Extension<u64>,
+    _: Path<(u8, u8)>,
+    form: Form<String>,
+) {
     let _ = (app, form);
 }
 
 #[idempotent(name = "patterns", key = id, recover, detach, max_attempts = 3)]
 #[tracing::instrument]
-async fn patterns(id: u64, mut total: u64, (a, b): (u64, u64), _unused: Option<u8>, r#type: String) -> Result<u64, Error> {
+async fn patterns(
+    id: u64,
+    mut total: u64,
+    (a, b): (u64, u64),
+    _unused: Option<u8>,
+    r#type: String,
+) -> Result<u64, Error> {
     total += a + b + r#type.len() as u64;
     Ok(total)
 }

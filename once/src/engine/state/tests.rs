@@ -35,7 +35,12 @@ fn after(change: Change, before: Option<&Key>) -> Key {
     };
     let status = Status::decode(&row.status, row.owner.as_bytes()).unwrap().unwrap_or_else(|| before.unwrap().status);
     let (age, has_journal) = before.map_or((Duration::ZERO, false), |key| (key.found.age, key.has_journal));
-    Key { found: Found { row, elapsed: Duration::ZERO, age, record }, status, has_journal, saved_steps: Some(before.and_then(|key| key.saved_steps).unwrap_or(0)) }
+    Key {
+        found: Found { row, elapsed: Duration::ZERO, age, record },
+        status,
+        has_journal,
+        saved_steps: Some(before.and_then(|key| key.saved_steps).unwrap_or(0)),
+    }
 }
 
 impl Key {
@@ -152,7 +157,10 @@ fn a_refused_end_has_its_sequel() {
     let (suspend, keys) =
         (own.after(Cause::Panic, true), [Some(Key::of(&own).found), Some(Key::of(&other).found), None]);
     let sequels = |end: &End| keys.each_ref().map(|found| own.after_refusal(end, found.as_ref()));
-    assert_eq!(sequels(&own.after(Cause::Panic, false)), [Sequel::Instead(suspend.clone()), Sequel::Done, Sequel::Done]);
+    assert_eq!(
+        sequels(&own.after(Cause::Panic, false)),
+        [Sequel::Instead(suspend.clone()), Sequel::Done, Sequel::Done]
+    );
     assert_eq!(sequels(&suspend), [Sequel::Done, Sequel::Done, Sequel::Done]);
     assert_eq!(sequels(&End::Complete("abc".into())), [Sequel::Done, Sequel::Lost, Sequel::Reclaim]);
 }
@@ -219,7 +227,10 @@ fn only_a_first_failure_before_any_step_frees_a_key_that_recovers() {
         })
     };
     assert_eq!(ends(first), ["Absent", "Suspended 1", "Interrupted 1", "Suspended 0", "Suspended 0"]);
-    assert_eq!(ends(dead.taken(&first).1), ["Suspended 2", "Suspended 2", "Interrupted 2", "Suspended 0", "Suspended 0"]);
+    assert_eq!(
+        ends(dead.taken(&first).1),
+        ["Suspended 2", "Suspended 2", "Interrupted 2", "Suspended 0", "Suspended 0"]
+    );
     assert_eq!(ends(recoverable(u32::MAX, true, 0))[0], "Suspended 1");
     assert_eq!(ends(plain)[..4], ["Absent"; 4]);
     assert_eq!(ends(Key::of(&plain).later(10).taken(&plain).1)[..4], ["Absent"; 4]);

@@ -107,7 +107,11 @@ pub(crate) enum KeySource<H, T> {
 
 impl<H, T> KeySource<H, T> {
     /// `None` for a request without a key.
-    pub(crate) fn of(key_from: Option<KeyFrom<H, T>>, guard: &Guard, request: &BoxedRequest) -> Result<Option<Self>, Response> {
+    pub(crate) fn of(
+        key_from: Option<KeyFrom<H, T>>,
+        guard: &Guard,
+        request: &BoxedRequest,
+    ) -> Result<Option<Self>, Response> {
         match key_from {
             Some(key_from) => Ok(Some(Self::Arguments(key_from))),
             None => Ok(guard.key(&request.head).map_err(|rejection| guard.reject(rejection))?.map(Self::Header)),

@@ -211,9 +211,11 @@ impl From<Error> for Rejection {
                 format!("A request with this key is on record, but the record cannot be read. {CHECK_FIRST}").into()
             }
             Error::InputTooLarge => "The request did not run. Send less than 1 MiB.".into(),
-            Error::Fingerprint(_) | Error::InputNotSaved(..) | Error::Config(_) | Error::AlreadyComplete | Error::NotFound(_) => {
-                "The request did not run. The server's log names the cause.".into()
-            }
+            Error::Fingerprint(_)
+            | Error::InputNotSaved(..)
+            | Error::Config(_)
+            | Error::AlreadyComplete
+            | Error::NotFound(_) => "The request did not run. The server's log names the cause.".into(),
         };
         Self { record, ..Self::new(error.outcome(), detail) }
     }

@@ -10,7 +10,9 @@ use super::driver::Driver;
 use super::error::failure;
 use crate::error::StoreError;
 use crate::format::RecordId;
-use crate::store::{Capabilities, Change, Finding, Listing, Page, Store, StoreResult, Stored, Write, WriteKind, Written};
+use crate::store::{
+    Capabilities, Change, Finding, Listing, Page, Store, StoreResult, Stored, Write, WriteKind, Written,
+};
 
 impl<D: Driver> TableStore<D> {
     async fn write_of_one_kind(&self, kind: WriteKind, writes: &[Write]) -> StoreResult<Vec<Written>> {
