@@ -6,7 +6,7 @@ use deadpool::managed::Manager;
 use deadpool_postgres::{ClientWrapper, Pool};
 use futures_util::TryStreamExt;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Error, SimpleQueryMessage, SimpleQueryRow};
+use tokio_postgres::{Client, Error, SimpleQueryMessage, SimpleQueryRow, Statement};
 
 use super::clients::{ClientPool, Pooled};
 use super::tokio_postgres_loan::{Loan, OpenTransaction};
@@ -171,6 +171,18 @@ impl TokioPostgresTransaction {
         self.0.savepoint().await
     }
 
+    /// Prepares a statement, or takes it from the connection's cache, as deadpool's transaction does.
+    ///
+    /// # Errors
+    /// If the server refuses the statement.
+    pub async fn prepare_cached(&self, query: &str) -> Result<Statement, Error> {
+        self.get().prepare_cached(query).await
+    }
+
+    fn get(&self) -> &deadpool_postgres::Transaction<'_> {
+        self.0.get().expect("the work gets either this or the transaction in it")
+    }
+
     pub(crate) fn lend(&mut self) -> Loan<'_> {
         self.0.lend()
     }
@@ -180,7 +192,7 @@ impl Deref for TokioPostgresTransaction {
     type Target = Client;
 
     fn deref(&self) -> &Client {
-        self.0.get().expect("the work gets either this or the transaction in it").client()
+        self.get().client()
     }
 }
 
