@@ -69,7 +69,7 @@ impl Job {
     /// No lease lapses unless a test says so.
     fn register(&self, builder: OnceBuilder) -> (Instance, Recovery) {
         let (once, Self { shop, work, .. }) = (builder.lease(HOUR).build().unwrap(), self.clone());
-        let job = once.operation(self.name.clone()).recover(move |input| work(shop.clone(), input)).unwrap();
+        let job = once.operation(&self.name).recover(move |input| work(shop.clone(), input)).unwrap();
         let (recovery, id) =
             (once.recovery().only([&self.name]), RecordId::new(Namespace::Function(&self.name), None, KEY));
         (Instance { once, job, recovery: None, id }, recovery)

@@ -161,7 +161,7 @@ async fn an_input_that_does_not_decode_is_left_for_a_build_that_can(store: &AnyS
     let (job, logs) = (Job::checkout(), Logs::default());
     job.die_on(store.builder()).await;
     let (heir, other_build) = (job.on(store.builder()), store.builder().build().unwrap());
-    let _job = other_build.operation(job.name.clone()).recover(async |_: String| Ok::<_, Error>(0)).unwrap();
+    let _job = other_build.operation(&job.name).recover(async |_: String| Ok::<_, Error>(0)).unwrap();
     let recovery = other_build.recovery().only([&job.name]).manual().unwrap();
     store.lapse(heir.id).await;
     assert_eq!((logs.capture(recovery.run_due()).await.unwrap(), logs.count("`input` does not decode")), (0, 1));

@@ -50,7 +50,22 @@ impl<D: Driver> TransactionStore for TableStore<D> {
     const NAME: &'static str = D::NAME;
     type Open = SqlTransaction<D>;
 
-    async fn begin(&self, id: Option<RecordId>, options: BeginOptions) -> StoreResult<Begun<Self::Open>> {
+    // With `Send` stated, a user's crate need not prove it through the driver's futures, which can pass the recursion limit.
+    fn begin(
+        &self,
+        id: Option<RecordId>,
+        options: BeginOptions,
+    ) -> impl Future<Output = StoreResult<Begun<Self::Open>>> + Send {
+        self.begin_or_replay(id, options)
+    }
+}
+
+impl<D: Driver> TableStore<D> {
+    async fn begin_or_replay(
+        &self,
+        id: Option<RecordId>,
+        options: BeginOptions,
+    ) -> StoreResult<Begun<SqlTransaction<D>>> {
         let is_embedded = D::Dialect::IS_EMBEDDED;
         if id.is_some_and(|id| self.local.running.lock().contains(&id)) {
             return Ok((None, None));
@@ -86,9 +101,7 @@ impl<D: Driver> TransactionStore for TableStore<D> {
         transaction.locks.iter_mut().for_each(|locks| locks.running = id);
         Ok((found, Some(transaction)))
     }
-}
 
-impl<D: Driver> TableStore<D> {
     /// Takes a connection and begins. Also returns whether the key is locked, and its entry.
     async fn open(
         &self,
