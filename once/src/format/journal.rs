@@ -156,7 +156,10 @@ impl Journal {
         let (tag, is_http) = (payload.try_get_u8().ok()?, payload.try_get_u8().ok()? == 1);
         let (attempt, first_started) = (payload.try_get_u32().ok()?, payload.try_get_u64().ok()?);
         let (operation, name) = (take_text(&mut payload)?, take_text(&mut payload)?);
-        self.header = Some(Header { is_http, operation, first_started, attempt });
+        // An input comes first, and has the name that recovery knows the work by. A handler's steps have its route.
+        if self.input.is_none() {
+            self.header = Some(Header { is_http, operation, first_started, attempt });
+        }
         self.next_number = number.saturating_add(1);
         let progress = match tag {
             0 => return Some(()),

@@ -162,7 +162,7 @@ struct Lossy {
 impl Serialize for Lossy {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.unsaved {
-            0 => Err(serde::ser::Error::custom("no")),
+            9 => Err(serde::ser::Error::custom("no")),
             _ => serializer.collect_map([("", 0); 0]),
         }
     }
@@ -177,7 +177,7 @@ async fn lossy(shop: &Shop, key: u8, value: Lossy, text: &str) -> Outcome {
 async fn an_input_that_cannot_be_saved_is_refused_before_the_work_runs() {
     let (once, shop) = (Once::builder().build().unwrap(), Shop::default());
     let call = async |unsaved, len| once.task_scope(lossy(&shop, 1, Lossy { unsaved }, &"x".repeat(len))).await;
-    assert!(matches!(refusal(call(0, 1).await), Error::InputNotSaved("value", _)));
+    assert!(matches!(refusal(call(9, 1).await), Error::InputNotSaved("value", _)));
     assert!(matches!(refusal(call(1, 1 << 20).await), Error::InputTooLarge));
     let answer = buy(&"x".repeat(1 << 20)).key("k").to(&router(&once, &shop)).await;
     answer.assert_problem(413, "idempotency_request_too_large");

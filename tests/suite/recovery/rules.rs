@@ -56,6 +56,7 @@ async fn work_that_panics_is_cancelled_or_fails_after_a_step_is_tried_again(stor
                 (1, "panic") => std::panic::resume_unwind(Box::new(())),
                 (1, "cancel") => std::future::pending().await,
                 (1, _) => Err(Failure::Own),
+                (_, "fail") => Ok(1),
                 _ => effects.step("charge").await,
             }
         });
