@@ -81,7 +81,9 @@ impl Service {
                 let world = world.clone();
                 async move {
                     let call = world.lock().find_attempt(process, CALLER.try_get().ok(), key, input);
-                    work::run(&world, call, key).await
+                    let result = work::run(&world, call, key).await;
+                    world.lock().note_result(key, &result);
+                    result
                 }
             };
             let operation = once.operation(OPERATION).wait(duration(wait)).max_attempts(max_attempts);

@@ -8,7 +8,6 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 
 use crate::callers::{self, Request, Service};
-use crate::checks::Awaits;
 use crate::instance::Instance;
 use crate::operator;
 use crate::settings::{DAY, LEASE, Millis, Settings, pick};
@@ -164,21 +163,17 @@ impl Scheduler {
 
     /// Returns when recovery is due to take the key, if it is left to that.
     fn finish(&self, key: Key) -> Millis {
-        let (world, recovery) = (self.world.clone(), self.world.lock().check_recovery(key));
-        match recovery {
-            Some(Awaits::Recovery(due_at)) => return due_at,
-            Some(Awaits::Operator) => self.spawn(|service| operator::make_round(service.once, world, Some(key))),
-            None => {
-                let (needs_operator, input) = world.with(|world| (world.needs_operator(key), world.bound_input(key)));
-                self.spawn(|service| async move {
-                    if needs_operator {
-                        operator::make_round(service.once.clone(), world, Some(key)).await;
-                    }
-                    service.call(Request::plain(key, input)).await;
-                });
+        let (world, recovery) = (self.world.clone(), self.world.lock().awaits_recovery(key));
+        let (needs_operator, input) = world.with(|world| (world.needs_operator(key), world.bound_input(key)));
+        self.spawn(|service| async move {
+            if recovery.map_or(needs_operator, |(_, needs_operator)| needs_operator) {
+                operator::make_round(service.once.clone(), world, Some(key)).await;
             }
-        }
-        0
+            if recovery.is_none() {
+                service.call(Request::plain(key, input)).await;
+            }
+        });
+        recovery.map_or(0, |(due_at, _)| due_at)
     }
 
     /// On any instance.

@@ -33,14 +33,17 @@ impl World {
     pub(crate) fn check_answer(&mut self, call: CallId, execution: &Execution<u32, Failure>) {
         let Execution { result, replayed, .. } = execution;
         note!(self, "call {call} gets {result:?}{}", if *replayed { ", replayed" } else { "" });
-        let key = self.ledger.calls[call].request.key;
-        let needs_operator = matches!(result, Err(Failure::Once(Error::OutcomeUnknown | Error::StepFailed(_))));
-        self.ledger.keys[key].needs_operator = needs_operator;
+        self.note_result(self.ledger.calls[call].request.key, result);
         match result {
             Ok(answer) => self.check_value(call, *answer, *replayed),
             Err(Failure::Once(error)) => self.check_refusal(call, error),
             Err(Failure::Own) => {}
         }
+    }
+
+    pub(crate) fn note_result(&mut self, key: Key, result: &Result<u32, Failure>) {
+        let needs_operator = matches!(result, Err(Failure::Once(Error::OutcomeUnknown | Error::StepFailed(_))));
+        self.ledger.keys[key].needs_operator = needs_operator;
     }
 
     fn check_value(&mut self, call: CallId, answer: u32, is_replay: bool) {

@@ -16,4 +16,3 @@ mod runs;
 mod writes;
 
 pub(crate) use self::ledger::{Ending, Ledger, keep_unfinished_of};
-pub(crate) use self::recovery::Awaits;

@@ -10,13 +10,6 @@ use crate::store::Slot;
 use crate::tally::Event;
 use crate::world::{CallId, Key, Process, World, note};
 
-/// Who must act on a key for which no caller comes back.
-pub(crate) enum Awaits {
-    /// From this time on.
-    Recovery(Millis),
-    Operator,
-}
-
 impl World {
     /// All claims of a registered closure look alike, so each is a call of its own until its work begins.
     pub(super) fn begin_claim(&mut self, write: &Write, process: Process) -> CallId {
@@ -65,14 +58,14 @@ impl World {
         self.require(holds, format_args!("key {key} was freed, though recovery had to finish it"));
     }
 
-    /// `None` unless the key has `recover` and is unfinished.
-    pub(crate) fn check_recovery(&mut self, key: Key) -> Option<Awaits> {
+    /// If the key has `recover` and is unfinished: when it is due, and whether an operator must act first.
+    pub(crate) fn awaits_recovery(&mut self, key: Key) -> Option<(Millis, bool)> {
         let slot = self.table.get(key).filter(|slot| self.settings.recovery.is_some() && slot.record.is_none())?;
-        if !format::may_park(&slot.row) {
-            return Some(Awaits::Recovery(slot.due_at()));
+        let (due_at, is_parked) = (slot.due_at(), format::may_park(&slot.row));
+        if is_parked {
+            self.count(Event::ParkedByRecovery);
         }
-        self.count(Event::ParkedByRecovery);
-        Some(Awaits::Operator)
+        Some((due_at, is_parked || self.needs_operator(key)))
     }
 
     pub(crate) fn note_shutdown(&mut self, process: Process) {
