@@ -130,3 +130,42 @@ async fn the_log_names_an_interrupted_record_and_holds_no_secret() {
         "{log}"
     );
 }
+
+#[tokio::test]
+async fn recovery_reports_the_due_and_the_parked_keys_as_gauges() {
+    let exporter = InMemoryMetricExporter::default();
+    let provider = SdkMeterProvider::builder().with_periodic_exporter(exporter.clone()).build();
+    let clock = once::store::ManualClock::new();
+    let store = once_tests::Faulty::over(once::store::MemoryStore::builder().clock(clock.clone()).build());
+    let once = Once::builder().store(store.clone()).build().unwrap();
+    let fails = async |()| once::step("a", async |_| Err::<(), _>(once::Error::InvalidScope)).await;
+    let [due, parked] =
+        [2, 1].map(|limit| once.operation(&format!("at most {limit}")).max_attempts(limit).recover(fails).unwrap());
+    once.recovery().concurrency(0).start().unwrap();
+    for (key, work) in [&due, &due, &parked].into_iter().enumerate() {
+        work.execute(&key, ()).await.unwrap_err();
+    }
+    clock.advance(std::time::Duration::from_secs(60));
+
+    let watcher = Once::builder().store(store).observer(OpenTelemetry::new(&provider.meter("test"))).build().unwrap();
+    watcher.recovery().concurrency(0).start().unwrap();
+    let gauges = async || {
+        provider.force_flush().unwrap();
+        let (exported, mut found) = (exporter.get_finished_metrics().unwrap(), Vec::new());
+        for metric in exported.last()?.scope_metrics().flat_map(|scope| scope.metrics()) {
+            match metric.data() {
+                AggregatedMetrics::U64(MetricData::Gauge(gauge)) => found.extend(gauge.data_points().map(|point| {
+                    format!("{} {} {}", metric.name(), point.attributes().next().unwrap().value, point.value())
+                })),
+                AggregatedMetrics::F64(MetricData::Gauge(gauge)) => {
+                    found.extend(gauge.data_points().map(|point| format!("{} {:.0}", metric.name(), point.value())));
+                }
+                _ => {}
+            }
+        }
+        found.sort();
+        Some(found).filter(|found| !found.is_empty())
+    };
+    let expected = ["once.backlog.keys due 2", "once.backlog.keys parked 1", "once.backlog.oldest_age 60"];
+    assert_eq!(once_tests::eventually("the backlog is reported", gauges).await, expected);
+}
