@@ -26,6 +26,7 @@ pages! {
     openapi: "docs/openapi.md",
     operations: "docs/operations.md",
     performance: "docs/performance.md",
+    recovery: "docs/recovery.md",
     scope: "docs/scope.md",
     settings: "docs/settings.md",
     steps: "docs/steps.md",
