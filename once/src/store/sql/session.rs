@@ -104,6 +104,19 @@ impl<D: Driver> Session<D> {
         self.note_reply(result)
     }
 
+    /// `values` must hold no payload.
+    pub(super) async fn begin_work_and_run(
+        &mut self,
+        begin: &str,
+        statement: &Statement,
+        values: Values<'_>,
+    ) -> SqlResult<Reply<RowOf<D>>> {
+        (self.in_transaction, self.state) = (true, AwaitingReply);
+        let sql = self.sql_of(statement, values);
+        let result = self.connection().begin_work_and_run(begin, sql).await;
+        self.note_reply(result)
+    }
+
     pub(super) async fn commit(&mut self) -> SqlResult<()> {
         self.state = AwaitingReply;
         let result = self.connection().commit().await;
@@ -130,16 +143,13 @@ impl<D: Driver> Session<D> {
     }
 
     pub(super) async fn run(&mut self, statement: &Statement, values: Values<'_>) -> SqlResult<Reply<RowOf<D>>> {
-        let (named, mut tries) = (self.statements.prepared, 1);
+        let mut tries = 1;
         loop {
-            let statements = self.statements.clone();
-            let prepared =
-                || Sql::Prepared { text: statements.text_to_prepare(statement), values: statement.bind(values), named };
-            let result = match values.has_payload() {
-                // Values may be written into the text, but never a record: libraries log the text.
-                false if !named => self.send(Sql::Text(statement.inlined::<D::Dialect>(values))).await,
-                true if !named && !self.in_transaction => self.send_in_a_transaction(prepared()).await,
-                _ => self.send(prepared()).await,
+            let result = match self.sql_of(statement, values) {
+                sql @ Sql::Prepared { named: false, .. } if !self.in_transaction => {
+                    self.send_in_a_transaction(sql).await
+                }
+                sql => self.send(sql).await,
             };
             // A serialization failure or a deadlock undoes a lone statement, which can then run again.
             if !result.as_ref().is_err_and(SqlError::is_conflict) || self.in_transaction || tries == MAX_STATEMENT_TRIES
@@ -147,6 +157,18 @@ impl<D: Driver> Session<D> {
                 return result;
             }
             tries += 1;
+        }
+    }
+
+    /// Values may be written into the text, but never a record: libraries log the text.
+    fn sql_of<'a>(&self, statement: &Statement, values: Values<'a>) -> Sql<'a> {
+        match self.statements.prepared {
+            false if !values.has_payload() => Sql::Text(statement.inlined::<D::Dialect>(values)),
+            named => Sql::Prepared {
+                text: self.statements.text_to_prepare(statement),
+                values: statement.bind(values),
+                named,
+            },
         }
     }
 

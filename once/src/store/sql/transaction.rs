@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::TableStore;
-use super::dialect::{Dialect, Table, Values};
+use super::dialect::{Dialect, SAVEPOINT, Table, Values};
 use super::driver::{Connection, Driver, Row, RowOf, Source};
 use super::error::{SqlResult, failure};
 use super::reads::{FOUND_COLUMNS, decode_found};
@@ -28,6 +28,8 @@ pub struct SqlTransaction<D: Driver> {
     session: Arc<Mutex<Session<D>>>,
     id: Option<RecordId>,
     timeout: Duration,
+    /// The role and schema that it began with, if the driver can tell.
+    settings: Option<Vec<String>>,
     /// `None` once the transaction has ended.
     locks: Option<LocalLocks<D>>,
 }
@@ -120,10 +122,15 @@ impl<D: Driver> TableStore<D> {
             self.session().await
         };
         let session = Arc::new(Mutex::new(session?));
-        let transaction = SqlTransaction { session, id, timeout: options.timeout, locks };
+        let mut transaction = SqlTransaction { session, id, timeout: options.timeout, settings: None, locks };
         let begin = async move {
-            let (is_locked, entry) =
-                lock_and_look_up(&mut *transaction.session.lock().await, id.as_ref(), &options).await?;
+            let (is_locked, entry) = lock_and_look_up(
+                &mut *transaction.session.lock().await,
+                id.as_ref(),
+                &options,
+                &mut transaction.settings,
+            )
+            .await?;
             Ok((transaction, is_locked, entry))
         };
         let abandoned = async |begun: StoreResult<(SqlTransaction<D>, _, _)>| {
@@ -140,9 +147,10 @@ async fn lock_and_look_up<D: Driver>(
     session: &mut Session<D>,
     id: Option<&RecordId>,
     options: &BeginOptions,
+    settings: &mut Option<Vec<String>>,
 ) -> StoreResult<(bool, Option<Found>)> {
     let statements = session.statements.clone();
-    let key = id.map(|id| (id, statements.lookup.inlined::<D::Dialect>(Values::id(id))));
+    let key = id.map(|id| (id, || statements.lookup.inlined::<D::Dialect>(Values::id(id))));
     let messages = D::Dialect::begin(&session.statements.table, key, options, D::SENDS_OWN_BEGIN);
     let is_entry = |row: &&RowOf<D>| row.width() == FOUND_COLUMNS;
     let entry = |rows: &[RowOf<D>]| rows.iter().find(is_entry).map(decode_found).transpose().map_err(failure);
@@ -152,18 +160,19 @@ async fn lock_and_look_up<D: Driver>(
     if let Some(entry @ Found { record: Some(_), .. }) = entry(&rows)? {
         return Ok((false, Some(entry)));
     }
-    session.begin_work(&messages.begin).await.map_err(failure)?;
-    // Some errors make SQLite end the whole transaction. The work's later writes must not commit by themselves.
-    session.connection().block_commits(true).await.map_err(failure)?;
     if let (true, Some(select), Some(id)) = (messages.selects_after_lock, &statements.select_after_lock, id) {
-        let row =
-            session.run(select, Values { due_in: options.lease, ..Values::id(id) }).await.map_err(failure)?.rows.pop();
+        let values = Values { due_in: options.lease, ..Values::id(id) };
+        let row = session.begin_work_and_run(&messages.begin, select, values).await.map_err(failure)?.rows.pop();
         let row = row.ok_or_else(|| StoreError::new("the lookup after the lock gave no row"))?;
         let [lease_left, is_locked, size] =
             [2, FOUND_COLUMNS, FOUND_COLUMNS + 1].map(|column| row.integer(column).map_err(failure));
+        *settings = [FOUND_COLUMNS + 2, FOUND_COLUMNS + 3].into_iter().map(|column| row.setting(column)).collect();
         statements.note_table_size(Table::Records, size?.unwrap_or_default());
         return Ok((is_locked? == Some(1), lease_left?.map(|_| decode_found(&row)).transpose().map_err(failure)?));
     }
+    session.begin_work(&messages.begin).await.map_err(failure)?;
+    // Some errors make SQLite end the whole transaction. The work's later writes must not commit by themselves.
+    session.connection().block_commits(true).await.map_err(failure)?;
     match session.fetch_text(messages.after).await {
         // Another attempt has recorded the key meanwhile. No check passes.
         Err(error) if error.is_conflict() => {}
@@ -188,7 +197,11 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
 
     async fn commit(&mut self, key: Option<Completion>, keep_writes: bool) -> StoreResult<()> {
         let session = &mut *self.session.lock().await;
-        let changed_settings = end_work(session, keep_writes, key.is_some(), String::new()).await?;
+        let changed_settings = match keep_writes {
+            true => keep_work(session, key.is_some(), self.settings.as_deref(), "").await?,
+            // This undoes the work's settings too.
+            false => end_work(session, format!("ROLLBACK TO {SAVEPOINT}")).await.map(|_| false)?,
+        };
         if let Some((id, Completion { row, mut record, replaces })) = self.id.zip(key) {
             if !session.fits(&record).await? {
                 record = record::not_replayable().into();
@@ -205,7 +218,7 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
 
     async fn commit_step(&mut self, append: &Write, lease: Duration) -> StoreResult<bool> {
         let session = &mut *self.session.lock().await;
-        let changed_settings = end_work(session, true, true, D::Dialect::end_if_idle(lease)).await?;
+        let changed_settings = keep_work(session, true, None, &D::Dialect::end_if_idle(lease)).await?;
         // An equal entry that is there already belongs to an earlier try, whose writes have committed.
         if !session.insert(&session.statements.clone().append_in_work, Values::of(append)).await.map_err(failure)? {
             return Ok(false);
@@ -224,13 +237,35 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
     }
 }
 
-/// Takes the transaction back from the work. Returns whether the work had changed its role or schema.
-async fn end_work<D: Driver>(
+/// Keeps the work's writes. Before the store writes a row of its own, it returns to its role and schema.
+/// Returns whether the work had changed them.
+async fn keep_work<D: Driver>(
     session: &mut Session<D>,
-    keep_writes: bool,
     writes_own_row: bool,
-    setting: String,
+    settings: Option<&[String]>,
+    also: &str,
 ) -> StoreResult<bool> {
+    // It fails if the transaction has ended or been aborted, where `COMMIT` would roll back and report success.
+    let release = |check: &str| {
+        let statements = [also, check].into_iter().filter(|statement| !statement.is_empty());
+        statements.fold(format!("RELEASE {SAVEPOINT}"), |text, statement| text + "; " + statement)
+    };
+    let changes = match settings {
+        _ if !writes_own_row => end_work(session, release("")).await?,
+        None => end_work(session, release(D::Dialect::USE_STORE_SETTINGS)).await?,
+        Some(settings) => {
+            let shown = end_work(session, release(D::Dialect::SHOW_SETTINGS)).await?;
+            if shown.iter().filter_map(|row| row.setting(0)).collect::<Vec<_>>() == settings {
+                return Ok(false);
+            }
+            session.fetch_text(D::Dialect::USE_STORE_SETTINGS).await.map_err(failure)?
+        }
+    };
+    Ok(!changes.is_empty())
+}
+
+/// Takes the transaction back from the work, and sends `sql`.
+async fn end_work<D: Driver>(session: &mut Session<D>, sql: String) -> StoreResult<Vec<RowOf<D>>> {
     if D::Dialect::IS_EMBEDDED {
         // Waits for the connection's thread, which may still have to roll back a nested transaction.
         session.connection().ping().await.map_err(failure)?;
@@ -239,11 +274,7 @@ async fn end_work<D: Driver>(
         session.state = ConnectionState::Broken;
         return Err(StoreError::new("the work left a nested transaction open, or ended its own"));
     }
-    Ok(!session
-        .fetch_text(D::Dialect::end_work(keep_writes, writes_own_row, &setting))
-        .await
-        .map_err(failure)?
-        .is_empty())
+    session.fetch_text(sql).await.map_err(failure)
 }
 
 async fn commit<D: Driver>(session: &mut Session<D>, changed_settings: bool) -> StoreResult<()> {

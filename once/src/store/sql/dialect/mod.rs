@@ -18,7 +18,7 @@ use crate::format::RecordId;
 use crate::store::transaction::BeginOptions;
 
 /// Set before the work, so that a final "no" can undo its writes and keep the lock.
-const SAVEPOINT: &str = "SAVEPOINT once_work";
+pub(super) const SAVEPOINT: &str = "SAVEPOINT once_work";
 
 /// What differs between the databases. An empty statement is one that a database does not need.
 pub trait Dialect {
@@ -58,6 +58,8 @@ pub trait Dialect {
     const SELECT_MAX_PACKET: &str = "";
     /// Gives the database's path, if it is a file.
     const SELECT_FILE: &str = "";
+    /// Gives a row with the role, and one with the schema. Unlike a `SELECT`, it needs no plan.
+    const SHOW_SETTINGS: &str = "";
     /// Returns to the role and schema that the transaction began with, and gives a row if they had changed.
     const USE_STORE_SETTINGS: &str = "";
     /// Undoes that, for the triggers that run at the commit.
@@ -110,30 +112,23 @@ pub trait Dialect {
     /// Deletes the rows that `batch`, a `WHERE` clause with an order and a limit, selects.
     fn sweep(table: &str, batch: &str) -> String;
 
-    /// One row: the key's columns, null if there is none, then 1 if the key is locked, and the table's size.
+    /// One row: the key's columns, null if there is none, then 1 if the key is locked, the table's size, the role and the schema.
     fn select_after_lock(_table: &str, _lookup: &str) -> Option<String> {
         None
     }
 
-    /// `key` is the id, and the statement that looks it up. If `is_begun`, the library has just sent a
+    /// `key` is the id, and what writes the statement that looks it up. If `is_begun`, the library has just sent a
     /// plain `BEGIN`, which only those for PostgreSQL do.
-    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions, is_begun: bool) -> Begin;
+    fn begin(
+        table: &str,
+        key: Option<(&RecordId, impl FnOnce() -> String)>,
+        options: &BeginOptions,
+        is_begun: bool,
+    ) -> Begin;
 
     /// Undoes what `begin` did to the connection, after its transaction has ended.
     fn reset(_table: &str, _id: Option<&RecordId>) -> String {
         String::new()
-    }
-
-    /// Fails if the transaction has ended. `RELEASE` also fails in one that PostgreSQL has aborted,
-    /// where `COMMIT` would roll back and report success.
-    fn end_work(keep_writes: bool, writes_own_row: bool, setting: &str) -> String {
-        let release = format!("RELEASE {SAVEPOINT}");
-        let statements = [&*release, setting, if writes_own_row { Self::USE_STORE_SETTINGS } else { "" }];
-        match keep_writes {
-            true => statements.into_iter().filter(|statement| !statement.is_empty()).collect::<Vec<_>>().join("; "),
-            // This undoes the work's settings too.
-            false => format!("ROLLBACK TO {SAVEPOINT}"),
-        }
     }
 }
 

@@ -118,14 +118,14 @@ impl Dialect for MySql {
         format!("DELETE FROM {table} WHERE {batch}")
     }
 
-    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions, _: bool) -> Begin {
+    fn begin(table: &str, key: Option<(&RecordId, impl FnOnce() -> String)>, options: &BeginOptions, _: bool) -> Begin {
         let level =
             options.isolation.map(|isolation| format!("SET TRANSACTION {};", level(isolation))).unwrap_or_default();
         Begin {
             checks: usize::from(key.is_some()),
             // The lookup comes before the transaction, in which it would fix the snapshot or lock a gap.
             before: key
-                .map(|(id, lookup)| format!("SELECT GET_LOCK({}, 0); {lookup}", lock_name(table, id)))
+                .map(|(id, lookup)| format!("SELECT GET_LOCK({}, 0); {}", lock_name(table, id), lookup()))
                 .unwrap_or_default(),
             // A deadlock ends the whole transaction. With autocommit off, the work's later writes do not commit either.
             begin: format!("SET autocommit = 0; {level} START TRANSACTION; {SAVEPOINT}"),

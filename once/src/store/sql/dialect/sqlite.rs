@@ -83,8 +83,8 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         format!("DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE {batch})")
     }
 
-    fn begin(_: &str, key: Option<(&RecordId, String)>, _: &BeginOptions, _: bool) -> Begin {
-        let after = key.map(|(_, lookup)| lookup).unwrap_or_default();
+    fn begin(_: &str, key: Option<(&RecordId, impl FnOnce() -> String)>, _: &BeginOptions, _: bool) -> Begin {
+        let after = key.map(|(_, lookup)| lookup()).unwrap_or_default();
         Begin { begin: format!("{}; {SAVEPOINT}", Self::BEGIN_SOON), after, ..Begin::default() }
     }
 }

@@ -21,7 +21,7 @@ use futures_util::TryStreamExt;
 use super::clients::{ClientPool, Pooled};
 use super::{Connection, Reply, Row, Sql};
 use crate::store::sql::dialect::Value;
-use crate::store::sql::dialect::postgres::{each_statement, fail_in_a_transaction, gives_rows};
+use crate::store::sql::dialect::postgres::{FAIL_IN_A_TRANSACTION, each_statement, gives_rows};
 use crate::store::sql::error::{ErrorKind, SqlError, SqlResult};
 
 /// A deadpool or bb8 pool of `AsyncPgConnection`s. Either converts into this.
@@ -147,7 +147,7 @@ impl Connection for DieselConnection {
         if self.transaction_depth() > 0 {
             return Err(SqlError::other("a pooled connection was left inside a transaction"));
         }
-        Ok(self.client().batch_execute(&fail_in_a_transaction()).await?)
+        Ok(self.client().batch_execute(FAIL_IN_A_TRANSACTION).await?)
     }
 
     async fn begin(&mut self, sql: &str) -> SqlResult<()> {

@@ -91,6 +91,18 @@ pub trait Connection: Send + Sized + 'static {
         self.begin(sql)
     }
 
+    /// `begin_work`, and then `run`. A library that can pipeline sends both before it waits.
+    fn begin_work_and_run(
+        &mut self,
+        begin: &str,
+        sql: Sql<'_>,
+    ) -> impl Future<Output = SqlResult<Reply<Self::Row>>> + Send {
+        async {
+            self.begin_work(begin).await?;
+            self.run(sql).await
+        }
+    }
+
     fn commit(&mut self) -> impl Future<Output = SqlResult<()>> + Send;
 
     /// Rolls back the transaction, if there is one, and any that are nested in it.
@@ -126,6 +138,11 @@ pub trait Row: Send + Sync + 'static {
     fn bytes(&self, column: usize) -> SqlResult<Option<Vec<u8>>>;
 
     fn integer(&self, column: usize) -> SqlResult<Option<i64>>;
+
+    /// A setting's text. `None` in a library that needs a message for each statement, where comparing would save nothing.
+    fn setting(&self, _column: usize) -> Option<String> {
+        None
+    }
 }
 
 pub(super) type RowOf<D> = <<D as Driver>::Connection as Connection>::Row;

@@ -3,8 +3,9 @@
 use std::ops::Deref;
 
 use deadpool::managed::Manager;
-use deadpool_postgres::{ClientWrapper, Pool};
+use deadpool_postgres::{ClientWrapper, Pool, StatementCache};
 use futures_util::TryStreamExt;
+use futures_util::future::join;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Error, SimpleQueryMessage, SimpleQueryRow, Statement};
 
@@ -12,7 +13,7 @@ use super::clients::{ClientPool, Pooled};
 use super::tokio_postgres_loan::{Loan, OpenTransaction};
 use super::{Connection, Reply, Row, Sql};
 use crate::store::sql::dialect::Value;
-use crate::store::sql::dialect::postgres::fail_in_a_transaction;
+use crate::store::sql::dialect::postgres::FAIL_IN_A_TRANSACTION;
 use crate::store::sql::error::{ErrorKind, SqlError, SqlResult};
 
 impl ClientPool for Pool {
@@ -72,6 +73,12 @@ impl TokioPostgresConnection {
         client.ok_or_else(|| SqlError::new(ErrorKind::Disconnected, "the transaction did not begin"))
     }
 
+    async fn open(&mut self) -> SqlResult<&deadpool_postgres::Transaction<'_>> {
+        let client = self.client.take().ok_or_else(|| SqlError::other("a transaction is open already"))?;
+        self.in_transaction = true;
+        Ok(self.work.insert(TokioPostgresTransaction(OpenTransaction::begin(client).await?)).get())
+    }
+
     async fn end(&mut self, sql: &str) -> SqlResult<()> {
         self.client()?.batch_execute(sql).await?;
         self.in_transaction = false;
@@ -88,35 +95,11 @@ impl Connection for TokioPostgresConnection {
             Some(transaction) => (transaction.client(), &transaction.statement_cache),
             None => self.client().map(|client| (&**client, &client.statement_cache))?,
         };
-        let mut reply = Reply::default();
-        match sql {
-            Sql::Text(sql) => {
-                for message in client.simple_query(&sql).await? {
-                    match message {
-                        SimpleQueryMessage::Row(row) => reply.rows.push(TokioPostgresRow::Text(row)),
-                        SimpleQueryMessage::CommandComplete(count) => reply.changed += count,
-                        _ => {}
-                    }
-                }
-            }
-            Sql::Prepared { text, values, named } => {
-                let (values, types): (Vec<_>, Vec<_>) = values.iter().map(bind).unzip();
-                let mut rows = std::pin::pin!(if named {
-                    client.query_raw(&cache.prepare_typed(client, &text, &types).await?, values).await?
-                } else {
-                    client.query_typed_raw(&text, values.into_iter().zip(types).collect::<Vec<_>>()).await?
-                });
-                while let Some(row) = rows.try_next().await? {
-                    reply.rows.push(TokioPostgresRow::Binary(row));
-                }
-                reply.changed = rows.rows_affected().unwrap_or_default();
-            }
-        }
-        Ok(reply)
+        run(client, cache, sql).await
     }
 
     async fn end_foreign_transaction(&mut self) -> SqlResult<()> {
-        Ok(self.client()?.batch_execute(&fail_in_a_transaction()).await?)
+        Ok(self.client()?.batch_execute(FAIL_IN_A_TRANSACTION).await?)
     }
 
     async fn begin(&mut self, sql: &str) -> SqlResult<()> {
@@ -125,10 +108,15 @@ impl Connection for TokioPostgresConnection {
     }
 
     async fn begin_work(&mut self, sql: &str) -> SqlResult<()> {
-        let client = self.client.take().ok_or_else(|| SqlError::other("a transaction is open already"))?;
-        self.in_transaction = true;
-        let work = self.work.insert(TokioPostgresTransaction(OpenTransaction::begin(client).await?));
-        Ok(work.batch_execute(sql).await?)
+        Ok(self.open().await?.batch_execute(sql).await?)
+    }
+
+    async fn begin_work_and_run(&mut self, begin: &str, sql: Sql<'_>) -> SqlResult<Reply<TokioPostgresRow>> {
+        let work = self.open().await?;
+        // Each is sent at its first poll, and `join` polls them in this order.
+        let (begun, reply) = join(work.batch_execute(begin), run(work.client(), &work.statement_cache, sql)).await;
+        begun?;
+        reply
     }
 
     async fn commit(&mut self) -> SqlResult<()> {
@@ -153,6 +141,34 @@ impl Connection for TokioPostgresConnection {
             client.discard();
         }
     }
+}
+
+async fn run(client: &Client, cache: &StatementCache, sql: Sql<'_>) -> SqlResult<Reply<TokioPostgresRow>> {
+    let mut reply = Reply::default();
+    match sql {
+        Sql::Text(sql) => {
+            for message in client.simple_query(&sql).await? {
+                match message {
+                    SimpleQueryMessage::Row(row) => reply.rows.push(TokioPostgresRow::Text(row)),
+                    SimpleQueryMessage::CommandComplete(count) => reply.changed += count,
+                    _ => {}
+                }
+            }
+        }
+        Sql::Prepared { text, values, named } => {
+            let (values, types): (Vec<_>, Vec<_>) = values.iter().map(bind).unzip();
+            let mut rows = std::pin::pin!(if named {
+                client.query_raw(&cache.prepare_typed(client, &text, &types).await?, values).await?
+            } else {
+                client.query_typed_raw(&text, values.into_iter().zip(types).collect::<Vec<_>>()).await?
+            });
+            while let Some(row) = rows.try_next().await? {
+                reply.rows.push(TokioPostgresRow::Binary(row));
+            }
+            reply.changed = rows.rows_affected().unwrap_or_default();
+        }
+    }
+    Ok(reply)
 }
 
 /// A tokio-postgres transaction, for [`execute_in_transaction`](crate::Operation::execute_in_transaction),
@@ -231,6 +247,13 @@ impl Row for TokioPostgresRow {
         match self {
             Self::Binary(row) => row.try_get(column).map_err(undecodable),
             Self::Text(row) => row.try_get(column).map_err(undecodable)?.map(decode).transpose(),
+        }
+    }
+
+    fn setting(&self, column: usize) -> Option<String> {
+        match self {
+            Self::Binary(row) => row.try_get(column).ok(),
+            Self::Text(row) => row.try_get(column).ok()?.map(str::to_owned),
         }
     }
 

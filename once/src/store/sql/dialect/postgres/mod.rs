@@ -16,9 +16,6 @@ const SAVE_SETTINGS: &str = "set_config('once.role', current_setting('role'), tr
 
 const DUE_INDEX: &str = "(lease_until, id) WHERE record IS NULL";
 
-/// Divides by zero if the connection was already in a transaction, which its last user left open.
-const FAIL_UNLESS_NEW: &str = "1 / (statement_timestamp() = transaction_timestamp())::int";
-
 #[derive(Debug)]
 pub struct Postgres;
 
@@ -36,6 +33,7 @@ impl Dialect for Postgres {
     const BEGIN_CHECKS_CONNECTION: bool = true;
     const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
 
+    const SHOW_SETTINGS: &str = "SHOW role; SHOW search_path";
     const USE_STORE_SETTINGS: &str = "SELECT set_config('once.work_role', current_setting('role'), true), \
         set_config('once.work_path', current_setting('search_path'), true), \
         set_config('role', current_setting('once.role'), true), \
@@ -150,22 +148,24 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         ))
     }
 
-    fn begin(table: &str, key: Option<(&RecordId, String)>, options: &BeginOptions, is_begun: bool) -> Begin {
+    fn begin(
+        table: &str,
+        key: Option<(&RecordId, impl FnOnce() -> String)>,
+        options: &BeginOptions,
+        is_begun: bool,
+    ) -> Begin {
         let level = options.isolation.map_or("", level);
-        let begin = match is_begun {
-            // `NOT DEFERRABLE` is the default. Setting it fails in a savepoint or after a query, and so in
-            // a transaction that the connection's last user left open.
-            true => format!("SET TRANSACTION {level} NOT DEFERRABLE; SELECT 1"),
-            false => format!("BEGIN {level}; SELECT {FAIL_UNLESS_NEW}"),
-        };
-        let watching = || format!("{begin}, {}", watch_client(&format!("{}::bigint", millis(options.lease))));
+        // `NOT DEFERRABLE` is the default. Setting it fails in a savepoint or after a query, and so in a transaction
+        // in which the connection's last user has done anything.
+        let begin = format!("{} {level} NOT DEFERRABLE; SELECT", if is_begun { "SET TRANSACTION" } else { "BEGIN" });
+        let watching = || format!("{begin} {}", watch_client(&format!("{}::bigint", millis(options.lease))));
         let Some((id, lookup)) = key else {
             return Begin { begin: format!("{}, {SAVE_SETTINGS}; {SAVEPOINT}", watching()), ..Begin::default() };
         };
         let lock = lock(table, id);
         if matches!(options.isolation, None | Some(Isolation::ReadCommitted)) {
             // The lookup is a later statement, so that it sees what the lock's last holder committed.
-            let begin = format!("{begin}, set_config('once.locked', {lock}::text, true); {SAVEPOINT}");
+            let begin = format!("{begin} set_config('once.locked', {lock}::text, true); {SAVEPOINT}");
             return Begin { begin, selects_after_lock: true, ..Begin::default() };
         }
         // At higher levels a lookup in the transaction would use a snapshot from before the lock,
@@ -179,7 +179,7 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
              WHERE _old.expires_at <= {now} OR (_old.record IS NULL AND _old.lease_until <= {now}) RETURNING 1::bigint; \
              ROLLBACK TO {SAVEPOINT}"
         );
-        Begin { before: lookup, begin: watching(), after, checks: 2, selects_after_lock: false }
+        Begin { before: lookup(), begin: watching(), after, checks: 2, selects_after_lock: false }
     }
 }
 
@@ -197,10 +197,9 @@ pub(crate) fn use_session_settings(role: &[u8], search_path: &[u8]) -> String {
     set("role", role) + &set("search_path", search_path)
 }
 
+/// Divides by zero if the connection was already in a transaction, which its last user left open.
 #[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
-pub(crate) fn fail_in_a_transaction() -> String {
-    format!("SELECT {FAIL_UNLESS_NEW}")
-}
+pub(crate) const FAIL_IN_A_TRANSACTION: &str = "SELECT 1 / (statement_timestamp() = transaction_timestamp())::int";
 
 /// For libraries that give rows only for a lone statement. No literal of this dialect has a semicolon.
 #[cfg(any(feature = "diesel-async", feature = "sea-orm"))]
