@@ -80,7 +80,8 @@ async fn compare() {
             }
             let medians = [0, 1, 2, 3].map(|column| {
                 rounds.sort_by(|one, other| one[column].total_cmp(&other[column]));
-                format!("{:.2}", rounds[ROUNDS / 2][column])
+                let [low, median, high] = [1, 2, 3].map(|quarters| rounds[ROUNDS * quarters / 4][column]);
+                if column % 2 == 0 { format!("{median:.1}") } else { format!("{median:.2} ({low:.2}–{high:.2})") }
             });
             println!("| {} | {name} | {} |", 3 + headers.len(), medians.join(" | "));
         }

@@ -14,6 +14,8 @@ const ROUND: Duration = Duration::from_millis(300);
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Work {
     Empty,
+    /// A transaction of one insert, under a lease.
+    Insert,
     Replay,
     ThreeSteps,
     Transaction,
@@ -25,19 +27,28 @@ type Call = Arc<dyn Fn(Work, u64) -> BoxFuture<'static, ()> + Send + Sync>;
 /// Each version has a table or a prefix of its own.
 macro_rules! version {
     ($once:ident, $url:expr) => {{
+        let mut application = None;
         let builder = $once::Once::builder().store_timeout(Duration::from_secs(20));
         let builder = if $url.starts_with("redis") {
             builder.store($once::store::RedisStore::connect($url).await.unwrap().prefix(stringify!($once)))
         } else {
             let pool = sqlx::pool::PoolOptions::new().max_connections(16).connect($url).await.unwrap();
+            sqlx::raw_sql("CREATE TABLE IF NOT EXISTS charges (id BIGSERIAL PRIMARY KEY)")
+                .execute(&pool)
+                .await
+                .unwrap();
+            application = Some(pool.clone());
             let store = $once::store::PostgresStore::new(pool).table(stringify!($once)).unwrap();
             store.migrate().await.unwrap();
             builder.store(store)
         };
         let operation = builder.build().unwrap().operation("work");
         Arc::new(move |work: Work, key: u64| {
-            let operation = operation.clone();
+            let (operation, pool) = (operation.clone(), application.clone().filter(|_| work == Work::Insert));
             let steps = async move || {
+                if let Some(pool) = pool {
+                    insert(&pool).await;
+                }
                 for name in if work == Work::ThreeSteps { &["a", "b", "c"][..] } else { &[] } {
                     $once::step(name, async |_| Ok::<_, $once::Error>(key)).await?;
                 }
@@ -57,6 +68,28 @@ macro_rules! version {
     }};
 }
 
+async fn insert(pool: &PgPool) {
+    let mut tx = pool.begin().await.unwrap();
+    sqlx::query("INSERT INTO charges DEFAULT VALUES").execute(&mut *tx).await.unwrap();
+    tx.commit().await.unwrap();
+}
+
+/// The first release made no batches, so it is the one to beat for a lone caller.
+async fn first_release(url: &str) -> Call {
+    let pool = sqlx::pool::PoolOptions::new().max_connections(16).connect(url).await.unwrap();
+    let store = first::store::PostgresStore::new(pool.clone());
+    store.migrate().await.unwrap();
+    let operation = first::Once::builder().store(store).build().unwrap().operation("work");
+    Arc::new(move |_, key| {
+        let (operation, pool) = (operation.clone(), pool.clone());
+        let work = async move || {
+            insert(&pool).await;
+            Ok::<_, first::Error>(())
+        };
+        Box::pin(async move { operation.execute(&key, &(), work).await.unwrap() })
+    })
+}
+
 /// Calls a second.
 async fn rate(call: &Call, work: Work, callers: usize) -> f64 {
     static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
@@ -70,7 +103,7 @@ async fn rate(call: &Call, work: Work, callers: usize) -> f64 {
     (NEXT_KEY.load(Relaxed) - first_key) as f64 / started.elapsed().as_secs_f64()
 }
 
-/// The medians of the first arm's rate, and of its ratio to the second's.
+/// The medians of the first arm's rate, and of its ratio to the second's, with that ratio's quartiles.
 async fn compare(measure: impl AsyncFn(usize) -> f64) -> String {
     let mut rounds = Vec::new();
     for round in 0..ROUNDS {
@@ -80,11 +113,11 @@ async fn compare(measure: impl AsyncFn(usize) -> f64) -> String {
         }
         rounds.push([rates[0], rates[0] / rates[1]]);
     }
-    let [rate, ratio] = [0, 1].map(|column| {
+    let [[_, rate, _], [low, ratio, high]] = [0, 1].map(|column| {
         rounds.sort_by(|one, other| one[column].total_cmp(&other[column]));
-        rounds[ROUNDS / 2][column]
+        [1, 2, 3].map(|quarters| rounds[ROUNDS * quarters / 4][column])
     });
-    format!("{rate:.0} | {ratio:.2}")
+    format!("{rate:.0} | {ratio:.2} ({low:.2}–{high:.2})")
 }
 
 pub async fn beside_the_release() {
@@ -95,11 +128,17 @@ pub async fn beside_the_release() {
         let versions = [version!(today, &url), version!(released, &url)];
         // These are the keys that are replayed.
         join_all(versions.iter().flat_map(|call| (0..100).map(|key| call(Work::Replay, key)))).await;
-        for work in [Work::Empty, Work::Replay, Work::ThreeSteps, Work::Transaction] {
-            for callers in [1, 64].into_iter().filter(|_| (kind, work) != (Kind::Redis, Work::Transaction)) {
+        for work in [Work::Empty, Work::Insert, Work::Replay, Work::ThreeSteps, Work::Transaction] {
+            let needs_sql = matches!(work, Work::Insert | Work::Transaction);
+            for callers in [1, 16, 64].into_iter().filter(|_| kind == Kind::Postgres || !needs_sql) {
                 let cells = compare(async |arm| rate(&versions[arm], work, callers).await).await;
                 println!("| {kind:?} | {work:?} | {callers} | {cells} |");
             }
+        }
+        if kind == Kind::Postgres {
+            let versions = [versions[0].clone(), first_release(&url).await];
+            let cells = compare(async |arm| rate(&versions[arm], Work::Insert, 1).await).await;
+            println!("| {kind:?} | Insert, against 4b71913 | 1 | {cells} |");
         }
     }
 }

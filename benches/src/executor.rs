@@ -11,11 +11,13 @@ use once_rig::{Kind, Server};
 use sqlx::{AssertSqlSafe, PgConnection, PgPool};
 use tokio::task::JoinSet;
 
-use crate::{median, table};
+use crate::{median, spread, table};
 
-const POOL: u32 = 16;
+pub const POOL: u32 = 16;
 pub const ROUNDS: usize = 7;
 const TURN: Duration = Duration::from_secs(1);
+
+pub const WORK: &str = "INSERT INTO charges (amount) VALUES ($1)";
 
 static RUNS: AtomicUsize = AtomicUsize::new(0);
 
@@ -43,12 +45,12 @@ pub async fn empty() -> Result<(), BoxError> {
     Ok(())
 }
 
-async fn insert(tx: &mut PgConnection) -> Result<(), BoxError> {
-    sqlx::query("INSERT INTO charges (amount) VALUES ($1)").bind(100_i64).execute(tx).await?;
+pub async fn insert(tx: &mut PgConnection) -> Result<(), BoxError> {
+    sqlx::query(WORK).bind(100_i64).execute(tx).await?;
     empty().await
 }
 
-async fn own_transaction(pool: PgPool) -> Result<(), BoxError> {
+pub async fn own_transaction(pool: PgPool) -> Result<(), BoxError> {
     let mut tx = pool.begin().await?;
     insert(&mut tx).await?;
     Ok(tx.commit().await?)
@@ -59,7 +61,7 @@ fn empty_work(operation: Operation) -> Arm {
 }
 
 /// Calls a second, after checking that each call ran once.
-async fn rate(arm: &Arm, callers: usize) -> f64 {
+pub async fn rate(arm: &Arm, callers: usize) -> f64 {
     let started = Instant::now();
     let caller = |arm: Arm| async move {
         let mut calls = 0;
@@ -75,9 +77,13 @@ async fn rate(arm: &Arm, callers: usize) -> f64 {
 }
 
 pub async fn operation_on(pool: &PgPool, table: &str) -> Operation {
+    instance_on(pool, table).await.operation("charge")
+}
+
+pub async fn instance_on(pool: &PgPool, table: &str) -> Once {
     let store = PostgresStore::new(pool.clone()).table(table).unwrap();
     store.migrate().await.unwrap();
-    Once::builder().store(store).build().unwrap().operation("charge")
+    Once::builder().store(store).build().unwrap()
 }
 
 pub async fn start() -> (Server, PgPool) {
@@ -120,31 +126,19 @@ pub async fn beside_dbos(callers: Vec<usize>) {
         arm((operation.clone(), pool), |(operation, pool), key| async move {
             operation.execute(&key, &100, || own_transaction(pool)).await
         }),
-        arm(
-            operation.clone(),
-            |operation, key| async move { operation.execute_in_transaction(&key, &100, insert).await },
-        ),
         arm(workflow, |workflow, key| async move {
             workflow.run_with(100, dbos::RunOptions { workflow_id: Some(&key), ..Default::default() }).await.unwrap();
             Ok(())
         }),
         empty_work(operation),
     ];
-    let columns = [
-        "Callers",
-        "Bare, a second",
-        "Lease, × bare",
-        "`transaction`, × bare",
-        "`dbos`, a second",
-        "Empty work, × `dbos`",
-    ];
+    let columns = ["Callers", "Bare, a second", "Lease, × bare", "`dbos`, a second", "Empty work, × `dbos`"];
     table(&format!("The executor on PostgreSQL: medians of {ROUNDS} rounds"), &columns);
     for callers in if callers.is_empty() { vec![1, 16, 64] } else { callers } {
         let rounds = rounds(&arms, callers).await;
-        let [bare, dbos] = [0, 3].map(|at| median(rounds.map(|rates| rates[at])));
-        let [lease, transaction, empty] =
-            [(1, 0), (2, 0), (4, 3)].map(|(at, base)| median(rounds.map(|rates| rates[at] / rates[base])));
-        println!("| {callers} | {bare:.0} | {lease:.2} | {transaction:.2} | {dbos:.0} | {empty:.1} |");
+        let [bare, dbos] = [0, 2].map(|at| median(rounds.map(|rates| rates[at])));
+        let [lease, empty] = [(1, 0), (3, 2)].map(|(at, base)| spread(rounds.map(|rates| rates[at] / rates[base])));
+        println!("| {callers} | {bare:.0} | {lease} | {dbos:.0} | {empty} |");
     }
     dbos.shutdown().await;
 }
@@ -179,7 +173,7 @@ pub async fn table_sizes() {
     }
     table("Empty work, 64 callers", &["Rows at the start", "Calls a second", "Time, × that with 10,000"]);
     for (at, rows) in ["10,000", "0", "1,000,000"].iter().enumerate() {
-        let ratio = median(rounds.iter().map(|rates| rates[0] / rates[at]));
-        println!("| {rows} | {:.0} | {ratio:.2} |", median(rounds.iter().map(|rates| rates[at])));
+        let ratio = spread(rounds.iter().map(|rates| rates[0] / rates[at]));
+        println!("| {rows} | {:.0} | {ratio} |", median(rounds.iter().map(|rates| rates[at])));
     }
 }

@@ -14,9 +14,9 @@ use crate::arms::{App, Arm, layered};
 use crate::{median, subprocess, table};
 
 const KEYS: usize = 200_000;
-const MIB: f64 = (1 << 20) as f64;
+pub const MIB: f64 = (1 << 20) as f64;
 
-fn status_bytes(field: &str) -> f64 {
+pub fn status_bytes(field: &str) -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let kib = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<f64>().ok());
     kib.unwrap() * 1024.0

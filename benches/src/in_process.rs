@@ -6,7 +6,7 @@ use tokio::runtime::Runtime;
 use uuid::Uuid;
 
 use crate::arms::{App, Arm, layered};
-use crate::{median, one_thread, table, two_workers};
+use crate::{median, one_thread, spread, table, two_workers};
 
 const ROUNDS: usize = 51;
 const REQUESTS: usize = 2000;
@@ -78,7 +78,10 @@ pub fn requests() {
                     keyless[arm] / keyless[0],
                 ]
             });
-            let cells = (0..6).map(|column| format!("{:.2}", median(each.clone().map(|row| row[column]))));
+            let cells = (0..6).map(|column| match (column, each.clone().map(|row| row[column])) {
+                (0 | 3, micros) => format!("{:.1}", median(micros)),
+                (_, ratios) => spread(ratios),
+            });
             println!("| {name} | {} |", cells.collect::<Vec<_>>().join(" | "));
         }
     }
@@ -102,6 +105,6 @@ pub fn scale() {
     let rounds: Vec<_> = (0..41).map(|_| round()).collect();
     table("A million keys against 100,000", &["Request", "Ratio"]);
     for (kind, name) in ["first call", "replay of an old key"].iter().enumerate() {
-        println!("| {name} | {:.2} |", median(rounds.iter().map(|[small, large]| large[kind] / small[kind])));
+        println!("| {name} | {} |", spread(rounds.iter().map(|[small, large]| large[kind] / small[kind])));
     }
 }

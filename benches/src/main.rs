@@ -1,6 +1,7 @@
 //! The benchmarks. Each checks how often its handler ran, and prints a Markdown table.
 
 mod arms;
+mod backlog;
 mod compare;
 mod executor;
 mod footprint;
@@ -8,6 +9,7 @@ mod in_process;
 mod operator;
 mod over_http;
 mod steps;
+mod transaction;
 mod workload;
 
 use clap::{Parser, Subcommand};
@@ -40,10 +42,14 @@ enum Benchmark {
     Postgres,
     /// The executor on PostgreSQL beside dbos, with 1, 16 and 64 callers, or as many as given
     Executor { callers: Vec<usize> },
+    /// `transaction` on PostgreSQL beside the code that it replaces, with sqlx and tokio-postgres
+    Transaction { callers: Vec<usize> },
     /// The executor on PostgreSQL with an empty table, 10,000 rows and a million
     TableSize,
     /// Three steps on PostgreSQL beside dbos, and 10 to 1,000 steps
     Steps,
+    /// Two instances that finish 10,000 and 100,000 abandoned keys
+    Backlog,
     /// Listing 100 unfinished keys among a million, on PostgreSQL and Redis
     Listing,
     /// What sealing a record costs
@@ -56,6 +62,8 @@ enum Benchmark {
     Fill { arm: Arm },
     #[command(hide = true)]
     Upload { mib: usize },
+    #[command(hide = true)]
+    Recover { url: String, table: String },
 }
 
 fn main() {
@@ -72,8 +80,10 @@ fn main() {
             Redis,
             Postgres,
             Executor { callers: vec![] },
+            Transaction { callers: vec![] },
             TableSize,
             Steps,
+            Backlog,
             Listing,
             Encryption,
         ]
@@ -90,6 +100,9 @@ fn main() {
             Redis => one_thread().block_on(over_http::redis()),
             Postgres => one_thread().block_on(over_http::postgres()),
             Executor { callers } => two_workers().block_on(executor::beside_dbos(callers)),
+            Transaction { callers } => two_workers().block_on(transaction::beside_hand_written(callers)),
+            Backlog => two_workers().block_on(backlog::clear()),
+            Recover { url, table } => one_thread().block_on(backlog::recover(&url, &table)),
             TableSize => two_workers().block_on(executor::table_sizes()),
             Steps => two_workers().block_on(steps::beside_dbos()),
             Listing => one_thread().block_on(operator::listing()),
@@ -120,6 +133,14 @@ fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
+}
+
+/// The median, and in brackets the lower and upper quartiles.
+fn spread(values: impl IntoIterator<Item = f64>) -> String {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    let [low, middle, high] = [1, 2, 3].map(|quarters| values[values.len() * quarters / 4]);
+    format!("{middle:.2} ({low:.2}–{high:.2})")
 }
 
 fn table(title: &str, columns: &[&str]) {

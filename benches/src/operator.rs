@@ -1,54 +1,83 @@
 //! What an operator's features cost: listing a large store, and encryption.
 
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt};
-use once::store::{PostgresStore, RedisStore, Store};
+use once::store::{Listing, PostgresStore, RedisStore, Store};
 use once::{Error, Keyring, Once};
 use once_rig::{Kind, Server};
+use tokio::sync::Semaphore;
 
 use crate::executor::{run, start};
 use crate::{median, table};
 
 const FINISHED: u32 = 1_000_000;
 const UNFINISHED: usize = 100;
+const RUNNING: usize = 100_000;
 
 pub async fn listing() {
-    table("100 unfinished keys among a million of 200 bytes, median of 5", &["Store", "Milliseconds"]);
+    let columns =
+        ["Store", "Listing, ms", "Search for due keys, ms", "With a million finished", "And 100,000 not yet due"];
+    table("100 unfinished keys among a million of 200 bytes, median of 9", &columns);
     let (postgres, pool) = start().await;
     let store = PostgresStore::new(pool.clone());
     store.migrate().await.unwrap();
     let hash = "sha256(int4send(n))";
     let row = format!("{hash}, {hash}, substr({hash}, 1, 16), 0, 9000000000000 + n, repeat('x', 200)::bytea");
-    run(&pool, &format!("INSERT INTO once_records SELECT {row} FROM generate_series(1, {FINISHED}) n; ANALYZE")).await;
-    list("PostgreSQL", store).await;
+    let fill = format!("INSERT INTO once_records SELECT {row} FROM generate_series(1, {FINISHED}) n; ANALYZE");
+    list("PostgreSQL", store, async |_| run(&pool, &fill).await).await;
     drop(postgres);
 
     let redis = Server::start(Kind::Redis).await;
     redis.tell_redis("CONFIG SET appendonly no").await;
     let store = RedisStore::connect(&redis.url()).await.unwrap();
-    let operation = Once::builder().store(store.clone()).build().unwrap().operation("work");
-    let finish =
-        async |key: u32| _ = operation.execute(&key, &(), async || Ok::<_, Error>("x".repeat(200))).await.unwrap();
-    futures_util::stream::iter(0..FINISHED).for_each_concurrent(256, finish).await;
     store.migrate().await.unwrap();
-    list("Redis", store).await;
+    let fill = async |once: &Once| {
+        let operation = once.operation("work");
+        let finish =
+            async |key: u32| _ = operation.execute(&key, &(), async || Ok::<_, Error>("x".repeat(200))).await.unwrap();
+        futures_util::stream::iter(0..FINISHED).for_each_concurrent(256, finish).await;
+    };
+    list("Redis", store, fill).await;
 }
 
-async fn list(name: &str, store: impl Store) {
-    let once = Once::builder().store(store).build().unwrap();
-    let operation = once.operation("unfinished");
+async fn millis(call: impl AsyncFn()) -> f64 {
+    let mut rounds = [0.0; 9];
+    for millis in &mut rounds {
+        let started = Instant::now();
+        call().await;
+        *millis = started.elapsed().as_secs_f64() * 1e3;
+    }
+    median(rounds)
+}
+
+async fn list(name: &str, store: impl Store + Clone, fill: impl AsyncFnOnce(&Once)) {
+    let once = Once::builder().store(store.clone()).store_timeout(Duration::from_secs(30)).build().unwrap();
+    let operation = once.operation("unfinished").lease(Duration::from_secs(3600));
     for key in 0..UNFINISHED {
         let fails = || once::step("charge", async |_| Err::<(), _>(Error::InvalidScope));
         operation.execute(&key, &(), fails).await.unwrap_err();
     }
-    let mut rounds = [0.0; 5];
-    for millis in &mut rounds {
-        let started = Instant::now();
-        assert_eq!(once.unfinished().try_collect::<Vec<_>>().await.unwrap().len(), UNFINISHED);
-        *millis = started.elapsed().as_secs_f64() * 1e3;
+    let mut due = Listing::default();
+    due.only_due = true;
+    let search = async || assert_eq!(store.unfinished(&due).await.unwrap().keys.len(), UNFINISHED);
+    let alone = millis(&search).await;
+    fill(&once).await;
+    let list = async || assert_eq!(once.unfinished().try_collect::<Vec<_>>().await.unwrap().len(), UNFINISHED);
+    let (listing, among_finished) = (millis(list).await, millis(&search).await);
+
+    let claims = Arc::new(Semaphore::new(256));
+    for key in UNFINISHED..UNFINISHED + RUNNING {
+        let (operation, claim) = (operation.clone(), claims.clone().acquire_owned().await);
+        let never_ends = move || {
+            drop(claim);
+            std::future::pending::<Result<(), Error>>()
+        };
+        tokio::spawn(async move { operation.execute(&key, &(), never_ends).await.unwrap() });
     }
-    println!("| {name} | {:.0} |", median(rounds));
+    drop(claims.acquire_many(256).await);
+    println!("| {name} | {listing:.1} | {alone:.2} | {among_finished:.2} | {:.2} |", millis(&search).await);
 }
 
 pub async fn encryption() {

@@ -7,7 +7,7 @@ use once_rig::{Kind, Process, Server, post};
 
 use crate::arms::Arm;
 use crate::workload::{AUTHORIZATION, BODY, take_runs};
-use crate::{median, subprocess, table};
+use crate::{median, spread, subprocess, table};
 
 const ROUNDS: usize = 7;
 
@@ -56,9 +56,9 @@ async fn compare(title: &str, arms: &[Arm], store: Option<Kind>, connections: us
     table(&title, &["Arm", "First calls a second", &format!("× {}", arms[0]), "p99, ms"]);
     for (arm, name) in arms.iter().enumerate() {
         let rate = median(rounds.iter().map(|round| round[arm].per_second));
-        let ratio = median(rounds.iter().map(|round| round[arm].per_second / round[0].per_second));
+        let ratio = spread(rounds.iter().map(|round| round[arm].per_second / round[0].per_second));
         let p99 = median(rounds.iter().map(|round| round[arm].p99_ms));
-        println!("| {name} | {rate:.0} | {ratio:.2} | {p99:.2} |");
+        println!("| {name} | {rate:.0} | {ratio} | {p99:.2} |");
     }
 }
 

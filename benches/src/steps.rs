@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use once::{BoxError, Operation};
 
-use crate::executor::{ROUNDS, arm, counted, dbos_on, empty, operation_on, rounds, start};
-use crate::{median, table};
+use crate::executor::{ROUNDS, arm, counted, dbos_on, empty, instance_on, rounds, start};
+use crate::{median, spread, table};
 
 /// Checks that each step runs, by the sum of their values.
-async fn steps(count: u64) -> Result<(), BoxError> {
+pub async fn steps(count: u64) -> Result<(), BoxError> {
     let mut sum = 0;
     for at in 0..count {
         sum += once::step(at, async |_| Ok::<_, BoxError>(1)).await?;
@@ -17,9 +17,16 @@ async fn steps(count: u64) -> Result<(), BoxError> {
     Ok(())
 }
 
+pub async fn counted_steps(_amount: u64) -> Result<(), BoxError> {
+    steps(3).await.and(empty().await)
+}
+
 pub async fn beside_dbos() {
     let (server, pool) = start().await;
-    let (operation, dbos) = (operation_on(&pool, "once_records").await, dbos_on(&server));
+    let (once, dbos) = (instance_on(&pool, "once_records").await, dbos_on(&server));
+    let (operation, recoverable) =
+        (once.operation("charge"), once.operation("recover").recover(counted_steps).unwrap());
+    once.recovery().start().unwrap();
     let three_steps = async |_: u64| {
         for name in ["0", "1", "2"] {
             dbos::step(name, || async { dbos::Result::<u64>::Ok(1) }).await?;
@@ -33,18 +40,28 @@ pub async fn beside_dbos() {
             workflow.run_with(100, dbos::RunOptions { workflow_id: Some(&key), ..Default::default() }).await.unwrap();
             Ok(())
         }),
-        arm(operation.clone(), |operation, key| async move {
-            operation.execute(&key, &100, || async { steps(3).await.and(empty().await) }).await
-        }),
+        arm(
+            operation.clone(),
+            |operation, key| async move { operation.execute(&key, &100, || counted_steps(100)).await },
+        ),
+        arm(recoverable, |recoverable, key| async move { recoverable.execute(&key, 100).await }),
     ];
     table(
         &format!("Three steps: medians of {ROUNDS} rounds"),
-        &["Callers", "`dbos`, a second", "`once`, a second", "× `dbos`"],
+        &[
+            "Callers",
+            "`dbos`, a second",
+            "`once`, a second",
+            "× `dbos`",
+            "With `recover`, × without",
+            "With `recover`, × `dbos`",
+        ],
     );
     for callers in [1, 16, 64] {
         let rounds = rounds(&arms, callers).await;
         let [dbos, once] = [0, 1].map(|at| median(rounds.map(|rates| rates[at])));
-        println!("| {callers} | {dbos:.0} | {once:.0} | {:.1} |", median(rounds.map(|[dbos, once]| once / dbos)));
+        let ratios = [(1, 0), (2, 1), (2, 0)].map(|(at, base)| spread(rounds.map(|rates| rates[at] / rates[base])));
+        println!("| {callers} | {dbos:.0} | {once:.0} | {} |", ratios.join(" | "));
     }
     dbos.shutdown().await;
     growth(&operation).await;
