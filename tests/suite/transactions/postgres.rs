@@ -11,6 +11,7 @@ on_stores! {
     work_may_set_its_own_role_and_search_path: postgres, pgbouncer;
     tables_in_two_schemas_do_not_share_locks: postgres;
     a_client_that_dies_in_a_long_statement_frees_its_key: postgres;
+    every_transaction_on_a_connection_is_watched_by_its_own_lease: postgres;
 }
 
 async fn work_may_set_its_own_role_and_search_path(kind: Kind) {
@@ -76,4 +77,25 @@ async fn a_client_that_dies_in_a_long_statement_frees_its_key(kind: Kind) {
     bank.server.proxies[0].heal();
     let retry = async || Some(bank.send(pay()).await).filter(|answer| answer.status != 409);
     eventually("the server has ended the statement", retry).await.assert_ran("run 2");
+}
+
+async fn every_transaction_on_a_connection_is_watched_by_its_own_lease(kind: Kind) {
+    const SETTINGS: &str = "SELECT concat_ws(' ', current_setting('tcp_keepalives_idle'), \
+        current_setting('client_connection_check_interval'), current_setting('tcp_user_timeout'))";
+    let server = Server::start(kind).await;
+    let Opened::Postgres(store, pool) = Opened::new(&server.url(), 1).await else { unreachable!() };
+    let once = Once::builder().store(store).build().unwrap();
+    // A rollback undoes the settings of the transaction that made them.
+    let calls = [(8, false), (8, true), (8, true), (8, true), (40, false), (8, true), (40, true), (40, true)];
+    for (key, (lease, commits)) in calls.into_iter().enumerate() {
+        let work = async |tx: &mut PgConnection| {
+            let settings: String = sqlx::query_scalar(SETTINGS).fetch_one(tx).await.unwrap();
+            assert_eq!(settings, format!("{} 1s {lease}000", lease / 4), "call {key}");
+            if commits { Ok(()) } else { Err(Error::InvalidScope) }
+        };
+        let result = once.operation("op").lease(millis(lease * 1000)).execute_in_transaction(&key, &(), work).await;
+        assert_eq!(result.is_ok(), commits);
+    }
+    let outside: String = sqlx::query_scalar(SETTINGS).fetch_one(&pool).await.unwrap();
+    assert_eq!(outside, "10 1s 0");
 }

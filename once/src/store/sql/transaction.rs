@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::TableStore;
 use super::dialect::{Dialect, SAVEPOINT, Table, Values};
-use super::driver::{Connection, Driver, Row, RowOf, Source};
+use super::driver::{Connection, Driver, Reply, Row, RowOf, Source};
 use super::error::{SqlResult, failure};
 use super::reads::{FOUND_COLUMNS, decode_found};
 use super::session::{ConnectionState, Session};
@@ -160,13 +160,20 @@ async fn lock_and_look_up<D: Driver>(
     if let Some(entry @ Found { record: Some(_), .. }) = entry(&rows)? {
         return Ok((false, Some(entry)));
     }
-    if let (true, Some(select), Some(id)) = (messages.selects_after_lock, &statements.select_after_lock, id) {
+    if let (true, Some(after_lock), Some(id)) = (messages.selects_after_lock, &statements.after_lock, id) {
         let values = Values { due_in: options.lease, ..Values::id(id) };
-        let row = session.begin_work_and_run(&messages.begin, select, values).await.map_err(failure)?.rows.pop();
-        let row = row.ok_or_else(|| StoreError::new("the lookup after the lock gave no row"))?;
+        let only_row =
+            |mut reply: Reply<RowOf<D>>| reply.rows.pop().ok_or_else(|| StoreError::new("a lookup gave no row"));
+        let row =
+            only_row(session.begin_work_and_run(&messages.begin, &after_lock.check, values).await.map_err(failure)?)?;
+        *settings = [1, 2].into_iter().map(|column| row.setting(column)).collect();
+        if row.integer(0).map_err(failure)? == Some(1) && id.as_bytes()[0] % 64 != 0 {
+            return Ok((true, None));
+        }
+        // One id in 64 comes here anyway, so that the table's size stays known.
+        let row = only_row(session.run(&after_lock.look_up, values).await.map_err(failure)?)?;
         let [lease_left, is_locked, size] =
             [2, FOUND_COLUMNS, FOUND_COLUMNS + 1].map(|column| row.integer(column).map_err(failure));
-        *settings = [FOUND_COLUMNS + 2, FOUND_COLUMNS + 3].into_iter().map(|column| row.setting(column)).collect();
         statements.note_table_size(Table::Records, size?.unwrap_or_default());
         return Ok((is_locked? == Some(1), lease_left?.map(|_| decode_found(&row)).transpose().map_err(failure)?));
     }

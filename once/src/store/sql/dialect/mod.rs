@@ -112,8 +112,7 @@ pub trait Dialect {
     /// Deletes the rows that `batch`, a `WHERE` clause with an order and a limit, selects.
     fn sweep(table: &str, batch: &str) -> String;
 
-    /// One row: the key's columns, null if there is none, then 1 if the key is locked, the table's size, the role and the schema.
-    fn select_after_lock(_table: &str, _lookup: &str) -> Option<String> {
+    fn after_lock(_table: &str, _lookup: &str) -> Option<AfterLock> {
         None
     }
 
@@ -130,6 +129,16 @@ pub trait Dialect {
     fn reset(_table: &str, _id: Option<&RecordId>) -> String {
         String::new()
     }
+}
+
+/// What follows a [`Begin`] that has only tried the lock. Each gives one row.
+#[derive(Debug)]
+pub struct AfterLock {
+    /// 1 if the key is locked and has no row, and the connection is watched; then the role and the schema.
+    /// It is all that a first call runs, so it is kept short: the server sets up each expression anew for every call.
+    pub(crate) check: Statement,
+    /// The key's columns, null if there is none; 1 if it is locked; and the table's size. It has the connection watched.
+    pub(crate) look_up: Statement,
 }
 
 /// A finding, which holds if `select` gives a row.
@@ -156,7 +165,7 @@ pub struct Begin {
     pub begin: String,
     pub after: String,
     pub checks: usize,
-    /// Whether the prepared `Dialect::select_after_lock` stands in for `after`.
+    /// Whether the statements of [`AfterLock`] stand in for `after`.
     pub selects_after_lock: bool,
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use super::params::Param::{DueIn, ExpiresIn, Fingerprint, Id, Input, NewOwner, Number, Owner, Record, Status};
-use super::{Dialect, Statement};
+use super::{AfterLock, Dialect, Statement};
 
 /// Rows that one statement of a sweep deletes.
 pub(crate) const SWEEP_BATCH: u64 = 1000;
@@ -58,7 +58,7 @@ pub(crate) struct Statements {
     pub(crate) read: Statement,
     /// Gives a page of the keys that are due within `DueIn`, each as `lookup` does and with its due time.
     pub(crate) select_unfinished: Statement,
-    pub(crate) select_after_lock: Option<Statement>,
+    pub(crate) after_lock: Option<AfterLock>,
     pub(crate) insert: Statement,
     /// Replaces a row that has expired, or an unfinished one of `Owner` that is due.
     pub(crate) overwrite: Statement,
@@ -120,7 +120,7 @@ impl Statements {
         Self {
             table: name.to_owned(),
             prepared,
-            select_after_lock: D::select_after_lock(&table, &lookup).map(statement),
+            after_lock: D::after_lock(&table, &lookup),
             lookup: statement(lookup),
             read: statement(format!(
                 "SELECT {found}, input FROM {table} WHERE {live} UNION ALL \

@@ -1,11 +1,12 @@
 //! PostgreSQL's dialect.
 
 mod batches;
+mod watch;
 
 use std::time::Duration;
 
-use super::params::Param::DueIn;
-use super::{Batches, Begin, BeginOptions, Dialect, Risk, SAVEPOINT, SliceSize, level};
+use super::params::Param::{DueIn, Id};
+use super::{AfterLock, Batches, Begin, BeginOptions, Dialect, Risk, SAVEPOINT, SliceSize, Statement, level};
 use crate::format::{FramedHash, RecordId};
 use crate::store::millis;
 use crate::store::transaction::Isolation;
@@ -140,12 +141,18 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         )
     }
 
-    fn select_after_lock(table: &str, lookup: &str) -> Option<String> {
-        Some(format!(
-            "SELECT _entry.*, current_setting('once.locked')::bool::int::bigint, pg_relation_size('{table}'), {SAVE_SETTINGS}, {} \
+    fn after_lock(table: &str, lookup: &str) -> Option<AfterLock> {
+        let check = format!(
+            "SELECT CASE WHEN current_setting('once.locked') = 'true' AND {} \
+             AND NOT EXISTS (SELECT FROM {table} WHERE id = {Id}) THEN 1::bigint END, {SAVE_SETTINGS}",
+            watch::resume(DueIn)
+        );
+        let look_up = format!(
+            "SELECT _entry.*, current_setting('once.locked')::bool::int::bigint, pg_relation_size('{table}'), {} \
              FROM (SELECT) _one LEFT JOIN ({lookup}) _entry ON true",
-            watch_client(&DueIn.to_string())
-        ))
+            watch::connection(DueIn)
+        );
+        Some(AfterLock { check: Statement::new::<Self>(check), look_up: Statement::new::<Self>(look_up) })
     }
 
     fn begin(
@@ -158,7 +165,7 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         // `NOT DEFERRABLE` is the default. Setting it fails in a savepoint or after a query, and so in a transaction
         // in which the connection's last user has done anything.
         let begin = format!("{} {level} NOT DEFERRABLE; SELECT", if is_begun { "SET TRANSACTION" } else { "BEGIN" });
-        let watching = || format!("{begin} {}", watch_client(&format!("{}::bigint", millis(options.lease))));
+        let watching = || format!("{begin} {}", watch::transaction(format!("{}::bigint", millis(options.lease))));
         let Some((id, lookup)) = key else {
             return Begin { begin: format!("{}, {SAVE_SETTINGS}; {SAVEPOINT}", watching()), ..Begin::default() };
         };
@@ -218,18 +225,4 @@ fn lock(table: &str, id: &RecordId) -> String {
     let digest = FramedHash::default().field(table).fixed(*id.as_bytes()).finish();
     let key = i64::from_be_bytes(std::array::from_fn(|at| digest[at]));
     format!("pg_try_advisory_xact_lock('{key}'::bigint # '\"{table}\"'::regclass::oid::bigint)")
-}
-
-/// Has the server notice a client that is gone in about a lease. By default it holds the lock for
-/// hours after a host vanishes, and to the end of the statement after a process dies.
-fn watch_client(lease_millis: &str) -> String {
-    let seconds = format!("least(greatest({lease_millis} / 4000, 1), 3600)");
-    // Servers before version 14 lack the check, and those on some other systems refuse it.
-    format!(
-        "set_config('tcp_keepalives_idle', {seconds}::text, true), set_config('tcp_keepalives_interval', {seconds}::text, true), \
-         set_config('tcp_keepalives_count', '3', true), \
-         CASE WHEN current_setting('client_connection_check_interval', true) IS NOT NULL AND strpos(version(), 'linux') > 0 \
-         THEN set_config('client_connection_check_interval', least(greatest({lease_millis} / 4, 10), 1000)::text, true) \
-         || set_config('tcp_user_timeout', ({seconds} * 4000)::text, true) END"
-    )
 }
