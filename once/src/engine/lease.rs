@@ -68,12 +68,15 @@ impl Lease {
         let Some(attempt) = &self.attempt else { return true };
         attempt.note_over();
         let (engine, timeout) = (&attempt.engine, attempt.engine.monitor.store_timeout);
+        // Work may ignore a step's error. If a shutdown refused that step, completing the key would lose it.
+        let cause = attempt.cause_of_failure();
+        let is_premature = cause == Cause::Shutdown && !matches!(result, WorkResult::Failed);
         let mut ending = match result {
-            WorkResult::Succeeded(record) | WorkResult::Declined(record) => {
+            WorkResult::Succeeded(record) | WorkResult::Declined(record) if !is_premature => {
                 attempt.report_divergence();
                 End::Complete(engine.sealing.seal(Place::Record(attempt.id), record).into()).into()
             }
-            WorkResult::Failed => attempt.unfinished(attempt.cause_of_failure()),
+            _ => attempt.unfinished(cause),
         };
         let may_deliver = if engine.dispatcher.is_none() {
             attempt.end(&mut ending, timeout).now_or_never().and_then(Result::ok).unwrap_or(true)
@@ -85,12 +88,12 @@ impl Lease {
                     engine.monitor.incident(Incident::CompletionFailed, attempt.id);
                     return attempt.may_answer();
                 }
-                return !attempt.is_lost();
+                return !attempt.is_lost() && !is_premature;
             };
             may_deliver
         };
         self.attempt = None;
-        may_deliver
+        may_deliver && !is_premature
     }
 }
 
@@ -138,6 +141,7 @@ impl Drop for Lease {
         let engine = attempt.engine.clone();
         let mut ending = match self.ending.take() {
             Some(ending) => *ending,
+            None if attempt.cause_of_failure() == Cause::Shutdown => attempt.unfinished(Cause::Shutdown),
             // The work is done, but its record was never made.
             None if attempt.is_over() => End::Complete(record::not_replayable().into()).into(),
             None => {

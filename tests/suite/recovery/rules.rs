@@ -171,9 +171,15 @@ async fn an_input_that_does_not_decode_is_left_for_a_build_that_can(store: &AnyS
 }
 
 async fn a_shutdown_interrupts_no_step(store: &AnyStore) {
-    let job = Job::new(async |Shop { effects, gate }, _| {
+    for ignores_error in [false, true] {
+        deploy_during_a_charge(store, ignores_error).await;
+    }
+}
+
+async fn deploy_during_a_charge(store: &AnyStore, ignores_error: bool) {
+    let job = Job::new(move |Shop { effects, gate }, _| async move {
         once::step_at_most_once("charge", async |_| effects.add("charge").and(Ok(gate.run().await))).await?;
-        effects.at_most_once("mail").await
+        effects.at_most_once("mail").await.or_else(|error| if ignores_error { Ok(0) } else { Err(error) })
     });
     let [old, new] = [(); 2].map(|()| job.on(store.builder().max_attempts(1)));
     job.shop.gate.hold();
