@@ -49,7 +49,8 @@ pub(crate) async fn finish_anyway<T: Send + 'static, C: Future<Output = ()> + Se
     }
     let mut guard = SpawnOnDrop(None, move |call: BoxFuture<'static, T>| {
         let finish = async move { tokio::time::timeout(limit, async move { abandoned(call.await).await }).await };
-        drop(runtime().map(|runtime| runtime.spawn(finish)));
+        // Its timers are those of the caller's runtime, and would panic on another once that has shut down.
+        drop(Handle::try_current().or_else(|_| runtime()).map(|runtime| runtime.spawn(finish)));
     });
     let output = guard.0.insert(Box::pin(call)).await;
     guard.0 = None;
