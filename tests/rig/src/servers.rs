@@ -150,7 +150,9 @@ impl Server {
         let port = free_port();
         let public = self.publish(port).await;
         let durable = if self.proxied { "yes" } else { "no" };
-        let mut settings = format!("--bind 127.0.0.1 --port {port} --appendonly {durable} --appenddirname {port}");
+        // With `everysec`, a busy disk makes Redis reply before it has written, and killing it then loses keys.
+        let mut settings =
+            format!("--bind 127.0.0.1 --port {port} --appendonly {durable} --appendfsync no --appenddirname {port}");
         if let Some(bus) = bus {
             settings += &format!(
                 " --cluster-enabled yes --cluster-config-file {port}.conf --cluster-port {bus} \

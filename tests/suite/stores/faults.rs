@@ -132,6 +132,8 @@ async fn a_restarted_store_keeps_its_keys(kind: Kind) {
     let mut pair = Pair::start(kind, Setup::SHORT_TIMEOUT).await;
     let running = pair.begin_on_a("/work").await;
     let completed = settled(pair.a, "before").await;
+    // An answer can come before its record, if the store was slow.
+    settled(pair.b, "before").await.assert_replay(completed.text());
     pair.server.crash();
     post("/work").key("during").to(pair.b).await.assert_problem(503, UNAVAILABLE);
     let running = pair.finish_on_a(running).await;
