@@ -4,7 +4,7 @@ use once_simulation::{History, simulate};
 
 #[test]
 fn histories_keep_every_guarantee_and_reach_every_kind_of_event() {
-    let tally = simulate(0..2000).unwrap_or_else(|history| panic!("\n{history}"));
+    let tally = simulate(0..5000).unwrap_or_else(|history| panic!("\n{history}"));
     assert!(tally.missing().is_empty(), "some kinds of event never happened:\n{tally}");
 }
 
