@@ -87,7 +87,7 @@ where
         let mut saving = Saving::new(name);
         if let Some(Recovered { once, request, lease }) = saving.take_recovered() {
             let work = work(heads, last.run().await?);
-            return Ok(attempt(once, (options, store_if), &request, (lease, Outcome::Recovered), work).await.into());
+            return Ok(attempt(once, options, store_if, &request, (lease, Outcome::Recovered), work).await.into());
         }
         let once = once.map_or_else(|| instance_of(&last.request), Ok)?;
         let (guard, engine) = (Guard { once: &once, options, store_if, is_grpc: false }, once.engine());
@@ -118,7 +118,7 @@ where
         let (lease, outcome) = guard.ticket_or_response(request.id, admission)?;
         // Without a saved input, as in a key from before the handler had `background`, the caller has to wait.
         let is_background = is_background && lease.recovers();
-        let attempt = |lease| attempt(once.clone(), (options, store_if), &request, (lease, outcome), work(heads, last));
+        let attempt = |lease| attempt(once.clone(), options, store_if, &request, (lease, outcome), work(heads, last));
         if !is_background {
             let attempt = Box::pin(attempt(lease));
             return Ok(Detachable::new(&once, None, attempt).await.into());
@@ -143,7 +143,8 @@ where
 /// Runs the handler under its lease, and records its response.
 fn attempt<F: Future<Output = Response>>(
     once: Once,
-    (options, store_if): (&'static HandlerOptions, Option<fn(&Response) -> bool>),
+    options: &'static HandlerOptions,
+    store_if: Option<fn(&Response) -> bool>,
     request: &ClaimRequest,
     (lease, outcome): (Lease, Outcome),
     work: F,

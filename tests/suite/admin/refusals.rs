@@ -1,5 +1,6 @@
 //! An error that becomes a response later names its own record or none, and never another call's.
 
+use futures_util::FutureExt;
 use once::http::Rejection;
 use once::{Error, Namespace, Once, RecordId, step_at_most_once};
 use once_tests::{Front, Logs, on_both_fronts, post};
@@ -30,7 +31,7 @@ async fn undecodable(once: &Once, key: &str) -> Error {
 }
 
 async fn in_work(once: &Once, work: impl Future<Output = ()>) {
-    once.operation("outer").execute("k", &(), async || Ok::<_, Error>(work.await)).await.unwrap();
+    once.operation("outer").execute("k", &(), || work.map(Ok::<_, Error>)).await.unwrap();
 }
 
 #[tokio::test]
