@@ -13,6 +13,8 @@ pub(crate) struct Slot {
     pub(crate) row: Row,
     written_at: Millis,
     pub(crate) inserted_at: Millis,
+    /// The earliest due time since its row was replaced. A late renewal can move that of a key which has been left.
+    pub(crate) first_due_at: Millis,
     pub(crate) record: Option<Bytes>,
     input: Bytes,
     /// In order of number.
@@ -43,17 +45,20 @@ impl Table {
     fn change(&mut self, key: Key, change: Change, now: Millis) {
         match (change, &mut self.0[key]) {
             (Change::Insert { row, input }, absent) => {
-                let journal = Vec::new();
-                *absent = Some(Slot { row, written_at: now, inserted_at: now, record: None, input, journal });
+                let (journal, first_due_at) = (Vec::new(), now + millis(row.due_in));
+                *absent =
+                    Some(Slot { row, written_at: now, inserted_at: now, first_due_at, record: None, input, journal });
             }
             (Change::Replace { row, record, .. }, Some(slot)) => {
                 if record.is_some() {
                     (slot.input, slot.journal) = Default::default();
                 }
                 (slot.row, slot.record, slot.written_at) = (row, record, now);
+                slot.first_due_at = slot.due_at();
             }
             (Change::Renew { due_in, expires_in, .. }, Some(slot)) => {
                 (slot.row.due_in, slot.row.expires_in, slot.written_at) = (due_in, expires_in, now);
+                slot.first_due_at = slot.first_due_at.min(slot.due_at());
             }
             (Change::Append { number, entry, .. }, Some(slot)) => {
                 if let Err(at) = slot.journal.binary_search_by_key(&number, |(number, _)| *number) {

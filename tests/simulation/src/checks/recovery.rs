@@ -42,7 +42,7 @@ impl World {
     }
 
     pub(super) fn check_next_attempt(&mut self, key: Key, slot: &Slot, call: CallId) {
-        self.ledger.calls[call].was_early = slot.due_at() > self.now;
+        self.ledger.calls[call].was_early = slot.first_due_at > self.now;
         self.require(!format::is_last_attempt(&slot.row), format_args!("key {key} was taken after its last attempt"));
     }
 
