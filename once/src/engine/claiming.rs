@@ -90,13 +90,14 @@ impl Engine {
         request: &mut ClaimRequest,
         due: Option<Box<LeftKey>>,
     ) -> Admitted<Lease> {
-        let first = self.first_claim(request);
-        let input = if first.status.has_input { self.input(request) } else { Bytes::new() };
         let (is_recovery, mut left) = (due.is_some(), due);
         if is_recovery && self.renewals.runs_here(request.id) {
             return Err(Error::InProgress);
         }
         for _ in 0..MAX_CLAIM_WRITES {
+            // Each write has a new owner. If one came back to a key, a late copy of a takeover from it could apply again.
+            let first = self.first_claim(request);
+            let input = if first.status.has_input { self.input(request) } else { Bytes::new() };
             let (mut claim, change, undo) = match &left {
                 Some(left) => first.take_over(&left.key),
                 None if is_recovery => break,

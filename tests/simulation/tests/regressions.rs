@@ -1,10 +1,10 @@
 //! Faults that the simulation has found, each as its shortest history. A seed would not outlive a change to the engine.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use once::store::{Capabilities, Change, Finding, Listing, ManualClock, MemoryStore, Page, Store, StoreError, Stored};
-use once::store::{Write, Written};
+use once::store::{Condition, Owner, Row, Write, Written};
 use once::{Error, Namespace, Once, RecordId, Resolution};
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
@@ -15,12 +15,15 @@ const LEASE: Duration = Duration::from_secs(3);
 struct View {
     store: Arc<MemoryStore>,
     fault: Option<Fault>,
+    takeover: OnceLock<Write>,
 }
 
 #[derive(Clone, Copy)]
 enum Fault {
     CompletionsFail,
     RenewalsAnswerAfterALease,
+    /// Another takes the key between two copies of its claim, and a copy of that takeover precedes the completion.
+    TakeoverIsRepeated,
 }
 
 impl Store for View {
@@ -31,6 +34,17 @@ impl Store for View {
                 let written = self.store.write(writes).await;
                 sleep(LEASE).await;
                 written
+            }
+            (Some(Fault::TakeoverIsRepeated), Change::Insert { row, .. }) => {
+                let (mut takeover, owner) = (writes[0].clone(), row.owner);
+                let row = Row { owner: Owner::from_bytes([7; 16]), due_in: Duration::ZERO, ..row.clone() };
+                takeover.change = Change::Replace { owner, when: Condition::Unfinished, row, record: None };
+                self.store.write(&[writes[0].clone(), self.takeover.get_or_init(|| takeover).clone()]).await?;
+                self.store.write(writes).await
+            }
+            (Some(Fault::TakeoverIsRepeated), Change::Replace { record: Some(_), .. }) => {
+                self.store.write(&[self.takeover.get().unwrap().clone()]).await?;
+                self.store.write(writes).await
             }
             _ => self.store.write(writes).await,
         }
@@ -63,7 +77,9 @@ fn two_instances(fault: Fault) -> (Runtime, ManualClock, [Once; 2]) {
     let clock = ManualClock::new();
     let store = Arc::new(MemoryStore::builder().clock(clock.clone()).build());
     let instances = [Some(fault), None].map(|fault| {
-        let builder = Once::builder().store(View { store: store.clone(), fault }).runtime(runtime.handle().clone());
+        let builder = Once::builder()
+            .store(View { store: store.clone(), fault, takeover: OnceLock::new() })
+            .runtime(runtime.handle().clone());
         builder.lease(LEASE).store_timeout(LEASE * 2).build().unwrap()
     });
     (runtime, clock, instances)
@@ -128,4 +144,12 @@ fn no_step_starts_on_a_confirmation_that_is_older_than_the_lease() {
     let (result, ()) = runtime.block_on(futures_util::future::join(late_work, takeover));
     assert!(matches!(result, Err(Error::InProgress)));
     assert!(!has_begun);
+}
+
+#[test]
+fn a_late_copy_of_a_takeover_does_not_apply_again() {
+    let (runtime, _, instances) = two_instances(Fault::TakeoverIsRepeated);
+    let call =
+        |at: usize| runtime.block_on(instances[at].operation("pay").execute("key", &(), async || Ok::<_, Error>(at)));
+    assert!(matches!([call(0), call(1)], [Ok(0), Ok(0)]));
 }
