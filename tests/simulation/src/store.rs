@@ -13,7 +13,7 @@ pub(crate) struct Slot {
     pub(crate) row: Row,
     written_at: Millis,
     pub(crate) inserted_at: Millis,
-    /// The earliest due time since its row was replaced. A late renewal can move that of a key which has been left.
+    /// The earliest due time since its status changed. A late renewal, or a write that is repeated, can move it on.
     pub(crate) first_due_at: Millis,
     pub(crate) record: Option<Bytes>,
     input: Bytes,
@@ -53,8 +53,9 @@ impl Table {
                 if record.is_some() {
                     (slot.input, slot.journal) = Default::default();
                 }
+                let earlier = if slot.row.status == row.status { slot.first_due_at } else { Millis::MAX };
                 (slot.row, slot.record, slot.written_at) = (row, record, now);
-                slot.first_due_at = slot.due_at();
+                slot.first_due_at = earlier.min(slot.due_at());
             }
             (Change::Renew { due_in, expires_in, .. }, Some(slot)) => {
                 (slot.row.due_in, slot.row.expires_in, slot.written_at) = (due_in, expires_in, now);
