@@ -17,6 +17,10 @@ pub(crate) fn phase(row: &Row) -> Phase {
     row.status.get(17).map_or(Phase::Completed, |phase| phases[usize::from(*phase)])
 }
 
+pub(crate) fn was_suspended(row: &Row) -> bool {
+    row.status.get(18).is_some_and(|flags| flags & 2 != 0)
+}
+
 const PARK_REASON: usize = 52;
 const DEATHS: usize = 57;
 

@@ -23,6 +23,8 @@ impl World {
                 self.require(is_same_input, format_args!("key {key} was given other input"));
                 if row.owner != slot.row.owner {
                     self.check_takeover(key, &slot, row.owner);
+                    let facts = &mut self.ledger.keys[key];
+                    facts.was_suspended &= !facts.was_suspended_late || format::was_suspended(row);
                 }
                 match record {
                     Some(record) => self.check_completion(key, row, record),
@@ -97,6 +99,9 @@ impl World {
         }
         let is_operator = self.ledger.call_of(row.owner).is_none();
         let facts = &mut self.ledger.keys[key];
+        if !facts.was_suspended {
+            facts.was_suspended_late = slot.due_at() <= self.now && !is_operator;
+        }
         facts.was_suspended = true;
         if is_operator {
             facts.holders.push(Holder::RetryAllowed);
