@@ -30,6 +30,8 @@ pub struct Attempt {
     pub(super) claimed_at: Option<Instant>,
     /// When an attempt that resumes its key may start no more steps: a provider may have forgotten them by then.
     pub(super) resumes_until: Option<Instant>,
+    /// Whether earlier attempts may have had effects. Their steps can arrive between reading the key and taking it.
+    pub(super) resumes: AtomicBool,
     /// Whether the work has waited for anything since the store last confirmed that the key is its own.
     pub(super) has_waited: AtomicBool,
     is_over: AtomicBool,
@@ -89,6 +91,7 @@ impl Attempt {
             input,
             claimed_at,
             resumes_until: None,
+            resumes: AtomicBool::new(false),
             has_waited,
             is_over,
             is_loss_reported,
@@ -185,6 +188,7 @@ impl Attempt {
     /// Goes on from what earlier attempts did.
     pub(super) async fn load_journal(&self) -> Result<(), Error> {
         let journal = self.read_journal().await?;
+        self.resumes.fetch_or(journal.step_count() > 0, Relaxed);
         self.journaling.get_or_init(|| Box::new(Journaling::new(self, journal)));
         Ok(())
     }

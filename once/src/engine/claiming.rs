@@ -131,7 +131,10 @@ impl Engine {
                 },
             }
             let mut attempt = attempt(claim, request);
-            attempt.resumes_until = left.as_ref().and_then(|left| left.read_at.checked_add(left.key.resumable_for()?));
+            if let Some(LeftKey { key, read_at }) = left.as_deref() {
+                (attempt.resumes_until, attempt.resumes) =
+                    (read_at.checked_add(key.resumable_for()), key.is_kept().into());
+            }
             let lease = Lease::begin(Arc::new(attempt), undo).await?;
             left.inspect(|left| self.note_takeover(request, &left.key));
             return Ok(Admission::Run(lease, Outcome::Acquired));

@@ -270,7 +270,7 @@ impl<'a> JournalWriter<'a> {
             }
         }
         // The error is one to retry, so that the work cannot go on from it. The retry finds the key parked.
-        if self.attempt.resumes_until.is_some_and(|end| Instant::now() >= end) {
+        if self.attempt.resumes.load(Relaxed) && self.attempt.resumes_until.is_some_and(|end| Instant::now() >= end) {
             return Err(StoreError::new("`resume_within` has passed, so no more steps start").into());
         }
         Ok(())

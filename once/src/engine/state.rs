@@ -37,7 +37,7 @@ impl Key {
     }
 
     /// Whether work may be half done, so that the key must outlast its TTL.
-    fn is_kept(&self) -> bool {
+    pub(crate) fn is_kept(&self) -> bool {
         self.has_journal || self.status.has_input || self.status.was_suspended
     }
 
@@ -74,15 +74,15 @@ impl Key {
         Some(Entry { fingerprint: self.found.row.fingerprint, state: self.state()?, expires_in })
     }
 
-    /// How long it may still be resumed. Only a key that is kept has a limit.
-    pub(crate) fn resumable_for(&self) -> Option<Duration> {
-        self.is_kept().then(|| self.status.parks_at.saturating_sub(self.found.age))
+    /// How long it may still be resumed. The limit holds only for a key that [is kept](Self::is_kept).
+    pub(crate) fn resumable_for(&self) -> Duration {
+        self.status.parks_at.saturating_sub(self.found.age)
     }
 
     /// Why a key that is left has no further attempt.
     pub(crate) fn park_reason(&self) -> Option<ParkReason> {
         let keeps_dying = (self.deaths() >= MAX_DEATHS).then_some(ParkReason::KeepsDying);
-        let is_too_old = (self.resumable_for() == Some(Duration::ZERO)).then_some(ParkReason::ResumeWithin);
+        let is_too_old = (self.is_kept() && self.resumable_for().is_zero()).then_some(ParkReason::ResumeWithin);
         self.status.retries.parks_for.or(keeps_dying).or(is_too_old)
     }
 

@@ -10,6 +10,7 @@ use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
 const LEASE: Duration = Duration::from_secs(3);
+const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// A shared store, as one instance sees it.
 struct View {
@@ -24,6 +25,7 @@ enum Fault {
     RenewalsAnswerAfterALease,
     /// Another takes the key between two copies of its claim, and a copy of that takeover precedes the completion.
     TakeoverIsRepeated,
+    ReadsAnswerAfterADay,
 }
 
 impl Store for View {
@@ -51,7 +53,11 @@ impl Store for View {
     }
 
     async fn read(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        self.store.read(id).await
+        let stored = self.store.read(id).await;
+        if matches!(self.fault, Some(Fault::ReadsAnswerAfterADay)) {
+            sleep(DAY).await;
+        }
+        stored
     }
 
     async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
@@ -80,7 +86,7 @@ fn two_instances(fault: Fault) -> (Runtime, ManualClock, [Once; 2]) {
         let builder = Once::builder()
             .store(View { store: store.clone(), fault, takeover: OnceLock::new() })
             .runtime(runtime.handle().clone());
-        builder.lease(LEASE).store_timeout(LEASE * 2).build().unwrap()
+        builder.lease(LEASE).store_timeout(DAY * 2).build().unwrap()
     });
     (runtime, clock, instances)
 }
@@ -152,4 +158,22 @@ fn a_late_copy_of_a_takeover_does_not_apply_again() {
     let call =
         |at: usize| runtime.block_on(instances[at].operation("pay").execute("key", &(), async || Ok::<_, Error>(at)));
     assert!(matches!([call(0), call(1)], [Ok(0), Ok(0)]));
+}
+
+#[test]
+fn resume_within_holds_for_steps_that_are_saved_after_the_key_was_read() {
+    let (runtime, clock, [slow, first]) = two_instances(Fault::ReadsAnswerAfterADay);
+    let charge = || once::step("charge", async |_| Ok::<_, Error>(()));
+    let (pay, retry, mut has_begun) = (first.operation("pay"), slow.operation("pay"), false);
+    let fails = pay.execute("key", &(), || async {
+        clock.advance(LEASE);
+        sleep(LEASE / 10).await;
+        charge().await.and(Err::<(), _>(Error::InvalidScope))
+    });
+    let resumes = retry.execute("key", &(), || async {
+        charge().await?;
+        once::step("ship", async |_| Ok::<_, Error>(std::mem::replace(&mut has_begun, true))).await.map(drop)
+    });
+    let (_, result) = runtime.block_on(futures_util::future::join(fails, resumes));
+    assert!(format!("{result:?}").contains("resume_within") && !has_begun, "{result:?}");
 }
