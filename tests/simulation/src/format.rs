@@ -21,6 +21,11 @@ pub(crate) fn was_suspended(row: &Row) -> bool {
     row.status.get(18).is_some_and(|flags| flags & 2 != 0)
 }
 
+/// As the key's age.
+pub(crate) fn parks_at(row: &Row) -> u64 {
+    u64::from_be_bytes(*row.status[39..].first_chunk().expect("an unfinished key has a status"))
+}
+
 const PARK_REASON: usize = 52;
 const DEATHS: usize = 57;
 

@@ -29,7 +29,7 @@ pub(super) struct KeyFacts {
     pub(super) input: u8,
     pub(super) parks_at: Millis,
     pub(super) was_suspended: bool,
-    /// Whether that was only after its lease had lapsed, when another may have taken its work for dead.
+    /// Whether its last suspension came after its lease had lapsed, when another may have taken its owner for dead.
     pub(super) was_suspended_late: bool,
     pub(super) holders: Vec<Holder>,
     /// Each answer that the store has held, with the input that it stands for.

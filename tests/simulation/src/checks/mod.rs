@@ -7,7 +7,7 @@
 //!   not told it that the key is another's.
 //! - Work without steps may do so even if it was told, unless an operator has resolved the key.
 //!
-//! Work that fails in its first plain step after its lease has lapsed may count as having died there, and so is not parked.
+//! A suspension that comes after its lease has lapsed may be overwritten by a takeover, as if its owner had died.
 //!
 //! Once a key's record has expired its work may run again, so its steps are no longer checked.
 

@@ -24,7 +24,10 @@ impl World {
                 if row.owner != slot.row.owner {
                     self.check_takeover(key, &slot, row.owner);
                     let facts = &mut self.ledger.keys[key];
-                    facts.was_suspended &= !facts.was_suspended_late || format::was_suspended(row);
+                    if std::mem::take(&mut facts.was_suspended_late) && record.is_none() {
+                        facts.was_suspended &= format::was_suspended(row);
+                        facts.parks_at = facts.parks_at.min(slot.inserted_at + format::parks_at(row));
+                    }
                 }
                 match record {
                     Some(record) => self.check_completion(key, row, record),
@@ -99,9 +102,7 @@ impl World {
         }
         let is_operator = self.ledger.call_of(row.owner).is_none();
         let facts = &mut self.ledger.keys[key];
-        if !facts.was_suspended {
-            facts.was_suspended_late = slot.due_at() <= self.now && !is_operator;
-        }
+        facts.was_suspended_late |= format::phase(&slot.row) == Phase::Running && slot.first_due_at <= self.now;
         facts.was_suspended = true;
         if is_operator {
             facts.holders.push(Holder::RetryAllowed);
