@@ -296,3 +296,15 @@ fn background_work_is_accepted_while_it_is_unfinished_and_is_queued_if_it_does_n
     }
     assert!(matches!(duplicate.judge(&Key::of(&first).later(10), false), Err(Error::OutcomeUnknown)));
 }
+
+#[test]
+fn a_key_that_recovers_outlasts_its_ttl_without_a_step() {
+    let claim = recoverable(u32::MAX, false, 0);
+    assert_eq!(Key::of(&claim).later(2000).recovered_in(), Some(Duration::ZERO));
+}
+
+#[test]
+fn an_unsettled_step_parks_a_key_that_recovers_at_once() {
+    let claim = recoverable(u32::MAX, false, 0);
+    assert_eq!(Key::of(&claim).ended(&claim, Cause::UnsettledStep).park_reason(), Some(ParkReason::UnsettledStep));
+}
