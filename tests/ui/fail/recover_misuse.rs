@@ -1,3 +1,5 @@
+#![allow(unused_variables)]
+
 use once::{Error, idempotent};
 
 #[idempotent(key = id, recover)]
