@@ -75,8 +75,9 @@ impl<D: Driver> Store for TableStore<D> {
 
     fn capabilities(&self) -> Capabilities {
         let has_arrays = self.statements.batches.iter().any(Option::is_some);
+        use WriteKind::{Append, Claim, Complete, Release, Renew, Takeover};
         Capabilities {
-            batched: if has_arrays { &WriteKind::COMMON } else { &[WriteKind::Renew, WriteKind::Release] },
+            batched: if has_arrays { &[Renew, Complete, Append, Release, Claim, Takeover] } else { &[Renew, Release] },
             concurrency: Some(D::Dialect::CONCURRENCY),
             // A renewal may have to wait for the one writer, behind others that do.
             shortest_lease: Duration::from_secs(D::Dialect::IS_EMBEDDED.into()),

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::dialect::{Dialect, SliceSize, Statement, Table, Values};
-use super::driver::{Driver, Row};
+use super::driver::{Driver, Row, RowOf};
 use super::error::{SqlError, SqlResult, failure};
 use super::reads::{decode_found, decode_id};
 use super::session::{ConnectionState, Session};
@@ -57,8 +57,12 @@ impl<D: Driver> Session<D> {
             _ => (SliceSize::Many, Values { batch: Some(writes), ..Values::default() }),
         };
         let statement = match (&statements.batches[size as usize], kind) {
-            (_, WriteKind::Takeover | WriteKind::Suspend) | (None, WriteKind::Renew | WriteKind::Release) => {
+            (None, WriteKind::Takeover | WriteKind::Suspend | WriteKind::Renew | WriteKind::Release) => {
                 return self.apply_in_one_message(writes).await;
+            }
+            (Some(batches), WriteKind::Takeover | WriteKind::Suspend) => {
+                self.send_one_message(batches.replace.inlined::<D::Dialect>(values)).await?;
+                &batches.select_replaced
             }
             (None, _) | (_, WriteKind::Remove) => {
                 let mut answers = Vec::with_capacity(writes.len());
@@ -120,18 +124,23 @@ impl<D: Driver> Session<D> {
             };
             statement.inlined::<D::Dialect>(Values::of(write))
         };
-        let (begin, commit) = D::Dialect::ONE_MESSAGE;
-        self.in_transaction = !commit.is_empty();
-        let rows = self.fetch_text(format!("{begin};{}{commit}", writes.iter().map(text).collect::<String>())).await;
-        if self.in_transaction && self.state == ConnectionState::Ready {
-            // Where the error has ended the transaction already, the connection is closed to be sure.
-            self.in_transaction = rows.is_err() && self.fetch_text("ROLLBACK").await.is_err();
-        }
-        let rows = rows?;
+        let rows = self.send_one_message(writes.iter().map(text).collect()).await?;
         let answer = |at: usize| {
             Ok((rows.get(at).map(|row| row.integer(0)).transpose()? == Some(Some(1))).then_some(Written::Applied))
         };
         (0..writes.len()).map(answer).collect()
+    }
+
+    /// Runs statements as one transaction.
+    async fn send_one_message(&mut self, statements: String) -> SqlResult<Vec<RowOf<D>>> {
+        let (begin, commit) = D::Dialect::ONE_MESSAGE;
+        self.in_transaction = !commit.is_empty();
+        let rows = self.fetch_text(format!("{begin};{statements}{commit}")).await;
+        if self.in_transaction && self.state == ConnectionState::Ready {
+            // Where the error has ended the transaction already, the connection is closed to be sure.
+            self.in_transaction = rows.is_err() && self.fetch_text("ROLLBACK").await.is_err();
+        }
+        rows
     }
 
     async fn apply_one(&mut self, write: &Write) -> SqlResult<Option<Written>> {

@@ -39,6 +39,9 @@ pub enum SliceSize {
 #[derive(Debug)]
 pub struct Batches {
     pub(crate) insert: Statement,
+    /// Two statements for `Dialect::ONE_MESSAGE`, which give nothing. `select_replaced` then says which writes applied.
+    pub(crate) replace: Statement,
+    pub(crate) select_replaced: Statement,
     pub(crate) renew: Statement,
     pub(crate) append: Statement,
     pub(crate) complete: Statement,

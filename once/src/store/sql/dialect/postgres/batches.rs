@@ -16,12 +16,13 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> Batches {
     let short_wait = format!("(SELECT set_config('lock_timeout', '{wait}', true)) IS NOT NULL");
     let calls = |params: &[Param]| calls(params, size);
     // Skipping locked rows means that no batch waits for another session, so none can deadlock.
-    let locked = |condition: &str, lock: &str| {
+    let lock = |condition: &str, lock: &str| {
         format!(
-            "_call, LATERAL (SELECT FROM {table} WHERE id = _id AND owner = _owner AND expires_at > {now} AND {condition} \
+            ", LATERAL (SELECT FROM {table} WHERE id = _id AND owner = _owner AND expires_at > {now} AND {condition} \
              FOR {lock} SKIP LOCKED) _locked"
         )
     };
+    let locked = |condition: &str, strength: &str| format!("_call{}", lock(condition, strength));
     let times = format!("lease_until = {now} + _due_in, expires_at = {now} + _expires_in");
     let completions = calls(&[Owner, NewOwner, Status, ExpiresIn, Record, Number]);
     let complete = format!(
@@ -49,7 +50,27 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> Batches {
              SELECT * FROM _won UNION ALL SELECT * FROM _found"
         )
     };
+    // Without `WITH`, which Diesel would take for a statement with rows, and send by itself.
+    let from = |params: &[Param]| {
+        let (name, rows) = call_table(params, size);
+        format!("FROM {rows} {name}")
+    };
+    let has_new_owner = format!("(SELECT owner FROM {table} WHERE id = _id) = _new_owner");
     Batches {
+        // The rows are locked by then, so the second statement sees every entry of their last owners.
+        replace: statement(format!(
+            "UPDATE {table} SET owner = _new_owner, status = _status, {times}, started_at = COALESCE(started_at, {now}) \
+             {}{} WHERE id = _id; \
+             UPDATE {journal} SET owner = _new_owner {} WHERE id = _id AND owner = _owner AND _owner <> _new_owner AND {has_new_owner}",
+            from(&[Owner, NewOwner, Status, DueIn, ExpiresIn, Number]),
+            lock(&condition("_number", now), "UPDATE"),
+            from(&[Owner, NewOwner]),
+        )),
+        select_replaced: statement(format!(
+            "SELECT _place {} WHERE (SELECT owner = _new_owner AND status = _status AND record IS NULL FROM {table} \
+             WHERE id = _id AND expires_at > {now})",
+            from(&[NewOwner, Status])
+        )),
         insert: statement(match size {
             SliceSize::One => insert(
                 &Id.to_string(),
@@ -96,18 +117,22 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> Batches {
 
 /// Makes the slice a table `_call`, with `_id`, a column for each of `params`, and `_place`.
 fn calls(params: &[Param], size: SliceSize) -> String {
+    let (name, rows) = call_table(params, size);
+    format!("WITH {name} AS {}{rows}", if size == SliceSize::One { "NOT MATERIALIZED " } else { "" })
+}
+
+/// That table's name with its columns, and its rows.
+fn call_table(params: &[Param], size: SliceSize) -> (String, String) {
     let params = || std::iter::once(&Id).chain(params);
     let list = |text: &dyn Fn(&Param) -> String| params().map(text).collect::<Vec<_>>().join(", ");
     let rows = match size {
-        SliceSize::One => {
-            format!("NOT MATERIALIZED (SELECT {}, 1::bigint)", list(&|param| format!("{param}::{}", column(*param).1)))
-        }
+        SliceSize::One => format!("(SELECT {}, 1::bigint)", list(&|param| format!("{param}::{}", column(*param).1))),
         // Subqueries hide the arrays' lengths, so that the server settles on one plan for all.
         SliceSize::Many => {
             format!("(SELECT * FROM unnest({}) WITH ORDINALITY)", list(&|param| format!("(SELECT {param})")))
         }
     };
-    format!("WITH _call ({}, _place) AS {rows}", list(&|param| column(*param).0.to_owned()))
+    (format!("_call ({}, _place)", list(&|param| column(*param).0.to_owned())), rows)
 }
 
 /// A parameter's name in `_call`, and its type.
