@@ -7,6 +7,7 @@ mod leases;
 mod load;
 mod locks;
 mod migration;
+mod plans;
 mod poolers;
 mod pools;
 mod redis;

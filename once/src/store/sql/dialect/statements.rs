@@ -15,6 +15,10 @@ pub(crate) const PAGE_ROWS: usize = 500;
 /// The columns that format 3 added, in the order in which they are added.
 pub(crate) const ADDED_COLUMNS: [&str; 3] = ["started_at", "status", "input"];
 
+/// `record IS NULL`, for a statement that names its key. Written so, it would let PostgreSQL choose the index of unfinished
+/// keys, which looks empty in its statistics, and scan all of that for each key.
+pub(super) const IS_UNFINISHED: &str = "length(record) IS NULL";
+
 pub(crate) fn journal_table(table: &str) -> String {
     format!("{table}_journal")
 }
@@ -94,7 +98,7 @@ pub(super) fn found_columns(now: &str) -> String {
 
 /// The `Condition` that has this number.
 pub(super) fn condition(number: impl std::fmt::Display, now: &str) -> String {
-    format!("(record IS NOT NULL) = ({number} = 2) AND ({number} <> 1 OR lease_until <= {now})")
+    format!("({IS_UNFINISHED}) = ({number} <> 2) AND ({number} <> 1 OR lease_until <= {now})")
 }
 
 impl Statements {
@@ -102,7 +106,7 @@ impl Statements {
         let (table, journal) = (D::quoted(name), D::quoted(&journal_table(name)));
         let (now, statement, found) = (D::NOW, Statement::new::<D>, found_columns(D::NOW));
         let live = format!("id = {Id} AND expires_at > {now}");
-        let own = format!("{live} AND owner = {Owner} AND record IS NULL");
+        let own = format!("{live} AND owner = {Owner} AND {IS_UNFINISHED}");
         let meets_condition = format!("{live} AND owner = {Owner} AND {}", condition(Number, now));
         let entries = format!("{journal} WHERE id = {Id} AND owner = {Owner}");
         let lookup = format!("SELECT {found} FROM {table} WHERE {live}");
@@ -110,7 +114,7 @@ impl Statements {
         let row = format!("owner = {NewOwner}, status = {Status}, {times}");
         let orphans = format!(
             "SELECT DISTINCT id, owner FROM {journal} _entry WHERE NOT EXISTS \
-             (SELECT 1 FROM {table} _row WHERE _row.id = _entry.id AND _row.owner = _entry.owner AND record IS NULL)"
+             (SELECT 1 FROM {table} _row WHERE _row.id = _entry.id AND _row.owner = _entry.owner AND {IS_UNFINISHED})"
         );
         let append = format!(
             "INSERT INTO {journal} (id, owner, entry_number, entry) SELECT id, owner, {Number}, {Record} FROM {table} WHERE {own}{}{}",
@@ -128,7 +132,7 @@ impl Statements {
             read: statement(format!(
                 "SELECT {found}, input FROM {table} WHERE {live} UNION ALL \
                  SELECT NULL, NULL, entry_number, entry, NULL, NULL, NULL, NULL, NULL FROM {journal} \
-                 WHERE id = {Id} AND owner = (SELECT owner FROM {table} WHERE {live} AND record IS NULL)"
+                 WHERE id = {Id} AND owner = (SELECT owner FROM {table} WHERE {live} AND {IS_UNFINISHED})"
             )),
             // Expiry is left to the reader, or the server might choose the index on it.
             select_unfinished: statement(format!(
@@ -142,7 +146,7 @@ impl Statements {
             )),
             overwrite: statement(format!(
                 "UPDATE {table} SET fingerprint = {Fingerprint}, {row}, record = {Record}, started_at = {now}, input = {Input} \
-                 WHERE id = {Id} AND (expires_at <= {now} OR (owner = {Owner} AND record IS NULL AND lease_until <= {now}))"
+                 WHERE id = {Id} AND (expires_at <= {now} OR (owner = {Owner} AND {IS_UNFINISHED} AND lease_until <= {now}))"
             )),
             complete: statement(format!(
                 "{}UPDATE {table} SET {row}, record = {Record}, input = NULL WHERE {meets_condition}",

@@ -2,7 +2,7 @@
 
 use super::Postgres;
 use crate::store::sql::dialect::params::Param::{self, *};
-use crate::store::sql::dialect::statements::{condition, found_columns};
+use crate::store::sql::dialect::statements::{IS_UNFINISHED, condition, found_columns};
 use crate::store::sql::dialect::{Batches, Dialect, SliceSize, Statement};
 
 /// A larger record is left out of a batch's reply, so that its replay slows no other claim.
@@ -92,7 +92,7 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> Batches {
         renew: statement(format!(
             "{} UPDATE {table} SET {times} FROM {} WHERE id = _id RETURNING _place",
             calls(&[Owner, DueIn, ExpiresIn]),
-            locked("record IS NULL", "NO KEY UPDATE")
+            locked(IS_UNFINISHED, "NO KEY UPDATE")
         )),
         append: statement(format!(
             "{}, _added AS (INSERT INTO {journal} (id, owner, entry_number, entry) SELECT _id, _owner, _number, _record \
@@ -100,7 +100,7 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> Batches {
              SELECT _place, 0::bigint FROM _call JOIN _added ON (id, owner, entry_number, entry) = (_id, _owner, _number, _record) \
              UNION ALL SELECT NULL, pg_relation_size('{journal}')",
             calls(&[Owner, Number, Record]),
-            locked("record IS NULL", "KEY SHARE")
+            locked(IS_UNFINISHED, "KEY SHARE")
         )),
         complete: statement(format!("{completions} {complete}")),
         complete_with_journal: statement(format!(
