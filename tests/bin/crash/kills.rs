@@ -118,7 +118,9 @@ pub async fn run<R: Serialize + Send + Sync + 'static>(
     while (kills < arguments.kills || shared.answered.load(SeqCst) < arguments.requests)
         && !clients.iter().any(|client| client.is_finished())
     {
-        tokio::time::sleep(Duration::from_micros(random.u64(10_000..150_000))).await;
+        // Clients that never wait for a retry abandon work faster than servers with shorter lives could finish it.
+        let longest_pause = if arguments.send_once { 350_000 } else { 150_000 };
+        tokio::time::sleep(Duration::from_micros(random.u64(10_000..longest_pause))).await;
         let victim = random.usize(..2);
         shared.servers.lock().unwrap()[victim] = None;
         anyhow::ensure!(!arguments.rolling || run.servers[victim].terminate(), "a server did not shut down cleanly");

@@ -127,7 +127,7 @@ pub async fn serve(url: &str, bank: SocketAddr, arguments: &Arguments) -> anyhow
         (builder.build()?, signal(SignalKind::terminate())?, routing::post(checkout));
     once.install()?;
     if arguments.send_once && !arguments.without_recover {
-        once.recovery().provide(shop.clone()).start()?;
+        once.recovery().concurrency(8).provide(shop.clone()).start()?;
         route = routing::post(recoverable);
     }
     let stop = async move {
