@@ -109,9 +109,10 @@ async fn a_retry_never_takes_over_from_work_that_still_runs_in_its_own_instance(
     let first = post("/").key("k").spawn(&app);
     app.work.started(1).await;
     clock.advance(HOUR);
-    let retry = post("/").key("k").spawn(&app);
-    app.events.seen("claim", 2).await;
+    tokio::select! {
+        retry = post("/").key("k").spawn(&app) => retry.unwrap().assert_problem(409, "idempotency_in_progress"),
+        () = app.work.started(2) => panic!("the retry took over"),
+    };
     app.work.open();
-    retry.await.unwrap().assert_problem(409, "idempotency_in_progress");
     first.await.unwrap().assert_ran("run 1");
 }

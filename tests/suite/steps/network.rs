@@ -27,7 +27,7 @@ async fn a_stall_during_a_save_loses_no_result(kind: Kind) {
 }
 
 /// Only a change of owner has this text, and its one message commits it.
-const TAKEOVER: &[u8] = b"AND owner <>";
+const TAKEOVER: &[u8] = b"owner <>";
 
 async fn a_takeover_whose_reply_is_lost_still_reads_the_journal(kind: Kind) {
     let (server, effects) = (Server::start_for_faults(kind).await, Effects::default());
