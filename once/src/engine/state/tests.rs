@@ -308,3 +308,9 @@ fn an_unsettled_step_parks_a_key_that_recovers_at_once() {
     let claim = recoverable(u32::MAX, false, 0);
     assert_eq!(Key::of(&claim).ended(&claim, Cause::UnsettledStep).park_reason(), Some(ParkReason::UnsettledStep));
 }
+
+#[test]
+fn a_shutdown_during_the_last_attempt_does_not_park_its_key() {
+    let claim = recoverable(1, false, 0);
+    assert_eq!(Key::of(&claim).ended(&claim, Cause::Shutdown).recovered_in(), Some(Duration::ZERO));
+}
