@@ -12,11 +12,12 @@ use super::admit::shutting_down;
 use super::dispatch::Answer;
 use super::ending::Ending;
 use super::journaling::{JournalWriter, Journaling};
-use super::state::{Cause, Claim, End};
+use super::state::{Cause, Claim, End, Obstacle};
 use super::ticket::{ClaimRequest, WorkName};
 use crate::error::{Error, StoreResult};
 use crate::format::RecordId;
 use crate::format::journal::Journal;
+use crate::format::sealing::Place;
 use crate::observe::Incident;
 use crate::store::{Change, Found, Write};
 
@@ -56,18 +57,6 @@ enum Holder {
     Other,
     /// An operator has given it its record.
     Resolved,
-}
-
-/// What the work's steps have met. If the work fails, that is taken for the reason.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Obstacle {
-    #[default]
-    None,
-    /// Work usually handles one, so it counts only until the next step is called.
-    SavedFailure,
-    /// It counts until a step runs, or is told to retry.
-    UnsettledStep,
-    Shutdown,
 }
 
 impl Attempt {
@@ -212,7 +201,7 @@ impl Attempt {
     }
 
     /// Reports a final answer that was reached without a step that an earlier attempt took.
-    pub(super) fn report_divergence(self: &Arc<Self>) {
+    fn report_divergence(self: &Arc<Self>) {
         if let Some(step) = self.writer_in_use().filter(|_| self.number() > 1).and_then(JournalWriter::missed_step) {
             self.engine.monitor.incident_at_step(Incident::Diverged, self.id, Some(step));
         }
@@ -256,16 +245,17 @@ impl Attempt {
         Ok(())
     }
 
-    pub(super) fn cause_of_failure(&self) -> Cause {
-        match *self.obstacle.lock() {
-            Obstacle::None => Cause::Failure,
-            Obstacle::SavedFailure | Obstacle::UnsettledStep => Cause::UnsettledStep,
-            Obstacle::Shutdown => Cause::Shutdown,
-        }
-    }
-
-    /// An end without a record, after the entries that the store has not confirmed.
-    pub(super) fn unfinished(self: &Arc<Self>, cause: Cause) -> Ending {
+    /// The last writes of work that came to this record, or to none for this cause.
+    pub(super) fn ending(self: &Arc<Self>, result: Result<Vec<u8>, Cause>) -> Ending {
+        self.note_over();
+        let obstacle = *self.obstacle.lock();
+        let cause = match obstacle.decide(result) {
+            Ok(record) => {
+                self.report_divergence();
+                return End::Complete(self.engine.sealing.seal(Place::Record(self.id), record).into()).into();
+            }
+            Err(cause) => cause,
+        };
         let entries = self.writer_in_use().map(JournalWriter::take_unconfirmed).unwrap_or_default();
         let end = self.claim.after(cause, self.has_steps());
         if matches!(end, End::Leave(status, _) if status.retries.parks_for.is_some()) && !self.is_lost() {

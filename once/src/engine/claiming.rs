@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
@@ -94,10 +93,10 @@ impl Engine {
         if is_recovery && self.renewals.runs_here(request.id) {
             return Err(Error::InProgress);
         }
+        let input = self.input(request);
         for _ in 0..MAX_CLAIM_WRITES {
             // Each write has a new owner. If one came back to a key, a late copy of a takeover from it could apply again.
             let first = self.first_claim(request);
-            let input = if first.status.has_input { self.input(request) } else { Bytes::new() };
             let (mut claim, change, undo) = match &left {
                 Some(left) => first.take_over(&left.key),
                 None if is_recovery => break,

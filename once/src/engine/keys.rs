@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use super::Engine;
 use super::dispatch::Answer;
 use super::monitor::within;
+use super::settings::OnInterrupt;
 use super::state::Key;
 use super::ticket::ClaimRequest;
 use crate::error::{Error, StoreError, StoreResult};
@@ -63,11 +64,12 @@ impl Engine {
         Ok(Key { found, status, has_journal: false, saved_steps: None })
     }
 
-    /// The input that says what a key's work is and, with `recover`, holds its arguments.
+    /// The input that says what held work is, or holds the arguments of work with `recover`. Other work has none.
     pub(super) fn input(&self, request: &ClaimRequest) -> Bytes {
-        let entry = match &request.recovery {
-            Some(recovery) => journal::encode(&recovery.header, Entry::Input(&recovery.arguments)),
-            None => journal::encode(&request.name.first_header(), Entry::Attempt),
+        let entry = match (&request.recovery, request.settings.on_interrupt) {
+            (Some(recovery), _) => journal::encode(&recovery.header, Entry::Input(&recovery.arguments)),
+            (None, OnInterrupt::Hold) => journal::encode(&request.name.first_header(), Entry::Attempt),
+            (None, OnInterrupt::Retry) => return Bytes::new(),
         };
         self.sealing.seal(Place::JournalEntry(request.id, INPUT_NUMBER), entry).into()
     }

@@ -13,7 +13,6 @@ use super::state::{Cause, End};
 use super::ticket::{Admitted, ClaimRequest, StepMode, Ticket, WorkResult};
 use crate::error::Error;
 use crate::format::record;
-use crate::format::sealing::Place;
 use crate::observe::Incident;
 
 /// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
@@ -66,18 +65,13 @@ impl Lease {
     /// Returns whether the work's result may be delivered.
     pub(crate) async fn end(mut self, result: WorkResult) -> bool {
         let Some(attempt) = &self.attempt else { return true };
-        attempt.note_over();
         let (engine, timeout) = (&attempt.engine, attempt.engine.monitor.store_timeout);
-        // Work may ignore a step's error. If a shutdown refused that step, completing the key would lose it.
-        let cause = attempt.cause_of_failure();
-        let is_premature = cause == Cause::Shutdown && !matches!(result, WorkResult::Failed);
-        let mut ending = match result {
-            WorkResult::Succeeded(record) | WorkResult::Declined(record) if !is_premature => {
-                attempt.report_divergence();
-                End::Complete(engine.sealing.seal(Place::Record(attempt.id), record).into()).into()
-            }
-            _ => attempt.unfinished(cause),
+        let result = match result {
+            WorkResult::Succeeded(record) | WorkResult::Declined(record) => Ok(record),
+            WorkResult::Failed => Err(Cause::Failure),
         };
+        let (has_record, mut ending) = (result.is_ok(), attempt.ending(result));
+        let is_premature = has_record && !matches!(ending.end, End::Complete(_));
         let may_deliver = if engine.dispatcher.is_none() {
             attempt.end(&mut ending, timeout).now_or_never().and_then(Result::ok).unwrap_or(true)
         } else {
@@ -141,12 +135,11 @@ impl Drop for Lease {
         let engine = attempt.engine.clone();
         let mut ending = match self.ending.take() {
             Some(ending) => *ending,
-            None if attempt.cause_of_failure() == Cause::Shutdown => attempt.unfinished(Cause::Shutdown),
             // The work is done, but its record was never made.
-            None if attempt.is_over() => End::Complete(record::not_replayable().into()).into(),
+            None if attempt.is_over() => attempt.ending(Ok(record::not_replayable())),
             None => {
                 engine.monitor.incident(Incident::Interrupted, attempt.id);
-                attempt.unfinished(if std::thread::panicking() { Cause::Panic } else { Cause::Cancellation })
+                attempt.ending(Err(if std::thread::panicking() { Cause::Panic } else { Cause::Cancellation }))
             }
         };
         attempt.note_over();

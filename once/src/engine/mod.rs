@@ -28,7 +28,7 @@ use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::attempt::{Attempt, Obstacle};
+pub(crate) use self::attempt::Attempt;
 #[cfg(feature = "recovery")]
 pub(crate) use self::claiming::LeftKey;
 use self::dispatch::Dispatcher;
@@ -39,6 +39,7 @@ pub(crate) use self::path::{Exit, Plan};
 use self::renewals::Renewals;
 pub(crate) use self::settings::{CallSettings, check_duration};
 pub use self::settings::{OnInterrupt, Options, checked};
+pub(crate) use self::state::Obstacle;
 use self::sweeps::AutoSweep;
 #[cfg(feature = "recovery")]
 pub(crate) use self::ticket::RecoveryRequest;

@@ -153,6 +153,30 @@ pub(crate) enum Cause {
     Panic,
 }
 
+/// What the work's steps have met.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(crate) enum Obstacle {
+    #[default]
+    None,
+    /// Work usually handles one, so it counts only until the next step is called.
+    SavedFailure,
+    /// It counts until a step runs, or is told to retry.
+    UnsettledStep,
+    Shutdown,
+}
+
+impl Obstacle {
+    /// What the work's result counts as. If it is a failure, this obstacle is taken for the reason.
+    pub(crate) fn decide<Record>(self, result: Result<Record, Cause>) -> Result<Record, Cause> {
+        match (self, result) {
+            // Work may ignore a step's error. If a shutdown refused that step, completing the key would lose it.
+            (Self::Shutdown, _) => Err(Cause::Shutdown),
+            (Self::SavedFailure | Self::UnsettledStep, Err(Cause::Failure)) => Err(Cause::UnsettledStep),
+            (_, result) => result,
+        }
+    }
+}
+
 /// What follows a refused [`End`].
 #[derive(Debug, PartialEq)]
 pub(crate) enum Sequel {

@@ -314,3 +314,14 @@ fn a_shutdown_during_the_last_attempt_does_not_park_its_key() {
     let claim = recoverable(1, false, 0);
     assert_eq!(Key::of(&claim).ended(&claim, Cause::Shutdown).recovered_in(), Some(Duration::ZERO));
 }
+
+#[test]
+fn a_shutdown_replaces_any_result_and_another_obstacle_only_explains_a_failure() {
+    use Cause::{Cancellation, Failure, Shutdown, UnsettledStep};
+    let decide = |obstacle: Obstacle| [Ok(()), Err(Failure), Err(Cancellation)].map(|result| obstacle.decide(result));
+    assert_eq!(decide(Obstacle::None), [Ok(()), Err(Failure), Err(Cancellation)]);
+    for obstacle in [Obstacle::SavedFailure, Obstacle::UnsettledStep] {
+        assert_eq!(decide(obstacle), [Ok(()), Err(UnsettledStep), Err(Cancellation)]);
+    }
+    assert_eq!(decide(Obstacle::Shutdown), [Err(Shutdown); 3]);
+}
