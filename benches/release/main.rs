@@ -88,15 +88,17 @@ async fn compare() {
     }
 }
 
-/// Runs the part that is named, or all three.
+/// Runs the part that is named, or all.
 fn main() {
     let runs = |part| std::env::args().nth(1).is_none_or(|named| named == part);
     if runs("memory") {
         tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(compare());
     }
     let two_workers = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
-    if runs("stores") {
-        two_workers.block_on(stores::beside_the_release());
+    for (part, kind) in [("redis", servers::Kind::Redis), ("postgres", servers::Kind::Postgres)] {
+        if runs(part) {
+            two_workers.block_on(stores::beside_the_release(kind));
+        }
     }
     if runs("awkward") {
         two_workers.block_on(stores::beside_an_awkward_key());

@@ -120,26 +120,24 @@ async fn compare(measure: impl AsyncFn(usize) -> f64) -> String {
     format!("{rate:.0} | {ratio:.2} ({low:.2}–{high:.2})")
 }
 
-pub async fn beside_the_release() {
+pub async fn beside_the_release(kind: Kind) {
     println!("\n| Store | Work | Callers | Calls a second | × release |\n|---|---|---|---|---|");
-    for kind in [Kind::Redis, Kind::Postgres] {
-        let server = Server::start(kind).await;
-        let url = server.url();
-        let versions = [version!(today, &url), version!(released, &url)];
-        // These are the keys that are replayed.
-        join_all(versions.iter().flat_map(|call| (0..100).map(|key| call(Work::Replay, key)))).await;
-        for work in [Work::Empty, Work::Insert, Work::Replay, Work::ThreeSteps, Work::Transaction] {
-            let needs_sql = matches!(work, Work::Insert | Work::Transaction);
-            for callers in [1, 16, 64].into_iter().filter(|_| kind == Kind::Postgres || !needs_sql) {
-                let cells = compare(async |arm| rate(&versions[arm], work, callers).await).await;
-                println!("| {kind:?} | {work:?} | {callers} | {cells} |");
-            }
+    let server = Server::start(kind).await;
+    let url = server.url();
+    let versions = [version!(today, &url), version!(released, &url)];
+    // These are the keys that are replayed.
+    join_all(versions.iter().flat_map(|call| (0..100).map(|key| call(Work::Replay, key)))).await;
+    for work in [Work::Empty, Work::Insert, Work::Replay, Work::ThreeSteps, Work::Transaction] {
+        let needs_sql = matches!(work, Work::Insert | Work::Transaction);
+        for callers in [1, 16, 64].into_iter().filter(|_| kind == Kind::Postgres || !needs_sql) {
+            let cells = compare(async |arm| rate(&versions[arm], work, callers).await).await;
+            println!("| {kind:?} | {work:?} | {callers} | {cells} |");
         }
-        if kind == Kind::Postgres {
-            let versions = [versions[0].clone(), first_release(&url).await];
-            let cells = compare(async |arm| rate(&versions[arm], Work::Insert, 1).await).await;
-            println!("| {kind:?} | Insert, against 4b71913 | 1 | {cells} |");
-        }
+    }
+    if kind == Kind::Postgres {
+        let versions = [versions[0].clone(), first_release(&url).await];
+        let cells = compare(async |arm| rate(&versions[arm], Work::Insert, 1).await).await;
+        println!("| {kind:?} | Insert, against 4b71913 | 1 | {cells} |");
     }
 }
 
