@@ -56,7 +56,7 @@ pub enum Condition {
 pub enum Written {
     /// The change is made.
     Applied,
-    /// Its condition does not hold for this key, or for an absent one.
+    /// Its condition does not hold for this key, or for an absent one. The times of a key with a record are not used.
     Refused(Option<Found>),
     /// Nothing was done, because that would have held up other keys, as a locked row does. The engine sends it again.
     Busy,
@@ -143,6 +143,7 @@ pub enum WriteKind {
 
 impl WriteKind {
     pub(crate) const COUNT: usize = Self::Remove as usize + 1;
-    /// Those that ordinary traffic has many of.
-    pub(crate) const COMMON: [Self; 5] = [Self::Renew, Self::Complete, Self::Append, Self::Release, Self::Claim];
+    /// Those that traffic and recovery have many of.
+    pub(crate) const COMMON: [Self; 6] =
+        [Self::Renew, Self::Complete, Self::Append, Self::Release, Self::Takeover, Self::Claim];
 }

@@ -175,7 +175,7 @@ async fn a_step_that_reads_and_spans_a_renewal_commits_under_snapshot_isolation(
     let server = Server::start(kind).await;
     let (sql, orders) = (Sql::connect(&server.url()).await, orders_table(&server).await);
     let settings: &[_] = match kind {
-        Kind::MySql => &["SET GLOBAL innodb_snapshot_isolation = ON"],
+        Kind::MySql => &["/*M! SET GLOBAL innodb_snapshot_isolation = ON */"],
         _ => &[
             "ALTER ROLE once SET default_transaction_isolation = 'repeatable read'",
             "ALTER ROLE once SET default_transaction_isolation = 'serializable'",

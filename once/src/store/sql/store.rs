@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::TableStore;
 use super::connections::on_own_connection;
-use super::dialect::{Dialect, SWEEP_BATCH, Values};
+use super::dialect::{Dialect, SWEEP_BATCH, Values, Writes};
 use super::driver::Driver;
 use super::error::failure;
 use crate::error::StoreError;
@@ -74,10 +74,9 @@ impl<D: Driver> Store for TableStore<D> {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let has_arrays = self.statements.batches.iter().any(Option::is_some);
-        use WriteKind::{Append, Claim, Complete, Release, Renew, Takeover};
+        let has_arrays = matches!(self.statements.writes, Writes::Batches(_));
         Capabilities {
-            batched: if has_arrays { &[Renew, Complete, Append, Release, Claim, Takeover] } else { &[Renew, Release] },
+            batched: if has_arrays { &WriteKind::COMMON } else { &[WriteKind::Renew, WriteKind::Release] },
             concurrency: Some(D::Dialect::CONCURRENCY),
             // A renewal may have to wait for the one writer, behind others that do.
             shortest_lease: Duration::from_secs(D::Dialect::IS_EMBEDDED.into()),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::TableStore;
-use super::dialect::{Dialect, SAVEPOINT, Table, Values};
+use super::dialect::{Dialect, Table, Values, keep_work_and, undo_work};
 use super::driver::{Connection, Driver, Reply, Row, RowOf, Source};
 use super::error::{SqlResult, failure};
 use super::reads::{FOUND_COLUMNS, decode_found};
@@ -207,7 +207,7 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
         let changed_settings = match keep_writes {
             true => keep_work(session, key.is_some(), self.settings.as_deref(), "").await?,
             // This undoes the work's settings too.
-            false => end_work(session, format!("ROLLBACK TO {SAVEPOINT}")).await.map(|_| false)?,
+            false => end_work(session, undo_work()).await.map(|_| false)?,
         };
         if let Some((id, Completion { row, mut record, replaces })) = self.id.zip(key) {
             if !session.fits(&record).await? {
@@ -252,11 +252,7 @@ async fn keep_work<D: Driver>(
     settings: Option<&[String]>,
     also: &str,
 ) -> StoreResult<bool> {
-    // It fails if the transaction has ended or been aborted, where `COMMIT` would roll back and report success.
-    let release = |check: &str| {
-        let statements = [also, check].into_iter().filter(|statement| !statement.is_empty());
-        statements.fold(format!("RELEASE {SAVEPOINT}"), |text, statement| text + "; " + statement)
-    };
+    let release = |check| keep_work_and([also, check]);
     let changes = match settings {
         _ if !writes_own_row => end_work(session, release("")).await?,
         None => end_work(session, release(D::Dialect::USE_STORE_SETTINGS)).await?,

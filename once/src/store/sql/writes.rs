@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::dialect::{Dialect, SliceSize, Statement, Table, Values};
+use super::dialect::{Batches, Dialect, Singles, SliceSize, Statement, Table, Values, Writes};
 use super::driver::{Driver, Row, RowOf};
 use super::error::{SqlError, SqlResult, failure};
 use super::reads::{decode_found, decode_id};
@@ -51,40 +51,52 @@ impl<D: Driver> Session<D> {
     }
 
     async fn apply(&mut self, kind: WriteKind, writes: &[Write]) -> SqlResult<Answers> {
-        let statements = self.statements.clone();
-        let (size, values) = match writes {
-            [write] => (SliceSize::One, Values::of(write)),
-            _ => (SliceSize::Many, Values { batch: Some(writes), ..Values::default() }),
-        };
-        let statement = match (&statements.batches[size as usize], kind) {
-            (None, WriteKind::Takeover | WriteKind::Suspend | WriteKind::Renew | WriteKind::Release) => {
-                return self.apply_in_one_message(writes).await;
+        let (statements, mut answers) = (self.statements.clone(), Vec::new());
+        match (&statements.writes, kind) {
+            (_, WriteKind::Remove) => {
+                for write in writes {
+                    answers.push(Some(self.remove(Values::of(write)).await?));
+                }
             }
-            (Some(batches), WriteKind::Takeover | WriteKind::Suspend) => {
+            (Writes::Batches(batches), _) => answers = self.apply_batch(batches, kind, writes).await?,
+            (Writes::Singles(singles), WriteKind::Claim | WriteKind::Append | WriteKind::Complete) => {
+                for write in writes {
+                    answers.push(self.apply_one(singles, write).await?);
+                }
+            }
+            (Writes::Singles(singles), _) => answers = self.apply_in_one_message(singles, kind, writes).await?,
+        }
+        Ok(answers)
+    }
+
+    async fn apply_batch(&mut self, batches: &[Batches; 2], kind: WriteKind, writes: &[Write]) -> SqlResult<Answers> {
+        let (batches, values) = match writes {
+            [write] => (&batches[SliceSize::One as usize], Values::of(write)),
+            _ => (&batches[SliceSize::Many as usize], Values { batch: Some(writes), ..Values::default() }),
+        };
+        let statement = match kind {
+            WriteKind::Claim => return self.insert_all(&batches.insert, values, writes).await,
+            WriteKind::Takeover | WriteKind::Suspend => {
                 self.send_one_message(batches.replace.inlined::<D::Dialect>(values)).await?;
                 &batches.select_replaced
             }
-            (None, _) | (_, WriteKind::Remove) => {
-                let mut answers = Vec::with_capacity(writes.len());
-                for write in writes {
-                    answers.push(self.apply_one(write).await?);
-                }
-                return Ok(answers);
-            }
-            (Some(batches), WriteKind::Claim) => return self.insert_all(&batches.insert, values, writes).await,
-            (Some(batches), WriteKind::Complete) if writes.iter().any(|write| write.may_have_journal) => {
-                &batches.complete_with_journal
-            }
-            (Some(batches), WriteKind::Complete) => &batches.complete,
-            (Some(batches), WriteKind::Renew) => &batches.renew,
-            (Some(batches), WriteKind::Append) => &batches.append,
-            (Some(batches), WriteKind::Release) => &batches.delete,
+            WriteKind::Complete if writes.iter().any(|write| write.may_have_journal) => &batches.complete_with_journal,
+            WriteKind::Complete => &batches.complete,
+            WriteKind::Renew => &batches.renew,
+            WriteKind::Append => &batches.append,
+            _ => &batches.delete,
         };
+        let rows = self.run(statement, values).await?.rows;
+        self.applied_at(rows, writes)
+    }
+
+    /// Each row has the place of a write that applied, from 1, or else the size of the journal's table.
+    fn applied_at(&self, rows: Vec<RowOf<D>>, writes: &[Write]) -> SqlResult<Answers> {
         let mut applied = HashSet::with_capacity(writes.len());
-        for row in self.run(statement, values).await?.rows {
+        for row in rows {
             match row.integer(0)? {
                 Some(place) => _ = applied.insert(place),
-                None => statements.note_table_size(Table::Journal, row.integer(1)?.unwrap_or_default()),
+                None => self.statements.note_table_size(Table::Journal, row.integer(1)?.unwrap_or_default()),
             }
         }
         Ok((1..).zip(writes).map(|(place, _)| applied.contains(&place).then_some(Written::Applied)).collect())
@@ -114,16 +126,21 @@ impl<D: Driver> Session<D> {
     }
 
     /// For writes without a payload, which may be written into the text.
-    async fn apply_in_one_message(&mut self, writes: &[Write]) -> SqlResult<Answers> {
-        let statements = self.statements.clone();
-        let text = |write: &Write| {
-            let statement = match write.change {
-                Change::Renew { .. } => &statements.renew,
-                Change::Delete { .. } => &statements.delete,
-                _ => &statements.replace,
-            };
-            statement.inlined::<D::Dialect>(Values::of(write))
+    async fn apply_in_one_message(
+        &mut self,
+        singles: &Singles,
+        kind: WriteKind,
+        writes: &[Write],
+    ) -> SqlResult<Answers> {
+        let statement = match kind {
+            WriteKind::Renew => match D::Dialect::renew_together(&self.statements.table, writes) {
+                Some(text) => return self.send_one_message(text).await.and_then(|rows| self.applied_at(rows, writes)),
+                None => &singles.renew,
+            },
+            WriteKind::Release => &singles.delete,
+            _ => &singles.replace,
         };
+        let text = |write| statement.inlined::<D::Dialect>(Values::of(write));
         let rows = self.send_one_message(writes.iter().map(text).collect()).await?;
         let answer = |at: usize| {
             Ok((rows.get(at).map(|row| row.integer(0)).transpose()? == Some(Some(1))).then_some(Written::Applied))
@@ -143,7 +160,7 @@ impl<D: Driver> Session<D> {
         rows
     }
 
-    async fn apply_one(&mut self, write: &Write) -> SqlResult<Option<Written>> {
+    async fn apply_one(&mut self, singles: &Singles, write: &Write) -> SqlResult<Option<Written>> {
         let (statements, values) = (self.statements.clone(), Values::of(write));
         let is_applied = match write.change {
             // A replay only reads.
@@ -151,14 +168,9 @@ impl<D: Driver> Session<D> {
                 Some(row) => return Ok(Some(Written::Refused(Some(decode_found(row)?)))),
                 None => self.put(Values { owner: None, ..values }).await?,
             },
-            Change::Append { .. } => self.insert(&statements.append, values).await?,
-            Change::Remove => {
-                let is_removed = self.execute(&statements.remove, values).await? > 0;
-                self.drop_orphans(&statements.select_orphans_of_id, values).await?;
-                return Ok(Some(if is_removed { Written::Applied } else { Written::Refused(None) }));
-            }
+            Change::Append { .. } => self.insert(&singles.append, values).await?,
             _ => {
-                let is_applied = self.execute(&statements.complete, values).await? > 0;
+                let is_applied = self.execute(&singles.complete, values).await? > 0;
                 if is_applied && write.may_have_journal {
                     // If this fails, a sweep does it.
                     let _ = self.execute(&statements.delete_journal, values).await;
@@ -167,6 +179,13 @@ impl<D: Driver> Session<D> {
             }
         };
         Ok(is_applied.then_some(Written::Applied))
+    }
+
+    async fn remove(&mut self, values: Values<'_>) -> SqlResult<Written> {
+        let statements = self.statements.clone();
+        let is_removed = self.execute(&statements.remove, values).await? > 0;
+        self.drop_orphans(&statements.select_orphans_of_id, values).await?;
+        Ok(if is_removed { Written::Applied } else { Written::Refused(None) })
     }
 
     /// Writes a row where there is none, an expired one, or an unfinished one of `values.owner` that is due.

@@ -12,13 +12,26 @@ mod statements;
 use std::time::Duration;
 
 pub(super) use self::params::{Statement, Value, Values};
-use self::statements::Batches;
-pub(super) use self::statements::{ADDED_COLUMNS, PAGE_ROWS, SWEEP_BATCH, SliceSize, Statements, Table, journal_table};
+pub(super) use self::statements::{
+    ADDED_COLUMNS, Batches, PAGE_ROWS, SWEEP_BATCH, Singles, SliceSize, Statements, Table, Writes, journal_table,
+};
 use crate::format::RecordId;
+use crate::store::Write;
 use crate::store::transaction::BeginOptions;
 
 /// Set before the work, so that a final "no" can undo its writes and keep the lock.
-pub(super) const SAVEPOINT: &str = "SAVEPOINT once_work";
+const SAVEPOINT: &str = "SAVEPOINT once_work";
+
+pub(super) fn undo_work() -> String {
+    format!("ROLLBACK TO {SAVEPOINT}")
+}
+
+/// Keeps the work's writes, and then runs these statements. It fails if the transaction has ended or been aborted,
+/// where `COMMIT` would roll back and report success.
+pub(super) fn keep_work_and(statements: [&str; 2]) -> String {
+    let statements = statements.into_iter().filter(|statement| !statement.is_empty());
+    statements.fold(format!("RELEASE {SAVEPOINT}"), |text, statement| text + "; " + statement)
+}
 
 /// What differs between the databases. An empty statement is one that a database does not need.
 pub trait Dialect {
@@ -32,12 +45,12 @@ pub trait Dialect {
     const ONE_MESSAGE: (&str, &str) = (Self::BEGIN_SOON, "COMMIT");
     /// Follows [`unless_locked`](Self::unless_locked), and gives 1 if that changed the row. Without it, the key is read.
     const SELECT_APPLIED: &str = "";
-    /// Makes the statement that follows fail at once on a locked row.
-    const WITHOUT_WAITING: &str = "";
     /// Lets the statement that follows lock a row that has been renewed since its transaction began.
     const PAST_THE_SNAPSHOT: &str = "";
     /// Ends a `SELECT` so that its key cannot change hands until the transaction ends.
     const KEEP_OWNER: &str = "";
+    /// The same, but it gives no row if another session has locked it.
+    const KEEP_OWNER_UNLESS_LOCKED: &str = "";
     /// The types of `ADDED_COLUMNS`.
     const ADDED_TYPES: [&str; 3];
     /// Whether [`Begin`] fails on a connection that is inside a transaction, which spares asking first.
@@ -95,9 +108,19 @@ pub trait Dialect {
         format!("{change} WHERE {condition};")
     }
 
+    /// An `UPDATE` like that in one statement, which can be prepared.
+    fn update_unless_locked(table: &str, assignments: &str, condition: &str) -> String {
+        format!("UPDATE {table} SET {assignments} WHERE {condition}")
+    }
+
     /// A condition that holds if [`unless_locked`](Self::unless_locked) has left a row that meets `condition`.
     fn was_changed(table: &str, condition: &str) -> String {
         format!("EXISTS (SELECT 1 FROM {table} WHERE {condition})")
+    }
+
+    /// Statements for [`ONE_MESSAGE`](Self::ONE_MESSAGE) that make all these renewals, and give the place of each that applied.
+    fn renew_together(_table: &str, _writes: &[Write]) -> Option<String> {
+        None
     }
 
     /// Has the server end this transaction if its client is silent for `lease`.
@@ -105,7 +128,7 @@ pub trait Dialect {
         String::new()
     }
 
-    fn batches(_table: &str, _journal: &str, _size: SliceSize) -> Option<Batches> {
+    fn batches(_table: &str, _journal: &str) -> Option<[Batches; 2]> {
         None
     }
 

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, level};
+use super::statements::IS_UNFINISHED;
+use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, Values, level};
 use crate::format::RecordId;
+use crate::store::{Write, millis};
 
 #[derive(Debug)]
 pub struct MySql;
@@ -14,10 +16,11 @@ impl Dialect for MySql {
     // `UNIX_TIMESTAMP(NOW())` would be an hour off while the session's zone repeats an hour.
     const NOW: &str = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)";
     const SELECT_APPLIED: &str = "SELECT CAST(@once_locked AS SIGNED);";
-    // Only MariaDB reads this comment. MySQL has no such form, so there the statement waits.
-    const WITHOUT_WAITING: &str = "/*M! SET STATEMENT innodb_lock_wait_timeout = 0 FOR */ ";
+    // Only MariaDB reads this comment.
     const PAST_THE_SNAPSHOT: &str = "/*M!101108 SET STATEMENT innodb_snapshot_isolation = OFF FOR */ ";
     const KEEP_OWNER: &str = " LOCK IN SHARE MODE";
+    // MariaDB reads only the first comment, and MySQL only the second.
+    const KEEP_OWNER_UNLESS_LOCKED: &str = " /*M! LOCK IN SHARE MODE */ /*!80000 FOR SHARE */ SKIP LOCKED";
     const ADDED_TYPES: [&str; 3] = ["BIGINT", "VARBINARY(255)", "LONGBLOB"];
     const QUOTE: char = '`';
     // `INSERT IGNORE` would also turn other errors into warnings.
@@ -105,9 +108,40 @@ impl Dialect for MySql {
         )
     }
 
+    fn update_unless_locked(table: &str, assignments: &str, condition: &str) -> String {
+        update_locked(
+            table,
+            &format!("id _id FROM {table} FORCE INDEX (PRIMARY) WHERE {condition} LIMIT 1"),
+            assignments,
+        )
+    }
+
     /// A subquery would wait for the row that was skipped.
     fn was_changed(_: &str, _: &str) -> String {
         "@once_locked".to_owned()
+    }
+
+    /// The server takes a sixth of the time for this that it takes for statements of each key's own.
+    fn renew_together(table: &str, writes: &[Write]) -> Option<String> {
+        let call = |write| {
+            let Values { id, owner, due_in, expires_in, .. } = Values::of(write);
+            let [id, owner] = [id, owner].map(|bytes| hex::encode(bytes.unwrap_or_default()));
+            format!(r#"["{id}","{owner}",{},{}]"#, millis(due_in), millis(expires_in))
+        };
+        let (now, count, calls) = (Self::NOW, writes.len(), writes.iter().map(call).collect::<Vec<_>>().join(","));
+        let table = Self::quoted(table);
+        let own = format!(
+            "FROM JSON_TABLE(@once_calls, '$[*]' COLUMNS (_place FOR ORDINALITY, _id CHAR(64) PATH '$[0]', \
+             _owner CHAR(32) PATH '$[1]', _due_in BIGINT PATH '$[2]', _expires_in BIGINT PATH '$[3]')) _call \
+             STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON id = UNHEX(_id) \
+             WHERE owner = UNHEX(_owner) AND expires_at > @once_now AND {IS_UNFINISHED}"
+        );
+        let times = "lease_until = @once_now + _due_in, expires_at = @once_now + _expires_in";
+        let update = update_locked(&table, &format!("id _id, _due_in, _expires_in {own} LIMIT {count}"), times);
+        Some(format!(
+            "SET @once_now = {now}, @once_calls = '[{calls}]'; {update}; \
+             SELECT CAST(_place AS SIGNED) {own} AND lease_until = @once_now + _due_in;"
+        ))
     }
 
     fn end_if_idle(lease: Duration) -> String {
@@ -144,4 +178,14 @@ impl Dialect for MySql {
 /// Lock names hold for the whole server, and have at most 64 characters.
 fn lock_name(table: &str, id: &RecordId) -> String {
     format!("SHA2(CONCAT(DATABASE(), '.{table}.{id}'), 256)")
+}
+
+/// Updates the rows whose `_id` is selected, and can be locked at once. `select` must have a limit: the server would
+/// otherwise merge it into the update, which waits for a locked row.
+fn update_locked(table: &str, select: &str, assignments: &str) -> String {
+    // MySQL must be told not to lock a `JSON_TABLE`. MariaDB has no `OF`, and skips the comment.
+    format!(
+        "UPDATE (SELECT {select} FOR UPDATE /*!80000 OF {table} */ SKIP LOCKED) _locked \
+         STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON id = _id SET {assignments}"
+    )
 }

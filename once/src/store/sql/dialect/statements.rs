@@ -31,7 +31,7 @@ pub(crate) enum Table {
 
 /// A lone write goes without arrays, which would take the server twice the time.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum SliceSize {
+pub(crate) enum SliceSize {
     One,
     Many,
 }
@@ -53,6 +53,24 @@ pub struct Batches {
     pub(crate) delete: Statement,
 }
 
+/// Statements for one write each, where the database has no arrays.
+#[derive(Debug)]
+pub(crate) struct Singles {
+    pub(crate) complete: Statement,
+    pub(crate) append: Statement,
+    /// These three are several statements each, for `Dialect::ONE_MESSAGE`. They end with `Dialect::SELECT_APPLIED`.
+    pub(crate) renew: Statement,
+    pub(crate) replace: Statement,
+    pub(crate) delete: Statement,
+}
+
+#[derive(Debug)]
+pub(crate) enum Writes {
+    /// By [`SliceSize`].
+    Batches(Box<[Batches; 2]>),
+    Singles(Box<Singles>),
+}
+
 #[derive(Debug)]
 pub(crate) struct Statements {
     /// Validated, and not yet quoted.
@@ -69,22 +87,15 @@ pub(crate) struct Statements {
     pub(crate) insert: Statement,
     /// Replaces a row that has expired, or an unfinished one of `Owner` that is due.
     pub(crate) overwrite: Statement,
-    pub(crate) complete: Statement,
-    pub(crate) append: Statement,
-    /// The same inside the work's transaction, where it waits for a locked row.
+    pub(crate) writes: Writes,
+    /// An append inside the work's transaction, where it waits for a locked row.
     pub(crate) append_in_work: Statement,
-    /// These three are several statements each, for `Dialect::ONE_MESSAGE`. They end with `Dialect::SELECT_APPLIED`.
-    pub(crate) renew: Statement,
-    pub(crate) replace: Statement,
-    pub(crate) delete: Statement,
     pub(crate) remove: Statement,
     pub(crate) sweep: Statement,
     pub(crate) delete_journal: Statement,
     /// Gives the id and owner of entries that no longer count.
     pub(crate) select_orphans: Statement,
     pub(crate) select_orphans_of_id: Statement,
-    /// By [`SliceSize`].
-    pub(crate) batches: [Option<Batches>; 2],
     /// Whether the tables have been seen to be up to date.
     pub(crate) has_schema: AtomicBool,
     /// By [`Table`].
@@ -116,14 +127,40 @@ impl Statements {
             "SELECT DISTINCT id, owner FROM {journal} _entry WHERE NOT EXISTS \
              (SELECT 1 FROM {table} _row WHERE _row.id = _entry.id AND _row.owner = _entry.owner AND {IS_UNFINISHED})"
         );
-        let append = format!(
-            "INSERT INTO {journal} (id, owner, entry_number, entry) SELECT id, owner, {Number}, {Record} FROM {table} WHERE {own}{}{}",
-            D::KEEP_OWNER,
-            D::SKIP_DUPLICATE
-        );
+        let append = |lock: &str| {
+            format!(
+                "INSERT INTO {journal} (id, owner, entry_number, entry) SELECT id, owner, {Number}, {Record} FROM {table} \
+                 WHERE {own}{lock}{}",
+                D::SKIP_DUPLICATE
+            )
+        };
         let if_free = |change: &str, condition: &str| D::unless_locked(&table, change, condition);
         let (has_new_owner, applied) =
             (D::was_changed(&table, &format!("id = {Id} AND owner = {NewOwner}")), D::SELECT_APPLIED);
+        let singles = || Singles {
+            complete: statement(D::update_unless_locked(
+                &table,
+                &format!("{row}, record = {Record}, input = NULL"),
+                &meets_condition,
+            )),
+            append: statement(append(D::KEEP_OWNER_UNLESS_LOCKED)),
+            renew: statement(if_free(&format!("UPDATE {table} SET {times}"), &own) + applied),
+            // The row is locked by then, so the last statement sees every entry of the last owner.
+            replace: statement(format!(
+                "{}{applied}UPDATE {journal} SET owner = {NewOwner} \
+                 WHERE id = {Id} AND owner = {Owner} AND owner <> {NewOwner} AND {has_new_owner};",
+                if_free(
+                    &format!("UPDATE {table} SET {row}, started_at = COALESCE(started_at, {now})"),
+                    &meets_condition
+                ),
+            )),
+            delete: statement(
+                if_free(
+                    &format!("DELETE FROM {table}"),
+                    &format!("{meets_condition} AND NOT EXISTS (SELECT 1 FROM {entries})"),
+                ) + applied,
+            ),
+        };
         Self {
             table: name.to_owned(),
             prepared,
@@ -148,34 +185,15 @@ impl Statements {
                 "UPDATE {table} SET fingerprint = {Fingerprint}, {row}, record = {Record}, started_at = {now}, input = {Input} \
                  WHERE id = {Id} AND (expires_at <= {now} OR (owner = {Owner} AND {IS_UNFINISHED} AND lease_until <= {now}))"
             )),
-            complete: statement(format!(
-                "{}UPDATE {table} SET {row}, record = {Record}, input = NULL WHERE {meets_condition}",
-                D::WITHOUT_WAITING
-            )),
-            append: statement(format!("{}{append}", D::WITHOUT_WAITING)),
-            append_in_work: statement(format!("{}{append}", D::PAST_THE_SNAPSHOT)),
-            renew: statement(if_free(&format!("UPDATE {table} SET {times}"), &own) + applied),
-            // The row is locked by then, so the last statement sees every entry of the last owner.
-            replace: statement(format!(
-                "{}{applied}UPDATE {journal} SET owner = {NewOwner} \
-                 WHERE id = {Id} AND owner = {Owner} AND owner <> {NewOwner} AND {has_new_owner};",
-                if_free(
-                    &format!("UPDATE {table} SET {row}, started_at = COALESCE(started_at, {now})"),
-                    &meets_condition
-                ),
-            )),
-            delete: statement(
-                if_free(
-                    &format!("DELETE FROM {table}"),
-                    &format!("{meets_condition} AND NOT EXISTS (SELECT 1 FROM {entries})"),
-                ) + applied,
-            ),
+            writes: D::batches(&table, &journal)
+                .map(Box::new)
+                .map_or_else(|| Writes::Singles(Box::new(singles())), Writes::Batches),
+            append_in_work: statement(D::PAST_THE_SNAPSHOT.to_owned() + &append(D::KEEP_OWNER)),
             remove: statement(format!("DELETE FROM {table} WHERE {live}")),
             sweep: statement(D::sweep(&table, &format!("expires_at <= {now} ORDER BY expires_at LIMIT {SWEEP_BATCH}"))),
             delete_journal: statement(format!("DELETE FROM {entries}")),
             select_orphans: statement(format!("{orphans} LIMIT {SWEEP_BATCH}")),
             select_orphans_of_id: statement(format!("{orphans} AND id = {Id}")),
-            batches: [SliceSize::One, SliceSize::Many].map(|size| D::batches(&table, &journal, size)),
             has_schema: AtomicBool::new(false),
             size_classes: Default::default(),
         }

@@ -102,16 +102,12 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         (select, vec![drop, format!(r#"CREATE INDEX CONCURRENTLY "{table}_due" ON "{table}" {DUE_INDEX}"#)])
     }
 
-    fn unless_locked(table: &str, change: &str, condition: &str) -> String {
-        format!("{change} WHERE id = (SELECT id FROM {table} WHERE {condition} FOR UPDATE SKIP LOCKED);")
-    }
-
     fn end_if_idle(lease: Duration) -> String {
         format!("SET LOCAL idle_in_transaction_session_timeout = {}", millis(lease).clamp(1, 3_600_000))
     }
 
-    fn batches(table: &str, journal: &str, size: SliceSize) -> Option<Batches> {
-        Some(batches::new(table, journal, size))
+    fn batches(table: &str, journal: &str) -> Option<[Batches; 2]> {
+        Some([SliceSize::One, SliceSize::Many].map(|size| batches::new(table, journal, size)))
     }
 
     fn risks(table: &str) -> Vec<Risk> {
