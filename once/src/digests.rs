@@ -13,11 +13,15 @@ macro_rules! digest_type {
             pub const fn as_bytes(&self) -> &[u8; 32] {
                 &self.0
             }
+
+            pub(crate) fn to_hex(self, digits: &mut [u8; 64]) -> &str {
+                hex::encode_to_slice(self.0, digits).map_or("", |()| str::from_utf8(digits).unwrap_or_default())
+            }
         }
 
         impl std::fmt::Display for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(&hex::encode(self.0))
+                f.pad(self.to_hex(&mut [0; 64]))
             }
         }
 

@@ -70,6 +70,13 @@ impl Server {
         server
     }
 
+    /// A Cluster that a plain connection can use, as it can one behind a proxy.
+    pub async fn start_cluster_of_one() -> Self {
+        let mut server = Self::empty(Kind::Redis, false);
+        server.add_cluster(&["0 16383"]).await;
+        server
+    }
+
     pub fn url(&self) -> String {
         let port = self.ports.first().copied().unwrap_or_default();
         match self.kind {
@@ -134,7 +141,7 @@ impl Server {
         let mut server = Self::empty(kind, proxied);
         match kind {
             Kind::Redis => drop(server.add_redis(None).await),
-            Kind::Cluster => server.add_cluster().await,
+            Kind::Cluster => server.add_cluster(&["0 5460", "5461 10922", "10923 16383"]).await,
             Kind::Postgres => {
                 let port = server.add_postgres().await;
                 server.publish(port).await;
@@ -165,9 +172,9 @@ impl Server {
         port
     }
 
-    async fn add_cluster(&mut self) {
+    async fn add_cluster(&mut self, slots_of_each: &[&str]) {
         let mut first = None;
-        for slots in ["0 5460", "5461 10922", "10923 16383"] {
+        for slots in slots_of_each {
             let bus = free_port();
             let port = self.add_redis(Some(bus)).await;
             tell(port, &format!("CLUSTER ADDSLOTSRANGE {slots}")).await;

@@ -1,6 +1,6 @@
 //! What is particular to Redis.
 
-use once::store::RedisStore;
+use once::store::{Listing, RedisStore, Store};
 use once::{Error, Namespace, Once, RecordId};
 use once_tests::{Kind, Opened, Proxy, Server, Work, eventually, on_stores};
 use redis::FromRedisValue;
@@ -14,6 +14,8 @@ on_stores! {
     a_refused_handshake_does_not_outlast_its_cause: redis;
     prefixes_and_databases_keep_keys_apart: redis;
     a_replay_takes_one_command_and_writes_nothing: redis;
+    a_run_of_replays_needs_no_script_and_changes_no_answer: redis;
+    a_plain_connection_to_a_cluster_runs_replays_and_lists: cluster;
     a_full_server_refuses_new_keys_before_they_run: redis;
     a_failover_while_work_runs_gives_one_run: redis;
     a_request_is_served_after_the_server_closed_an_idle_connection: redis;
@@ -69,6 +71,47 @@ async fn a_replay_takes_one_command_and_writes_nothing(kind: Kind) {
     let stats = server.tell_redis("INFO commandstats").await.concat();
     assert!(stats.contains("cmdstat_evalsha:calls=1,"), "{stats}");
     assert_eq!((changes().await, work.runs()), (before, 1));
+}
+
+async fn a_run_of_replays_needs_no_script_and_changes_no_answer(kind: Kind) {
+    let (server, work, held) = (Server::start(kind).await, Work::default(), Work::held());
+    let store = RedisStore::connect(&server.url()).await.unwrap();
+    let replay_ten_times = async || {
+        for _ in 0..10 {
+            assert_eq!(call(store.clone(), "k", &work).await.unwrap(), 1);
+        }
+    };
+    replay_ten_times().await;
+    server.tell_redis("CONFIG RESETSTAT").await;
+    replay_ten_times().await;
+    let stats = server.tell_redis("INFO commandstats").await.concat();
+    assert!(stats.contains("cmdstat_getex:calls=10,") && !stats.contains("cmdstat_eval"), "{stats}");
+
+    let operation = Once::builder().store(store.clone()).build().unwrap().operation("op");
+    assert!(matches!(operation.execute("k", &"other", async || Ok(0)).await, Err(Error::Mismatch)));
+    let duplicate = async {
+        (held.started(1).await, replay_ten_times().await);
+        assert!(matches!(call(store.clone(), "new", &held).await, Err(Error::InProgress)));
+        held.open();
+    };
+    assert_eq!(tokio::join!(call(store.clone(), "new", &held), duplicate).0.unwrap(), 1);
+
+    // A replica's copy may be of a key that has since been forgotten.
+    replay_ten_times().await;
+    server.tell_redis(&format!("REPLICAOF 127.0.0.1 {}", server.ports()[0])).await;
+    assert!(matches!(call(store.clone(), "k", &work).await, Err(Error::Store(_))));
+    assert_eq!((work.runs(), held.runs()), (1, 1));
+}
+
+async fn a_plain_connection_to_a_cluster_runs_replays_and_lists(_: Kind) {
+    let (server, work) = (Server::start_cluster_of_one().await, Work::held());
+    let store = RedisStore::connect(&server.url()).await.unwrap();
+    let list = async {
+        work.started(1).await;
+        (store.unfinished(&Listing::default()).await.unwrap().keys.len(), work.open()).0
+    };
+    let (first, listed) = tokio::join!(call(store.clone(), "k", &work), list);
+    assert_eq!((first.unwrap(), listed, call(store, "k", &work).await.unwrap(), work.runs()), (1, 1, 1, 1));
 }
 
 async fn a_full_server_refuses_new_keys_before_they_run(kind: Kind) {

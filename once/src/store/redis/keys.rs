@@ -17,7 +17,7 @@ impl Keys {
     /// While a slot migrates, Cluster refuses a command that names two keys unless both exist. So a call names
     /// the journal only if it needs it.
     pub(super) fn of(prefix: &str, id: &RecordId, with_journal: bool) -> Self {
-        let main = [prefix, &hex::encode(id.as_bytes())].concat();
+        let main = [prefix, id.to_hex(&mut [0; 64])].concat();
         // Both names start with the prefix, so that an ACL for that covers them.
         let journal = || if has_hash_tag(prefix) { format!("{main}:journal") } else { format!("{prefix}{{{main}}}") };
         Self { journal: with_journal.then(journal), main }

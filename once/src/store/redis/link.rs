@@ -4,6 +4,7 @@
 //! keeps a handshake that the server refused, and a socket to a primary that has become a replica.
 
 use std::any::TypeId;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
@@ -21,7 +22,7 @@ pub(super) struct Reconnecting<C> {
     current: RwLock<(C, Option<Instant>)>,
     /// `None` for a connection that the user made.
     dial: Option<Dial<C>>,
-    is_one_server: bool,
+    is_one_server: AtomicBool,
 }
 
 impl<C: ConnectionLike + Clone> Reconnecting<C> {
@@ -33,13 +34,18 @@ impl<C: ConnectionLike + Clone> Reconnecting<C> {
         Self {
             current: RwLock::new((connection, None)),
             dial,
-            is_one_server: of_one_server.contains(&TypeId::of::<C>()),
+            is_one_server: of_one_server.contains(&TypeId::of::<C>()).into(),
         }
     }
 
     /// If not, it may lead to a Cluster, where a script must keep to one slot, and a slot may be migrating.
     pub(super) fn is_one_server(&self) -> bool {
-        self.is_one_server
+        self.is_one_server.load(Relaxed)
+    }
+
+    /// A plain connection can lead to a Cluster too: one that has a single primary, or that is behind a proxy.
+    pub(super) fn note_cluster(&self) {
+        self.is_one_server.store(false, Relaxed);
     }
 
     /// Sends a command that is safe to repeat, and repeats it once if the connection was stale:
@@ -54,7 +60,7 @@ impl<C: ConnectionLike + Clone> Reconnecting<C> {
     pub(super) async fn send_once<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
         let mut connection = self.current.read().0.clone();
         command.query_async(&mut connection).await.inspect_err(|error| {
-            if !error.is_io_error() && !matches!(error.code(), Some("OOM" | "NOSCRIPT" | "WRONGTYPE")) {
+            if !error.is_io_error() && !matches!(error.code(), Some("OOM" | "NOSCRIPT" | "WRONGTYPE" | "CROSSSLOT")) {
                 self.redial();
             }
         })

@@ -5,6 +5,7 @@ mod index;
 mod keys;
 mod link;
 mod migrate;
+mod replays;
 mod scripts;
 mod survey;
 mod value;
@@ -26,6 +27,7 @@ use self::eviction::Eviction;
 use self::index::IndexEntry;
 use self::keys::Keys;
 use self::link::{Reconnecting, failure};
+use self::replays::Replays;
 use self::value::Key;
 use super::{Capabilities, Finding, Listing, Page, Store, Stored, Write, WriteKind, Written};
 use crate::error::{ConfigError, StoreError, StoreResult};
@@ -61,6 +63,7 @@ pub struct RedisStore<C = ConnectionManager> {
     eviction: Option<Arc<Eviction>>,
     /// Entries that wait to be removed from the index.
     ended: Arc<Mutex<Vec<IndexEntry>>>,
+    replays: Arc<Replays>,
 }
 
 impl RedisStore {
@@ -88,7 +91,14 @@ impl RedisStore {
         let (link, eviction) = (Arc::new(link), Arc::<Eviction>::default());
         eviction.refresh(&link).await;
         let renewals = Some(Arc::new(renewals));
-        Ok(Self { link, renewals, prefix: PREFIX.into(), eviction: Some(eviction), ended: Arc::default() })
+        Ok(Self {
+            link,
+            renewals,
+            prefix: PREFIX.into(),
+            eviction: Some(eviction),
+            ended: Arc::default(),
+            replays: Arc::default(),
+        })
     }
 }
 
@@ -99,7 +109,14 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// stop while the runtime that opened it is blocked.
     pub fn new(connection: C) -> Self {
         let link = Arc::new(Reconnecting::new(connection, None));
-        Self { link, renewals: None, prefix: PREFIX.into(), eviction: Some(Arc::default()), ended: Arc::default() }
+        Self {
+            link,
+            renewals: None,
+            prefix: PREFIX.into(),
+            eviction: Some(Arc::default()),
+            ended: Arc::default(),
+            replays: Arc::default(),
+        }
     }
 
     /// Accepts a server that has a `maxmemory` and a policy that evicts. **A retry of an evicted key runs again.**
@@ -138,6 +155,10 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> {
     async fn write(&self, writes: &[Write]) -> Result<Vec<Written>, StoreError> {
+        // A lone write's future is large, and `join_all` would copy it several times.
+        if let [write] = writes {
+            return Ok(vec![self.apply(write).await.unwrap_or_else(Written::Failed)]);
+        }
         Ok(join_all(writes.iter().map(|write| self.apply(write).unwrap_or_else(Written::Failed))).await)
     }
 

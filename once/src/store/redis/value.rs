@@ -23,6 +23,9 @@ const COMPLETED_WITHOUT_STATUS: [u8; 2] = [1, b'C'];
 /// The most bytes before an input or a record.
 pub(super) const MAX_HEAD: usize = 68 + 255;
 
+/// What `PTTL` gives for a key that someone has made permanent.
+pub(super) const NO_TTL: i64 = -1;
+
 /// When a key was inserted, in microseconds since 1970 on its writer's clock. It tells a key's uses apart.
 pub(super) type Start = u64;
 /// Completed keys have none, nor those that earlier versions wrote.
@@ -86,8 +89,7 @@ impl Key {
         // The times count from now, or from the due time if that has passed.
         let from_millis = |millis: i64| Duration::from_millis(millis.max(0) as u64);
         let elapsed = from_millis(due_in.saturating_neg());
-        // The TTL is -1 if someone has made the key permanent.
-        let expires_in = if ttl < 0 { Duration::MAX } else { from_millis(ttl) + elapsed };
+        let expires_in = if ttl == NO_TTL { Duration::MAX } else { from_millis(ttl) + elapsed };
         let row = Row { fingerprint, owner, status, due_in: from_millis(due_in), expires_in };
         let age = Duration::from_micros(if start == NO_START { 0 } else { now().saturating_sub(start) });
         Some(Self { found: Found { row, elapsed, age, record }, input, start, has_journal, due_in })

@@ -93,21 +93,45 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             eviction.refresh(&self.link).await;
             eviction.problem().map(StoreError::unsupported).map_or(Ok(()), Err)?;
         }
-        let (name, due_in) = (Keys::of(&self.prefix, &entry.id, false).main, millis(row.due_in));
-        // On Cluster the index is in another slot.
-        let index = self.link.is_one_server().then(|| self.index_name());
-        let arguments = (value::unfinished(row, entry.start, input), value::ttl(row.expires_in), entry.due_in(due_in));
-        let key = match scripts::INSERT.run(&self.link, (&name, index.as_deref()), arguments).await {
-            Ok(Some((found, ttl))) => Key::decode(found, ttl)?,
-            Ok(None) if index.is_some() => return Ok(Written::Applied),
-            Ok(None) => return Box::pin(self.index(&self.link, entry, due_in)).await.map(|()| Written::Applied),
-            // The keys that a full server has must still replay.
-            Err(error) if error.code() == Some("OOM") => {
-                Box::pin(self.read_key(&entry.id, false, -1)).await?.ok_or_else(|| StoreError::not_applied(error))?.0
-            }
-            Err(error) => return Err(failure(error)),
+        let name = Keys::of(&self.prefix, &entry.id, false).main;
+        let key = match self.expected_replay(&name).await {
+            None => self.insert_if_absent(&name, entry, row, input).await?,
+            finished => finished,
         };
-        self.refuse(entry.id, Some(key), &row.owner).await
+        self.replays.note(key.as_ref().is_some_and(|key| !key.is_unfinished()));
+        if key.is_none() { Ok(Written::Applied) } else { self.refuse(entry.id, key, &row.owner).await }
+    }
+
+    /// Returns the key that was there instead.
+    async fn insert_if_absent(
+        &self,
+        name: &str,
+        entry: IndexEntry,
+        row: &Row,
+        input: &[u8],
+    ) -> StoreResult<Option<Key>> {
+        let due_in = millis(row.due_in);
+        let arguments = (value::unfinished(row, entry.start, input), value::ttl(row.expires_in), entry.due_in(due_in));
+        loop {
+            // On Cluster the index is in another slot.
+            let index = self.link.is_one_server().then(|| self.index_name());
+            return match scripts::INSERT.run(&self.link, (name, index.as_deref()), &arguments).await {
+                Ok(Some((found, ttl))) => Key::decode(found, ttl).map(Some),
+                Ok(None) if index.is_some() => Ok(None),
+                Ok(None) => Box::pin(self.index(&self.link, entry, due_in)).await.map(|()| None),
+                Err(error) if error.code() == Some("CROSSSLOT") && index.is_some() => {
+                    self.link.note_cluster();
+                    continue;
+                }
+                // The keys that a full server has must still replay.
+                Err(error) if error.code() == Some("OOM") => match Box::pin(self.read_key(&entry.id, false, -1)).await?
+                {
+                    Some((key, _)) => Ok(Some(key)),
+                    None => Err(StoreError::not_applied(error)),
+                },
+                Err(error) => Err(failure(error)),
+            };
+        }
     }
 
     /// Indexes the key if the write that made it may have stopped before the index: an earlier try of `owner`'s, or on
