@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
@@ -61,11 +62,10 @@ impl Engine {
         request.settings.fail_open = false;
         let (id, mut key, mut journal) = (request.id, self.key(found, None)?, Ok(()));
         if key.is_left() {
-            let Some(read) = Box::pin(self.read(id)).await? else { return Ok((Verdict::Free, key)) };
+            let Some(read) = self.read(id).await? else { return Ok((Verdict::Free, key)) };
             (key, journal) = (read.0, read.1.map(drop));
         }
         let verdict = match claim.judge(&key, key.is_left() && self.renewals.runs_here(id))? {
-            Verdict::Replay(record) => Verdict::Replay(self.sealing.open(Place::Record(id), record)?),
             Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
             Verdict::Accepted => {
                 request.recovery.iter_mut().for_each(|recovery| recovery.is_accepted = true);
@@ -75,6 +75,10 @@ impl Engine {
             verdict => journal.map(|()| verdict)?,
         };
         Ok((verdict, key))
+    }
+
+    pub(super) fn replay<K>(&self, request: &ClaimRequest, record: Bytes) -> Admitted<K> {
+        self.sealing.open(Place::Record(request.id), record).map(Admission::Replay)
     }
 
     pub(super) fn note_takeover(&self, request: &ClaimRequest, key: &Key) {
@@ -112,22 +116,28 @@ impl Engine {
                 }
                 None => Some(self.write_inline(&write)?),
             };
-            match answer.ok_or(Error::InProgress)? {
-                Answer::Applied => {}
-                Answer::Refused(None) => {
+            match &answer {
+                None => return Err(Error::InProgress),
+                Some(Answer::Applied) => {}
+                Some(Answer::Refused(None)) => {
                     left = None;
                     continue;
                 }
-                Answer::Refused(Some(found)) => match self.judge(request, &claim, found).await? {
-                    (Verdict::Replay(record), _) => return Ok(Admission::Replay(record)),
-                    (Verdict::Own, key) => claim.status = key.status,
-                    (verdict, key) => {
-                        let read_at = sent_at.unwrap_or_else(Instant::now);
-                        left =
-                            (verdict == Verdict::TakeOver && !is_recovery).then(|| Box::new(LeftKey { key, read_at }));
-                        continue;
+                Some(Answer::Refused(Some(found))) => {
+                    if let Some(record) = claim.replay(found) {
+                        return self.replay(request, record?);
                     }
-                },
+                    match Box::pin(self.judge(request, &claim, found.clone())).await? {
+                        (Verdict::Replay(record), _) => return self.replay(request, record),
+                        (Verdict::Own, key) => claim.status = key.status,
+                        (verdict, key) => {
+                            let (takes_over, read_at) =
+                                (verdict == Verdict::TakeOver && !is_recovery, sent_at.unwrap_or_else(Instant::now));
+                            left = takes_over.then(|| Box::new(LeftKey { key, read_at }));
+                            continue;
+                        }
+                    }
+                }
             }
             let mut attempt = attempt(claim, request);
             if let Some(LeftKey { key, read_at }) = left.as_deref() {

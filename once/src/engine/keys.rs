@@ -18,7 +18,7 @@ use crate::format::journal::{self, Entry, Header, Journal};
 use crate::format::sealing::Place;
 use crate::format::status::Status;
 use crate::format::{RecordId, version2};
-use crate::store::{Found, Stored, Write};
+use crate::store::{Found, Stored, Write, Written};
 
 /// An input is sealed like a journal entry, under a number that no entry has.
 const INPUT_NUMBER: u32 = u32::MAX;
@@ -37,17 +37,24 @@ impl Engine {
         }
     }
 
+    #[inline]
     pub(super) fn write_inline(&self, write: &Write) -> StoreResult<Answer> {
-        self.monitor.timed_inline(write.name(), || {
-            Answer::of(self.store.write_now(std::slice::from_ref(write)).ok_or_else(waited)??.pop())?.ok_or_else(waited)
-        })
+        let started = self.monitor.start();
+        let answer = match self.store.write_now(write) {
+            Written::Applied => Ok(Answer::Applied),
+            Written::Refused(found) => Ok(Answer::Refused(found)),
+            Written::Busy => Err(waited()),
+            Written::Failed(error) => Err(error),
+        };
+        self.monitor.stop(write.name(), started, answer.as_ref().err());
+        answer
     }
 
     /// Reads a key, which may have expired. Its journal is an error if it is damaged, or sealed with an unknown key.
     pub(crate) async fn read(&self, id: RecordId) -> Result<Option<(Key, Result<Journal, Error>)>, Error> {
         let stored = match &self.dispatcher {
             Some(dispatcher) => self.monitor.call("read", dispatcher.read(&id)).await?,
-            None => self.monitor.timed_inline("read", || self.store.read(&id).now_or_never().ok_or_else(waited)?)?,
+            None => self.monitor.timed("read", self.store.read(&id)).now_or_never().ok_or_else(waited)??,
         };
         let Some(Stored { found, input, journal }) = stored else { return Ok(None) };
         let (has_journal, journal) = (!journal.is_empty(), self.open_journal(id, input, journal));

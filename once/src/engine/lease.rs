@@ -1,5 +1,6 @@
 //! The ticket of work that runs under a lease.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -73,7 +74,7 @@ impl Lease {
         let (has_record, mut ending) = (result.is_ok(), attempt.ending(result));
         let is_premature = has_record && !matches!(ending.end, End::Complete(_));
         let may_deliver = if engine.dispatcher.is_none() {
-            attempt.end(&mut ending, timeout).now_or_never().and_then(Result::ok).unwrap_or(true)
+            pin!(attempt.end(&mut ending, timeout)).now_or_never().and_then(Result::ok).unwrap_or(true)
         } else {
             // Noted first, so that dropping `self` makes the write if this future is cancelled.
             let ending = self.ending.insert(Box::new(ending));
@@ -97,7 +98,7 @@ impl Ticket for Lease {
     async fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Admitted<Self> {
         // The claim's future is large. It stays out of the caller's, which an inline store's speed depends on.
         if engine.dispatcher.is_none() {
-            return engine.claim_lease(request, None).now_or_never().unwrap_or(Err(Error::InProgress));
+            return pin!(engine.claim_lease(request, None)).now_or_never().unwrap_or(Err(Error::InProgress));
         }
         Box::pin(engine.claim_lease(request, None)).await
     }

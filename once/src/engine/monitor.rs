@@ -55,29 +55,23 @@ impl Monitor {
     }
 
     pub(crate) async fn timed<T>(&self, name: Name, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
-        let started = self.start();
-        self.stop(name, started, call.await)
-    }
-
-    pub(crate) fn timed_inline<T>(&self, name: Name, call: impl FnOnce() -> StoreResult<T>) -> StoreResult<T> {
-        let started = self.start();
-        self.stop(name, started, call())
+        let (started, result) = (self.start(), call.await);
+        self.stop(name, started, result.as_ref().err());
+        result
     }
 
     /// Reads the clock only if there is an observer.
-    fn start(&self) -> Option<Instant> {
+    pub(super) fn start(&self) -> Option<Instant> {
         self.observer.as_ref().map(|_| Instant::now())
     }
 
-    fn stop<T>(&self, name: Name, started: Option<Instant>, result: StoreResult<T>) -> StoreResult<T> {
-        let failure = result.as_ref().err();
+    pub(super) fn stop(&self, name: Name, started: Option<Instant>, failure: Option<&StoreError>) {
         if let Some(started) = started {
             self.emit(|| Event::StoreCall { operation: name, elapsed: started.elapsed(), failed: failure.is_some() });
         }
         if let Some(error) = failure {
             tracing::warn!(operation = name, error = error as &dyn std::error::Error, "idempotency store call failed");
         }
-        result
     }
 }
 

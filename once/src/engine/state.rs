@@ -250,13 +250,21 @@ impl Claim {
         self.status.retries.parks_for.is_some()
     }
 
+    /// What a key that has a record gives this claim. Its status plays no part, so a replay need not decode it.
+    pub(crate) fn replay(&self, found: &Found) -> Option<Result<Bytes, Error>> {
+        let record = found.record.as_ref()?;
+        Some(if found.row.fingerprint == self.fingerprint { Ok(record.clone()) } else { Err(Error::Mismatch) })
+    }
+
     /// `runs_here` is whether this instance is working on the key. That work is alive, even if its renewals
     /// are not getting through.
     pub(crate) fn judge(&self, key: &Key, runs_here: bool) -> Result<Verdict, Error> {
+        if let Some(record) = self.replay(&key.found) {
+            return record.map(Verdict::Replay);
+        }
         match key.state() {
             None if !runs_here => Ok(Verdict::Free),
             _ if key.found.row.fingerprint != self.fingerprint => Err(Error::Mismatch),
-            Some(State::Completed(record)) => Ok(Verdict::Replay(record)),
             _ if key.found.row.owner == self.owner => Ok(Verdict::Own),
             _ if self.is_background && key.recovered_in().is_some() => Ok(Verdict::Accepted),
             Some(State::Running(_)) => Err(Error::InProgress),

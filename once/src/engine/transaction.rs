@@ -103,7 +103,7 @@ impl<S: TransactionStore> Transaction<S> {
                 open.end().await;
             }
             left_key = match engine.judge(request, &claim, found).await? {
-                (Verdict::Replay(record), _) => return Ok(Admission::Replay(record)),
+                (Verdict::Replay(record), _) => return engine.replay(request, record),
                 (verdict, key) => (verdict == Verdict::TakeOver).then_some(key),
             };
         }

@@ -11,8 +11,8 @@ macro_rules! erased_store {
         pub(crate) trait ErasedStore: Send + Sync {
             $(fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, StoreResult<$output>>;)*
 
-            /// The call that every request makes, without a box, for a store that never waits.
-            fn write_now(&self, writes: &[Write]) -> Option<StoreResult<Vec<Written>>>;
+            /// The call that every request makes, without a box. A store that would have to wait is busy.
+            fn write_now(&self, write: &Write) -> Written;
         }
 
         impl<S: Store> ErasedStore for S {
@@ -20,8 +20,12 @@ macro_rules! erased_store {
                 Box::pin(Store::$method(self, $($argument),*))
             })*
 
-            fn write_now(&self, writes: &[Write]) -> Option<StoreResult<Vec<Written>>> {
-                Store::write(self, writes).now_or_never()
+            fn write_now(&self, write: &Write) -> Written {
+                match Store::write(self, std::slice::from_ref(write)).now_or_never() {
+                    Some(Ok(mut written)) => written.pop().unwrap_or(Written::Busy),
+                    Some(Err(error)) => Written::Failed(error),
+                    None => Written::Busy,
+                }
             }
         }
     };
