@@ -159,13 +159,26 @@ pub async fn beside_an_awkward_key() {
     let fails = || today::step("a", async |_| Err::<String, _>(today::Error::InvalidScope));
     let locked = async || operation.execute("locked", &(), fails).await;
     let _ = (large().await.unwrap(), locked().await);
+    let finished = sqlx::query_scalar("SELECT id FROM once_records WHERE record IS NOT NULL");
+    let large_id: Vec<u8> = finished.fetch_one(&pool).await.unwrap();
     let mut session = PgPool::connect(&url).await.unwrap().begin().await.unwrap();
     let lock = "UPDATE once_records SET expires_at = expires_at + 1 WHERE record IS NULL";
     sqlx::raw_sql(AssertSqlSafe(lock)).execute(&mut *session).await.unwrap();
-    for (name, is_large) in [("A client that retries a locked key", false), ("One that replays 10 MiB", true)] {
+    // What the same bytes cost a machine that the client and the server share, without `once`.
+    let select = async || {
+        let select = sqlx::query_scalar("SELECT record FROM once_records WHERE id = $1").bind(&large_id);
+        let record: Vec<u8> = select.fetch_one(&pool).await.unwrap();
+        assert!(record.len() > 10 << 20);
+    };
+    let names =
+        ["A client that retries a locked key", "One that replays 10 MiB", "One that selects that row by itself"];
+    for (case, name) in names.into_iter().enumerate() {
         let disturb = async |arm| loop {
-            if arm == 0 {
-                let _ = if is_large { large().await } else { locked().await };
+            match (arm, case) {
+                (0, 0) => drop(locked().await),
+                (0, 1) => drop(large().await),
+                (0, _) => select().await,
+                _ => {}
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
         };
