@@ -18,6 +18,8 @@ pub enum Fault {
     Stall,
     /// The call is applied, and its reply waits until the plan changes.
     StallReply,
+    /// A write is applied, and answered as its resend is while the first copy still has the row locked.
+    Busy,
 }
 
 type Plan = Box<dyn FnMut(&str) -> Option<Fault> + Send>;
@@ -51,17 +53,19 @@ impl Faulty {
     async fn call<T, F: Future<Output = Result<T, StoreError>>>(
         &self,
         operation: &str,
+        busy: T,
         call: impl Fn() -> F,
     ) -> Result<T, StoreError> {
         loop {
             let changed = self.changed.notified();
             let fault = self.plan.lock().unwrap().as_mut().and_then(|plan| plan(operation));
-            if matches!(fault, Some(Fault::LoseReply | Fault::Repeat)) {
+            if matches!(fault, Some(Fault::LoseReply | Fault::Repeat | Fault::Busy)) {
                 call().await?;
             }
             match fault {
                 None | Some(Fault::Repeat) => return call().await,
                 Some(Fault::Refuse | Fault::LoseReply) => return Err(StoreError::new("secret-host:6379 is down")),
+                Some(Fault::Busy) => return Ok(busy),
                 Some(Fault::Stall) => changed.await,
                 Some(Fault::StallReply) => return (call().await, changed.await).0,
             }
@@ -71,11 +75,11 @@ impl Faulty {
 
 impl Store for Faulty {
     async fn write(&self, writes: &[Write]) -> Result<Vec<Written>, StoreError> {
-        self.call(writes[0].name(), || self.inner.write(writes)).await
+        self.call(writes[0].name(), vec![Written::Busy], || self.inner.write(writes)).await
     }
 
     async fn read(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        self.call("read", || self.inner.read(id)).await
+        self.call("read", None, || self.inner.read(id)).await
     }
 
     async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {

@@ -151,7 +151,7 @@ impl Engine {
         Err(Error::InProgress)
     }
 
-    /// If this is cancelled while the write waits for its turn, it is never sent. `None` if the store was busy.
+    /// If this is cancelled while the write waits for its turn, it is never sent. `None` if the store stayed busy.
     async fn send_claim(
         &self,
         dispatcher: &Arc<Dispatcher>,
@@ -160,19 +160,22 @@ impl Engine {
         undo: End,
     ) -> StoreResult<Option<Answer>> {
         let (name, unsent, sender) = (write.name(), Unsent::default(), dispatcher.clone());
+        // A resend can find the row locked by its own first copy. Giving up at once would leave the key to nobody.
+        let patience = self.monitor.store_timeout / 8;
         let mut guard =
             UndoOnDrop { undo: Some((attempt, undo, dispatcher.open_claim()?)), unsent: unsent.clone(), call: None };
         let call = async {
-            let answer = guard.call.insert(Box::pin(async move { sender.send_once(&write, Some(unsent)).await })).await;
+            let answer =
+                guard.call.insert(Box::pin(async move { sender.send(&write, Some(unsent), patience).await })).await;
             guard.call = None;
-            guard.undo.take_if(|_| answer.as_ref().err().is_none_or(|error| !error.may_have_applied()));
+            guard.undo.take_if(|_| answer.as_ref().map_or_else(|error| !error.may_have_applied(), Option::is_some));
             answer
         };
         self.monitor.call(name, call).await
     }
 }
 
-/// Once a claim is sent, the store may apply it even if the call times out, fails or is cancelled.
+/// Once a claim is sent, the store may apply it even if the call times out, fails, stays busy or is cancelled.
 /// Dropping this then undoes it, so that a retry finds the key as it was.
 struct UndoOnDrop {
     /// `None` once the answer is known.

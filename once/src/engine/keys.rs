@@ -31,7 +31,8 @@ impl Engine {
     pub(super) async fn write_within(&self, deadline: Duration, write: &Write) -> StoreResult<Answer> {
         match &self.dispatcher {
             Some(dispatcher) => {
-                Box::pin(self.monitor.timed(write.name(), within(deadline, dispatcher.send(write)))).await
+                let call = async { dispatcher.send(write, None, deadline).await?.ok_or_else(stayed_busy) };
+                Box::pin(self.monitor.timed(write.name(), within(deadline, call))).await
             }
             None => self.write_inline(write),
         }
@@ -96,4 +97,8 @@ impl Engine {
 
 fn waited() -> StoreError {
     StoreError::new("a wrapper that waits must not pass on a memory store's `capabilities`")
+}
+
+fn stayed_busy() -> StoreError {
+    StoreError::new("the key stayed locked")
 }

@@ -67,7 +67,7 @@ async fn an_at_most_once_step_that_could_not_begin_runs_on_the_retry() {
 
 #[tokio::test]
 async fn a_retry_whose_claim_or_read_goes_wrong_loses_no_step() {
-    let faults = [Fault::LoseReply, Fault::StallReply, Fault::Repeat].map(|fault| ("take_over", fault));
+    let faults = [Fault::LoseReply, Fault::StallReply, Fault::Repeat, Fault::Busy].map(|fault| ("take_over", fault));
     for (call, fault) in faults.into_iter().chain([("read", Fault::Refuse), ("suspend", Fault::LoseReply)]) {
         let (key, store, effects, _) = on_faulty();
         key.fail_after(effects.at_most_once("mail")).await;
@@ -76,6 +76,19 @@ async fn a_retry_whose_claim_or_read_goes_wrong_loses_no_step() {
         store.heal();
         key.once.drain().await;
         assert_eq!(key.run(effects.at_most_once("mail")).await.unwrap(), 1, "{call} {fault:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_claim_that_finds_its_own_first_copy_in_the_way_still_runs() {
+    for write in ["claim", "take_over"] {
+        let (key, store, effects, _) = on_faulty();
+        if write == "take_over" {
+            key.fail_after(effects.step("charge")).await;
+        }
+        let mut faults = [Fault::Busy; 2].into_iter();
+        store.plan(move |call| (call == write).then(|| faults.next()).flatten());
+        assert_eq!((key.run(effects.step("charge")).await.unwrap(), effects.all().len()), (1, 1), "{write}");
     }
 }
 

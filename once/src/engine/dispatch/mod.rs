@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use self::queue::Queue;
@@ -138,11 +139,7 @@ impl Dispatcher {
     }
 
     /// Sends a write, unless `unsent` is taken first. Returns `None` if the store was busy.
-    pub(super) async fn send_once(
-        self: &Arc<Self>,
-        write: &Write,
-        unsent: Option<Unsent>,
-    ) -> StoreResult<Option<Answer>> {
+    async fn send_once(self: &Arc<Self>, write: &Write, unsent: Option<Unsent>) -> StoreResult<Option<Answer>> {
         if self.joins_a_batch(write) {
             let answer = self.enqueue(write.clone(), unsent.clone()).await?;
             if answer.is_some() || write.kind() == WriteKind::Renew {
@@ -154,11 +151,19 @@ impl Dispatcher {
         Answer::of(self.store.write(std::slice::from_ref(write)).await?.pop())
     }
 
-    /// Sends a write again for as long as the store is busy. It holds nothing in between, so only its own key waits.
-    pub(super) async fn send(self: &Arc<Self>, write: &Write) -> StoreResult<Answer> {
-        let mut pause = FIRST_BUSY_PAUSE;
+    /// Sends a write again while the store is busy. It holds nothing in between, so only its own key waits.
+    ///
+    /// Returns `None` if the store is still busy after `patience`.
+    pub(super) async fn send(
+        self: &Arc<Self>,
+        write: &Write,
+        mut unsent: Option<Unsent>,
+        patience: Duration,
+    ) -> StoreResult<Option<Answer>> {
+        let (mut pause, mut busy_since) = (FIRST_BUSY_PAUSE, None);
         loop {
-            if let Some(answer) = self.send_once(write, None).await? {
+            let answer = self.send_once(write, unsent.take()).await?;
+            if answer.is_some() || busy_since.get_or_insert_with(Instant::now).elapsed() >= patience {
                 return Ok(answer);
             }
             tokio::time::sleep(pause).await;
