@@ -58,8 +58,6 @@ impl Engine {
         claim: &Claim,
         found: Found,
     ) -> Result<(Verdict, Key), Error> {
-        // The key is known to be in use, so its work must not run unguarded.
-        request.settings.fail_open = false;
         let (id, mut key, mut journal) = (request.id, self.key(found, None)?, Ok(()));
         if key.is_left() {
             let Some(read) = self.read(id).await? else { return Ok((Verdict::Free, key)) };
@@ -124,6 +122,8 @@ impl Engine {
                     continue;
                 }
                 Some(Answer::Refused(Some(found))) => {
+                    // The key is known to be in use, so its work must not run unguarded.
+                    request.settings.fail_open = false;
                     if let Some(record) = claim.replay(found) {
                         return self.replay(request, record?);
                     }
@@ -131,8 +131,8 @@ impl Engine {
                         (Verdict::Replay(record), _) => return self.replay(request, record),
                         (Verdict::Own, key) => claim.status = key.status,
                         (verdict, key) => {
-                            let (takes_over, read_at) =
-                                (verdict == Verdict::TakeOver && !is_recovery, sent_at.unwrap_or_else(Instant::now));
+                            let takes_over = verdict == Verdict::TakeOver && !is_recovery;
+                            let read_at = sent_at.unwrap_or_else(Instant::now);
                             left = takes_over.then(|| Box::new(LeftKey { key, read_at }));
                             continue;
                         }
