@@ -90,7 +90,8 @@ async fn a_run_of_replays_needs_no_script_and_changes_no_answer(kind: Kind) {
     let operation = Once::builder().store(store.clone()).build().unwrap().operation("op");
     assert!(matches!(operation.execute("k", &"other", async || Ok(0)).await, Err(Error::Mismatch)));
     let duplicate = async {
-        (held.started(1).await, replay_ten_times().await);
+        held.started(1).await;
+        replay_ten_times().await;
         assert!(matches!(call(store.clone(), "new", &held).await, Err(Error::InProgress)));
         held.open();
     };
