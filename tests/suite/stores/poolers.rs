@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use once::{Error, Once};
-use once_tests::{Opened, Server, Work};
+use once_tests::{Opened, Server, Sql, Work, eventually};
+use sqlx::{Executor, PgConnection};
 
 const POOL: u32 = 3;
 const LEASE: Duration = Duration::from_secs(3);
@@ -70,4 +71,26 @@ async fn connections_that_a_pooler_closed_while_idle_are_replaced() {
     }
     server.pooler_has_no_clients().await;
     assert_eq!((call(&once, 8, &work).await.unwrap(), work.runs()), (9, 9));
+}
+
+/// A slow transaction looks for its record on a second connection, which the pooler cannot serve until the first is free.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn a_transaction_that_is_slow_to_begin_does_not_wait_for_its_own_server_connection() {
+    let (server, work) = (Server::start_pgbouncer("default_pool_size = 1").await, Work::default());
+    let once = Opened::new(&server.url(), 1).await.builder().build().unwrap();
+    let outside = Sql::connect(&server.url().replace("pooled", "roomy")).await;
+    for _first_call_and_replay in 0..2 {
+        let mut lock = outside.0.begin().await.unwrap();
+        lock.execute("LOCK TABLE once_records").await.unwrap();
+        let unlock = async {
+            let slow = "SELECT COUNT(*) FROM pg_locks WHERE waitstart < now() - interval '0.5 s'";
+            eventually("the call is slow", async || (outside.number(slow).await > 0).then_some(())).await;
+            lock.rollback().await.unwrap();
+        };
+        let operation = once.operation("op");
+        let call = operation.execute_in_transaction(&"k", &(), async |_: &mut PgConnection| Ok(work.run().await));
+        let (result, ()): (Result<usize, Error>, _) = tokio::join!(call, unlock);
+        assert_eq!((result.unwrap(), work.runs()), (1, 1));
+    }
 }

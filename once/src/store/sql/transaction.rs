@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{Either, select};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::TableStore;
@@ -68,31 +70,31 @@ impl<D: Driver> TableStore<D> {
         id: Option<RecordId>,
         options: BeginOptions,
     ) -> StoreResult<Begun<SqlTransaction<D>>> {
-        let is_embedded = D::Dialect::IS_EMBEDDED;
         if id.is_some_and(|id| self.local.running.lock().contains(&id)) {
             return Ok((None, None));
         }
-        // A replay need not wait for the one writer, nor for a pool that slow work has filled.
-        let mut open = pin!(async {
+        let open = pin!(async {
             match self.open(id, options, D::Dialect::BEGIN_CHECKS_CONNECTION).await {
                 // The connection may have been dead, or inside a transaction. This time it is checked first.
                 Err(_) if D::Dialect::BEGIN_CHECKS_CONNECTION => Box::pin(self.open(id, options, false)).await,
                 opened => opened,
             }
         });
-        let mut opened = None;
-        if !is_embedded {
-            opened = tokio::time::timeout(POOL_WAIT.min(options.timeout / 4), &mut open).await.ok();
-        }
-        if let Some(id) = id.filter(|_| opened.is_none())
-            && let Some(stored) = self.read(&id).await?
-            && (stored.found.record.is_some() || !stored.found.is_due())
-        {
-            return Ok((Some(stored.found), None));
-        }
-        let (mut transaction, is_locked, mut found) = match opened {
-            Some(opened) => opened?,
-            None => open.await?,
+        // A replay need not wait for the one writer, nor for a pool that slow work has filled.
+        let first = if D::Dialect::IS_EMBEDDED {
+            Either::Right((self.finished_or_running(id).await, open))
+        } else {
+            // The transaction goes on meanwhile. Behind a pooler, it may hold the connection that the read waits for.
+            let wait = tokio::time::sleep(POOL_WAIT.min(options.timeout / 4));
+            match select(open, pin!(wait.then(|()| self.finished_or_running(id)))).await {
+                Either::Left((opened, _)) => Either::Left(opened),
+                Either::Right(read) => Either::Right(read),
+            }
+        };
+        let (mut transaction, is_locked, mut found) = match first {
+            Either::Left(opened) => opened?,
+            Either::Right((Ok(None), open)) => open.await?,
+            Either::Right((found, _)) => return Ok((found?, None)),
         };
         found.iter_mut().for_each(|found| self.apply_heartbeat(found));
         if !is_locked || found.as_ref().is_some_and(|found| found.record.is_some()) {
@@ -102,6 +104,11 @@ impl<D: Driver> TableStore<D> {
         self.local.running.lock().extend(id);
         transaction.locks.iter_mut().for_each(|locks| locks.running = id);
         Ok((found, Some(transaction)))
+    }
+
+    async fn finished_or_running(&self, id: Option<RecordId>) -> StoreResult<Option<Found>> {
+        let Some(id) = id else { return Ok(None) };
+        Ok(self.read(&id).await?.map(|stored| stored.found).filter(|found| found.record.is_some() || !found.is_due()))
     }
 
     /// Takes a connection and begins. Also returns whether the key is locked, and its entry.
