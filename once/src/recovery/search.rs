@@ -109,7 +109,7 @@ enum Verdict {
 impl Search<'_> {
     /// Starts the work that is due, as slots become free. Returns whether it went through all of it.
     async fn pass(&mut self) -> Result<bool, Error> {
-        let mut listing = Listing { cursor: self.start.clone(), only_due: true };
+        let mut listing = Listing { cursor: self.start.clone(), only_due: true, max_overdue: None };
         let (mut is_at_start, mut is_whole) = (true, true);
         loop {
             let Page { keys, next } = self.once.engine().page(&listing).await?;

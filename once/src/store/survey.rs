@@ -1,6 +1,7 @@
 //! What a store tells an operator: its unfinished keys, and its risks.
 
 use std::fmt;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -15,6 +16,9 @@ pub struct Listing {
     pub cursor: Bytes,
     /// Whether the store may leave out the keys that are not [due](Found::is_due) yet.
     pub only_due: bool,
+    /// If set, the store may leave out the keys that have been due for longer than this, on its own clock.
+    /// Recovery sets it so that each search starts near the present, and not among keys that it has seen.
+    pub max_overdue: Option<Duration>,
 }
 
 /// One page of [`Store::unfinished`](super::Store::unfinished).

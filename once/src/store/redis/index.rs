@@ -95,7 +95,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         Ok(score.map_err(StoreError::new)?.is_some())
     }
 
-    pub(super) async fn list(&self, Listing { cursor, only_due }: &Listing) -> StoreResult<Page> {
+    pub(super) async fn list(&self, Listing { cursor, only_due, .. }: &Listing) -> StoreResult<Page> {
         let began = Instant::now();
         let (mut scan, from) = match &cursor[..] {
             [] if self.is_migrated().await? => (Default::default(), FIRST_SCORE.to_owned()),

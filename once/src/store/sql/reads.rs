@@ -26,7 +26,7 @@ impl<D: Driver> Session<D> {
     }
 
     /// A cursor is the due time and the id of a row.
-    pub(super) async fn unfinished(&mut self, Listing { cursor, only_due }: &Listing) -> StoreResult<Page> {
+    pub(super) async fn unfinished(&mut self, Listing { cursor, only_due, .. }: &Listing) -> StoreResult<Page> {
         self.require_schema().await?;
         let (due_at, id) =
             cursor.split_first_chunk().map_or((-1, &[][..]), |(due_at, id)| (i64::from_be_bytes(*due_at), id));
