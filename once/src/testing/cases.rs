@@ -276,6 +276,6 @@ async fn unfinished_keys_are_listed_by_due_time(s: StoreUnderTest<impl Store>) -
     let due = s.list(Listing { only_due: true, ..Listing::default() }, &ids).await?;
     expect("the first key that is due", due.first().map(|key| key.id), Some(first.id))?;
     s.apply([heir.delete(Unfinished)]).await?;
-    let rest = s.list(Listing { cursor: listed[0].cursor.clone(), only_due: false }, &ids[1..]).await?;
+    let rest = s.list(Listing { cursor: listed[0].cursor.clone(), ..Listing::default() }, &ids[1..]).await?;
     expect("the keys after one that has gone", rest.iter().map(|key| key.id).collect(), ids[1..].to_vec())
 }
