@@ -2,14 +2,22 @@
 //!
 //! Credentials count for a caller who has no scope. Selectors, such as a tenant's id, always do.
 
+mod certificate;
 mod host;
+mod jwt;
+mod search;
+mod version3;
 mod words;
 
-use ::http::{HeaderMap, HeaderName, header};
+use std::sync::Arc;
+
+use ::http::uri::Authority;
+use ::http::{HeaderMap, HeaderName, HeaderValue, header};
 use smallvec::SmallVec;
 
-use self::words::Role;
-use crate::format::{Fingerprint, FramedHash};
+use self::certificate::Part;
+use self::search::Role;
+use crate::format::FramedHash;
 
 /// Load balancers and CDNs rewrite these on each response. They identify nobody.
 const INFRASTRUCTURE_COOKIES: [&str; 6] = ["AWSALB", "AWSALBCORS", "AWSALBTG", "AWSALBTGCORS", "__cf_bm", "_cfuvid"];
@@ -24,16 +32,6 @@ pub(crate) struct CallerHeaders {
     pub(crate) selectors: Option<Vec<HeaderName>>,
     /// The only cookies that count, if the builder names them.
     pub(crate) cookies: Option<Vec<String>>,
-}
-
-/// What one request says of its caller.
-pub(crate) struct Caller<'a> {
-    pub(crate) headers: &'a HeaderMap,
-    /// The host in the request's target, which is where HTTP/2 has it.
-    pub(crate) target_host: Option<&'a str>,
-    /// The header that holds the key, whose spelling does not count.
-    pub(crate) key_header: Option<&'a HeaderName>,
-    pub(crate) has_scope: bool,
 }
 
 impl Default for CallerHeaders {
@@ -54,70 +52,6 @@ impl CallerHeaders {
         self
     }
 
-    /// Hashes the credentials that are known by their whole name. Returns whether a cookie was left out.
-    pub(crate) fn add_credentials(&self, hash: &mut FramedHash, caller: &Caller, every_cookie: bool) -> bool {
-        let mut skipped_a_cookie = false;
-        for name in self.credentials.iter().filter(|_| !caller.has_scope) {
-            let is_cookie = name == header::COOKIE;
-            for value in caller.headers.get_all(name) {
-                // HTTP/2 sends each cookie as a header of its own, and HTTP/1.1 joins them.
-                for part in value.as_bytes().split(|byte| is_cookie && *byte == b';') {
-                    if is_cookie && !every_cookie && !self.cookie_counts(part) {
-                        skipped_a_cookie = true;
-                    } else {
-                        hash.tag(b'C').field(name).field(part.trim_ascii());
-                    }
-                }
-            }
-        }
-        skipped_a_cookie
-    }
-
-    /// Adds all other credentials, and the selectors, to a fingerprint that has those.
-    ///
-    /// The result differs even if there are none. So a record of this format never matches the
-    /// fingerprint that an earlier format gave to another tenant's request.
-    pub(crate) fn bind(&self, fingerprint: Fingerprint, caller: &Caller) -> Fingerprint {
-        let mut fields = SmallVec::<[_; 4]>::new();
-        if let Some(target) = caller.target_host.filter(|_| self.counts(&header::HOST, caller)) {
-            fields.extend(host::names_in(&header::HOST, target.as_bytes()).map(|host| ("host", host, true)));
-        }
-        for (name, value) in caller.headers.iter().filter(|(name, _)| self.counts(name, caller)) {
-            if host::is_host_header(name) {
-                fields.extend(host::names_in(name, value.as_bytes()).map(|host| (name.as_str(), host, true)));
-            } else {
-                fields.push((name.as_str(), value.as_bytes().trim_ascii(), false));
-            }
-        }
-        // Stable, so that one name's values keep their order.
-        fields.sort_by_key(|(name, ..)| *name);
-        fields
-            .dedup_by(|(name, value, is_host), last| *is_host && *name == last.0 && value.eq_ignore_ascii_case(last.1));
-
-        let mut hash = FramedHash::default();
-        hash.tag(b'3').fixed(*fingerprint.as_bytes());
-        for &(name, value, is_host) in &fields {
-            match is_host && value.iter().any(u8::is_ascii_uppercase) {
-                true => hash.field(name).field(value.to_ascii_lowercase()),
-                false => hash.field(name).field(value),
-            };
-        }
-        Fingerprint::from_bytes(hash.finish())
-    }
-
-    /// Whether [`bind`](Self::bind) adds this header.
-    fn counts(&self, name: &HeaderName, caller: &Caller) -> bool {
-        if caller.key_header == Some(name) || (!caller.has_scope && self.credentials.contains(name)) {
-            return false;
-        }
-        let Role { is_credential, is_selector } = words::role_of(name.as_str());
-        let is_selector = match &self.selectors {
-            Some(only) => only.contains(name),
-            None => is_selector || host::is_host_header(name),
-        };
-        is_selector || (is_credential && self.finds_credentials && !caller.has_scope)
-    }
-
     fn cookie_counts(&self, cookie: &[u8]) -> bool {
         // A proxy may join cookies with commas, and the session must not be dropped with its neighbour.
         cookie.split(|byte| *byte == b',').any(|cookie| {
@@ -127,5 +61,122 @@ impl CallerHeaders {
                 None => !INFRASTRUCTURE_COOKIES.iter().any(|ignored| ignored.as_bytes() == name),
             }
         })
+    }
+}
+
+/// What one request says of its caller. It outlives the request, for the fingerprints of earlier formats.
+pub(crate) struct Caller {
+    rules: Arc<CallerHeaders>,
+    has_scope: bool,
+    /// The host in the request's target, which is where HTTP/2 has it.
+    target: Option<Authority>,
+    /// Those that count now or may have in an earlier format, in a stable order of name.
+    headers: SmallVec<[Header; 4]>,
+}
+
+struct Header {
+    name: HeaderName,
+    value: HeaderValue,
+    counts: bool,
+}
+
+impl Caller {
+    /// `key_header` holds the key, whose spelling does not count.
+    pub(crate) fn read(
+        rules: &Arc<CallerHeaders>,
+        headers: &HeaderMap,
+        target: Option<&Authority>,
+        key_header: Option<&HeaderName>,
+        has_scope: bool,
+    ) -> Self {
+        let mut caller = Self { rules: rules.clone(), has_scope, target: target.cloned(), headers: SmallVec::new() };
+        for (name, value) in headers {
+            if key_header == Some(name) && !caller.is_named_credential(name) {
+                continue;
+            }
+            let mut role = words::role_of(name.as_str());
+            role.is_credential = role.is_credential || (!role.is_volatile && jwt::is_in(value.as_bytes()));
+            let counts = caller.counts(name, role);
+            if counts || role.has_word {
+                caller.headers.push(Header { name: name.clone(), value: value.clone(), counts });
+            }
+        }
+        caller.headers.sort_by(|one, other| one.name.as_str().cmp(other.name.as_str()));
+        caller.leave_out_certificate_hashes();
+        caller
+    }
+
+    fn is_named_credential(&self, name: &HeaderName) -> bool {
+        !self.has_scope && self.rules.credentials.contains(name)
+    }
+
+    fn counts(&self, name: &HeaderName, role: Role) -> bool {
+        let is_selector = match &self.rules.selectors {
+            Some(only) => only.contains(name),
+            None => role.is_selector || host::is_host_header(name),
+        };
+        is_selector
+            || self.is_named_credential(name)
+            || (role.is_credential && self.rules.finds_credentials && !self.has_scope)
+    }
+
+    /// Some proxies give each part of a certificate a header. Its hash then counts only if it names nobody.
+    fn leave_out_certificate_hashes(&mut self) {
+        let is = |part, header: &Header| header.counts && Part::of(&header.name, header.value.as_bytes()) == Some(part);
+        let has_subject = self.headers.iter().any(|header| is(Part::Subject, header));
+        if has_subject && self.rules.finds_credentials {
+            for header in &mut self.headers {
+                header.counts &= !is(Part::Instance, header);
+            }
+        }
+    }
+
+    /// Adds the headers that count to a fingerprint.
+    pub(crate) fn add_to(&self, hash: &mut FramedHash, every_cookie: bool) {
+        let mut hosts = SmallVec::<[_; 2]>::new();
+        if let Some(target) = self.target.as_ref().filter(|_| self.counts(&header::HOST, Role::default())) {
+            hosts.extend(host::names_in(&header::HOST, target.host().as_bytes()).map(|host| ("host", host)));
+        }
+        for Header { name, value, .. } in self.headers.iter().filter(|header| header.counts) {
+            let value = value.as_bytes();
+            if host::is_host_header(name) {
+                hosts.extend(host::names_in(name, value).map(|host| (name.as_str(), host)));
+            } else if name == header::COOKIE {
+                // HTTP/2 sends each cookie as a header of its own, and HTTP/1.1 joins them.
+                let counts = |cookie: &&[u8]| every_cookie || self.rules.cookie_counts(cookie);
+                for cookie in value.split(|byte| *byte == b';').filter(counts) {
+                    hash.tag(b'C').field(name).field(cookie.trim_ascii());
+                }
+            } else if let Some(identity) = self.identity_in_token(name, value) {
+                hash.tag(b'W').field(name).field(identity);
+            } else if Part::of(name, value).is_some() {
+                hash.tag(b'C').field(name).field(certificate::identity(value));
+            } else {
+                hash.tag(b'C').field(name).field(value.trim_ascii());
+            }
+        }
+        hosts.sort_by_key(|(name, _)| *name);
+        hosts.dedup_by(|(name, host), last| *name == last.0 && host.eq_ignore_ascii_case(last.1));
+        for (name, host) in hosts {
+            let host: SmallVec<[u8; 64]> = host.iter().map(u8::to_ascii_lowercase).collect();
+            hash.tag(b'H').field(name).field(host);
+        }
+    }
+
+    /// A gateway mints a new token for each request. A header such as `Authorization` holds the client's own, which
+    /// nothing may have verified yet, so all of it counts.
+    fn identity_in_token(&self, name: &HeaderName, value: &[u8]) -> Option<Vec<u8>> {
+        (jwt::may_be_in(value) && !self.counted_in_version_3(name)).then(|| jwt::identity(value))?
+    }
+
+    /// The names of the headers that count, for the log.
+    pub(crate) fn header_names(&self) -> String {
+        let mut names: Vec<_> = self.headers.iter().filter(|it| it.counts).map(|it| it.name.as_str()).collect();
+        if self.target.is_some() && self.counts(&header::HOST, Role::default()) {
+            names.push(header::HOST.as_str());
+        }
+        names.sort_unstable();
+        names.dedup();
+        names.join(", ")
     }
 }

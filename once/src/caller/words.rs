@@ -1,69 +1,41 @@
 //! What a header's name says about its value. The table is part of the stored format.
 
-/// What a header tells of the caller. It can be both, as `X-Tenant-User` is.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(super) struct Role {
-    pub(super) is_credential: bool,
-    pub(super) is_selector: bool,
-}
+use super::search::{Meaning, Role, Table};
 
-#[derive(Clone, Copy)]
-enum Meaning {
-    /// The header changes between attempts, whatever else its name says: `X-CSRF-Token`.
-    Volatile,
-    /// It does if this is the name's last known word: `X-Auth-Timestamp`, but not `X-Signature-User`.
-    VolatileEnding,
-    /// Listed only so that `org` is not found in it.
-    Nothing,
-    Selector,
-    Credential,
-}
-
-/// In a word, `-` stands for `-`, `_` or nothing, and a space for the start or the end of a word.
-/// Where two fit at one place, the first counts.
+/// In a word, `-` stands for `-`, `_` or nothing, a space for the start or the end of a word, and `$` for the end of
+/// the name. Where two fit at one place, the first counts.
 #[rustfmt::skip]
-const TABLE: [(Meaning, &[&str]); 5] = [
+static TABLE: Table = Table::new(&[
     (Meaning::Volatile, &[
         "user-agent", "sec-fetch", "idempoten", "nonce", "csrf", "xsrf", "forgery", "authenticity", "request-verification",
         "captcha", "turnstile", "waf-token", "signature-token", " trace-token", "correlation-token", "ssl-session", "tls-session",
+        "dpop", "websocket-key", " trace-key", "correlation-key", "plaid-verification", " ip-org", "cf-as-org", "client-as-org",
     ]),
+    // A guest may have no other identity, so it comes before `user-device`.
+    (Meaning::Credential, &["user-device-id"]),
     (Meaning::VolatileEnding, &[
-        "request-id ", "transaction-id ", "correlation", " trace", " span", " ip ", "client-ip ", " addr ", "retry", "retries",
-        "attempt", "timestamp", " time ", " date ", "expir", "signature", " sig ", "hmac",
+        "request-id ", "request-uid ", "transaction-id ", "correlation", " trace", " span", "retry", "retries", "attempt",
+        "timestamp", " time ", " date ", "expir", "signature", " sig ", "hmac", " iat ", " exp ", " nbf ", "claim-jti ", "jwt-jti ",
+        // The device, and preferences.
+        "user-device", "device-type", "user-platform", " os ", "browser", " risk", " score", "time-zone", " tz ", "locale",
+        "language", " lang ", "theme", "preference", "user-location", "country", " city ", "user-region",
     ]),
-    (Meaning::Nothing, &["forge"]),
+    (Meaning::Network, &[" ip ", "client-ip ", " addr ", " asn", " isp ", "geo-ip", " geo ", "maxmind", "autonomous"]),
+    (Meaning::Nothing, &["forge", "shopify", "restore"]),
+    (Meaning::Organization, &["org", "company"]),
     (Meaning::Selector, &[
-        "tenant", "account", "org", "workspace", "project", "merchant", "customer", "company", " team", "shop-domain",
-        "stripe-context", "behalf", "impersonat", " as-user", " act-as", " sudo",
+        "tenant", "account", "workspace", "project", "merchant", "customer", " team", "stripe-context", "behalf", "impersonat",
+        " as-user", " act-as", " sudo", "shop", "store", "site", "namespace",
     ]),
     (Meaning::Credential, &[
         "auth", "token", "api-key", "app-key", "application-key", "access-key", "subscription", "secret", "password", "credential",
         "user", "e-mail", "principal", "identity", "consumer", "session", "client-id", "cert", "ssl-client", "tls-client",
+        "jwt", "claim", "assertion", "oidc", "open-id", "spiffe", " uid ", " sub ", "subject", " upn ", "login", " dn ", "client-dn",
+        "distinguished", " cn ", "key$",
     ]),
-];
+]);
 
-/// For each byte, the words that have it as their first letter, and as their second. A word's bit is its
-/// place in the table. Every header of every request is read, and this rules out most places in two loads.
-static CANDIDATES: [[u128; 256]; 2] = {
-    let (mut candidates, mut bit, mut row) = ([[0; 256]; 2], 1, 0);
-    while row < TABLE.len() {
-        let mut words = TABLE[row].1;
-        while let [word, rest @ ..] = words {
-            let letters = word.as_bytes().trim_ascii_start();
-            candidates[0][letters[0] as usize] |= bit;
-            candidates[1][letters[1] as usize] |= bit;
-            if letters[1] == b'-' {
-                candidates[1][b'_' as usize] |= bit;
-                candidates[1][letters[2] as usize] |= bit;
-            }
-            (words, bit) = (rest, bit << 1);
-        }
-        row += 1;
-    }
-    candidates
-};
-
-/// Names that most requests have, and in which [`search`] finds nothing. Comparing them is quicker.
+/// Names that most requests have, and which tell nothing of the caller. Comparing them is quicker than a search.
 #[rustfmt::skip]
 const COMMON: [&str; 14] = [
     "accept", "accept-encoding", "accept-language", "connection", "content-length", "content-type", "host", "traceparent",
@@ -72,68 +44,29 @@ const COMMON: [&str; 14] = [
 
 /// `name` is in lower case.
 pub(super) fn role_of(name: &str) -> Role {
-    if COMMON.contains(&name) { Role::default() } else { search(name.as_bytes()) }
-}
-
-fn search(name: &[u8]) -> Role {
-    let (mut role, mut at, mut end_of_last_word) = (Role::default(), 0, 0);
-    while let [first, second, ..] = name[at..] {
-        let candidates = CANDIDATES[0][usize::from(first)] & CANDIDATES[1][usize::from(second)];
-        let starts_a_word = || at == end_of_last_word || is_separator(name[at - 1]);
-        let found = (candidates != 0).then(|| first_match(candidates, &name[at..], starts_a_word())).flatten();
-        let Some((meaning, len)) = found else {
-            at += 1;
-            continue;
-        };
-        match meaning {
-            Meaning::Volatile => return Role::default(),
-            Meaning::VolatileEnding => role = Role::default(),
-            Meaning::Nothing => {}
-            Meaning::Selector => role.is_selector = true,
-            Meaning::Credential => role.is_credential = true,
-        }
-        at += len;
-        end_of_last_word = at;
-    }
-    role
-}
-
-/// The meaning and the length of the first of `candidates` that `text` starts with.
-fn first_match(mut candidates: u128, text: &[u8], starts_a_word: bool) -> Option<(Meaning, usize)> {
-    for (meaning, words) in TABLE {
-        while let Some(word) = words.get(candidates.trailing_zeros() as usize) {
-            let word = if starts_a_word { word.trim_ascii_start() } else { word };
-            if let Some(rest) = strip_word(text, word) {
-                return Some((meaning, text.len() - rest.len()));
-            }
-            candidates &= candidates - 1;
-        }
-        candidates >>= words.len();
-    }
-    None
-}
-
-fn strip_word<'a>(text: &'a [u8], word: &str) -> Option<&'a [u8]> {
-    word.bytes().try_fold(text, |text, letter| match (letter, text) {
-        (b'-', [next, rest @ ..]) if is_separator(*next) => Some(rest),
-        (b'-', _) => Some(text),
-        (b' ', _) => text.first().is_none_or(|next| is_separator(*next)).then_some(text),
-        _ => text.strip_prefix(&[letter]),
-    })
-}
-
-fn is_separator(byte: u8) -> bool {
-    !byte.is_ascii_lowercase()
+    if COMMON.contains(&name) { Role { is_volatile: true, ..Role::default() } } else { TABLE.search(name) }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::caller::version3;
 
     #[test]
-    fn a_common_name_has_the_role_that_the_table_gives_it() {
+    fn no_table_takes_a_common_name_for_a_credential_or_a_selector() {
         for name in COMMON {
-            assert_eq!(role_of(name), search(name.as_bytes()), "{name}");
+            for role in [TABLE.search(name), version3::TABLE.search(name)] {
+                assert!(!role.is_credential && !role.is_selector, "{name}");
+            }
+        }
+    }
+
+    /// Only such headers are kept for the older fingerprints.
+    #[test]
+    fn a_name_that_counted_in_version_3_has_a_word() {
+        for word in version3::TABLE.words() {
+            let name = format!("x-{}", word.trim());
+            assert!(TABLE.search(&name).has_word, "{name}");
         }
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Admission, Admitted, ClaimRequest, Engine, Ticket, WorkResult};
+use super::{Admission, Admitted, ClaimRequest, Engine, Ticket};
 use crate::error::{Error, StoreError};
-use crate::format::{Fingerprint, RecordId};
+use crate::format::{Fingerprint, MismatchDetails, RecordId};
 use crate::observe::Outcome;
 
 const FIRST_POLL: Duration = Duration::from_millis(10);
@@ -22,14 +22,17 @@ impl Engine {
         self.sweep_soon();
         let first_try = self.claim(request).await;
         let settings = &request.settings;
-        match first_try {
+        let admission = match first_try {
             Err(Error::InProgress) if !settings.wait.is_zero() => Box::pin(self.wait(request)).await,
             Err(Error::Store(_)) if settings.fail_open => {
                 tracing::warn!(id = %request.id, "the idempotency store is unavailable; running unguarded");
                 Ok(Admission::Run(Box::pin(K::keyless(self, settings)).await?, Outcome::FailedOpen))
             }
             admission => admission,
-        }
+        };
+        // It holds the request's body, which the work may not need for long.
+        request.after_mismatch = Default::default();
+        admission
     }
 
     /// Claims the key, or finds the entry that this call made under an earlier id or fingerprint.
@@ -41,26 +44,27 @@ impl Engine {
             (request.id, request.settings.fail_open) = (*id, false);
         }
         match K::claim(self, request).await {
-            Err(Error::Mismatch) if !request.older_fingerprints.is_empty() => {}
+            Err(Error::Mismatch) => {}
             admission => return admission,
         }
-        Box::pin(self.claim_older_entry(request)).await
+        Box::pin(self.claim_after_mismatch(request)).await
     }
 
-    /// An older fingerprint tells fewer callers apart. So it may match an entry, and must never make one.
-    async fn claim_older_entry<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
-        match self.fingerprint(request.id).await? {
-            Some(fingerprint) if request.older_fingerprints.contains(&fingerprint) => {
-                match K::claim(self, &mut ClaimRequest { fingerprint, recovery: None, ..request.clone() }).await? {
-                    Admission::Run(ticket, _) if ticket.is_first_attempt() => ticket.settle(WorkResult::Failed).await?,
-                    admission => return Ok(admission),
-                }
-            }
-            Some(fingerprint) if fingerprint != request.fingerprint => return Err(Error::Mismatch),
-            _ => {}
+    /// Claims again if the key has an older fingerprint of this same call, or has gone meanwhile.
+    async fn claim_after_mismatch<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
+        let details = request.after_mismatch.details();
+        if details.older.is_empty() {
+            return Err(Error::Mismatch);
         }
-        // The entry that was in the way has gone meanwhile.
-        K::claim(self, request).await
+        match self.fingerprint(request.id).await? {
+            Some(found) if found != request.fingerprint && !details.older.contains(&found) => {
+                Err(mismatch(request.id, &details))
+            }
+            found => {
+                request.older_fingerprint = found;
+                K::claim(self, request).await
+            }
+        }
     }
 
     async fn fingerprint(&self, id: RecordId) -> Result<Option<Fingerprint>, Error> {
@@ -86,6 +90,14 @@ impl Engine {
             }
         }
     }
+}
+
+/// A header that changes between attempts is the usual cause, and only the log can say which ones count.
+fn mismatch(id: RecordId, details: &MismatchDetails) -> Error {
+    if let Some(headers) = &details.headers {
+        tracing::warn!(%id, headers, "an idempotency key was reused with another request, or with other values of these headers");
+    }
+    Error::Mismatch
 }
 
 /// An error to retry, on another instance.

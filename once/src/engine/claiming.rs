@@ -63,15 +63,16 @@ impl Engine {
             let Some(read) = self.read(id).await? else { return Ok((Verdict::Free, key)) };
             (key, journal) = (read.0, read.1.map(drop));
         }
-        let verdict = match claim.judge(&key, key.is_left() && self.renewals.runs_here(id))? {
-            Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
-            Verdict::Accepted => {
-                request.recovery.iter_mut().for_each(|recovery| recovery.is_accepted = true);
-                return Err(Error::InProgress);
-            }
-            // Steps that cannot be read would run again.
-            verdict => journal.map(|()| verdict)?,
-        };
+        let verdict =
+            match request.against(*claim, &key.found).judge(&key, key.is_left() && self.renewals.runs_here(id))? {
+                Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
+                Verdict::Accepted => {
+                    request.recovery.iter_mut().for_each(|recovery| recovery.is_accepted = true);
+                    return Err(Error::InProgress);
+                }
+                // Steps that cannot be read would run again.
+                verdict => journal.map(|()| verdict)?,
+            };
         Ok((verdict, key))
     }
 
@@ -100,7 +101,7 @@ impl Engine {
             // Each write has a new owner. If one came back to a key, a late copy of a takeover from it could apply again.
             let first = self.first_claim(request);
             let (mut claim, change, undo) = match &left {
-                Some(left) => first.take_over(&left.key),
+                Some(left) => request.against(first, &left.key.found).take_over(&left.key),
                 None if is_recovery => break,
                 None => (first, first.insert(input.clone()), first.not_begun()),
             };
@@ -124,7 +125,7 @@ impl Engine {
                 Some(Answer::Refused(Some(found))) => {
                     // The key is known to be in use, so its work must not run unguarded.
                     request.settings.fail_open = false;
-                    if let Some(record) = claim.replay(found) {
+                    if let Some(record) = request.against(claim, found).replay(found) {
                         return self.replay(request, record?);
                     }
                     match Box::pin(self.judge(request, &claim, found.clone())).await? {

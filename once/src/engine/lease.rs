@@ -111,10 +111,6 @@ impl Ticket for Lease {
         self.attempt.is_some()
     }
 
-    fn is_first_attempt(&self) -> bool {
-        self.attempt.as_ref().is_none_or(|attempt| attempt.number() == 1)
-    }
-
     fn step_mode(&self) -> StepMode {
         self.attempt.clone().map_or(StepMode::Unguarded, StepMode::Journaled)
     }

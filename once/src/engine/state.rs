@@ -245,6 +245,10 @@ impl Claim {
         Self { status, is_background, jitter, ..self }
     }
 
+    pub(crate) fn with_fingerprint(self, fingerprint: Fingerprint) -> Self {
+        Self { fingerprint, ..self }
+    }
+
     /// Whether no attempt follows this one, unless an operator says so.
     pub(crate) fn is_last(&self) -> bool {
         self.status.retries.parks_for.is_some()

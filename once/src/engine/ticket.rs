@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::state::Claim;
 use super::{Attempt, CallSettings, Engine};
 use crate::error::Error;
 use crate::format::journal::Header;
-use crate::format::{Fingerprint, Fingerprints, OlderFingerprints, RecordId};
+use crate::format::{AfterMismatch, Fingerprint, Fingerprints, RecordId};
 use crate::observe::Outcome;
+use crate::store::Found;
 
 /// What a call asks the engine for.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct ClaimRequest {
     pub(crate) id: RecordId,
     pub(crate) fingerprint: Fingerprint,
@@ -19,7 +21,10 @@ pub struct ClaimRequest {
     pub(super) name: WorkName,
     /// How this same call may have been stored under earlier rules.
     pub(super) older_id: Option<Box<RecordId>>,
-    pub(super) older_fingerprints: OlderFingerprints,
+    pub(super) after_mismatch: AfterMismatch,
+    /// The key's fingerprint, once it is known to be an older one of this call. It tells fewer callers apart, so no
+    /// new key gets it.
+    pub(super) older_fingerprint: Option<Fingerprint>,
     /// Whether the call is part of work that is running already, which a shutdown lets finish.
     pub(crate) is_under_way: bool,
     pub(crate) recovery: Option<Box<RecoveryRequest>>,
@@ -66,9 +71,23 @@ impl ClaimRequest {
         settings: CallSettings,
         name: WorkName,
     ) -> Self {
-        let Fingerprints { current, older } = fingerprints;
-        let (older_id, is_under_way, recovery) = (older_id.map(Box::new), false, None);
-        Self { id, fingerprint: current, settings, name, older_id, older_fingerprints: older, is_under_way, recovery }
+        Self {
+            id,
+            fingerprint: fingerprints.current,
+            settings,
+            name,
+            older_id: older_id.map(Box::new),
+            after_mismatch: fingerprints.after_mismatch,
+            older_fingerprint: None,
+            is_under_way: false,
+            recovery: None,
+        }
+    }
+
+    /// `claim` as it stands against a key that is in its way.
+    pub(super) fn against(&self, claim: Claim, found: &Found) -> Claim {
+        let older = self.older_fingerprint.filter(|older| *older == found.row.fingerprint);
+        claim.with_fingerprint(older.unwrap_or(self.fingerprint))
     }
 }
 
@@ -118,9 +137,6 @@ pub trait Ticket: Sized + Send + Sync + 'static {
 
     /// Whether a record will be stored.
     fn has_key(&self) -> bool;
-
-    /// Whether the key was free, and not taken over.
-    fn is_first_attempt(&self) -> bool;
 
     /// How steps run in this ticket's work.
     fn step_mode(&self) -> StepMode;

@@ -93,8 +93,9 @@ impl<S: TransactionStore> Transaction<S> {
             let in_the_way =
                 found.filter(|found| found.record.is_some() || Some(found.row.owner) != replaces || !found.is_due());
             let Some(found) = in_the_way else {
-                let (open, attempt) =
-                    (open.ok_or(Error::InProgress)?, Attempt::new(engine.clone(), request, claim, Bytes::new(), None));
+                let open = open.ok_or(Error::InProgress)?;
+                let claim = left_key.as_ref().map_or(claim, |key| request.against(claim, &key.found));
+                let attempt = Attempt::new(engine.clone(), request, claim, Bytes::new(), None);
                 left_key.inspect(|key| engine.note_takeover(request, key));
                 return Ok(Admission::Run(Self::new(engine, open, Some(attempt), replaces), Outcome::Acquired));
             };
@@ -124,10 +125,6 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
 
     fn has_key(&self) -> bool {
         self.interrupt_guard.id.is_some()
-    }
-
-    fn is_first_attempt(&self) -> bool {
-        self.replaces.is_none()
     }
 
     fn step_mode(&self) -> StepMode {

@@ -1,7 +1,8 @@
 //! Fingerprints.
 
+use std::fmt;
+
 use serde::Serialize;
-use smallvec::SmallVec;
 
 use super::value::ValueHasher;
 use crate::digests::Fingerprint;
@@ -38,31 +39,55 @@ pub enum Compare {
     Content,
 }
 
-/// A call's fingerprint, and those that it had under earlier rules.
-#[derive(Debug, Clone)]
+/// A call's fingerprint, and what is needed only if a key has another.
+#[derive(Debug)]
 pub struct Fingerprints {
     pub(crate) current: Fingerprint,
-    /// Tried after a mismatch, so that records outlive an upgrade or a change to `compare`.
-    pub(crate) older: OlderFingerprints,
+    pub(crate) after_mismatch: AfterMismatch,
 }
 
-/// Every request has one, which should cost no allocation.
-pub(crate) type OlderFingerprints = SmallVec<[Fingerprint; 1]>;
+/// Makes [`MismatchDetails`] on demand, so that other calls do not pay for them.
+#[derive(Default)]
+pub(crate) struct AfterMismatch(Option<Box<dyn Fn() -> MismatchDetails + Send + Sync>>);
+
+#[derive(Default)]
+pub(crate) struct MismatchDetails {
+    /// The call's fingerprints under earlier rules, so that records outlive an upgrade or a change to `compare`.
+    pub(crate) older: Vec<Fingerprint>,
+    /// The names of the headers that count, if the call is a request.
+    pub(crate) headers: Option<String>,
+}
+
+impl AfterMismatch {
+    pub(crate) fn details(&self) -> MismatchDetails {
+        self.0.as_ref().map(|details| details()).unwrap_or_default()
+    }
+}
+
+impl fmt::Debug for AfterMismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("AfterMismatch")
+    }
+}
 
 impl Fingerprints {
     pub(crate) fn new(current: Fingerprint, older: impl IntoIterator<Item = Fingerprint>) -> Self {
-        Self { current, older: older.into_iter().filter(|older| *older != current).collect() }
+        let older: Vec<_> = older.into_iter().filter(|older| *older != current).collect();
+        if older.is_empty() {
+            return Self { current, after_mismatch: AfterMismatch::default() };
+        }
+        Self::with_details(current, move || MismatchDetails { older: older.clone(), headers: None })
     }
 
-    /// These fingerprints under a newer rule, which `upgrade` applies. They stay on as older ones.
-    #[cfg(any(feature = "axum", feature = "tonic"))]
-    pub(crate) fn upgraded(&self, upgrade: impl Fn(Fingerprint) -> Fingerprint) -> Self {
-        let upgraded = self.older.iter().copied().map(&upgrade);
-        Self { current: upgrade(self.current), older: upgraded.chain(self.all()).collect() }
+    pub(crate) fn with_details(
+        current: Fingerprint,
+        details: impl Fn() -> MismatchDetails + Send + Sync + 'static,
+    ) -> Self {
+        Self { current, after_mismatch: AfterMismatch(Some(Box::new(details))) }
     }
 
     /// The current one comes first.
-    pub(crate) fn all(&self) -> impl Iterator<Item = Fingerprint> {
-        std::iter::once(self.current).chain(self.older.iter().copied())
+    pub(crate) fn all(&self) -> impl Iterator<Item = Fingerprint> + use<> {
+        std::iter::once(self.current).chain(self.after_mismatch.details().older)
     }
 }

@@ -83,7 +83,7 @@ impl Arguments {
     pub fn finish(&mut self) -> Result<Fingerprints, Error> {
         let bytes = self.bytes.finish()?;
         let Some(content) = &mut self.content else { return Ok(bytes) };
-        let Fingerprints { current, older } = content.finish()?;
-        Ok(Fingerprints::new(current, older.into_iter().chain(bytes.all())))
+        let content = content.finish()?;
+        Ok(Fingerprints::new(content.current, content.all().chain(bytes.all())))
     }
 }

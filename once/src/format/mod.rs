@@ -21,7 +21,7 @@ mod value;
 pub(crate) mod version2;
 
 pub(crate) use digest::FramedHash;
-pub(crate) use fingerprint::OlderFingerprints;
+pub(crate) use fingerprint::{AfterMismatch, MismatchDetails};
 pub use fingerprint::{Compare, Fingerprints};
 pub(crate) use id::check_key_length;
 pub use id::{Namespace, ParseRecordIdError};

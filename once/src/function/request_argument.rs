@@ -28,12 +28,15 @@ pub trait HasCaller {
 
 #[cfg(feature = "tonic")]
 mod tonic_requests {
+    use std::mem::replace;
+
     use tonic::Request;
     use tonic::metadata::MetadataMap;
 
     use super::{CallInput, HasCaller, MaybeRequest};
     use crate::caller::Caller;
-    use crate::format::{Fingerprint, FramedHash};
+    use crate::error::Error;
+    use crate::format::{Fingerprint, Fingerprints, FramedHash, MismatchDetails};
 
     macro_rules! requests {
         ($($request:ty),*) => {$(
@@ -48,12 +51,30 @@ mod tonic_requests {
     requests!(Request<M>, &Request<M>, &mut Request<M>);
 
     fn add_metadata(metadata: &MetadataMap, CallInput { once, has_scope, fingerprints }: &mut CallInput) {
-        let (Ok(once), Ok(fingerprints)) = (once, fingerprints) else { return };
-        let caller = Caller { headers: metadata.as_ref(), target_host: None, key_header: None, has_scope: *has_scope };
-        *fingerprints = fingerprints.upgraded(|fingerprint| {
-            let mut hash = FramedHash::default();
-            once.caller_headers().add_credentials(hash.tag(b'G').fixed(*fingerprint.as_bytes()), &caller, false);
-            once.caller_headers().bind(Fingerprint::from_bytes(hash.finish()), &caller)
-        });
+        let Ok(once) = once else { return };
+        let caller = Caller::read(once.caller_headers(), metadata.as_ref(), None, None, *has_scope);
+        *fingerprints = replace(fingerprints, Err(Error::Mismatch)).map(|input| with_caller(input, caller));
+    }
+
+    fn with_caller(input: Fingerprints, caller: Caller) -> Fingerprints {
+        Fingerprints::with_details(version_4(input.current, &caller), move || {
+            let in_every_format = |input| [input, version_3(input, &caller), version_4(input, &caller)];
+            MismatchDetails {
+                older: input.all().flat_map(in_every_format).collect(),
+                headers: Some(caller.header_names()),
+            }
+        })
+    }
+
+    fn version_4(input: Fingerprint, caller: &Caller) -> Fingerprint {
+        let mut hash = FramedHash::default();
+        caller.add_to(hash.tag(b'4').tag(b'G').fixed(*input.as_bytes()), false);
+        Fingerprint::from_bytes(hash.finish())
+    }
+
+    fn version_3(input: Fingerprint, caller: &Caller) -> Fingerprint {
+        let mut hash = FramedHash::default();
+        caller.add_named_credentials(hash.tag(b'G').fixed(*input.as_bytes()), false);
+        caller.version_3(Fingerprint::from_bytes(hash.finish()))
     }
 }

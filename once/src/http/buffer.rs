@@ -69,6 +69,12 @@ impl Buffer {
         })
     }
 
+    /// The data, without a copy.
+    pub(crate) fn share(&mut self) -> Bytes {
+        self.only = self.take_data();
+        self.only.clone()
+    }
+
     pub(crate) fn into_body(mut self) -> Body {
         let data = self.take_data();
         with_trailers(data, self.trailers.map(|trailers| *trailers))

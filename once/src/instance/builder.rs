@@ -163,7 +163,7 @@ impl OnceBuilder {
         let Some((capabilities, store)) = self.store else { return self.store(MemoryStore::new()).build() };
         let once = Once(Arc::new(Shared {
             #[cfg(any(feature = "axum", feature = "tonic"))]
-            caller: self.caller.normalized(),
+            caller: Arc::new(self.caller.normalized()),
             #[cfg(feature = "axum")]
             http: self.http.map(|http| http.check().map(|()| http)).transpose()?,
             #[cfg(feature = "recovery")]

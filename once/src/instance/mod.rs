@@ -50,7 +50,7 @@ pub struct Once(Arc<Shared>);
 struct Shared {
     engine: Arc<Engine>,
     #[cfg(any(feature = "axum", feature = "tonic"))]
-    caller: crate::caller::CallerHeaders,
+    caller: Arc<crate::caller::CallerHeaders>,
     #[cfg(feature = "axum")]
     http: Option<Box<dyn HttpSettings>>,
     #[cfg(feature = "recovery")]
@@ -140,7 +140,7 @@ impl Once {
     }
 
     #[cfg(any(feature = "axum", feature = "tonic"))]
-    pub(crate) fn caller_headers(&self) -> &crate::caller::CallerHeaders {
+    pub(crate) fn caller_headers(&self) -> &Arc<crate::caller::CallerHeaders> {
         &self.0.caller
     }
 

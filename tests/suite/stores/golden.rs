@@ -185,6 +185,23 @@ async fn caller_calls(once: &Once) -> Vec<(RecordId, String)> {
     answers
 }
 
+/// Requests with headers that count in only one of versions 3 and 4, or in another way.
+async fn gateway_calls(once: &Once) -> Vec<(RecordId, String)> {
+    let app = Router::new().route("/", routing::post(async || "ok")).layer(IdempotencyLayer::new(once.clone()));
+    let token = "eyJhbGciOiJub25lIn0.eyJpc3MiOiJnYXRlIiwic3ViIjoiYW5uIiwiaWF0IjoxfQ.";
+    let requests = [
+        ("token", post("/").header("x-jwt-assertion", token)),
+        ("certificate", post("/").header("x-forwarded-client-cert", "By=spiffe://app;Hash=01;URI=spiffe://gate")),
+        ("shop", post("/").header("x-shop-id", "tea").header("x-functions-key", "k")),
+        ("network", post("/").header("x-geoip-org", "isp").header("x-user-timezone", "UTC")),
+    ];
+    let mut answers = Vec::new();
+    for (key, call) in requests {
+        answers.push((RecordId::new(Namespace::Layer, None, key), format!("{:?}", call.key(key).to(&app).await)));
+    }
+    answers
+}
+
 /// The entries that `calls` leave, a line each.
 async fn written(builder: OnceBuilder, calls: impl AsyncFn(&Once) -> Vec<(RecordId, String)>) -> String {
     let (once, mut text) = (builder.build().unwrap(), String::new());
@@ -248,6 +265,7 @@ async fn reads_version_3() {
     for builder in [Once::builder, by_content] {
         assert_reads("v3/records.txt", builder(), 6, calls).await;
         assert_reads("v3/callers.txt", builder(), 5, caller_calls).await;
+        assert_reads("v3/gateways.txt", builder(), 4, gateway_calls).await;
     }
     assert_reads("v3/content.txt", by_content(), 4, changed_calls).await;
     let stored = hex::decode(read("v3/explicit_some.txt").trim()).unwrap();
@@ -255,10 +273,21 @@ async fn reads_version_3() {
 }
 
 #[tokio::test]
-async fn writes_version_3() {
-    assert_golden("v3/records.txt", &written(Once::builder(), calls).await);
-    assert_golden("v3/callers.txt", &written(Once::builder(), caller_calls).await);
-    assert_golden("v3/content.txt", &written(by_content(), changed_calls).await);
+async fn reads_version_4() {
+    for builder in [Once::builder, by_content] {
+        assert_reads("v4/records.txt", builder(), 6, calls).await;
+        assert_reads("v4/callers.txt", builder(), 5, caller_calls).await;
+        assert_reads("v4/gateways.txt", builder(), 4, gateway_calls).await;
+    }
+    assert_reads("v4/content.txt", by_content(), 4, changed_calls).await;
+}
+
+#[tokio::test]
+async fn writes_version_4() {
+    assert_golden("v4/records.txt", &written(Once::builder(), calls).await);
+    assert_golden("v4/callers.txt", &written(Once::builder(), caller_calls).await);
+    assert_golden("v4/gateways.txt", &written(Once::builder(), gateway_calls).await);
+    assert_golden("v4/content.txt", &written(by_content(), changed_calls).await);
     assert_golden("v3/explicit_some.txt", &(hex::encode(MessagePack.encode(&WITH_SOME_NULL).unwrap()) + "\n"));
     assert_golden("v2/readable.txt", &(hex::encode(MessagePack.encode(&READY).unwrap()) + "\n"));
 }

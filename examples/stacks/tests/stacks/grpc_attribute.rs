@@ -5,6 +5,7 @@ use std::sync::Arc;
 use once::codec::{Codec, Prost, ProstResponse};
 use once::http::Rejection;
 use once::store::StoreError;
+use once::store::{Change, Condition, Found, Store, Write};
 use once::{Error, Namespace, Once, RecordId, idempotent, step_at_most_once};
 use once_stacks::shop::billing_client::BillingClient;
 use once_stacks::shop::billing_server::{Billing, BillingServer};
@@ -130,16 +131,57 @@ fn from(name: &'static str, value: &str) -> Request<Charge> {
 #[tokio::test]
 async fn a_method_without_a_scope_refuses_another_caller() {
     let service = Service { once: Once::builder().build().unwrap(), runs: Runs::default() };
-    for name in ["authorization", "x-api-key", "x-forwarded-user", "x-tenant-id"] {
+    for name in
+        ["authorization", "x-api-key", "x-forwarded-user", "x-tenant-id", "x-jwt-payload", "x-spiffe-id", "x-shop-id"]
+    {
         let first = service.bill(from(name, "a")).await.unwrap().into_inner();
         for other in [from(name, "b"), Request::new(labelled(name, 5))] {
             assert_refused(service.bill(other).await, Code::InvalidArgument, "idempotency_key_conflict");
         }
         assert_eq!(service.bill(from(name, "a")).await.unwrap().into_inner(), first);
     }
-    for id in ["a", "b"] {
-        assert_eq!(service.bill(from("x-request-id", id)).await.unwrap().into_inner(), receipt(5));
+    // The tokens are for one subject, and were minted at different times.
+    let tokens = ["eyJhbGciOiJub25lIn0.eyJzdWIiOiJhIiwiaWF0IjoxfQ.", "eyJhbGciOiJub25lIn0.eyJzdWIiOiJhIiwiaWF0IjoyfQ."];
+    let certificates = ["Hash=01;URI=spiffe://gate", "Hash=02;URI=spiffe://gate"];
+    let changing = [
+        ("x-request-id", ["a", "b"]),
+        ("x-user-timezone", ["a", "b"]),
+        ("x-jwt-assertion", tokens),
+        ("x-forwarded-client-cert", certificates),
+    ];
+    for (run, (name, values)) in (8..).zip(changing) {
+        for value in values {
+            assert_eq!(service.bill(from(name, value)).await.unwrap().into_inner(), receipt(run), "{name}");
+        }
     }
+}
+
+/// Each file has the fingerprint that its format gave to this call.
+#[tokio::test]
+async fn a_methods_fingerprint_is_the_golden_one_and_version_3s_still_matches() {
+    let call = || {
+        let mut request = from("authorization", "Bearer t");
+        request.metadata_mut().insert("x-tenant-id", "a".parse().unwrap());
+        request.metadata_mut().insert("x-user-locale", "cy".parse().unwrap());
+        request
+    };
+    let id = once::RecordId::new(once::Namespace::Function("bill"), None, "authorization");
+    let store = once::store::MemoryStore::new();
+    let service = Service { once: Once::builder().store(store.clone()).build().unwrap(), runs: Runs::default() };
+    service.bill(call()).await.unwrap();
+    let Found { mut row, record, .. } = store.read(&id).await.unwrap().unwrap().found;
+    assert_eq!(row.fingerprint.to_string(), include_str!("../../../../tests/golden/v4/metadata.txt").trim());
+
+    let old = include_str!("../../../../tests/golden/v3/metadata.txt").trim();
+    row.fingerprint = once::Fingerprint::from_bytes(hex::FromHex::from_hex(old).unwrap());
+    let owner = row.owner;
+    let insert = Change::Insert { row: row.clone(), input: Default::default() };
+    for change in [Change::Remove, insert, Change::Replace { owner, when: Condition::Unfinished, row, record }] {
+        store.write(&[Write::new(id, change)]).await.unwrap();
+    }
+    assert_eq!((service.bill(call()).await.unwrap().into_inner(), service.runs.count()), (receipt(1), 1));
+    let other_tenant = service.bill(from("authorization", "Bearer t")).await;
+    assert_refused(other_tenant, Code::InvalidArgument, "idempotency_key_conflict");
 }
 
 #[tokio::test]

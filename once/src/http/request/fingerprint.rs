@@ -1,14 +1,17 @@
 //! The fingerprint of a request: method, target, caller and body.
 
+use std::sync::Arc;
+
 use axum::extract::OriginalUri;
 use axum::http::request::Parts;
 use axum::http::uri::PathAndQuery;
-use axum::http::{HeaderMap, Method, Uri, header};
+use axum::http::{HeaderMap, HeaderValue, Method, Uri, header};
+use bytes::Bytes;
 use memchr::memmem;
 
 use super::content;
-use crate::caller::{Caller, CallerHeaders};
-use crate::format::{Compare, Fingerprint, Fingerprints, FramedHash};
+use crate::caller::Caller;
+use crate::format::{Compare, Fingerprint, Fingerprints, FramedHash, MismatchDetails};
 
 impl Fingerprint {
     /// The fingerprint of a request that has no header which identifies a caller or a tenant.
@@ -24,48 +27,102 @@ impl Fingerprint {
     /// assert_eq!(of("/charges").to_string().len(), 64);
     /// ```
     pub fn of_request(method: &Method, uri: &Uri, content_type: Option<&str>, body: &[u8]) -> Self {
-        let mut hash = FramedHash::default();
-        add_target(&mut hash, method, uri, Compare::Bytes);
-        add_body(&mut hash, content_type.map(str::as_bytes), body, Compare::Bytes);
-        let caller = Caller { headers: &HeaderMap::new(), target_host: uri.host(), key_header: None, has_scope: false };
-        CallerHeaders::default().bind(Self::from_bytes(hash.finish()), &caller)
+        let caller = Caller::read(&Arc::default(), &HeaderMap::new(), uri.authority(), None, false);
+        let content_type = content_type.and_then(|text| HeaderValue::from_str(text).ok());
+        let body = Bytes::copy_from_slice(body);
+        let request = ComparedRequest {
+            method: method.clone(),
+            uri: uri.clone(),
+            caller,
+            content_type,
+            body,
+            compare: Compare::Bytes,
+        };
+        request.version_4(request.rules(), None)
     }
 }
 
-/// `body` is `None` for a request whose handler replaces it.
-pub(crate) fn of(
-    head: &Parts,
-    (caller_headers, caller): (&CallerHeaders, &Caller),
-    body: Option<&[u8]>,
+/// What is compared of a request. It shares the request's bytes, and outlives it.
+pub(crate) struct ComparedRequest {
+    method: Method,
+    uri: Uri,
+    caller: Caller,
+    content_type: Option<HeaderValue>,
+    body: Bytes,
     compare: Compare,
-) -> Fingerprints {
-    // `nest` strips its prefix from `head.uri`.
-    let uri = head.extensions.get::<OriginalUri>().map_or(&head.uri, |uri| &uri.0);
-    let under = |compare, every_cookie| {
-        let mut hash = FramedHash::default();
-        add_target(&mut hash, &head.method, uri, compare);
-        let skipped_a_cookie = caller_headers.add_credentials(&mut hash, caller, every_cookie);
-        if let Some(body) = body {
-            add_body(&mut hash, head.headers.get(header::CONTENT_TYPE).map(|value| value.as_bytes()), body, compare);
-        }
-        (Fingerprint::from_bytes(hash.finish()), skipped_a_cookie)
-    };
-    let (version_2, skipped_a_cookie) = under(compare, false);
-    let as_bytes = (compare != Compare::Bytes).then(|| under(Compare::Bytes, false).0);
-    let version_1 = skipped_a_cookie.then(|| under(Compare::Bytes, true).0);
-    Fingerprints::new(version_2, as_bytes.into_iter().chain(version_1))
-        .upgraded(|each| caller_headers.bind(each, caller))
 }
 
-/// Joins the fingerprint of a request without its body to that of the value which replaces it.
-pub(crate) fn joined(request: &Fingerprints, value: &Fingerprints) -> Fingerprints {
-    let join = |(request, value): (Fingerprint, Fingerprint)| {
-        Fingerprint::from_bytes(
-            FramedHash::default().tag(b'J').fixed(*request.as_bytes()).fixed(*value.as_bytes()).finish(),
-        )
-    };
-    let pairs = request.all().flat_map(|request| value.all().map(move |value| (request, value)));
-    Fingerprints::new(join((request.current, value.current)), pairs.skip(1).map(join))
+impl ComparedRequest {
+    pub(crate) fn new(head: &Parts, caller: Caller, body: Bytes, compare: Compare) -> Self {
+        // `nest` strips its prefix from `head.uri`.
+        let uri = head.extensions.get::<OriginalUri>().map_or(&head.uri, |uri| &uri.0).clone();
+        let content_type = head.headers.get(header::CONTENT_TYPE).cloned();
+        Self { method: head.method.clone(), uri, caller, content_type, body, compare }
+    }
+
+    /// `value` is what a handler compares in place of the body.
+    pub(crate) fn fingerprints(self, value: Option<Fingerprints>) -> Fingerprints {
+        let current = self.version_4(self.rules(), value.as_ref().map(|value| value.current));
+        Fingerprints::with_details(current, move || {
+            let older = match &value {
+                Some(value) => value.all().flat_map(|value| self.under_every_rule(Some(value))).collect(),
+                None => self.under_every_rule(None),
+            };
+            MismatchDetails { older, headers: Some(self.caller.header_names()) }
+        })
+    }
+
+    fn rules(&self) -> Rules {
+        Rules { compare: self.compare, every_cookie: false }
+    }
+
+    /// No earlier format starts with this tag, so a record of this one never matches a fingerprint that tells fewer
+    /// callers apart.
+    fn version_4(&self, rules: Rules, value: Option<Fingerprint>) -> Fingerprint {
+        let mut hash = FramedHash::default();
+        add_target(hash.tag(b'4'), &self.method, &self.uri, rules.compare);
+        self.caller.add_to(&mut hash, rules.every_cookie);
+        match value {
+            Some(value) => _ = hash.tag(b'J').fixed(*value.as_bytes()),
+            None => self.add_body(&mut hash, rules.compare),
+        }
+        Fingerprint::from_bytes(hash.finish())
+    }
+
+    /// With every cookie and by bytes, the first is version 1's.
+    fn versions_2_and_3(&self, rules: Rules, value: Option<Fingerprint>) -> [Fingerprint; 2] {
+        let mut hash = FramedHash::default();
+        add_target(&mut hash, &self.method, &self.uri, rules.compare);
+        self.caller.add_named_credentials(&mut hash, rules.every_cookie);
+        if value.is_none() {
+            self.add_body(&mut hash, rules.compare);
+        }
+        let version_2 = Fingerprint::from_bytes(hash.finish());
+        [version_2, self.caller.version_3(version_2)].map(|request| {
+            let Some(value) = value else { return request };
+            Fingerprint::from_bytes(hash.tag(b'J').fixed(*request.as_bytes()).fixed(*value.as_bytes()).finish())
+        })
+    }
+
+    /// In every format, and under the stricter settings that the key may have been claimed with.
+    fn under_every_rule(&self, value: Option<Fingerprint>) -> Vec<Fingerprint> {
+        let by_bytes = [false, true].map(|every_cookie| Rules { compare: Compare::Bytes, every_cookie });
+        let by_content = (self.compare != Compare::Bytes).then(|| self.rules());
+        let in_every_format =
+            |rules| self.versions_2_and_3(rules, value).into_iter().chain([self.version_4(rules, value)]);
+        by_bytes.into_iter().chain(by_content).flat_map(in_every_format).collect()
+    }
+
+    fn add_body(&self, hash: &mut FramedHash, compare: Compare) {
+        add_body(hash, self.content_type.as_ref().map(HeaderValue::as_bytes), &self.body, compare);
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Rules {
+    compare: Compare,
+    /// Whether the cookies that identify nobody count too.
+    every_cookie: bool,
 }
 
 fn add_target(hash: &mut FramedHash, method: &Method, uri: &Uri, compare: Compare) {

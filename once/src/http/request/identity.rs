@@ -1,9 +1,11 @@
 //! Turns a request into the id and fingerprint that the engine claims.
 
 use axum::extract::MatchedPath;
+use bytes::Bytes;
 
+use super::BoxedRequest;
+use super::fingerprint::ComparedRequest;
 use super::key::Key;
-use super::{BoxedRequest, fingerprint};
 use crate::caller::Caller;
 use crate::engine::{CallSettings, ClaimRequest, WorkName};
 use crate::error::Error;
@@ -33,18 +35,14 @@ impl Guard<'_> {
         })?;
 
         let scope = settings.scope.as_ref().filter(|_| !overridden.scope).and_then(|scope| scope(head));
-        let caller = Caller {
-            headers: &head.headers,
-            target_host: head.uri.host(),
-            key_header: Some(self.key_header()),
-            has_scope: overridden.scope || scope.is_some(),
-        };
-        let compared_body = (!overridden.fingerprint).then(|| buffer.data());
-        let fingerprints =
-            fingerprint::of(head, (self.once.caller_headers(), &caller), compared_body, self.settings().compare);
+        let has_scope = overridden.scope || scope.is_some();
+        let rules = self.once.caller_headers();
+        let caller = Caller::read(rules, &head.headers, head.uri.authority(), Some(self.key_header()), has_scope);
+        let compared_body = if overridden.fingerprint { Bytes::new() } else { buffer.share() };
+        let compared = ComparedRequest::new(head, caller, compared_body, self.settings().compare);
         *body = buffer.into_body();
         let name = WorkName::Route(head.method.clone(), head.extensions.get::<MatchedPath>().cloned());
-        Ok(RequestIdentity { name, scope: scope.map(Text::from), fingerprints, settings: self.settings() })
+        Ok(RequestIdentity { name, scope: scope.map(Text::from), compared, settings: self.settings() })
     }
 }
 
@@ -68,7 +66,7 @@ pub struct ScopeAndFingerprint {
 pub(crate) struct RequestIdentity {
     name: WorkName,
     scope: Option<Text>,
-    fingerprints: Fingerprints,
+    compared: ComparedRequest,
     settings: CallSettings,
 }
 
@@ -82,10 +80,7 @@ impl RequestIdentity {
         let scope = supplied.scope.or(self.scope);
         let scope = scope.as_ref().map(Text::as_scope).transpose()?;
         let id_of = |key: &[u8]| RecordId::of_bytes(namespace, scope, key);
-        let fingerprints = match supplied.fingerprint {
-            Some(value) => fingerprint::joined(&self.fingerprints, &value?),
-            None => self.fingerprints,
-        };
+        let fingerprints = self.compared.fingerprints(supplied.fingerprint.transpose()?);
         Ok(ClaimRequest::new(
             id_of(&key.text),
             key.folded.as_deref().map(id_of),
