@@ -58,10 +58,13 @@ async fn streaming() {
 
 #[tokio::test]
 async fn webhooks() {
-    let (_server, address) = example!("webhooks");
+    let directory = tempfile::tempdir().unwrap();
+    let (_server, address) = start(env!("CARGO_BIN_EXE_webhooks"), None, directory.path());
     let signed = |path, body: serde_json::Value| {
         let mac = Hmac::<sha2::Sha256>::new_from_slice(b"example").unwrap().chain_update(body.to_string());
-        post(path).header("x-signature", hex::encode(mac.finalize().into_bytes())).json(body)
+        // Some senders also have a new token for each delivery.
+        let call = post(path).header("authorization", format!("Bearer {}", uuid::Uuid::new_v4()));
+        call.header("x-signature", hex::encode(mac.finalize().into_bytes())).json(body)
     };
     let push = || signed("/push", json!({})).header("X-Delivery", "d").to(address);
     let first = push().await;

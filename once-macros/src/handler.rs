@@ -51,12 +51,11 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let private_here = private_at(options, span);
     let (handle, recovery) = match &recover {
         Some(recover) => {
-            let (name, is_background, saving) = (recover.name, options.background, local("saving"));
+            let (name, saving) = (recover.name, local("saving"));
             let (all, save) =
                 (quote!((#(#head_names,)*), #last_name), recover.save_variables(arguments.all().map(|it| &it.name)));
             let save = quote!(|#all, #[allow(unused_variables)] #saving| { #save (#all) });
-            let recovery =
-                quote!(#private::RecoverableHandler { name: #name, is_background: #is_background, save: #save },);
+            let recovery = quote!(#private::RecoverableHandler { name: #name, save: #save },);
             (quote_spanned!(generated_at(span)=> handle_recoverable), recovery)
         }
         None => (quote_spanned!(generated_at(span)=> handle::<#ticket, _, _, _, _, _>), TokenStream::new()),
@@ -102,9 +101,13 @@ fn settings(options: &Options) -> TokenStream {
     let [max_body, max_response] = [&options.max_body, &options.max_response].map(|size| {
         tokens::checked(options, size, "size", |size| proc_macro2::Literal::u64_unsuffixed(*size).into_token_stream())
     });
+    let recover = options.recovery().is_some();
+    let background = options.background;
     quote! {{
         static __ONCE_OPTIONS: #krate::__private::HandlerOptions = #krate::__private::HandlerOptions {
             common: #common,
+            recover: #recover,
+            background: #background,
             require_key: #require_key,
             header: #header,
             max_body: #max_body,

@@ -77,12 +77,13 @@ pub(crate) fn common_options(options: &Options) -> TokenStream {
     let on_interrupt = optional(options.on_interrupt.as_ref().map(|variant| quote!(#krate::OnInterrupt::#variant)));
     let isolation = optional(options.isolation.as_ref().map(|variant| quote!(#krate::Isolation::#variant)));
     let transaction = options.transaction.is_some();
+    let key_from = options.key_from.is_some();
     let compare = optional(options.compare.as_ref().map(|variant| quote!(#krate::Compare::#variant)));
     quote! {
         #krate::__private::Options {
             ttl: #ttl, lease: #lease, wait: #wait, keep_unfinished: #keep_unfinished, resume_within: #resume_within,
             max_attempts: #max_attempts, on_interrupt: #on_interrupt, isolation: #isolation, compare: #compare,
-            transaction: #transaction,
+            transaction: #transaction, key_from: #key_from,
         }
     }
 }

@@ -10,6 +10,7 @@ use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use axum::{Router, routing::post};
 use hmac::{Hmac, KeyInit, Mac};
+use once::store::SqliteStore;
 use once::{Once, idempotent, step_at_most_once};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -33,7 +34,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Verified<T> {
     }
 }
 
-#[idempotent(header = "X-Delivery", require_key, ttl = "3d")]
+#[idempotent(header = "X-Delivery", require_key, scope = "git", ttl = "7d")]
 async fn push(Verified(_push): Verified<serde_json::Value>) -> String {
     format!("started build {}", uuid::Uuid::new_v4())
 }
@@ -44,8 +45,8 @@ struct Event {
     invoice: String,
 }
 
-/// The id stands for the event, so the body is not compared: a redelivery may differ in its other fields.
-#[idempotent(name = "billing", key_from = event.id, fingerprint = (), background, ttl = "3d")]
+/// The id stands for the event, so neither the body nor the credentials are compared: a redelivery may differ in both.
+#[idempotent(name = "billing", key_from = event.id, scope = "billing", fingerprint = (), background)]
 async fn billing(Verified(event): Verified<Event>) -> Result<String, once::Error> {
     step_at_most_once("receipt", async |_| {
         // Longer than a sender waits. It has had its 202 by now.
@@ -67,8 +68,11 @@ curl URL/push -H 'X-Delivery: 72d3162e' -H "X-Signature: $(sign {})" --json {}
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let app = Router::new().route("/push", post(push)).route("/billing", post(billing));
-    // With a shared store in place of the default, accepted events outlive this process.
-    let once = Once::current()?;
+    // A 202 promises the work, so it is kept in a file that outlives this process.
+    let store = SqliteStore::new(sqlx::SqlitePool::connect("sqlite://webhooks.db?mode=rwc").await?);
+    store.migrate().await?;
+    let once = Once::builder().store(store).build()?;
+    once.install()?;
     once.recovery().start()?;
     once_examples::serve(app, &once, HINT).await
 }

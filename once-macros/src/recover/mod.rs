@@ -162,7 +162,12 @@ impl<'a> Recover<'a> {
         };
         let submit = |bind: TokenStream| {
             let location = quote!(::core::concat!(::core::file!(), ":", ::core::line!()));
-            quote!(#private::inventory::submit! { #private::Item { name: #name, location: #location, bind: #bind } })
+            let is_background = options.background;
+            quote! {
+                #private::inventory::submit! {
+                    #private::Item { name: #name, location: #location, is_background: #is_background, bind: #bind }
+                }
+            }
         };
         let Some(owner) = owner else {
             // Inside an `impl` this constant is associated, its bare name does not resolve, and the error spells out the fix.

@@ -15,8 +15,8 @@ use super::dispatch::{Answer, Dispatcher, Unsent};
 use super::lease::Lease;
 use super::settings::CallSettings;
 use super::state::{Claim, End, Key, Verdict};
-use super::ticket::{Admission, Admitted, ClaimRequest};
-use crate::error::{Error, StoreResult};
+use super::ticket::{Admission, Admitted, ClaimRequest, Start};
+use crate::error::{Error, StoreError, StoreResult};
 use crate::format::sealing::Place;
 use crate::format::status::{NameTag, Phase};
 use crate::observe::{Incident, Outcome};
@@ -36,7 +36,9 @@ impl Engine {
     fn first_claim(&self, request: &ClaimRequest) -> Claim {
         let claim = self.plain_claim(request);
         let Some(recovery) = &request.recovery else { return claim };
-        claim.with_recovery(NameTag::of(&recovery.header.operation), recovery.is_background, request.id.as_bytes()[31])
+        let name = NameTag::of(&recovery.header.operation);
+        let claim = claim.with_recovery(name, recovery.start != Start::Foreground, request.id.as_bytes()[31]);
+        if recovery.start == Start::Queued { claim.queued() } else { claim }
     }
 
     fn plain_claim(&self, request: &ClaimRequest) -> Claim {
@@ -54,7 +56,7 @@ impl Engine {
     /// Decides what `claim` may do about the key that refused it, and frees the key if it has expired.
     pub(super) async fn judge(
         &self,
-        request: &mut ClaimRequest,
+        request: &ClaimRequest,
         claim: &Claim,
         found: Found,
     ) -> Result<(Verdict, Key), Error> {
@@ -66,10 +68,8 @@ impl Engine {
         let verdict =
             match request.against(*claim, &key.found).judge(&key, key.is_left() && self.renewals.runs_here(id))? {
                 Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
-                Verdict::Accepted => {
-                    request.recovery.iter_mut().for_each(|recovery| recovery.is_accepted = true);
-                    return Err(Error::InProgress);
-                }
+                Verdict::Accepted => Verdict::Accepted,
+
                 // Steps that cannot be read would run again.
                 verdict => journal.map(|()| verdict)?,
             };
@@ -107,11 +107,11 @@ impl Engine {
             };
             let write = Write { id: request.id, change, may_have_journal: left.is_some() };
             let sent_at = self.dispatcher.as_ref().map(|_| Instant::now());
-            let attempt =
-                |claim, request: &ClaimRequest| Attempt::new(self.clone(), request, claim, input.clone(), sent_at);
             let answer = match &self.dispatcher {
                 Some(dispatcher) => {
-                    Box::pin(self.send_claim(dispatcher, write, attempt(claim, request), undo.clone())).await?
+                    // An undo needs no input, and may be kept for as long as the store is down.
+                    let attempt = Attempt::new(self.clone(), request, claim, Bytes::new(), sent_at);
+                    Box::pin(self.send_claim(dispatcher, write, attempt, undo.clone())).await.map_err(claim_failure)?
                 }
                 None => Some(self.write_inline(&write)?),
             };
@@ -130,6 +130,7 @@ impl Engine {
                     }
                     match Box::pin(self.judge(request, &claim, found.clone())).await? {
                         (Verdict::Replay(record), _) => return self.replay(request, record),
+                        (Verdict::Accepted, _) => return Ok(Admission::Accepted(Outcome::InProgress)),
                         (Verdict::Own, key) => claim.status = key.status,
                         (verdict, key) => {
                             let takes_over = verdict == Verdict::TakeOver && !is_recovery;
@@ -140,10 +141,13 @@ impl Engine {
                     }
                 }
             }
-            let mut attempt = attempt(claim, request);
-            if let Some(LeftKey { key, read_at }) = left.as_deref() {
-                (attempt.resumes_until, attempt.resumes) =
-                    (read_at.checked_add(key.resumable_for()), key.is_kept().into());
+            if claim.status.is_queued() {
+                return Ok(Admission::Accepted(Outcome::Acquired));
+            }
+            let mut attempt = Attempt::new(self.clone(), request, claim, input, sent_at);
+            if let Some(LeftKey { key, read_at }) = left.as_deref().filter(|left| !left.key.status.is_queued()) {
+                attempt.resumes_until = read_at.checked_add(key.resumable_for());
+                attempt.resumes = key.is_kept().into();
             }
             let lease = Lease::begin(Arc::new(attempt), undo).await?;
             left.inspect(|left| self.note_takeover(request, &left.key));
@@ -174,6 +178,11 @@ impl Engine {
         };
         self.monitor.call(name, call).await
     }
+}
+
+/// An input that the store can never hold is no reason to retry.
+fn claim_failure(error: StoreError) -> Error {
+    if error.is_too_large() { Error::InputTooLarge } else { error.into() }
 }
 
 /// Once a claim is sent, the store may apply it even if the call times out, fails, stays busy or is cancelled.

@@ -55,12 +55,6 @@ impl Lease {
         self.attempt.as_ref().is_some_and(|attempt| attempt.claim.status.recovers())
     }
 
-    /// Leaves background work for recovery, with no attempt counted.
-    #[cfg(all(feature = "recovery", feature = "axum"))]
-    pub(crate) fn queue(mut self) {
-        self.ending = self.attempt.as_ref().map(|attempt| Box::new(attempt.claim.not_begun().into()));
-    }
-
     /// Ends the attempt. If the store does not take the write now, it is retried in the background.
     ///
     /// Returns whether the work's result may be delivered.

@@ -41,9 +41,9 @@ pub(crate) use self::settings::{CallSettings, check_duration};
 pub use self::settings::{OnInterrupt, Options, checked};
 pub(crate) use self::state::Obstacle;
 use self::sweeps::AutoSweep;
-#[cfg(feature = "recovery")]
-pub(crate) use self::ticket::RecoveryRequest;
 pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, StepMode, Ticket, WorkName, WorkResult};
+#[cfg(feature = "recovery")]
+pub(crate) use self::ticket::{RecoveryRequest, Start};
 pub(crate) use self::transaction::StepTransaction;
 pub use self::transaction::Transaction;
 use self::waiters::Waiters;
@@ -92,6 +92,8 @@ pub struct Engine {
     pub(crate) detached_limit: Duration,
     /// Work and writes that `drain` waits for.
     pub(crate) tasks: TaskTracker,
+    /// Recovery's own task, which ends after a shutdown has begun.
+    pub(crate) recovery: TaskTracker,
     /// Set once the instance takes no new work.
     pub(crate) shutdown: SetOnce<()>,
     waiters: Waiters,
@@ -121,8 +123,9 @@ impl Engine {
         }
         capabilities.config_error.take().map_or(Ok(()), Err)?;
         // A closed tracker still takes tasks; closing it lets `wait` return when it is empty.
-        let tasks = TaskTracker::new();
+        let [tasks, recovery] = [(); 2].map(|()| TaskTracker::new());
         tasks.close();
+        recovery.close();
         let mut dispatcher = None;
         if !capabilities.is_inline {
             let (runtime, timeout) = (runtime.map_or_else(background::runtime, Ok)?, monitor.store_timeout);
@@ -138,6 +141,7 @@ impl Engine {
             max_key_len,
             detached_limit,
             tasks,
+            recovery,
             shutdown: SetOnce::new(),
             waiters,
             renewals,

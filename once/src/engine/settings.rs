@@ -34,6 +34,8 @@ pub struct Options {
     pub compare: Option<Compare>,
     /// Whether the work runs in a transaction.
     pub transaction: bool,
+    /// Whether a handler's key is in its arguments.
+    pub key_from: bool,
 }
 
 impl Options {
@@ -49,6 +51,7 @@ impl Options {
         isolation: None,
         compare: None,
         transaction: false,
+        key_from: false,
     };
 }
 
@@ -56,6 +59,8 @@ impl Options {
 #[derive(Debug, Clone, Copy)]
 pub struct CallSettings {
     pub(crate) ttl: Duration,
+    /// The default `ttl` of a handler with `key_from`. Senders of webhooks redeliver for 3 to 7 days.
+    pub(crate) key_from_ttl: Duration,
     pub(crate) lease: Duration,
     /// Zero is off.
     pub(crate) wait: Duration,
@@ -72,6 +77,7 @@ impl Default for CallSettings {
     fn default() -> Self {
         Self {
             ttl: Duration::from_secs(24 * 3600),
+            key_from_ttl: Duration::from_secs(7 * 24 * 3600),
             lease: Duration::from_secs(30),
             wait: Duration::ZERO,
             keep_unfinished: Duration::from_secs(30 * 24 * 3600),
@@ -88,7 +94,8 @@ impl Default for CallSettings {
 impl CallSettings {
     pub(crate) fn with(&self, options: &Options) -> Self {
         Self {
-            ttl: options.ttl.unwrap_or(self.ttl),
+            ttl: options.ttl.unwrap_or(if options.key_from { self.key_from_ttl } else { self.ttl }),
+            key_from_ttl: self.key_from_ttl,
             lease: options.lease.unwrap_or(self.lease),
             wait: options.wait.unwrap_or(self.wait),
             keep_unfinished: options.keep_unfinished.unwrap_or(self.keep_unfinished),

@@ -76,7 +76,13 @@ impl Key {
 
     /// How long it may still be resumed. The limit holds only for a key that [is kept](Self::is_kept).
     pub(crate) fn resumable_for(&self) -> Duration {
-        self.status.parks_at.saturating_sub(self.found.age)
+        self.parks_at().saturating_sub(self.found.age)
+    }
+
+    /// `resume_within` starts with the first attempt, so time in the queue does not count.
+    fn parks_at(&self) -> Duration {
+        let Status { resume_within, parks_at, .. } = self.status;
+        if self.status.is_queued() { self.found.age.saturating_add(resume_within) } else { parks_at }
     }
 
     /// Why a key that is left has no further attempt.
@@ -280,22 +286,28 @@ impl Claim {
     }
 
     pub(crate) fn insert(&self, input: Bytes) -> Change {
-        Change::Insert { row: self.row(self.status, self.lease), input }
+        let due_in = if self.status.is_queued() { Duration::ZERO } else { self.lease };
+        Change::Insert { row: self.row(self.status, due_in), input }
+    }
+
+    /// A first claim that begins no attempt. Its insert leaves the key for recovery.
+    pub(crate) fn queued(self) -> Self {
+        let retries = Retries { parks_for: None, ..self.status.retries };
+        Self { status: Status { attempts: 0, retries, ..suspended(self.status) }, ..self }
     }
 
     /// The end of a first claim whose work does not begin here. A duplicate of background work may have been told
     /// that it will be done, so that is left for recovery.
     pub(crate) fn not_begun(&self) -> End {
-        let retries = Retries { parks_for: None, ..self.status.retries };
-        let queued = Status { attempts: 0, retries, ..suspended(self.status) };
-        if self.is_background { End::Leave(queued, Duration::ZERO) } else { End::Release }
+        if self.is_background { End::Leave(self.queued().status, Duration::ZERO) } else { End::Release }
     }
 
     /// The next attempt at `key`, its write, and the end that puts the key back if the work does not begin.
     pub(crate) fn take_over(&self, key: &Key) -> (Self, Change, End) {
         let Status { ttl, resume_within, .. } = self.status;
         let attempts = key.status.attempts.saturating_add(1);
-        let mut status = Status { phase: Phase::Running, attempts, ttl, resume_within, ..key.status };
+        let parks_at = key.parks_at();
+        let mut status = Status { phase: Phase::Running, attempts, ttl, resume_within, parks_at, ..key.status };
         let until_last_attempt = until_last_attempt(&status, key.found.age);
         if status.recovers() {
             let parks_for = until_last_attempt.is_zero().then_some(ParkReason::ResumeWithin);

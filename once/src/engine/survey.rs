@@ -28,6 +28,21 @@ impl Engine {
         pages.try_flatten()
     }
 
+    /// Logs the work with `recover` that ends with this process. A failure of the store is logged too.
+    #[cfg(feature = "recovery")]
+    pub(crate) async fn log_lost_work(self: &Arc<Self>) {
+        let mut keys = std::pin::pin!(self.list(Listing::default()));
+        while let Ok(Some(Listed { id, .. })) = keys.try_next().await {
+            if let Ok(Some((key, journal))) = self.read(id).await
+                && key.found.record.is_none()
+                && key.status.recovers()
+            {
+                let name = journal.ok().and_then(|journal| journal.header).map(|header| header.operation);
+                tracing::error!(%id, name, attempts = key.status.attempts, "unfinished work is lost with this process");
+            }
+        }
+    }
+
     pub(crate) async fn check(&self) -> Result<Vec<Finding>, Error> {
         self.survey("check", self.store.check()).await
     }

@@ -35,9 +35,19 @@ pub struct ClaimRequest {
 pub(crate) struct RecoveryRequest {
     pub(crate) header: Header,
     pub(crate) arguments: Bytes,
-    pub(crate) is_background: bool,
-    /// Set by the claim of background work, if it is "in progress" because the store has its input already.
-    pub(crate) is_accepted: bool,
+    pub(crate) start: Start,
+}
+
+/// When the first attempt at work with `recover` begins.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[cfg_attr(not(all(feature = "recovery", feature = "axum")), allow(dead_code))]
+pub(crate) enum Start {
+    /// Now, and its caller waits for the result.
+    Foreground,
+    /// Now, and its caller is only told that it was accepted.
+    Background,
+    /// When any instance's recovery has a free slot.
+    Queued,
 }
 
 /// What a journal calls the work. It becomes text only if a journal is written.
@@ -100,6 +110,8 @@ pub enum Admission<K> {
     Run(K, Outcome),
     /// Answer from this record.
     Replay(Bytes),
+    /// The store has the input of this background work, which recovery will finish. Count the call as this outcome.
+    Accepted(Outcome),
 }
 
 /// How the work ended.

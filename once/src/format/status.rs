@@ -114,6 +114,11 @@ impl Status {
         self.retries.recovers_as.is_some()
     }
 
+    /// Whether the work was accepted, and waits for its first attempt.
+    pub(crate) fn is_queued(&self) -> bool {
+        self.attempts == 0
+    }
+
     /// The attempts that count towards `max_attempts`.
     pub(crate) fn counted_attempts(&self) -> u32 {
         self.attempts.saturating_sub(self.retries.uncounted)

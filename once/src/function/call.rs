@@ -94,6 +94,7 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
                 Err(error) => Execution::refused(Some(id), counter.refuse(error)),
             };
         }
+        Ok(Admission::Accepted(_)) => return Execution::refused(Some(id), counter.refuse(Error::InProgress)),
         Err(error) => return Execution::refused(Some(id), counter.refuse(error)),
     };
     let connection = ticket.lend_connection().await;

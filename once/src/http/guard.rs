@@ -1,8 +1,8 @@
 //! The settings in force for one request. `request/` and `response/` add the steps before and after its handler.
 
-use axum::http::HeaderName;
 use axum::http::request::Parts;
-use axum::response::Response;
+use axum::http::{HeaderName, StatusCode};
+use axum::response::{IntoResponse, Response};
 
 use super::request::key::{self, Key};
 use super::response::replay;
@@ -18,6 +18,9 @@ use crate::observe::Outcome;
 #[allow(missing_docs)]
 pub struct HandlerOptions {
     pub common: Options,
+    /// Whether it has `recover` or `background`.
+    pub recover: bool,
+    pub background: bool,
     pub require_key: Option<bool>,
     pub header: Option<HeaderName>,
     pub max_body: Option<usize>,
@@ -38,6 +41,8 @@ impl<'a> Guard<'a> {
     pub(crate) fn plain(once: &'a Once) -> Self {
         static NONE: HandlerOptions = HandlerOptions {
             common: Options::NONE,
+            recover: false,
+            background: false,
             require_key: None,
             header: None,
             max_body: None,
@@ -62,12 +67,16 @@ impl<'a> Guard<'a> {
     /// The key to guard this request with, or `None` to let it pass.
     pub(crate) fn key(&self, head: &Parts) -> Result<Option<Key>, Rejection> {
         let settings = self.once.http();
-        if !settings.methods.contains(&head.method) {
+        let HandlerOptions { recover, background, require_key, .. } = *self.options;
+        // Recovery finishes a request of any method, so its retry must find the same key.
+        if !recover && !settings.methods.contains(&head.method) {
             return Ok(None);
         }
+        // After a 5xx the work is still owed, and a retry without a key would order it again.
+        let require_key = require_key.unwrap_or(settings.require_key || (recover && !background));
         let header = self.key_header();
         match key::find(&head.headers, header, self.once.engine().max_key_len)? {
-            None if self.options.require_key.unwrap_or(settings.require_key) => Err(Rejection::missing_key(header)),
+            None if require_key => Err(Rejection::missing_key(header)),
             key => Ok(key),
         }
     }
@@ -77,6 +86,10 @@ impl<'a> Guard<'a> {
         let replay = match admission {
             Ok(Admission::Run(ticket, outcome)) => return Ok((ticket, outcome)),
             Ok(Admission::Replay(record)) => replay::replay(record, self.once.http()),
+            Ok(Admission::Accepted(outcome)) => {
+                self.once.engine().monitor.count(outcome);
+                return Err(StatusCode::ACCEPTED.into_response());
+            }
             Err(Error::Mismatch) if self.settings().compare == Compare::Bytes => Err(Rejection::bytes_differ()),
             Err(error) => Err(error.into()),
         };

@@ -39,9 +39,10 @@ impl OnceBuilder {
         self
     }
 
-    /// How long a result replays, counted from completion; 24 hours by default.
+    /// How long a result replays, counted from completion; by default 24 hours, and 7 days with `key_from`.
     pub fn ttl(mut self, ttl: Duration) -> Self {
         self.config.defaults.ttl = ttl;
+        self.config.defaults.key_from_ttl = ttl;
         self
     }
 
@@ -120,7 +121,7 @@ impl OnceBuilder {
 
     /// Run work unguarded while the store is down, slow or full, instead of refusing it.
     ///
-    /// **Retries then run again.** Work in a `transaction` is always refused.
+    /// **Retries then run again.** Work with `transaction`, `recover` or `background` is always refused.
     pub fn fail_open(mut self, fail_open: bool) -> Self {
         self.config.defaults.fail_open = fail_open;
         self

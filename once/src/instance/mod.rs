@@ -128,11 +128,18 @@ impl Once {
 
     /// Stops this instance for a deploy, and then [drains](Self::drain) it. Call it as soon as the process is told to stop.
     ///
-    /// New calls get an error to retry, and recovery takes no more keys. Work with `recover` on a shared store
-    /// finishes and saves its running steps, and leaves the rest to another instance. All other work runs to its end.
+    /// Finished keys still replay, and other calls get an error to retry. Work with `recover` on a shared store finishes
+    /// and saves its running steps, and leaves the rest to another instance. All other work runs to its end.
+    ///
+    /// On a store that ends with its process, recovery first runs every key that is due. Those left are logged.
     pub async fn shutdown(&self) {
         let _ = self.engine().shutdown.set(());
+        self.engine().recovery.wait().await;
         self.drain().await;
+        #[cfg(feature = "recovery")]
+        if self.recovery_slot().get().is_some() && !self.engine().is_shared() {
+            self.engine().log_lost_work().await;
+        }
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {

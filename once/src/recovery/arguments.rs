@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 
 use super::registry::Registry;
 use super::takeover::Recovered;
-use crate::engine::{ClaimRequest, Lease, OnInterrupt, RecoveryRequest};
+use crate::engine::{ClaimRequest, Lease, OnInterrupt, RecoveryRequest, Start};
 use crate::error::{BoxError, ConfigError, Error};
 use crate::format::input::{Argument, Arguments};
 use crate::format::journal::Header;
@@ -92,7 +92,7 @@ impl<'a> Saving<'a> {
             return (Ok(PreparedCall { once, request }), Some(lease));
         }
         let call = call.unwrap_or(Err(Error::InProgress)).and_then(|PreparedCall { once, mut request }| {
-            let attached = self.attach(&once, &mut request, Caller::Function);
+            let attached = self.attach(&once, &mut request, false, Start::Foreground);
             attached.inspect_err(|error| once.engine().monitor.count(error.outcome()))?;
             Ok(PreparedCall { once, request })
         });
@@ -103,27 +103,33 @@ impl<'a> Saving<'a> {
         self.recovered.take()
     }
 
-    pub(super) fn attach(self, once: &Once, request: &mut ClaimRequest, caller: Caller) -> Result<(), Error> {
-        let (name, is_background) = (self.name, caller == Caller::BackgroundHandler);
-        check_not_held(name, request.settings.on_interrupt)?;
-        if (once.engine().is_shared() || is_background) && Registry::of(once).started().is_none() {
-            let problem = format!(
-                "nothing would finish {name:?}; call `once.recovery().start()` at start-up, on the instance that serves it"
-            );
-            return Err(ConfigError::new("recover", problem).into());
-        }
-        let (header, arguments) = (Header::first(caller != Caller::Function, name.to_owned()), self.saved?.into());
-        request.recovery = Some(Box::new(RecoveryRequest { header, arguments, is_background, is_accepted: false }));
+    pub(super) fn attach(
+        self,
+        once: &Once,
+        request: &mut ClaimRequest,
+        is_http: bool,
+        start: Start,
+    ) -> Result<(), Error> {
+        check_not_held(self.name, request.settings.on_interrupt)?;
+        check_will_be_finished(once, self.name, start)?;
+        // A claim that timed out may still land, and recovery would then run the work a second time.
+        request.settings.fail_open = false;
+        let header = Header::first(is_http, self.name.to_owned());
+        request.recovery = Some(Box::new(RecoveryRequest { header, arguments: self.saved?.into(), start }));
         Ok(())
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Caller {
-    Function,
-    #[cfg(feature = "axum")]
-    Handler,
-    BackgroundHandler,
+fn check_will_be_finished(once: &Once, name: &str, start: Start) -> Result<(), ConfigError> {
+    let registry = Registry::of(once);
+    let is_shared = once.engine().is_shared();
+    let fix = match registry.started() {
+        _ if start == Start::Foreground && !is_shared => return Ok(()),
+        None => "call `once.recovery().start()` at start-up, on the instance that serves it",
+        Some(_) if !is_shared && registry.leaves_out(name) => "no other process has this store, so add it to `only`",
+        Some(_) => return Ok(()),
+    };
+    Err(ConfigError::new("recover", format!("nothing would finish {name:?}; {fix}")))
 }
 
 pub(super) fn check_not_held(name: &str, on_interrupt: OnInterrupt) -> Result<(), ConfigError> {

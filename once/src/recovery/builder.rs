@@ -5,7 +5,7 @@ use std::fmt;
 
 use tokio::runtime::Handle;
 
-use super::item::{Item, Needs, Provided};
+use super::item::{Item, LINK_IT, Needs, Provided};
 use super::registry::Registry;
 use super::search;
 use crate::error::ConfigError;
@@ -18,12 +18,19 @@ pub struct Recovery {
     provided: Result<Provided, ConfigError>,
     only: Option<HashSet<String>>,
     concurrency: usize,
+    allows_loss: bool,
 }
 
 impl Once {
     /// Prepares to finish the work with `recover` that any instance on this store has left. See the [module](crate::recovery).
     pub fn recovery(&self) -> Recovery {
-        Recovery { once: self.clone(), provided: Ok(Provided::default()), only: None, concurrency: 64 }
+        Recovery {
+            once: self.clone(),
+            provided: Ok(Provided::default()),
+            only: None,
+            concurrency: 64,
+            allows_loss: false,
+        }
     }
 }
 
@@ -48,20 +55,48 @@ impl Recovery {
         self
     }
 
+    /// Accepts `background` work on a store that ends with its process, such as the memory store.
+    ///
+    /// **If the process dies, work that was answered with a 202 is lost.** [`Once::shutdown`] runs the queue to its
+    /// end, and logs the keys that it leaves.
+    pub fn allow_loss(mut self) -> Self {
+        self.allows_loss = true;
+        self
+    }
+
     /// Runs recovery on the current Tokio runtime, until [`Once::shutdown`].
     ///
     /// # Errors
     /// If an item needs a type that is not provided, two items have one name, `only` has an unknown name, recovery has
-    /// been started already, or there is no runtime. The error names the item.
+    /// been started already, there is no runtime, or `background` work is on a store that ends with its process.
+    /// The error names the item.
     pub fn start(self) -> Result<(), ConfigError> {
         let runtime = Handle::try_current().map_err(|error| ConfigError::new("recovery", error.to_string()))?;
         let (once, concurrency) = (self.once.clone(), self.concurrency);
         if concurrency == 0 && !once.engine().is_shared() {
             return Err(ConfigError::new("concurrency", "is 0, but no other process can finish this store's work"));
         }
+        self.check_durability()?;
         self.register(concurrency > 0, concurrency)?;
-        runtime.spawn(search::run(once, concurrency > 0));
+        once.engine().recovery.spawn_on(search::run(once.clone(), concurrency > 0), &runtime);
         Ok(())
+    }
+
+    fn check_durability(&self) -> Result<(), ConfigError> {
+        if self.once.engine().is_shared() || self.allows_loss {
+            return Ok(());
+        }
+        let is_wanted = |item: &Item| self.only.as_ref().is_none_or(|only| only.contains(item.name));
+        let Some(Item { name, location, .. }) =
+            annotated_items()?.into_values().find(|item| item.is_background && is_wanted(item))
+        else {
+            return Ok(());
+        };
+        let problem = format!(
+            "{name:?} at {location} would answer 202 for work that is lost when this process ends; use a store that \
+             lasts, such as `SqliteStore` on a file, or accept that with `allow_loss()`"
+        );
+        Err(ConfigError::new("background", problem))
     }
 
     /// Changes nothing if it fails.
@@ -74,7 +109,7 @@ impl Recovery {
         }
         let is_unknown = |name: &&String| !annotated.contains_key(name.as_str()) && !items.contains(name);
         if let Some(name) = only.iter().flatten().find(is_unknown) {
-            return Err(ConfigError::new("only", format!("no work with `recover` is named {name:?}")));
+            return Err(ConfigError::new("only", format!("no work with `recover` is named {name:?}; {LINK_IT}")));
         }
         let mut loaders = Vec::new();
         for item in annotated.values() {

@@ -8,10 +8,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::Instrument;
 
-use super::arguments::{Caller, Saved, Saving};
+use super::arguments::{Saved, Saving};
 use super::registry::Registry;
 use super::takeover::{self, Recovered};
-use crate::engine::{ClaimRequest, Lease, OutcomeCounter};
+use crate::engine::{ClaimRequest, Lease, OutcomeCounter, Start};
 use crate::error::BoxError;
 use crate::http::axum::{Handler, HandlerOptions, HandlerOutput, KeySource, Reply, instance_of};
 use crate::http::guard::Guard;
@@ -63,7 +63,6 @@ provide_content!(State, Extension);
 /// What a handler with head arguments `H` and last argument `T` adds for recovery.
 pub struct RecoverableHandler<H, T> {
     pub name: &'static str,
-    pub is_background: bool,
     /// Returns the arguments as recovery would load them.
     pub save: fn(H, T, &mut Saving) -> (H, T),
 }
@@ -71,7 +70,7 @@ pub struct RecoverableHandler<H, T> {
 /// Runs a handler with `recover`. `Err` is the answer that takes its place.
 pub fn handle_recoverable<R, H, T, W, F>(
     handler: Handler<H, T>,
-    RecoverableHandler { name, is_background, save }: RecoverableHandler<H, T>,
+    RecoverableHandler { name, save }: RecoverableHandler<H, T>,
     work: W,
 ) -> impl Future<Output = Result<Reply<R>, Response>>
 where
@@ -104,39 +103,34 @@ where
         let request = request.and_then(|(namespace, key)| identity.finish(namespace, &key, supplied));
         let mut request = request.map_err(|error| guard.reject(error))?;
         let (heads, last) = save(heads, last, &mut saving);
-        let caller = if is_background { Caller::BackgroundHandler } else { Caller::Handler };
-        saving.attach(&once, &mut request, caller).map_err(|error| guard.reject(error))?;
-        if is_background {
-            request.settings.wait = std::time::Duration::ZERO;
-        }
 
-        let admission = engine.admit::<Lease>(&mut request).await;
-        if request.recovery.as_ref().is_some_and(|recovery| recovery.is_accepted) {
-            engine.monitor.count(Outcome::InProgress);
-            return Err(StatusCode::ACCEPTED.into_response());
-        }
-        let (lease, outcome) = guard.ticket_or_response(request.id, admission)?;
-        // Without a saved input, as in a key from before the handler had `background`, the caller has to wait.
-        let is_background = is_background && lease.recovers();
-        let attempt = |lease| attempt(once.clone(), options, store_if, &request, (lease, outcome), work(heads, last));
-        if !is_background {
-            let attempt = Box::pin(attempt(lease));
-            return Ok(Detachable::new(&once, None, attempt).await.into());
-        }
-        let registry = Registry::of(&once);
-        match registry.loader(name).and(registry.started()).and_then(|slots| slots.try_acquire_owned().ok()) {
-            Some(slot) => {
-                let attempt = attempt(lease).instrument(takeover::span(name, request.id, 1));
-                DetachHandle::new(&once).detach(&once, async { (attempt.await, slot) });
-            }
-            None => {
-                engine.monitor.count(outcome);
-                lease.queue();
-            }
+        // The claim itself says whether the work runs here or is queued, so the 202 follows that one write.
+        let slot = options.background.then(|| Registry::of(&once).free_slot_for(name)).flatten();
+        let start = match (options.background, &slot) {
+            (false, _) => Start::Foreground,
+            (true, Some(_)) => Start::Background,
+            (true, None) => Start::Queued,
+        };
+        saving.attach(&once, &mut request, true, start).map_err(|error| guard.reject(error))?;
+        if options.background {
+            request.settings.wait = std::time::Duration::ZERO;
         }
         // A caller that sent no key needs this one to ask for the answer.
         let given_key = given_key.and_then(|key| HeaderValue::try_from(key).ok());
-        Err((StatusCode::ACCEPTED, given_key.map(|key| [(guard.key_header().clone(), key)]), ()).into_response())
+        let given_key = given_key.map(|key| [(guard.key_header().clone(), key)]);
+
+        let (lease, outcome) = match guard.ticket_or_response(request.id, engine.admit::<Lease>(&mut request).await) {
+            Ok(admitted) => admitted,
+            Err(answer) if answer.status() == StatusCode::ACCEPTED => return Err((given_key, answer).into_response()),
+            Err(answer) => return Err(answer),
+        };
+        // Without a saved input, as in a key from before the handler had `background`, the caller has to wait.
+        let slot = slot.filter(|_| lease.recovers());
+        let attempt = attempt(once.clone(), options, store_if, &request, (lease, outcome), work(heads, last));
+        let Some(slot) = slot else { return Ok(Detachable::new(&once, None, Box::pin(attempt)).await.into()) };
+        let attempt = attempt.instrument(takeover::span(name, request.id, 1));
+        DetachHandle::new(&once).detach(&once, async { (attempt.await, slot) });
+        Err((StatusCode::ACCEPTED, given_key, ()).into_response())
     }
 }
 

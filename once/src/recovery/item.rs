@@ -10,6 +10,10 @@ use super::arguments::{Loading, Unloadable};
 use crate::engine::Options;
 use crate::error::ConfigError;
 
+/// The linker leaves out a crate that the binary never names, and its items with it.
+pub(super) const LINK_IT: &str =
+    "if it is in a crate that this binary never names, add a line such as `use shop as _;`";
+
 /// Calls the work, which finds its claim in the task.
 pub(super) type Work = BoxFuture<'static, ()>;
 
@@ -34,6 +38,7 @@ pub struct Item {
     pub name: &'static str,
     /// Its file and line.
     pub location: &'static str,
+    pub is_background: bool,
     pub bind: fn(&mut Needs) -> Result<Loader, ConfigError>,
 }
 

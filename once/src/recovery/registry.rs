@@ -35,6 +35,13 @@ impl Registry {
         self.0.read().slots.clone()
     }
 
+    /// The right to begin an attempt at this work now, if this instance runs it and has room.
+    #[cfg(feature = "axum")]
+    pub(super) fn free_slot_for(&self, name: &str) -> Option<tokio::sync::OwnedSemaphorePermit> {
+        let items = self.0.read();
+        items.slots.clone().filter(|_| items.contains(name))?.try_acquire_owned().ok()
+    }
+
     pub(super) fn loader(&self, name: &str) -> Option<Arc<Loader>> {
         self.0.read().loaders.get(name).cloned()
     }

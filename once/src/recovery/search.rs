@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -34,7 +34,24 @@ pub(super) async fn run(once: Once, runs_work: bool) {
     let search = OptionFuture::from(runs_work.then(|| search(&once)));
     let report = OptionFuture::from(engine.monitor.observer.is_some().then(|| report_backlog(&once)));
     select(pin!(engine.shutdown.wait()), pin!(join(search, report))).await;
+    if !engine.is_shared() {
+        finish_queue(&once).await;
+    }
     Registry::of(&once).clear();
+}
+
+/// Runs keys until none is due, since no other process can. One that fails is due later, so this ends.
+async fn finish_queue(once: &Once) {
+    let Some(mut search) = Search::new(once) else { return };
+    loop {
+        once.drain().await;
+        let begun = search.begun.load(Relaxed);
+        let listed = search.pass().await;
+        once.drain().await;
+        if listed.is_err() || search.begun.load(Relaxed) == begun {
+            return;
+        }
+    }
 }
 
 async fn report_backlog(once: &Once) {
@@ -49,9 +66,7 @@ async fn report_backlog(once: &Once) {
 
 async fn search(once: &Once) {
     let registry = Registry::of(once);
-    let Some(slots) = registry.started() else { return };
-    let (suspects, declined) = (Arc::new(Semaphore::new(1)), Arc::default());
-    let mut search = Search { once, slots, suspects, start: Bytes::new(), declined, unknown: HashSet::new() };
+    let Some(mut search) = Search::new(once) else { return };
     loop {
         let (began, items) = (Instant::now(), registry.len());
         while began.elapsed() < FULL_SEARCH_EVERY && registry.len() == items {
@@ -78,6 +93,8 @@ struct Search<'a> {
     declined: Arc<Mutex<Declined>>,
     /// The names that this instance lacks, and has read one key of to log that.
     unknown: HashSet<NameTag>,
+    /// How many attempts it has begun.
+    begun: Arc<AtomicUsize>,
 }
 
 /// The keys that need not be read again until their owner changes.
@@ -106,7 +123,19 @@ enum Verdict {
     Leave,
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
+    fn new(once: &'a Once) -> Option<Self> {
+        Some(Self {
+            once,
+            slots: Registry::of(once).started()?,
+            suspects: Arc::new(Semaphore::new(1)),
+            start: Bytes::new(),
+            declined: Arc::default(),
+            unknown: HashSet::new(),
+            begun: Arc::default(),
+        })
+    }
+
     /// Starts the work that is due, as slots become free. Returns whether it went through all of it.
     async fn pass(&mut self) -> Result<bool, Error> {
         let mut listing = Listing { cursor: self.start.clone(), only_due: true, max_overdue: None };
@@ -163,10 +192,14 @@ impl Search<'_> {
             }
             let (once, suspects) = (self.once.clone(), self.suspects.clone());
             let (declined, has_met_another) = (self.declined.clone(), has_met_another.clone());
+            let begun = self.begun.clone();
             self.once.engine().tasks.spawn(async move {
                 let _slot = slot;
                 match takeover::take(&once, id, Duration::ZERO, &suspects).await {
-                    Ok(attempt) => within_detached_limit(&once, attempt).await,
+                    Ok(attempt) => {
+                        begun.fetch_add(1, Relaxed);
+                        within_detached_limit(&once, attempt).await;
+                    }
                     Err(Skip::Changed) => has_met_another.store(true, Relaxed),
                     Err(Skip::Declined) => _ = declined.lock().seen.insert((id, owner)),
                     Err(Skip::Later) => {}

@@ -10,9 +10,9 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::arguments::{Loading, Unloadable};
-use super::item::{Loader, Work};
+use super::item::{LINK_IT, Loader, Work};
 use super::registry::Registry;
-use crate::engine::{Admission, ClaimRequest, Lease, LeftKey, RecoveryRequest, WorkName};
+use crate::engine::{Admission, ClaimRequest, Lease, LeftKey, RecoveryRequest, Start, WorkName};
 use crate::error::Error;
 use crate::format::journal::Journal;
 use crate::format::status::Phase;
@@ -87,19 +87,20 @@ pub(super) async fn take(
     if registry.leaves_out(&name) {
         return Err(Skip::Declined);
     }
-    let loaded = registry.loader(&name).ok_or_else(|| Unloadable("this build has no work of that name".into()));
+    let loaded =
+        registry.loader(&name).ok_or_else(|| Unloadable(format!("this build has no work of that name; {LINK_IT}")));
     let loaded = loaded.and_then(|loader| Ok((load(&loader, arguments.clone())?, loader.options)));
     let (work, options) = loaded.map_err(|reason| decline(Some(&name), reason))?;
     let is_suspect = key.status.phase == Phase::Running && key.deaths() >= SUSPECT_DEATHS;
     let turn = is_suspect.then(|| suspects.clone().try_acquire_owned()).transpose().map_err(|_| Skip::Later)?;
-    if engine.shutdown.initialized() {
+    if engine.shutdown.initialized() && engine.is_shared() {
         return Err(Skip::Later);
     }
 
     let span = span(&name, id, key.status.attempts.saturating_add(1));
     let (fingerprints, settings) = (Fingerprints::new(key.found.row.fingerprint, []), engine.defaults.with(&options));
     let mut request = ClaimRequest::new(id, None, fingerprints, settings, WorkName::Operation(name));
-    request.recovery = Some(Box::new(RecoveryRequest { header, arguments, is_background: false, is_accepted: false }));
+    request.recovery = Some(Box::new(RecoveryRequest { header, arguments, start: Start::Foreground }));
     let claim = Box::pin(engine.claim_lease(&mut request, Some(Box::new(LeftKey { key, read_at }))));
     let lease = match claim.instrument(span.clone()).await {
         Ok(Admission::Run(lease, _)) => lease,

@@ -38,7 +38,7 @@ impl Capabilities {
         Self { batched: &WriteKind::COMMON, ..self }
     }
 
-    /// No other process sees these keys. Unless a store says so, falling back to the default memory store
+    /// No other process sees these keys, so `background` work needs `allow_loss`. Unless a store says so, falling back to the default memory store
     /// is an error in a process that uses it.
     #[must_use]
     pub fn in_process(self) -> Self {

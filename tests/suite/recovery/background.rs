@@ -46,7 +46,7 @@ async fn a_request_gets_202_until_its_work_is_done_within_recoverys_limit(store:
     let (shop, events) = (Shop::default(), Events::default());
     let once = store.builder().observer(events.clone()).build().unwrap();
     let (app, recovery) = app(&once, &shop);
-    recovery.concurrency(1).start().unwrap();
+    recovery.concurrency(1).allow_loss().start().unwrap();
     shop.gate.hold();
     for id in ["a", "b", "a", "b"] {
         assert_eq!(event(id, 0).to(&app).await.status, 202);

@@ -59,7 +59,7 @@ struct Cart {
     note: Option<String>,
 }
 
-#[idempotent(name = "checkout", scope = user.0, recover, max_body = "4MiB")]
+#[idempotent(name = "checkout", scope = user.0, recover, require_key = false, max_body = "4MiB")]
 async fn checkout(
     State(shop): State<Shop>,
     user: User,
@@ -219,7 +219,7 @@ async fn each_mistake_in_starting_recovery_is_named() {
 
     for (recovery, words) in [
         (once.recovery().only(["ship"]), ["\"ship\" at ", "needs a `suite::recovery::Shop`"]),
-        (once.recovery().only(["shop"]), ["only", "\"shop\""]),
+        (once.recovery().only(["shop"]), ["\"shop\"", "use shop as _"]),
         (provide_all(&once).provide(shop.clone()), ["two values", "Shop"]),
         (provide_all(&held), ["on_interrupt", "\"hold\""]),
         (provide_all(&Once::builder().build().unwrap()).concurrency(0), ["concurrency", "no other process"]),

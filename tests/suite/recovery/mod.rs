@@ -1,5 +1,6 @@
 //! Recovery: work is finished without its caller.
 
+mod accepted;
 mod background;
 mod faults;
 mod fronts;

@@ -82,7 +82,7 @@ async fn work_that_this_build_lacks_is_logged_once_and_parked_in_the_end() {
     provide_all(&new).start().unwrap();
     clock.advance(HOUR);
     tokio::time::sleep(SECOND * 200).await;
-    assert_eq!((logs.count("no work of that name"), job.effects().len()), (1, 1));
+    assert_eq!((logs.count("no work of that name"), logs.count("use shop as _"), job.effects().len()), (1, 1, 1));
     let backlog = new.backlog().await.unwrap();
     assert_eq!((backlog.due, backlog.parked, backlog.oldest_age), (1, 0, HOUR));
 

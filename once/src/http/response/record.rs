@@ -31,7 +31,7 @@ impl Guard<'_> {
             // A success must commit, whatever `store_if` says: the client is told that its writes were made.
             true if self.options.common.transaction => true,
             false if Context::has_refused_call() => false,
-            _ => self.store_if.map_or_else(|| (settings.store_if)(&response), |is_final| is_final(&response)),
+            _ => self.is_final(&response),
         };
         if is_final {
             ticket.work_done();
@@ -71,6 +71,15 @@ impl Guard<'_> {
         match ticket.settle(result).await {
             Ok(()) => response,
             Err(error) => self.replace(error.into(), counter),
+        }
+    }
+
+    fn is_final(&self, response: &Response) -> bool {
+        // Nobody sees a webhook's answer. Its sender would have redelivered after an error, had it not got a 202.
+        let is_webhook = self.options.background && self.options.common.key_from;
+        match self.store_if {
+            Some(is_final) => is_final(response),
+            None => (!is_webhook || succeeded(response.status())) && (self.once.http().store_if)(response),
         }
     }
 

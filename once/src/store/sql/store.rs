@@ -77,6 +77,8 @@ impl<D: Driver> Store for TableStore<D> {
         let has_arrays = matches!(self.statements.writes, Writes::Batches(_));
         Capabilities {
             batched: if has_arrays { &WriteKind::COMMON } else { &[WriteKind::Renew, WriteKind::Release] },
+            // The first connection, which `migrate` takes, shows whether the database is a file.
+            is_in_process: D::Dialect::IS_EMBEDDED && matches!(self.local.heartbeats.get(), Some(None)),
             concurrency: Some(D::Dialect::CONCURRENCY),
             // A renewal may have to wait for the one writer, behind others that do.
             shortest_lease: Duration::from_secs(D::Dialect::IS_EMBEDDED.into()),
