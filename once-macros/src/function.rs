@@ -50,7 +50,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
     let run = match options.span_of("detach").filter(|_| options.detach) {
         Some(span) => {
             let private = private_at(options, span);
-            quote_spanned!(generated_at(span)=> #private::Detach::new(&#call).run(#run).await)
+            quote_spanned!(generated_at(span)=> #private::Detach::new(&#call, &#recovered).run(#run).await)
         }
         None => quote_spanned!(generated_at(span)=> #run.await),
     };

@@ -25,6 +25,7 @@ const OPTIONS: &[(&str, Mode)] = &[
     ("lease", Mode::Both),
     ("keep_unfinished", Mode::Both),
     ("resume_within", Mode::Both),
+    ("detached_limit", Mode::Both),
     ("max_attempts", Mode::Both),
     ("recover", Mode::Both),
     ("wait", Mode::Both),
@@ -64,7 +65,6 @@ const BUILDER_ONLY: &[&str] = &[
     "retry_after",
     "store_timeout",
     "fail_open",
-    "detached_limit",
     "auto_sweep",
     "on_oversize",
     "on_rejection",
@@ -92,6 +92,7 @@ pub(crate) struct Options {
     pub(crate) lease: Option<Value<Duration>>,
     pub(crate) keep_unfinished: Option<Value<Duration>>,
     pub(crate) resume_within: Option<Value<Duration>>,
+    pub(crate) detached_limit: Option<Value<Duration>>,
     pub(crate) max_attempts: Option<Value<u32>>,
     recover: bool,
     /// The type of the `impl` block, from `recover = Type`.
@@ -203,6 +204,7 @@ impl Options {
             "lease" => self.lease = Some(literal::duration(input, false)?),
             "keep_unfinished" => self.keep_unfinished = Some(literal::duration(input, false)?),
             "resume_within" => self.resume_within = Some(literal::duration(input, false)?),
+            "detached_limit" => self.detached_limit = Some(literal::duration(input, false)?),
             "wait" => self.wait = Some(literal::duration(input, true)?),
             "on_interrupt" => {
                 self.on_interrupt = Some(literal::choice(input, &[("retry", "Retry"), ("hold", "Hold")])?)

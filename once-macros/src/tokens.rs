@@ -66,8 +66,9 @@ pub(crate) fn common_options(options: &Options) -> TokenStream {
         (&options.wait, "duration_or_off"),
         (&options.keep_unfinished, "duration"),
         (&options.resume_within, "duration"),
+        (&options.detached_limit, "duration"),
     ];
-    let [ttl, lease, wait, keep_unfinished, resume_within] = durations.map(|(duration, check)| {
+    let [ttl, lease, wait, keep_unfinished, resume_within, detached_limit] = durations.map(|(duration, check)| {
         checked(options, duration, check, |duration: &Duration| {
             let (seconds, nanos) = (duration.as_secs(), duration.subsec_nanos());
             quote!(::core::time::Duration::new(#seconds, #nanos))
@@ -83,7 +84,7 @@ pub(crate) fn common_options(options: &Options) -> TokenStream {
         #krate::__private::Options {
             ttl: #ttl, lease: #lease, wait: #wait, keep_unfinished: #keep_unfinished, resume_within: #resume_within,
             max_attempts: #max_attempts, on_interrupt: #on_interrupt, isolation: #isolation, compare: #compare,
-            transaction: #transaction, key_from: #key_from,
+            detached_limit: #detached_limit, transaction: #transaction, key_from: #key_from,
         }
     }
 }

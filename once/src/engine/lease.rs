@@ -6,12 +6,12 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use tokio::time::Instant;
 
-use super::Engine;
 use super::attempt::Attempt;
 use super::ending::Ending;
 use super::settings::CallSettings;
 use super::state::{Cause, End};
 use super::ticket::{Admitted, ClaimRequest, StepMode, Ticket, WorkResult};
+use super::{Engine, detached_limit};
 use crate::error::Error;
 use crate::format::record;
 use crate::observe::Incident;
@@ -53,6 +53,13 @@ impl Lease {
     #[cfg(all(feature = "recovery", feature = "axum"))]
     pub(crate) fn recovers(&self) -> bool {
         self.attempt.as_ref().is_some_and(|attempt| attempt.claim.status.recovers())
+    }
+
+    /// How long this attempt may go on without a caller and without progress.
+    #[cfg(feature = "recovery")]
+    pub(crate) fn detached_limit(&self, settings: &CallSettings) -> std::time::Duration {
+        let first = settings.detached_limit;
+        self.attempt.as_ref().map_or(first, |attempt| attempt.claim.detached_limit(first))
     }
 
     /// Ends the attempt. If the store does not take the write now, it is retried in the background.
@@ -130,7 +137,11 @@ impl Drop for Lease {
             None if attempt.is_over() => attempt.ending(Ok(record::not_replayable())),
             None => {
                 engine.monitor.incident(Incident::Interrupted, attempt.id);
-                attempt.ending(Err(if std::thread::panicking() { Cause::Panic } else { Cause::Cancellation }))
+                attempt.ending(Err(match (std::thread::panicking(), detached_limit::is_exceeded()) {
+                    (true, _) => Cause::Panic,
+                    (false, true) => Cause::Timeout,
+                    (false, false) => Cause::Cancellation,
+                }))
             }
         };
         attempt.note_over();

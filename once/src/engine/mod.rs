@@ -3,6 +3,7 @@
 mod admit;
 mod attempt;
 mod claiming;
+pub(crate) mod detached_limit;
 mod dispatch;
 mod ending;
 mod journaling;
@@ -62,7 +63,6 @@ pub(crate) struct Config {
     /// Zero is off.
     pub(crate) auto_sweep: Duration,
     pub(crate) max_key_len: usize,
-    pub(crate) detached_limit: Duration,
     /// In place of the background runtime.
     pub(crate) runtime: Option<Handle>,
 }
@@ -76,7 +76,6 @@ impl Default for Config {
             max_waiters: 10_000,
             auto_sweep: Duration::from_secs(30),
             max_key_len: 255,
-            detached_limit: Duration::from_secs(600),
             runtime: None,
         }
     }
@@ -89,7 +88,6 @@ pub struct Engine {
     pub(crate) monitor: Monitor,
     pub(crate) sealing: Sealing,
     pub(crate) max_key_len: usize,
-    pub(crate) detached_limit: Duration,
     /// Work and writes that `drain` waits for.
     pub(crate) tasks: TaskTracker,
     /// Recovery's own task, which ends after a shutdown has begun.
@@ -110,11 +108,9 @@ impl Engine {
         store: Arc<dyn ErasedStore>,
         mut capabilities: Capabilities,
     ) -> Result<Self, ConfigError> {
-        let Config { defaults, monitor, sealing, max_waiters, auto_sweep, max_key_len, detached_limit, runtime } =
-            config;
+        let Config { defaults, monitor, sealing, max_waiters, auto_sweep, max_key_len, runtime } = config;
         defaults.check()?;
         check_duration("store_timeout", monitor.store_timeout)?;
-        check_duration("detached_limit", detached_limit)?;
         if !auto_sweep.is_zero() {
             check_duration("auto_sweep", auto_sweep)?;
         }
@@ -139,7 +135,6 @@ impl Engine {
             monitor,
             sealing,
             max_key_len,
-            detached_limit,
             tasks,
             recovery,
             shutdown: SetOnce::new(),

@@ -28,6 +28,7 @@ pub struct Options {
     pub wait: Option<Duration>,
     pub keep_unfinished: Option<Duration>,
     pub resume_within: Option<Duration>,
+    pub detached_limit: Option<Duration>,
     pub max_attempts: Option<u32>,
     pub on_interrupt: Option<OnInterrupt>,
     pub isolation: Option<Isolation>,
@@ -46,6 +47,7 @@ impl Options {
         wait: None,
         keep_unfinished: None,
         resume_within: None,
+        detached_limit: None,
         max_attempts: None,
         on_interrupt: None,
         isolation: None,
@@ -66,6 +68,7 @@ pub struct CallSettings {
     pub(crate) wait: Duration,
     pub(crate) keep_unfinished: Duration,
     pub(crate) resume_within: Duration,
+    pub(crate) detached_limit: Duration,
     pub(crate) max_attempts: u32,
     pub(crate) on_interrupt: OnInterrupt,
     pub(crate) isolation: Option<Isolation>,
@@ -82,6 +85,7 @@ impl Default for CallSettings {
             wait: Duration::ZERO,
             keep_unfinished: Duration::from_secs(30 * 24 * 3600),
             resume_within: Duration::from_secs(24 * 3600),
+            detached_limit: Duration::from_secs(600),
             max_attempts: u32::MAX,
             on_interrupt: OnInterrupt::Retry,
             isolation: None,
@@ -100,6 +104,7 @@ impl CallSettings {
             wait: options.wait.unwrap_or(self.wait),
             keep_unfinished: options.keep_unfinished.unwrap_or(self.keep_unfinished),
             resume_within: options.resume_within.unwrap_or(self.resume_within),
+            detached_limit: options.detached_limit.unwrap_or(self.detached_limit),
             max_attempts: options.max_attempts.unwrap_or(self.max_attempts),
             on_interrupt: options.on_interrupt.unwrap_or(self.on_interrupt),
             isolation: options.isolation.or(self.isolation),
@@ -113,6 +118,7 @@ impl CallSettings {
         check_duration("lease", self.lease)?;
         check_duration("keep_unfinished", self.keep_unfinished)?;
         check_duration("resume_within", self.resume_within)?;
+        check_duration("detached_limit", self.detached_limit)?;
         if self.max_attempts == 0 {
             return Err(ConfigError::new("max_attempts", "must be at least 1"));
         }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::settings::{CallSettings, OnInterrupt};
 use crate::error::Error;
 use crate::format::Fingerprint;
-use crate::format::status::{NameTag, ParkReason, Phase, Retries, Status};
+use crate::format::status::{MAX_TIMEOUTS, NameTag, ParkReason, Phase, Retries, Status};
 use crate::store::{Change, Condition, Entry, Found, Owner, Row, State};
 
 /// After this many attempts in a row that die and save no step, the input may be what kills them.
@@ -156,6 +156,8 @@ pub(crate) enum Cause {
     /// It failed after a step was refused because the instance is shutting down.
     Shutdown,
     Cancellation,
+    /// It was cancelled by `detached_limit`.
+    Timeout,
     Panic,
 }
 
@@ -221,6 +223,7 @@ impl Claim {
             // An operator may have to settle held work, and must be told what it was.
             has_input: on_interrupt == OnInterrupt::Hold,
             was_suspended: false,
+            timeouts: 0,
             attempts: 1,
             ttl,
             resume_within,
@@ -258,6 +261,12 @@ impl Claim {
     /// Whether no attempt follows this one, unless an operator says so.
     pub(crate) fn is_last(&self) -> bool {
         self.status.retries.parks_for.is_some()
+    }
+
+    /// The limit doubles with each attempt that it has ended, so that a slow step is not started again without end.
+    #[cfg(any(feature = "recovery", test))]
+    pub(crate) fn detached_limit(&self, first: Duration) -> Duration {
+        first.saturating_mul(1 << self.status.timeouts)
     }
 
     /// What a key that has a record gives this claim. Its status plays no part, so a replay need not decode it.
@@ -336,6 +345,11 @@ impl Claim {
         let interrupted = Status { phase: Phase::Interrupted, ..self.status };
         let suspended_with = |retries| Status { retries, ..suspended(self.status) };
         let status = match cause {
+            Cause::Timeout => {
+                let timeouts = MAX_TIMEOUTS.min(self.status.timeouts + u8::from(recovers));
+                return Self { status: Status { timeouts, ..self.status }, ..*self }
+                    .after(Cause::Cancellation, has_steps);
+            }
             Cause::Shutdown => {
                 let retries = Retries { parks_for: None, uncounted: retries.uncounted.saturating_add(1), ..retries };
                 return End::Leave(suspended_with(retries), Duration::ZERO);

@@ -11,6 +11,9 @@ const LEN: usize = 47;
 /// With its [`Retries`], which are left out while they have their default.
 const LONG_LEN: usize = LEN + 13;
 
+/// It has the five high bits of the flags.
+pub(crate) const MAX_TIMEOUTS: u8 = 31;
+
 /// What a key's owner last said of its work. The numbers are part of the stored format.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Phase {
@@ -100,6 +103,8 @@ pub(crate) struct Status {
     pub(crate) has_input: bool,
     /// Whether the key has ever been suspended. A step may then have had an effect, even if no entry says so.
     pub(crate) was_suspended: bool,
+    /// How many attempts `detached_limit` has ended, up to [`MAX_TIMEOUTS`].
+    pub(crate) timeouts: u8,
     /// How many attempts have begun.
     pub(crate) attempts: u32,
     pub(crate) ttl: Duration,
@@ -130,7 +135,8 @@ impl Status {
         let mut out = &mut bytes[..];
         out.put_u8(VERSION);
         out.put_slice(owner);
-        out.put_slice(&[self.phase as u8, u8::from(self.has_input) | u8::from(self.was_suspended) << 1]);
+        out.put_u8(self.phase as u8);
+        out.put_u8(u8::from(self.has_input) | u8::from(self.was_suspended) << 1 | self.timeouts << 3);
         out.put_u32(self.attempts);
         for time in [self.ttl, self.resume_within, self.parks_at] {
             out.put_u64(time.as_millis().try_into().unwrap_or(u64::MAX));
@@ -153,9 +159,10 @@ impl Status {
         let phase = *phases.get(usize::from(rest.get_u8())).ok_or(Error::RecordUnreadable)?;
         let (flags, attempts) = (rest.get_u8(), rest.get_u32());
         let [ttl, resume_within, parks_at] = [(); 3].map(|()| Duration::from_millis(rest.get_u64()));
-        let (has_input, was_suspended) = (flags & 1 != 0, flags & 2 != 0);
+        let [has_input, was_suspended] = [1, 2].map(|flag| flags & flag != 0);
+        let timeouts = flags >> 3;
         let retries =
             if rest.is_empty() { Retries::default() } else { Retries::decode(rest).ok_or(Error::RecordUnreadable)? };
-        Ok(Some(Self { phase, has_input, was_suspended, attempts, ttl, resume_within, parks_at, retries }))
+        Ok(Some(Self { phase, has_input, was_suspended, timeouts, attempts, ttl, resume_within, parks_at, retries }))
     }
 }

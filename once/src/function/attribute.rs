@@ -12,7 +12,7 @@ use crate::error::{ConfigError, Error};
 use crate::format::input::Text;
 use crate::format::{Compare, Fingerprints};
 use crate::instance::Once;
-use crate::instance::detach::Detachable;
+use crate::instance::detach::{DetachHandle, Detachable};
 
 /// One annotated function, or one handler with `key_from`.
 pub struct AnnotatedFunction {
@@ -139,18 +139,19 @@ where
 }
 
 /// Lets a call go on if its caller drops it.
-pub struct Detach(Option<Once>);
+pub struct Detach(Option<DetachHandle>);
 
 impl Detach {
-    pub fn new(call: &Result<PreparedCall, Error>) -> Self {
-        Self(call.as_ref().ok().map(|call| call.once.clone()))
+    /// A recovered call has a task already, and must end with it.
+    pub fn new<K>(call: &Result<PreparedCall, Error>, recovered: &Option<K>) -> Self {
+        let call = call.as_ref().ok().filter(|_| recovered.is_none());
+        Self(call.map(|call| DetachHandle::new(&call.once, &call.request.settings)))
     }
 
     pub async fn run<F: Future + Send + 'static>(self, call: F) -> F::Output {
         let call = Box::pin(call);
-        match &self.0 {
-            Some(once) => Detachable::new(once, None, call).await,
-            // It is refused at once.
+        match self.0 {
+            Some(detach_handle) => Detachable::new(detach_handle, None, call).await,
             None => call.await,
         }
     }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::attribute::CarriesRefusal;
 use super::codec::{Codec, ErrorPolicy};
-use crate::engine::{Admission, ClaimRequest, Options, OutcomeCounter, Ticket, WorkName, WorkResult};
+use crate::engine::{Admission, ClaimRequest, Options, OutcomeCounter, Ticket, WorkName, WorkResult, detached_limit};
 use crate::error::{BoxError, Error};
 use crate::format::input::Text;
 use crate::format::record::{self, Kind};
@@ -75,6 +75,7 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
     };
     let (engine, id) = (once.engine(), request.id);
     let _drain_token = engine.tasks.token();
+    let _progress = NoteProgressOnDrop;
     let mut counter = OutcomeCounter::new(&engine.monitor, None);
     request.is_under_way = Context::is_in_work();
     let admission = match recovered {
@@ -118,6 +119,15 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
         return Execution::refused(Some(id), counter.refuse(error));
     }
     Execution { result, replayed: false }
+}
+
+/// The end of a guarded call is progress for the work that made it.
+struct NoteProgressOnDrop;
+
+impl Drop for NoteProgressOnDrop {
+    fn drop(&mut self) {
+        detached_limit::note_progress();
+    }
 }
 
 fn encode(id: RecordId, kind: Kind, encoded: Result<Vec<u8>, BoxError>) -> Vec<u8> {

@@ -128,10 +128,12 @@ impl OnceBuilder {
     }
 
     /// How long a handler, a function with `detach` or a recovered attempt goes on without its caller; 10 minutes by
-    /// default. It is then cancelled, as an interruption. A streamed response that its client does not read
-    /// for this long is recorded as not replayable.
+    /// default. It starts again whenever a step or a guarded call ends. The work is then cancelled, as an interruption,
+    /// and with `recover` its next attempt gets twice as long.
+    ///
+    /// A streamed response that its client does not read for this long is recorded as not replayable.
     pub fn detached_limit(mut self, limit: Duration) -> Self {
-        self.config.detached_limit = limit;
+        self.config.defaults.detached_limit = limit;
         self
     }
 

@@ -6,57 +6,49 @@
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, Span};
 
 use super::Once;
+use crate::engine::{CallSettings, detached_limit};
 
 /// What work takes along to its own task.
 pub(crate) struct DetachHandle {
     span: Span,
-    /// Taken early: otherwise `drain` could return between the server's stop and its dropping a handler.
     drain_token: TaskTrackerToken,
+    pub(crate) limit: Duration,
 }
 
 impl DetachHandle {
-    pub(crate) fn new(once: &Once) -> Self {
-        Self { span: Span::current(), drain_token: once.engine().tasks.token() }
+    /// Make it before the claim. A shutdown must wait for work that has been let in, even while its claim is in flight.
+    pub(crate) fn new(once: &Once, settings: &CallSettings) -> Self {
+        Self { span: Span::current(), drain_token: once.engine().tasks.token(), limit: settings.detached_limit }
     }
 
-    /// Runs `work` for at most `detached_limit`. Without a runtime it is dropped, as an interruption.
-    pub(crate) fn detach(self, once: &Once, work: impl Future + Send + 'static) {
+    /// Runs `work` under its `detached_limit`. Without a runtime it is dropped, as an interruption.
+    pub(crate) fn detach(self, work: impl Future + Send + 'static) {
         let Ok(runtime) = Handle::try_current() else { return };
-        let work = within_detached_limit(once, work);
         let task = async move {
-            work.await;
+            detached_limit::enforce(self.limit, work).await;
             drop(self.drain_token);
         };
         runtime.spawn(task.instrument(self.span));
     }
 }
 
-pub(crate) fn within_detached_limit<F: Future>(once: &Once, work: F) -> impl Future<Output = ()> + use<F> {
-    let limit = once.engine().detached_limit;
-    async move {
-        if tokio::time::timeout(limit, work).await.is_err() {
-            tracing::warn!("cancelled work that has run without a caller for `detached_limit`");
-        }
-    }
-}
-
 pub(crate) struct Detachable<'a, F: Future + Send + 'static> {
     work: Option<Pin<Box<F>>>,
     detach_handle: Option<DetachHandle>,
-    once: &'a Once,
     /// Once an annotated handler has taken a request over, the layer must not detach it.
     is_handed_over: Option<&'a AtomicBool>,
 }
 
 impl<'a, F: Future + Send + 'static> Detachable<'a, F> {
-    pub(crate) fn new(once: &'a Once, is_handed_over: Option<&'a AtomicBool>, work: Pin<Box<F>>) -> Self {
-        Self { work: Some(work), detach_handle: Some(DetachHandle::new(once)), once, is_handed_over }
+    pub(crate) fn new(detach_handle: DetachHandle, is_handed_over: Option<&'a AtomicBool>, work: Pin<Box<F>>) -> Self {
+        Self { work: Some(work), detach_handle: Some(detach_handle), is_handed_over }
     }
 }
 
@@ -80,7 +72,7 @@ impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
 impl<F: Future + Send + 'static> Drop for Detachable<'_, F> {
     fn drop(&mut self) {
         if let (Some(work), Some(detach_handle)) = (self.work.take(), self.detach_handle.take()) {
-            detach_handle.detach(self.once, work);
+            detach_handle.detach(work);
         }
     }
 }

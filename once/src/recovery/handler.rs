@@ -119,17 +119,19 @@ where
         let given_key = given_key.and_then(|key| HeaderValue::try_from(key).ok());
         let given_key = given_key.map(|key| [(guard.key_header().clone(), key)]);
 
+        let mut detach_handle = DetachHandle::new(&once, &request.settings);
         let (lease, outcome) = match guard.ticket_or_response(request.id, engine.admit::<Lease>(&mut request).await) {
             Ok(admitted) => admitted,
             Err(answer) if answer.status() == StatusCode::ACCEPTED => return Err((given_key, answer).into_response()),
             Err(answer) => return Err(answer),
         };
+        detach_handle.limit = lease.detached_limit(&request.settings);
         // Without a saved input, as in a key from before the handler had `background`, the caller has to wait.
         let slot = slot.filter(|_| lease.recovers());
         let attempt = attempt(once.clone(), options, store_if, &request, (lease, outcome), work(heads, last));
-        let Some(slot) = slot else { return Ok(Detachable::new(&once, None, Box::pin(attempt)).await.into()) };
+        let Some(slot) = slot else { return Ok(Detachable::new(detach_handle, None, Box::pin(attempt)).await.into()) };
         let attempt = attempt.instrument(takeover::span(name, request.id, 1));
-        DetachHandle::new(&once).detach(&once, async { (attempt.await, slot) });
+        detach_handle.detach(async { (attempt.await, slot) });
         Err((StatusCode::ACCEPTED, given_key, ()).into_response())
     }
 }

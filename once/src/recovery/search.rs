@@ -14,11 +14,11 @@ use tokio::time::{Instant, sleep};
 
 use super::registry::Registry;
 use super::takeover::{self, Skip};
+use crate::engine::detached_limit;
 use crate::error::Error;
 use crate::format::RecordId;
 use crate::format::status::NameTag;
 use crate::instance::Once;
-use crate::instance::detach::within_detached_limit;
 use crate::observe::Event;
 use crate::store::{Listed, Listing, Owner, Page};
 
@@ -196,9 +196,9 @@ impl<'a> Search<'a> {
             self.once.engine().tasks.spawn(async move {
                 let _slot = slot;
                 match takeover::take(&once, id, Duration::ZERO, &suspects).await {
-                    Ok(attempt) => {
+                    Ok((attempt, limit)) => {
                         begun.fetch_add(1, Relaxed);
-                        within_detached_limit(&once, attempt).await;
+                        detached_limit::enforce(limit, attempt).await;
                     }
                     Err(Skip::Changed) => has_met_another.store(true, Relaxed),
                     Err(Skip::Declined) => _ = declined.lock().seen.insert((id, owner)),

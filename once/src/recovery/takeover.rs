@@ -59,13 +59,13 @@ pub(super) enum Skip {
     Declined,
 }
 
-/// Claims a key that is due within `horizon`, and returns its attempt.
+/// Claims a key that is due within `horizon`, and returns its attempt with that attempt's `detached_limit`.
 pub(super) async fn take(
     once: &Once,
     id: RecordId,
     horizon: Duration,
     suspects: &Arc<Semaphore>,
-) -> Result<impl Future<Output = ()> + use<>, Skip> {
+) -> Result<(impl Future<Output = ()> + use<>, Duration), Skip> {
     let (engine, read_at) = (once.engine(), Instant::now());
     let decline = |name: Option<&str>, Unloadable(reason)| {
         tracing::warn!(%id, name, reason, "recovery leaves an idempotency key for another build");
@@ -107,12 +107,13 @@ pub(super) async fn take(
         Err(Error::Store(_)) => return Err(Skip::Later),
         _ => return Err(Skip::Changed),
     };
+    let limit = lease.detached_limit(&request.settings);
     let recovered = Cell::new(Some(Recovered { once: once.clone(), request, lease }));
     let work = async {
         let _turn = turn;
         work.await;
     };
-    Ok(RECOVERED.scope(recovered, work).instrument(span))
+    Ok((RECOVERED.scope(recovered, work).instrument(span), limit))
 }
 
 fn load(loader: &Loader, arguments: bytes::Bytes) -> Result<Work, Unloadable> {

@@ -10,7 +10,7 @@ use tracing::{Instrument, Span};
 
 use super::Step;
 use super::crash::{self, Moment};
-use crate::engine::{Attempt, Exit, JournalWriter, Obstacle, Plan, PlannedCall, StepMode};
+use crate::engine::{Attempt, Exit, JournalWriter, Obstacle, Plan, PlannedCall, StepMode, detached_limit};
 use crate::error::{ConfigError, Error};
 use crate::format::journal::{End, Progress};
 use crate::function::codec::{Codec, MessagePack};
@@ -299,6 +299,7 @@ impl Drop for StepCall {
             };
             attempt.writer().exit(&self.name.name, call, exit);
         }
+        detached_limit::note_progress();
         self.span.record("outcome", self.outcome.as_str());
         tracing::debug!(parent: &self.span, "idempotency step ended");
         self.context.once.engine().monitor.emit(|| Event::Step { outcome: self.outcome });

@@ -2,6 +2,7 @@
 
 mod accepted;
 mod background;
+mod detached_limit;
 mod faults;
 mod fronts;
 mod rules;

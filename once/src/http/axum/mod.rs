@@ -20,7 +20,7 @@ pub use crate::http::guard::HandlerOptions;
 use crate::http::request::BoxedRequest;
 pub use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
-use crate::instance::detach::Detachable;
+use crate::instance::detach::{DetachHandle, Detachable};
 use crate::instance::{Context, Once};
 use crate::observe::Outcome;
 
@@ -187,6 +187,7 @@ where
             };
             (claim.map_err(|error| guard.reject(error))?, last)
         };
+        let detach_handle = DetachHandle::new(&once, &claim.settings);
         let admission = engine.admit::<K>(&mut claim).await;
         let (ticket, outcome) = guard.ticket_or_response(claim.id, admission)?;
 
@@ -210,6 +211,6 @@ where
             };
             Guard { once: &owned, options, store_if, is_grpc: false }.record(ticket, response, &mut counter).await
         };
-        Ok(Detachable::new(&once, None, Box::pin(context.over(work))).await.into())
+        Ok(Detachable::new(detach_handle, None, Box::pin(context.over(work))).await.into())
     }
 }

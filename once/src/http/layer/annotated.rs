@@ -47,6 +47,7 @@ where
         && handover.is_some_and(|handover| !handover.is_accepted())
         && let Ok(mut claim) = identity.finish(Namespace::Layer, &key, ScopeAndFingerprint::default())
     {
+        let _drain_token = engine.tasks.token();
         claim.is_under_way = true;
         if let Ok(Admission::Run(lease, _)) = engine.admit::<Lease>(&mut claim).await {
             return Ok(guard.record(lease, response, &mut OutcomeCounter::new(&engine.monitor, None)).await);

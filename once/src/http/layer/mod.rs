@@ -33,7 +33,7 @@ use crate::http::guard::Guard;
 use crate::http::request::BoxedRequest;
 use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
-use crate::instance::detach::Detachable;
+use crate::instance::detach::{DetachHandle, Detachable};
 use crate::instance::{Context, InContext, Once};
 use crate::observe::Outcome;
 
@@ -232,6 +232,7 @@ where
         Err(rejection) => return Ok(guard.reject(rejection)),
     };
     let mut first_request = route.as_ref().and_then(Route::first_request);
+    let detach_handle = DetachHandle::new(&config.once, &claim.settings);
     let admission = engine.admit::<Lease>(&mut claim).await;
     if let Some(known) = route.as_ref().filter(|_| !matches!(admission, Ok(Admission::Run(..)))) {
         // The claim in the way may be one that an annotated handler is about to free.
@@ -239,6 +240,7 @@ where
             Box::pin(known.settled(engine.monitor.store_timeout)).await;
         }
         if known.is_annotated() {
+            drop(detach_handle);
             let BoxedRequest { head, body } = *request;
             return Box::pin(config.pass(&mut inner, head, body, Some(&config.routes), route)).await;
         }
@@ -288,5 +290,5 @@ where
         }
     };
     let work = Box::pin(context.over(work));
-    Detachable::new(&config.once, Some(handover.accepted()), work).await
+    Detachable::new(detach_handle, Some(handover.accepted()), work).await
 }

@@ -64,7 +64,7 @@ impl Guard<'_> {
             None if self.options.common.transaction => keep(record::not_replayable()),
             None => {
                 let (head, body) = response.into_parts();
-                let tee = Tee::new(self.once.clone(), ticket, &head, body, limit);
+                let tee = Tee::new(self, ticket, &head, body, limit);
                 return Response::from_parts(head, Body::new(tee));
             }
         };

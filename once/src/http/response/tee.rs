@@ -21,6 +21,7 @@ use super::replay;
 use crate::engine::{Ticket, WorkResult};
 use crate::format::record;
 use crate::http::buffer::Buffer;
+use crate::http::guard::Guard;
 use crate::instance::Once;
 use crate::instance::detach::DetachHandle;
 
@@ -82,8 +83,10 @@ impl ResponseCopy {
 }
 
 impl Tee {
-    pub(crate) fn new(once: Once, ticket: impl Ticket, head: &Parts, source: Body, limit: usize) -> Self {
-        let (detach_handle, idle_limit) = (DetachHandle::new(&once), once.engine().detached_limit);
+    pub(crate) fn new(guard: &Guard, ticket: impl Ticket, head: &Parts, source: Body, limit: usize) -> Self {
+        let once = guard.once.clone();
+        let detach_handle = DetachHandle::new(&once, &guard.settings());
+        let idle_limit = detach_handle.limit;
         let store_record = Box::new(|record| ticket.settle(WorkResult::Succeeded(record)).boxed());
         let (head, unread_since) = ((head.status, head.headers.clone()), Some(Instant::now()));
         let copy = ResponseCopy { once, store_record, head, buffer: Buffer::default(), limit, unread_since };
@@ -145,8 +148,7 @@ impl http_body::Body for Tee {
 impl Drop for Tee {
     fn drop(&mut self) {
         if let Some((copy, detach_handle)) = self.copying.lock().take() {
-            let once = copy.once.clone();
-            detach_handle.detach(&once, copy.finish_alone(std::mem::take(&mut self.source)));
+            detach_handle.detach(copy.finish_alone(std::mem::take(&mut self.source)));
         }
     }
 }
