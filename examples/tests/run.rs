@@ -3,10 +3,12 @@
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use hmac::{Hmac, KeyInit, Mac};
 use once_rig::{Kind, Process, Server, eventually, post};
 use serde_json::json;
+use tokio::sync::Notify;
 
 fn start(program: &str, argument: Option<&str>, directory: &std::path::Path) -> (Process, SocketAddr) {
     Process::serve(Command::new(program).args(argument).env("PORT", "0").current_dir(directory))
@@ -28,6 +30,30 @@ async fn payments() {
     pay("two", 100).await.assert_ran(r#"{"id":2,"amount":100}"#);
 }
 
+#[tokio::test]
+async fn at_its_signal_a_server_stops_accepting_and_finishes_the_work_in_hand() {
+    let [begun, may_end] = [(); 2].map(|()| Arc::new(Notify::new()));
+    let gates = (begun.clone(), may_end.clone());
+    let handler = async move || {
+        gates.0.notify_one();
+        gates.1.notified().await;
+        "done"
+    };
+    let once = once::Once::builder().build().unwrap();
+    let app = axum::Router::new().route("/", axum::routing::post(handler));
+    let app = app.layer(once::IdempotencyLayer::new(once.clone()));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let clients = async {
+        let first = post("/").key("k").spawn(address);
+        let is_refused = async || tokio::net::TcpStream::connect(address).await.is_err().then_some(());
+        eventually("it stops accepting", is_refused).await;
+        may_end.notify_one();
+        first.await.unwrap().assert_ran("done");
+    };
+    tokio::join!(once_examples::serve_until(listener, app, &once, begun.notified()), clients).0.unwrap();
+}
+
 #[test]
 fn worker() {
     let output = String::from_utf8(Command::new(env!("CARGO_BIN_EXE_worker")).output().unwrap().stdout).unwrap();
@@ -42,7 +68,7 @@ fn after_sigterm_the_worker_finishes_its_order_and_requeues_the_rest() {
     assert!(lines.next().unwrap().contains("collects"));
     Command::new("sh").args(["-c", &format!("kill {}", worker.id())]).status().unwrap();
     let endings: Vec<_> = lines.map(|line| line.split([':', ',']).nth(1).unwrap().trim().to_owned()).collect();
-    assert_eq!(endings, ["acknowledged", "requeued", "requeued", "requeued"]);
+    assert_eq!(endings, ["acknowledged", "requeued", "acknowledged", "requeued"]);
     assert!(worker.wait().unwrap().success());
 }
 

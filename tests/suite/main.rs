@@ -12,6 +12,7 @@ mod memory_store;
 mod openapi;
 mod pair;
 mod recovery;
+mod shutdown;
 mod steps;
 mod stores;
 mod telemetry;

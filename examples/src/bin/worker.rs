@@ -1,7 +1,7 @@
 //! cargo run -p once-examples --bin worker
 //!
-//! A queue delivers every message twice, and each order ships once. After SIGTERM, the order in hand is finished
-//! and the others go back to the queue.
+//! A queue delivers every message twice, and each order ships once. After SIGTERM, the order in hand is finished,
+//! its duplicate is acknowledged, and the others go back to the queue.
 
 use std::time::Duration;
 

@@ -17,7 +17,7 @@ impl Engine {
     /// Claims the key, waiting for it if the settings say so. `request.id` may change to an older id.
     pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, request: &mut ClaimRequest) -> Admitted<K> {
         if self.shutdown.initialized() && !request.is_under_way {
-            return Err(shutting_down());
+            return Box::pin(self.replay_only(request)).await;
         }
         self.sweep_soon();
         let first_try = self.claim(request).await;
@@ -33,6 +33,23 @@ impl Engine {
         // It holds the request's body, which the work may not need for long.
         request.after_mismatch = Default::default();
         admission
+    }
+
+    /// What a call gets during a shutdown: its key's record, or an error to retry on another instance.
+    async fn replay_only<K>(&self, request: &mut ClaimRequest) -> Admitted<K> {
+        for id in request.older_id.take().map(|id| *id).into_iter().chain([request.id]) {
+            let Some((key, _)) = self.read(id).await.map_err(|_| StoreError::shutting_down())? else { continue };
+            let Some(record) = key.found.record else { break };
+            request.id = id;
+            if key.found.row.fingerprint != request.fingerprint {
+                let details = request.after_mismatch.details();
+                if !details.older.contains(&key.found.row.fingerprint) {
+                    return Err(mismatch(id, &details));
+                }
+            }
+            return self.replay(request, record);
+        }
+        Err(StoreError::shutting_down().into())
     }
 
     /// Claims the key, or finds the entry that this call made under an earlier id or fingerprint.
@@ -98,9 +115,4 @@ fn mismatch(id: RecordId, details: &MismatchDetails) -> Error {
         tracing::warn!(%id, headers, "an idempotency key was reused with another request, or with other values of these headers");
     }
     Error::Mismatch
-}
-
-/// An error to retry, on another instance.
-pub(super) fn shutting_down() -> Error {
-    StoreError::not_applied("this instance is shutting down").into()
 }

@@ -8,13 +8,12 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Engine;
-use super::admit::shutting_down;
 use super::dispatch::Answer;
 use super::ending::Ending;
 use super::journaling::{JournalWriter, Journaling};
 use super::state::{Cause, Claim, End, Obstacle};
 use super::ticket::{ClaimRequest, WorkName};
-use crate::error::{Error, StoreResult};
+use crate::error::{Error, StoreError, StoreResult};
 use crate::format::RecordId;
 use crate::format::journal::Journal;
 use crate::format::sealing::Place;
@@ -240,7 +239,7 @@ impl Attempt {
     pub(crate) fn check_shutdown(&self) -> Result<(), Error> {
         if self.stops_at_shutdown && self.engine.shutdown.initialized() {
             self.note_obstacle(|_| Obstacle::Shutdown);
-            return Err(shutting_down());
+            return Err(StoreError::shutting_down().into());
         }
         Ok(())
     }

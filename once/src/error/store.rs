@@ -17,6 +17,7 @@ pub struct StoreError {
 enum Kind {
     Unavailable,
     NotApplied,
+    ShuttingDown,
     Corrupt,
     TooLarge,
     Unsupported,
@@ -50,6 +51,16 @@ impl StoreError {
         Self { kind: Kind::Unsupported, cause: fix.into() }
     }
 
+    /// The call is to be retried on another instance.
+    pub(crate) fn shutting_down() -> Self {
+        Self { kind: Kind::ShuttingDown, cause: "this instance is shutting down".into() }
+    }
+
+    #[cfg(feature = "axum")]
+    pub(crate) fn is_shutting_down(&self) -> bool {
+        self.kind == Kind::ShuttingDown
+    }
+
     /// One failure, for each of the calls that it ended.
     pub(crate) fn shared(error: std::sync::Arc<Self>) -> Self {
         let cause = if error.is_unsupported() { error.cause.to_string().into() } else { error.clone().into() };
@@ -78,7 +89,7 @@ impl StoreError {
 impl fmt::Display for StoreError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.kind {
-            Kind::Unavailable | Kind::NotApplied => "the store call failed",
+            Kind::Unavailable | Kind::NotApplied | Kind::ShuttingDown => "the store call failed",
             Kind::Corrupt => "the store holds an unreadable entry",
             Kind::TooLarge => "the record is too large for the store",
             Kind::Unsupported => return self.cause.fmt(f),

@@ -112,3 +112,24 @@ async fn no_202_is_given_unless_the_input_is_saved() {
         assert_eq!(shop.gate.runs(), 1);
     }
 }
+
+#[idempotent(name = "waited", recover)]
+async fn waited(State(shop): State<Shop>) -> String {
+    shop.gate.answer().await
+}
+
+#[idempotent(name = "unwaited", background)]
+async fn unwaited(State(shop): State<Shop>) -> String {
+    shop.gate.answer().await
+}
+
+#[tokio::test]
+async fn a_shutdown_waits_for_a_claim_in_flight_of_work_that_recovers() {
+    for handler in [routing::post(waited), routing::post(unwaited)] {
+        let ((builder, _, store), shop) = (on_a_manual_clock(), Shop::default());
+        let once = builder().store_timeout(HOUR).build().unwrap();
+        once.recovery().only(["waited", "unwaited"]).provide(shop.clone()).start().unwrap();
+        let app = Router::new().route("/", handler).layer(Extension(once.clone())).with_state(shop.clone());
+        crate::shutdown::assert_waits(&app, &once, &store, &shop.gate).await;
+    }
+}

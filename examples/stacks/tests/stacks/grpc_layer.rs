@@ -253,3 +253,32 @@ async fn store_if_can_free_a_key() {
         assert_eq!(runs.count(), run);
     }
 }
+
+#[tokio::test]
+async fn during_a_shutdown_a_finished_call_replays_and_a_new_one_is_unavailable() {
+    let once = Once::builder().build().unwrap();
+    let (mut client, runs) = Service::new().start_under(once::IdempotencyLayer::new(once.clone())).await;
+    client.pay(keyed("done", charge(5))).await.unwrap();
+    once.shutdown().await;
+    assert_eq!(client.pay(keyed("done", charge(5))).await.unwrap().into_inner(), receipt(1));
+    assert_refused(client.pay(keyed("new", charge(5))).await, Code::Unavailable, "idempotency_store_unavailable");
+    assert_eq!(runs.count(), 1);
+}
+
+#[tokio::test]
+async fn callers_behind_a_gateway_are_told_apart_by_who_they_are() {
+    let (mut client, runs) = Service::new().start().await;
+    let mut pay = async |name: &'static str, value: &str| {
+        let mut request = keyed(name, charge(5));
+        request.metadata_mut().insert(name, value.parse().unwrap());
+        client.pay(request).await
+    };
+    for name in ["x-jwt-payload", "x-jwt-claim-sub", "x-spiffe-id", "x-client-dn", "x-store-id"] {
+        pay(name, "a").await.unwrap();
+        assert_refused(pay(name, "b").await, Code::InvalidArgument, "idempotency_key_conflict");
+    }
+    for pod in ["Hash=01;URI=spiffe://gate", "Hash=02;URI=spiffe://gate"] {
+        assert_eq!(pay("x-forwarded-client-cert", pod).await.unwrap().into_inner(), receipt(6));
+    }
+    assert_eq!(runs.count(), 6);
+}

@@ -5,6 +5,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::Response;
 
+use super::rejection::close_connection;
 use super::replay;
 use super::tee::Tee;
 use crate::engine::{OutcomeCounter, Ticket, WorkResult};
@@ -68,10 +69,15 @@ impl Guard<'_> {
                 return Response::from_parts(head, Body::new(tee));
             }
         };
-        match ticket.settle(result).await {
-            Ok(()) => response,
-            Err(error) => self.replace(error.into(), counter),
+        let settled = ticket.settle(result).await;
+        let is_retried = !is_final || settled.is_err();
+        if let Err(error) = settled {
+            response = self.replace(error.into(), counter);
         }
+        if is_retried && self.once.engine().shutdown.initialized() {
+            close_connection(&mut response);
+        }
+        response
     }
 
     fn is_final(&self, response: &Response) -> bool {

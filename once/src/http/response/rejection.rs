@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
-use axum::http::{HeaderName, StatusCode};
+use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER};
+use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 
 use crate::error::Error;
@@ -37,6 +37,8 @@ pub struct Rejection {
     problem: &'static Problem,
     detail: Cow<'static, str>,
     record: Option<Box<RecordId>>,
+    /// Whether the retry must reach another instance.
+    closes_connection: bool,
 }
 
 impl Rejection {
@@ -87,7 +89,7 @@ impl Rejection {
     }
 
     fn new(outcome: Outcome, detail: impl Into<Cow<'static, str>>) -> Self {
-        Self { problem: Problem::of(outcome), detail: detail.into(), record: None }
+        Self { problem: Problem::of(outcome), detail: detail.into(), record: None, closes_connection: false }
     }
 
     pub(crate) fn missing_key(header: &HeaderName) -> Self {
@@ -172,6 +174,9 @@ impl Rejection {
             let seconds = delay.as_secs() + u64::from(delay.subsec_nanos() > 0);
             response.headers_mut().entry(RETRY_AFTER).or_insert(seconds.into());
         }
+        if self.closes_connection {
+            close_connection(&mut response);
+        }
         response
     }
 
@@ -217,8 +222,14 @@ impl From<Error> for Rejection {
             | Error::AlreadyComplete
             | Error::NotFound(_) => "The request did not run. The server's log names the cause.".into(),
         };
-        Self { record, ..Self::new(error.outcome(), detail) }
+        let closes_connection = matches!(&error, Error::Store(error) if error.is_shutting_down());
+        Self { record, closes_connection, ..Self::new(error.outcome(), detail) }
     }
+}
+
+/// Makes a keep-alive client connect anew for its retry. hyper leaves the header out of HTTP/2.
+pub(super) fn close_connection(response: &mut Response) {
+    let _ = response.headers_mut().try_insert(CONNECTION, HeaderValue::from_static("close"));
 }
 
 impl fmt::Display for Rejection {

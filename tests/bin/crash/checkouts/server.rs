@@ -130,9 +130,13 @@ pub async fn serve(url: &str, bank: SocketAddr, arguments: &Arguments) -> anyhow
         once.recovery().concurrency(8).provide(shop.clone()).start()?;
         route = routing::post(recoverable);
     }
-    let stop = async move {
+    let (stop, stopped) = tokio::sync::oneshot::channel();
+    let server = crate::listen(Router::new().route("/", route).with_state(shop), async { stopped.await.unwrap_or(()) });
+    let shutdown = async {
         terminate.recv().await;
+        let _ = stop.send(());
         once.shutdown().await;
+        Ok(())
     };
-    crate::listen(Router::new().route("/", route).with_state(shop), stop).await
+    tokio::try_join!(server, shutdown).map(drop)
 }
