@@ -14,6 +14,9 @@ use crate::failure::Exit;
 /// Steps named in one row of the table.
 const STEPS_IN_A_ROW: usize = 3;
 
+/// Recovery takes a due key well within this time, if any instance can.
+const LATE: Duration = Duration::from_secs(5);
+
 /// Prints a line. A reader that has left, such as `head`, ends the program.
 pub fn print(line: impl std::fmt::Display) {
     if let Err(error) = writeln!(std::io::stdout(), "{line}") {
@@ -84,18 +87,28 @@ pub fn to_json(key: &KeyReport) -> Value {
         "first_started": key.first_started.and_then(timestamp),
         "expires_at": key.expires_in.and_then(|left| SystemTime::now().checked_add(left)).and_then(timestamp),
         "attempts": key.attempts,
-        "due_at": key.due_in.and_then(|left| SystemTime::now().checked_add(left)).and_then(timestamp),
+        "due_at": due_at(key).and_then(timestamp),
+        "declined": key.is_declined,
         "parked_for": key.park_reason.map(ParkReason::as_str),
         "steps": steps.collect::<Vec<_>>(),
         "unreadable": key.is_unreadable,
     })
 }
 
-/// When recovery takes the key.
+fn due_at(key: &KeyReport) -> Option<SystemTime> {
+    SystemTime::now().checked_add(key.due_in?)?.checked_sub(key.overdue_by.unwrap_or_default())
+}
+
+/// When recovery takes the key, or for how long it has not.
 fn due(key: &KeyReport) -> Option<String> {
     // On a running key it is only the end of a lease that is being renewed.
     let due_in = key.due_in.filter(|_| !matches!(key.state, State::Running(_)))?;
-    Some(if due_in.as_secs() == 0 { "now".into() } else { format!("in {}", roughly(due_in)) })
+    Some(match key.overdue_by {
+        _ if key.is_declined => "no_build".into(),
+        Some(overdue) if overdue >= LATE => format!("{} ago", roughly(overdue)),
+        _ if due_in.as_secs() == 0 => "now".into(),
+        _ => format!("in {}", roughly(due_in)),
+    })
 }
 
 fn due_or_reason(key: &KeyReport) -> Option<String> {

@@ -52,3 +52,21 @@ async fn keys_are_listed_with_their_due_time_or_reason_shown_with_their_values_a
     is_mended.store(true, SeqCst);
     assert_eq!((recovery.run_due().await.unwrap(), cli.run("unfinished").as_str()), (6, "no unfinished keys\n"));
 }
+
+#[tokio::test]
+async fn a_key_that_no_running_build_can_take_is_listed_as_such() {
+    let server = Server::start(Kind::Sqlite).await;
+    let (cli, store) = (Cli::new(&server.url()), Opened::new(&server.url(), 2).await);
+    let [old, new] = [(); 2].map(|()| store.builder().build().unwrap());
+    let work = async |_: u8| once::step("ship", async |_| Err::<(), _>(Error::InvalidScope)).await;
+    let job = old.operation("ship").recover(work).unwrap();
+    let _changed = new.operation("ship").recover(async |_: String| Ok::<_, Error>(())).unwrap();
+    let [old_recovery, new_recovery] = [&old, &new].map(|once| once.recovery().manual().unwrap());
+    job.execute("k", 1).await.unwrap_err();
+    old.retry(RecordId::new(Namespace::Function("ship"), None, "k")).await.unwrap();
+    let is_listed = || (cli.run("unfinished").contains("no_build"), cli.json("unfinished")[0]["declined"] == true);
+
+    assert_eq!(is_listed(), (false, false));
+    assert_eq!((new_recovery.run_due().await.unwrap(), is_listed()), (0, (true, true)));
+    assert_eq!((old_recovery.run_due().await.unwrap(), is_listed()), (1, (false, false)));
+}

@@ -2,7 +2,7 @@
 //!
 //! The methods are on [`Once`]. `docs/operations.md` is the runbook.
 
-mod backlog;
+pub(crate) mod backlog;
 mod report;
 mod resolve;
 
@@ -21,7 +21,7 @@ use crate::store::{Finding, Listing, State};
 const READS_AT_A_TIME: usize = 4;
 
 impl Once {
-    /// Lists every key that is not complete, those that have been due longest first. It ends after an error.
+    /// Lists every key that is not complete, those that have been due longest first, and parked ones last. It ends after an error.
     ///
     /// A key whose state changes meanwhile may be missed.
     ///

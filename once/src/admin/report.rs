@@ -26,6 +26,10 @@ pub struct KeyReport {
     pub expires_in: Option<Duration>,
     /// How long until recovery takes the key, if it will. For running work, that is the end of its lease.
     pub due_in: Option<Duration>,
+    /// How long it has been due for recovery, if it is. With a free slot, a build that can run it takes about a second.
+    pub overdue_by: Option<Duration>,
+    /// Whether an instance has found that it cannot run the key, and none has taken it since. Its log says why.
+    pub is_declined: bool,
     /// Why the key is parked, if it is.
     pub park_reason: Option<ParkReason>,
     /// The `name` of a function or of a handler with `recover`, or else the method and route pattern.
@@ -202,10 +206,13 @@ fn report(id: RecordId, key: &Key, journal: Option<Journal>) -> Option<KeyReport
     let (header, is_unfinished) = (journal.header.as_ref(), key.found.record.is_none());
     // A key that an earlier release stored has no age.
     let by_age = || SystemTime::now().checked_sub(key.found.age).filter(|_| is_unfinished && !key.found.age.is_zero());
+    let is_due = key.recovered_in() == Some(Duration::ZERO);
     Some(KeyReport {
         id,
         is_resolved: key.is_resolved(),
         due_in: key.recovered_in(),
+        overdue_by: is_due.then(|| key.overdue_by()),
+        is_declined: is_due && key.status.is_declined,
         park_reason: key.park_reason().filter(|_| matches!(state, State::Parked(_))),
         state,
         expires_in,

@@ -64,12 +64,12 @@ impl Engine {
         if key.is_left() {
             let Some(read) = self.read(id).await? else { return Ok((Verdict::Free, key)) };
             (key, journal) = (read.0, read.1.map(drop));
+            self.park(id, &key).await;
         }
         let verdict =
             match request.against(*claim, &key.found).judge(&key, key.is_left() && self.renewals.runs_here(id))? {
                 Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
                 Verdict::Accepted => Verdict::Accepted,
-
                 // Steps that cannot be read would run again.
                 verdict => journal.map(|()| verdict)?,
             };

@@ -10,6 +10,7 @@ mod journaling;
 mod keys;
 mod lease;
 mod monitor;
+mod parking;
 mod path;
 mod renewals;
 mod settings;

@@ -105,6 +105,42 @@ impl Key {
         (may_run && self.status.recovers()).then(|| self.found.row.due_in.saturating_sub(self.found.elapsed))
     }
 
+    /// How long it has been due.
+    pub(crate) fn overdue_by(&self) -> Duration {
+        self.found.elapsed.saturating_sub(self.found.row.due_in)
+    }
+
+    /// Whether a key from a listing, which has no journals, must be read to know if it is parked. Few must.
+    pub(crate) fn may_be_parked_by_its_journal(&self) -> bool {
+        let is_of_an_earlier_release = self.found.row.status.is_empty();
+        let is_old = self.resumable_for().is_zero() || is_of_an_earlier_release;
+        self.is_left() && self.park_reason().is_none() && (is_old || self.status.retries.deaths > 0)
+    }
+
+    /// Writes down that the key is parked, if it is and is still due, as after a death in its last attempt.
+    pub(crate) fn park(&self) -> Option<Change> {
+        let is_parked = self.found.is_due() && matches!(self.state()?, State::Parked(_));
+        let phase = if self.status.phase == Phase::Running { Phase::Interrupted } else { self.status.phase };
+        let retries = Retries { parks_for: self.park_reason(), ..self.status.retries };
+        is_parked.then(|| self.annotate(Status { phase, retries, ..self.status }, self.expires_in()))
+    }
+
+    /// Writes down that an instance cannot run the key, unless one has. The key stays due for the others.
+    #[cfg(any(feature = "recovery", test))]
+    pub(crate) fn decline(&self) -> Option<Change> {
+        let is_due = self.recovered_in() == Some(Duration::ZERO);
+        (is_due && !self.status.is_declined)
+            .then(|| self.annotate(Status { is_declined: true, ..self.status }, Duration::ZERO))
+    }
+
+    /// The key keeps its owner, which may only be slow and can then still complete it.
+    fn annotate(&self, status: Status, due_in: Duration) -> Change {
+        let Row { fingerprint, owner, .. } = self.found.row;
+        let row =
+            Row { fingerprint, owner, status: status.encode(owner.as_bytes()), due_in, expires_in: self.expires_in() };
+        Change::Replace { owner, when: Condition::Due, row, record: None }
+    }
+
     /// What a write must require, so that it applies only if the key is as it was read. Only a lease can come back to life.
     fn unchanged(&self) -> Condition {
         match self.status.phase {
@@ -223,6 +259,7 @@ impl Claim {
             // An operator may have to settle held work, and must be told what it was.
             has_input: on_interrupt == OnInterrupt::Hold,
             was_suspended: false,
+            is_declined: false,
             timeouts: 0,
             attempts: 1,
             ttl,
@@ -316,7 +353,8 @@ impl Claim {
         let Status { ttl, resume_within, .. } = self.status;
         let attempts = key.status.attempts.saturating_add(1);
         let parks_at = key.parks_at();
-        let mut status = Status { phase: Phase::Running, attempts, ttl, resume_within, parks_at, ..key.status };
+        let mut status =
+            Status { phase: Phase::Running, attempts, ttl, resume_within, parks_at, is_declined: false, ..key.status };
         let until_last_attempt = until_last_attempt(&status, key.found.age);
         if status.recovers() {
             let parks_for = until_last_attempt.is_zero().then_some(ParkReason::ResumeWithin);
@@ -379,6 +417,10 @@ impl Claim {
         let (row, record) = match end {
             End::Release => return Change::Delete { owner: self.owner, when: Condition::Unfinished },
             End::Complete(record) => (self.completed_row(), Some(record.clone())),
+            // A parked key is not due before it expires, so that no search for due keys has to pass it.
+            End::Leave(status, _) if status.says_parked() => {
+                (Row { due_in: self.keep, ..self.row(*status, Duration::ZERO) }, None)
+            }
             End::Leave(status, due_in) => (self.row(*status, *due_in), None),
         };
         Change::Replace { owner: self.owner, when: Condition::Unfinished, row, record }
@@ -403,7 +445,8 @@ impl Claim {
     /// An operator's claim on `key`, which is no attempt. Whatever follows, the key expires no sooner than it would have.
     pub(crate) fn of_operator(key: &Key, owner: Owner, settings: &CallSettings) -> Self {
         let first = Self::first(key.found.row.fingerprint, owner, settings);
-        let (status, left) = (Status { phase: Phase::Running, ..key.status }, key.expires_in());
+        let status = Status { phase: Phase::Running, is_declined: false, ..key.status };
+        let left = key.expires_in();
         Self { status, keep: first.keep.max(left), ..first }
     }
 

@@ -103,6 +103,8 @@ pub(crate) struct Status {
     pub(crate) has_input: bool,
     /// Whether the key has ever been suspended. A step may then have had an effect, even if no entry says so.
     pub(crate) was_suspended: bool,
+    /// Whether an instance has found that it cannot run the key, and none has taken it since.
+    pub(crate) is_declined: bool,
     /// How many attempts `detached_limit` has ended, up to [`MAX_TIMEOUTS`].
     pub(crate) timeouts: u8,
     /// How many attempts have begun.
@@ -124,6 +126,11 @@ impl Status {
         self.attempts == 0
     }
 
+    /// Whether its writer knew that the key is parked, and so has reported that.
+    pub(crate) fn says_parked(&self) -> bool {
+        self.phase != Phase::Running && self.retries.parks_for.is_some()
+    }
+
     /// The attempts that count towards `max_attempts`.
     pub(crate) fn counted_attempts(&self) -> u32 {
         self.attempts.saturating_sub(self.retries.uncounted)
@@ -136,7 +143,8 @@ impl Status {
         out.put_u8(VERSION);
         out.put_slice(owner);
         out.put_u8(self.phase as u8);
-        out.put_u8(u8::from(self.has_input) | u8::from(self.was_suspended) << 1 | self.timeouts << 3);
+        let flags = u8::from(self.has_input) | u8::from(self.was_suspended) << 1 | u8::from(self.is_declined) << 2;
+        out.put_u8(flags | self.timeouts << 3);
         out.put_u32(self.attempts);
         for time in [self.ttl, self.resume_within, self.parks_at] {
             out.put_u64(time.as_millis().try_into().unwrap_or(u64::MAX));
@@ -159,10 +167,21 @@ impl Status {
         let phase = *phases.get(usize::from(rest.get_u8())).ok_or(Error::RecordUnreadable)?;
         let (flags, attempts) = (rest.get_u8(), rest.get_u32());
         let [ttl, resume_within, parks_at] = [(); 3].map(|()| Duration::from_millis(rest.get_u64()));
-        let [has_input, was_suspended] = [1, 2].map(|flag| flags & flag != 0);
+        let [has_input, was_suspended, is_declined] = [1, 2, 4].map(|flag| flags & flag != 0);
         let timeouts = flags >> 3;
         let retries =
             if rest.is_empty() { Retries::default() } else { Retries::decode(rest).ok_or(Error::RecordUnreadable)? };
-        Ok(Some(Self { phase, has_input, was_suspended, timeouts, attempts, ttl, resume_within, parks_at, retries }))
+        Ok(Some(Self {
+            phase,
+            has_input,
+            was_suspended,
+            is_declined,
+            timeouts,
+            attempts,
+            ttl,
+            resume_within,
+            parks_at,
+            retries,
+        }))
     }
 }

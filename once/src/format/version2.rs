@@ -17,6 +17,7 @@ pub(crate) fn status(owner: &[u8; 16], age: Duration, header: Option<&Header>, r
         phase,
         has_input: false,
         was_suspended: phase == Phase::Suspended,
+        is_declined: false,
         timeouts: 0,
         attempts: header.map_or(1, |header| header.attempt),
         // The store's own expiry ends such a key.

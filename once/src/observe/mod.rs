@@ -80,6 +80,8 @@ pub enum Event {
         id: RecordId,
     },
     /// The work that waits, in the whole store. An instance that has started recovery reports it every 15 seconds.
+    ///
+    /// More than a few hundred keys are counted less often, so that the store's load does not grow with them.
     #[non_exhaustive]
     Backlog {
         /// The counts.
@@ -134,7 +136,7 @@ named_enum! {
         CompletionFailed = "completion_failed",
         /// Work gave its final answer without reaching a step that an earlier attempt saved.
         Diverged = "diverged",
-        /// The last attempt at a key failed, so that it now needs an operator.
+        /// A key has no further attempt, so that it now needs an operator.
         Parked = "parked",
     }
 }

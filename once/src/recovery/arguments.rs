@@ -172,3 +172,9 @@ impl Loading {
 
 /// Why this build cannot finish a key. It never holds a saved value.
 pub struct Unloadable(pub(super) String);
+
+impl Unloadable {
+    pub(super) fn unreadable() -> Self {
+        Self("it is damaged, in a later format, or sealed with an unknown key".into())
+    }
+}

@@ -26,6 +26,7 @@
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod arguments;
 mod builder;
+mod gauge;
 #[cfg(feature = "axum")]
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod handler;
@@ -35,6 +36,7 @@ pub(crate) mod item;
 mod manual;
 mod operation;
 mod registry;
+mod relevance;
 mod search;
 mod takeover;
 

@@ -55,6 +55,11 @@ impl Registry {
         self.0.read().leaves_out(name)
     }
 
+    /// Whether `only` was used. An unknown name is then taken to be another instance's.
+    pub(super) fn is_limited(&self) -> bool {
+        self.0.read().only.is_some()
+    }
+
     pub(super) fn len(&self) -> usize {
         self.0.read().loaders.len()
     }

@@ -1,6 +1,8 @@
 //! The search for keys that are due. Instances do not know of each other: a conditional write decides who has a key.
+//!
+//! The first pass lists every due key. Later ones start near the present, so their cost does not grow with the keys
+//! that this instance leaves alone. A slow review goes through those again, a page at a time.
 
-use std::collections::HashSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -8,119 +10,79 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{OptionFuture, join, select};
-use parking_lot::Mutex;
+use futures_util::{StreamExt, stream};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
+use super::gauge;
 use super::registry::Registry;
+use super::relevance::{Need, Note, Relevance};
 use super::takeover::{self, Skip};
 use crate::engine::detached_limit;
 use crate::error::Error;
 use crate::format::RecordId;
-use crate::format::status::NameTag;
 use crate::instance::Once;
-use crate::observe::Event;
 use crate::store::{Listed, Listing, Owner, Page};
 
 const PAUSE: Duration = Duration::from_secs(1);
-/// A write can be seen a little after its due time, so a search never starts later than this before now.
+/// A write can be seen a little after its due time, so a pass starts this much earlier than it has to.
 const LATE_WRITES: Duration = Duration::from_secs(10);
-/// How often a search starts from the beginning again, for a key that was later still.
-const FULL_SEARCH_EVERY: Duration = Duration::from_secs(60);
-const BACKLOG_EVERY: Duration = Duration::from_secs(15);
+/// How often the review reads a page, for a key whose write was later still, or that time has parked.
+const REVIEW_EVERY: Duration = Duration::from_secs(60);
+const NOTES_AT_A_TIME: usize = 4;
 
 pub(super) async fn run(once: Once, runs_work: bool) {
     let engine = once.engine();
-    let search = OptionFuture::from(runs_work.then(|| search(&once)));
-    let report = OptionFuture::from(engine.monitor.observer.is_some().then(|| report_backlog(&once)));
-    select(pin!(engine.shutdown.wait()), pin!(join(search, report))).await;
-    if !engine.is_shared() {
-        finish_queue(&once).await;
+    let search = OptionFuture::from(Search::new(&once).filter(|_| runs_work).map(Search::repeat));
+    let gauge = OptionFuture::from(engine.monitor.observer.is_some().then(|| gauge::report(&once)));
+    select(pin!(engine.shutdown.wait()), pin!(join(search, gauge))).await;
+    if let Some(search) = Search::new(&once).filter(|_| !engine.is_shared()) {
+        search.finish_queue().await;
     }
     Registry::of(&once).clear();
-}
-
-/// Runs keys until none is due, since no other process can. One that fails is due later, so this ends.
-async fn finish_queue(once: &Once) {
-    let Some(mut search) = Search::new(once) else { return };
-    loop {
-        once.drain().await;
-        let begun = search.begun.load(Relaxed);
-        let listed = search.pass().await;
-        once.drain().await;
-        if listed.is_err() || search.begun.load(Relaxed) == begun {
-            return;
-        }
-    }
-}
-
-async fn report_backlog(once: &Once) {
-    loop {
-        // A failure has been logged and observed.
-        if let Ok(backlog) = once.backlog().await {
-            once.engine().monitor.emit(|| Event::Backlog { backlog });
-        }
-        sleep(BACKLOG_EVERY).await;
-    }
-}
-
-async fn search(once: &Once) {
-    let registry = Registry::of(once);
-    let Some(mut search) = Search::new(once) else { return };
-    loop {
-        let (began, items) = (Instant::now(), registry.len());
-        while began.elapsed() < FULL_SEARCH_EVERY && registry.len() == items {
-            // A failure has been logged and observed.
-            if search.pass().await.unwrap_or(true) {
-                sleep(PAUSE).await;
-            }
-        }
-        if registry.len() != items {
-            search.declined = Arc::default();
-        }
-        search.start = Bytes::new();
-        search.declined.lock().forget_unseen();
-    }
 }
 
 struct Search<'a> {
     once: &'a Once,
     slots: Arc<Semaphore>,
     suspects: Arc<Semaphore>,
-    /// The cursor past the keys that this instance will not run: parked ones, and others' work. They stay due for
-    /// weeks, and must not slow each pass. Any write to one moves it past the cursor.
-    start: Bytes,
-    declined: Arc<Mutex<Declined>>,
-    /// The names that this instance lacks, and has read one key of to log that.
-    unknown: HashSet<NameTag>,
+    relevance: Relevance,
+    start: Start,
+    review_cursor: Bytes,
+    reviewed_at: Instant,
+    /// Set while more keys may need a note than have had one. The review then reads a page after each pass.
+    is_behind: Arc<AtomicBool>,
+    /// One page's notes are written at a time, and no pass waits for them.
+    notes_turn: Arc<Semaphore>,
     /// How many attempts it has begun.
     begun: Arc<AtomicUsize>,
 }
 
-/// The keys that need not be read again until their owner changes.
+/// Where a pass starts. The default is the beginning.
 #[derive(Default)]
-struct Declined {
-    seen: HashSet<(RecordId, Owner)>,
-    unseen: HashSet<(RecordId, Owner)>,
+struct Start {
+    /// No key that was due before this needs an attempt here.
+    due_time: Option<DueTime>,
+    /// The same as a cursor, for a store that lists by that alone.
+    cursor: Bytes,
 }
 
-impl Declined {
-    fn has(&mut self, key: (RecordId, Owner)) -> bool {
-        self.seen.extend(self.unseen.take(&key));
-        self.seen.contains(&key)
-    }
-
-    /// Forgets those that no search has listed since the last call.
-    fn forget_unseen(&mut self) {
-        self.unseen = std::mem::take(&mut self.seen);
-    }
+/// A time on the store's clock: `overdue_by` before `seen_at`.
+#[derive(Clone, Copy)]
+struct DueTime {
+    seen_at: Instant,
+    overdue_by: Duration,
 }
 
-enum Verdict {
-    Take(Owner),
-    /// Not now, but it may be later without any write.
-    Wait,
-    Leave,
+impl DueTime {
+    /// `None` if the key could not be read.
+    fn of(key: &Listed, seen_at: Instant) -> Option<Self> {
+        key.found.as_ref().map(|found| Self { seen_at, overdue_by: found.elapsed.saturating_sub(found.row.due_in) })
+    }
+
+    fn elapsed(self) -> Duration {
+        self.overdue_by.saturating_add(self.seen_at.elapsed())
+    }
 }
 
 impl<'a> Search<'a> {
@@ -129,52 +91,133 @@ impl<'a> Search<'a> {
             once,
             slots: Registry::of(once).started()?,
             suspects: Arc::new(Semaphore::new(1)),
-            start: Bytes::new(),
-            declined: Arc::default(),
-            unknown: HashSet::new(),
+            relevance: Relevance::default(),
+            start: Start::default(),
+            review_cursor: Bytes::new(),
+            reviewed_at: Instant::now(),
+            is_behind: Arc::default(),
+            notes_turn: Arc::new(Semaphore::new(1)),
             begun: Arc::default(),
         })
     }
 
-    /// Starts the work that is due, as slots become free. Returns whether it went through all of it.
-    async fn pass(&mut self) -> Result<bool, Error> {
-        let mut listing = Listing { cursor: self.start.clone(), only_due: true, max_overdue: None };
-        let (mut is_at_start, mut is_whole) = (true, true);
+    /// A failure of the store has been logged and observed, and the next pass tries again.
+    async fn repeat(mut self) {
+        let registry = Registry::of(self.once);
+        let mut items = registry.len();
         loop {
-            let Page { keys, next } = self.once.engine().page(&listing).await?;
-            let mut due = Vec::new();
-            for key in keys {
-                let verdict = self.judge(&key);
-                let is_old =
-                    key.found.is_some_and(|found| found.elapsed.saturating_sub(found.row.due_in) > LATE_WRITES);
-                is_at_start &= is_old && matches!(verdict, Verdict::Leave);
-                match verdict {
-                    Verdict::Take(owner) => due.push((key.id, owner)),
-                    _ if is_at_start => self.start = key.cursor,
-                    _ => {}
-                }
+            let is_whole = self.pass().await.unwrap_or(true);
+            let is_catching_up = self.is_behind.load(Relaxed) && self.notes_turn.available_permits() > 0;
+            if is_catching_up || self.reviewed_at.elapsed() >= REVIEW_EVERY {
+                let _ = self.review().await;
             }
-            is_whole &= self.take_all(due, next.is_some()).await;
-            let Some(next) = next else { return Ok(is_whole) };
-            listing.cursor = next;
+            if is_whole {
+                sleep(PAUSE).await;
+            }
+            if registry.len() != items {
+                items = registry.len();
+                self.relevance = Relevance::default();
+                self.start = Start::default();
+            }
         }
     }
 
-    fn judge(&mut self, Listed { id, found, .. }: &Listed) -> Verdict {
-        let Some(found) = found else { return Verdict::Wait };
-        let Ok(key) = self.once.engine().key(found.clone(), None) else { return Verdict::Leave };
-        let (Some(tag), Some(due_in)) = (key.status.retries.recovers_as, key.recovered_in()) else {
-            return Verdict::Leave;
+    /// Runs keys until none is due, since no other process can. One that fails is due later, so this ends.
+    async fn finish_queue(mut self) {
+        self.once.drain().await;
+        loop {
+            let begun = self.begun.load(Relaxed);
+            let pass = self.pass().await;
+            self.once.drain().await;
+            if pass.is_err() || self.begun.load(Relaxed) == begun {
+                return;
+            }
+        }
+    }
+
+    /// Starts the work that is due, as slots become free. Returns whether it went through all of it.
+    async fn pass(&mut self) -> Result<bool, Error> {
+        let from = self.start.due_time;
+        let began = DueTime { seen_at: Instant::now(), overdue_by: Duration::ZERO };
+        let mut cursor = self.start.cursor.clone();
+        // The due time of the first key that needs an attempt. If that attempt is not made, the next pass must see it.
+        let mut first_needed = None;
+        let mut is_whole = true;
+        loop {
+            let max_overdue = from.map(|from| from.elapsed().saturating_add(LATE_WRITES));
+            let seen_at = Instant::now();
+            let Page { keys, next } = self.once.engine().page(&Listing { cursor, only_due: true, max_overdue }).await?;
+            let mut due = Vec::new();
+            let mut notes = Vec::new();
+            for key in keys {
+                let due_time = DueTime::of(&key, seen_at);
+                let need = self.relevance.need_of(self.once, &key);
+                if matches!(need, Need::Attempt(_) | Need::Later) {
+                    first_needed.get_or_insert(due_time.or(from));
+                }
+                match need {
+                    Need::Attempt(owner) => due.push((key.id, owner)),
+                    Need::Note(note) => notes.push((key.id, note)),
+                    Need::Later | Need::Nothing => {}
+                }
+                if first_needed.is_none() && due_time.is_some_and(|time| time.overdue_by > LATE_WRITES) {
+                    self.start.cursor = key.cursor;
+                }
+            }
+            self.write_notes(notes);
+            is_whole &= self.take_all(due, next.is_some()).await;
+            let Some(next) = next else { break };
+            cursor = next;
+        }
+        // A long pass may have gone by a late write, so the next starts no later than this one began.
+        let earlier = |time: DueTime| if time.elapsed() > began.elapsed() { time } else { began };
+        self.start.due_time = first_needed.map_or(Some(began), |time| time.map(earlier));
+        Ok(is_whole)
+    }
+
+    /// Reads the next page of all due keys. If one needs an attempt, the next pass starts no later than that.
+    async fn review(&mut self) -> Result<(), Error> {
+        self.reviewed_at = Instant::now();
+        let listing = Listing { cursor: self.review_cursor.clone(), only_due: true, max_overdue: None };
+        let Page { keys, next } = self.once.engine().page(&listing).await?;
+        let mut notes = Vec::new();
+        for key in keys {
+            match (self.relevance.need_of(self.once, &key), DueTime::of(&key, self.reviewed_at)) {
+                (Need::Attempt(_), Some(time)) if time.overdue_by > LATE_WRITES => {
+                    let earlier = |start: DueTime| if start.elapsed() > time.elapsed() { start } else { time };
+                    self.start = Start { due_time: self.start.due_time.map(earlier), cursor: Bytes::new() };
+                }
+                (Need::Note(note), _) => notes.push((key.id, note)),
+                _ => {}
+            }
+        }
+        if next.is_none() {
+            self.is_behind.store(false, Relaxed);
+            self.relevance.declined.lock().forget_unseen();
+        }
+        self.review_cursor = next.unwrap_or_default();
+        self.write_notes(notes);
+        Ok(())
+    }
+
+    fn write_notes(&self, notes: Vec<(RecordId, Box<Note>)>) {
+        if notes.is_empty() {
+            return;
+        }
+        let Ok(turn) = self.notes_turn.clone().try_acquire_owned() else {
+            return self.is_behind.store(true, Relaxed);
         };
-        if !due_in.is_zero() {
-            return Verdict::Wait;
-        }
-        let is_wanted = Registry::of(self.once).knows(tag) || self.unknown.insert(tag);
-        if is_wanted && !self.declined.lock().has((*id, found.row.owner)) {
-            Verdict::Take(found.row.owner)
-        } else {
-            Verdict::Leave
-        }
+        let once = self.once.clone();
+        let is_behind = self.is_behind.clone();
+        self.once.engine().tasks.spawn(async move {
+            let _turn = turn;
+            let write = async |(id, note): (RecordId, Box<Note>)| {
+                if !once.engine().shutdown.initialized() && note.write(&once, id).await {
+                    is_behind.store(true, Relaxed);
+                }
+            };
+            stream::iter(notes).for_each_concurrent(NOTES_AT_A_TIME, |note| write(note)).await;
+        });
     }
 
     /// In a backlog, instances would race for the same keys. So each starts a page at a random place, and leaves it
@@ -190,8 +233,10 @@ impl<'a> Search<'a> {
             if is_backlog && has_met_another.load(Relaxed) {
                 return false;
             }
-            let (once, suspects) = (self.once.clone(), self.suspects.clone());
-            let (declined, has_met_another) = (self.declined.clone(), has_met_another.clone());
+            let once = self.once.clone();
+            let suspects = self.suspects.clone();
+            let declined = self.relevance.declined.clone();
+            let has_met_another = has_met_another.clone();
             let begun = self.begun.clone();
             self.once.engine().tasks.spawn(async move {
                 let _slot = slot;
@@ -201,7 +246,7 @@ impl<'a> Search<'a> {
                         detached_limit::enforce(limit, attempt).await;
                     }
                     Err(Skip::Changed) => has_met_another.store(true, Relaxed),
-                    Err(Skip::Declined) => _ = declined.lock().seen.insert((id, owner)),
+                    Err(Skip::Declined) => declined.lock().add(id, owner),
                     Err(Skip::Later) => {}
                 }
             });

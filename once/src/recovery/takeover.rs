@@ -66,36 +66,49 @@ pub(super) async fn take(
     horizon: Duration,
     suspects: &Arc<Semaphore>,
 ) -> Result<(impl Future<Output = ()> + use<>, Duration), Skip> {
-    let (engine, read_at) = (once.engine(), Instant::now());
-    let decline = |name: Option<&str>, Unloadable(reason)| {
-        tracing::warn!(%id, name, reason, "recovery leaves an idempotency key for another build");
-        Skip::Declined
+    let engine = once.engine();
+    let read_at = Instant::now();
+    let (key, journal) = match engine.read(id).await {
+        Ok(read) => read.filter(|(key, _)| key.is_left()).ok_or(Skip::Changed)?,
+        Err(Error::RecordUnreadable) => return Err(decline(id, None, Unloadable::unreadable())),
+        Err(_) => return Err(Skip::Later),
     };
-    let unreadable = |error: Error| match error {
-        Error::RecordUnreadable => decline(None, Unloadable("it is damaged, or sealed with an unknown key".into())),
-        _ => Skip::Later,
+    let Some(due_in) = key.recovered_in() else {
+        engine.park(id, &key).await;
+        return Err(Skip::Declined);
     };
-    let (key, journal) =
-        engine.read(id).await.map_err(unreadable)?.filter(|(key, _)| key.is_left()).ok_or(Skip::Changed)?;
-    if key.recovered_in().ok_or(Skip::Declined)? > horizon {
+    if due_in > horizon {
         return Err(Skip::Changed);
     }
-    let Journal { header: Some(header), input: Some(arguments), .. } = journal.map_err(unreadable)? else {
-        return Err(decline(None, Unloadable("its input is lost".into())));
+    let (header, arguments) = match journal {
+        Ok(Journal { header: Some(header), input: Some(arguments), .. }) => (header, arguments),
+        other => {
+            engine.decline(id, &key).await;
+            let reason = other.map_or_else(|_| Unloadable::unreadable(), |_| Unloadable("its input is lost".into()));
+            return Err(decline(id, None, reason));
+        }
     };
-    let (name, registry) = (Arc::<str>::from(header.operation.as_str()), Registry::of(once));
+    let name = Arc::<str>::from(header.operation.as_str());
+    let registry = Registry::of(once);
     if registry.leaves_out(&name) {
         return Err(Skip::Declined);
     }
-    let loaded =
-        registry.loader(&name).ok_or_else(|| Unloadable(format!("this build has no work of that name; {LINK_IT}")));
-    let loaded = loaded.and_then(|loader| Ok((load(&loader, arguments.clone())?, loader.options)));
-    let (work, options) = loaded.map_err(|reason| decline(Some(&name), reason))?;
-    let is_suspect = key.status.phase == Phase::Running && key.deaths() >= SUSPECT_DEATHS;
-    let turn = is_suspect.then(|| suspects.clone().try_acquire_owned()).transpose().map_err(|_| Skip::Later)?;
     if engine.shutdown.initialized() && engine.is_shared() {
         return Err(Skip::Later);
     }
+    let loader =
+        registry.loader(&name).ok_or_else(|| Unloadable(format!("this build has no work of that name; {LINK_IT}")));
+    let (work, options) = match loader.and_then(|loader| Ok((load(&loader, arguments.clone())?, loader.options))) {
+        Ok(loaded) => loaded,
+        // A shutdown empties the registry.
+        Err(_) if engine.shutdown.initialized() => return Err(Skip::Later),
+        Err(reason) => {
+            engine.decline(id, &key).await;
+            return Err(decline(id, Some(&name), reason));
+        }
+    };
+    let is_suspect = key.status.phase == Phase::Running && key.deaths() >= SUSPECT_DEATHS;
+    let turn = is_suspect.then(|| suspects.clone().try_acquire_owned()).transpose().map_err(|_| Skip::Later)?;
 
     let span = span(&name, id, key.status.attempts.saturating_add(1));
     let (fingerprints, settings) = (Fingerprints::new(key.found.row.fingerprint, []), engine.defaults.with(&options));
@@ -114,6 +127,11 @@ pub(super) async fn take(
         work.await;
     };
     Ok((RECOVERED.scope(recovered, work).instrument(span), limit))
+}
+
+fn decline(id: RecordId, name: Option<&str>, Unloadable(reason): Unloadable) -> Skip {
+    tracing::warn!(%id, name, reason, "recovery leaves an idempotency key for another build");
+    Skip::Declined
 }
 
 fn load(loader: &Loader, arguments: bytes::Bytes) -> Result<Work, Unloadable> {

@@ -110,7 +110,10 @@ impl World {
         let listed = |key: usize| {
             let slot = self.table.get(key).filter(|slot| slot.record.is_none())?;
             let (found, cursor) = (slot.found(self.now), [&slot.due_at().to_be_bytes()[..], &[key as u8]].concat());
-            (cursor > listing.cursor && (found.is_due() || !listing.only_due))
+            let overdue_by = duration(self.now.saturating_sub(slot.due_at()));
+            // A store may ignore the bound.
+            let is_recent = !self.settings.has_batches || listing.max_overdue.is_none_or(|max| overdue_by <= max);
+            (cursor > listing.cursor && is_recent && (found.is_due() || !listing.only_due))
                 .then(|| Listed::new(self.ids[key], Some(found), cursor.into()))
         };
         let mut keys: Vec<_> = (0..self.ids.len()).filter_map(listed).collect();

@@ -166,7 +166,8 @@ async fn an_input_that_does_not_decode_is_left_for_a_build_that_can(store: &AnyS
     let recovery = other_build.recovery().only([&job.name]).manual().unwrap();
     store.lapse(heir.id).await;
     assert_eq!((logs.capture(recovery.run_due()).await.unwrap(), logs.count("`input` does not decode")), (0, 1));
-    assert_eq!((heir.report().await.attempts, heir.run_due().await), (Some(1), 1));
+    let report = heir.report().await;
+    assert_eq!((report.attempts, report.is_declined, heir.run_due().await), (Some(1), true, 1));
     assert_eq!(job.effects(), ["charge 7", "mail"]);
 }
 

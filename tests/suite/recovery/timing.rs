@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use once::{Error, Status};
 use once_tests::{Events, Logs};
 use tokio::runtime::Handle;
@@ -116,4 +117,26 @@ async fn recovery_adds_no_call_to_a_first_attempt_and_one_a_second_when_idle() {
     instance.once.shutdown().await;
     tokio::time::sleep(SECOND * 20).await;
     assert_eq!(take(), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_key_that_no_build_takes_is_reported_as_declined_until_one_does() {
+    let ((builder, clock, _), job) = (on_a_manual_clock(), always_fails());
+    let builder = || builder().runtime(Handle::current());
+    let old = job.on(builder());
+    for key in 0..3 {
+        old.job.execute(&key, 7).await.unwrap_err();
+    }
+    let new = builder().build().unwrap();
+    provide_all(&new).start().unwrap();
+    let declined = async || {
+        let keys: Vec<_> = new.unfinished().try_collect().await.unwrap();
+        keys.iter().filter(|key| key.is_declined).count()
+    };
+    for _ in 0..8 {
+        clock.advance(SECOND);
+        tokio::time::sleep(SECOND).await;
+    }
+    assert_eq!((declined().await, job.effects().len()), (3, 3));
+    assert_eq!((old.run_due().await, declined().await), (3, 0));
 }

@@ -264,7 +264,7 @@ fn max_attempts_counts_neither_a_shutdown_nor_what_came_before_an_operators_retr
     let (key, second) = Key::of(&first).ended(&first, Cause::Failure).taken(&first);
     let (key, third) = key.ended(&second, Cause::Shutdown).taken(&first);
     let parked = key.ended(&third, Cause::Failure);
-    assert!(second.is_last() && third.is_last() && parked.found.is_due());
+    assert!(second.is_last() && third.is_last() && !parked.found.is_due());
     assert_eq!((parked.name(), parked.park_reason()), ("Parked".into(), Some(ParkReason::MaxAttempts)));
     let retried = parked.then(operator(&parked).allow_retry(&parked));
     assert!(retried.recovered_in() == Some(Duration::ZERO) && !retried.taken(&first).1.is_last());
@@ -324,4 +324,58 @@ fn a_shutdown_replaces_any_result_and_another_obstacle_only_explains_a_failure()
         assert_eq!(decide(obstacle), [Ok(()), Err(UnsettledStep), Err(Cancellation)]);
     }
     assert_eq!(decide(Obstacle::Shutdown), [Err(Shutdown); 3]);
+}
+
+#[test]
+fn a_queued_key_is_due_at_once_and_its_period_starts_with_its_first_attempt() {
+    let queued = Key::of(&recoverable(1, true, 0).queued());
+    assert_eq!((queued.name().as_str(), queued.recovered_in()), ("Suspended", Some(Duration::ZERO)));
+    let late = queued.later(500);
+    assert_eq!((late.name().as_str(), late.resumable_for()), ("Suspended", late.status.resume_within));
+    let (claim, change, _) = recoverable(2, true, 0).take_over(&late);
+    assert_eq!((claim.is_last(), late.then(change).resumable_for()), (false, late.status.resume_within));
+}
+
+#[test]
+fn a_parked_key_is_written_down_once_and_is_then_not_due_before_it_expires() {
+    let claim = recoverable(1, false, 0);
+    let dead = Key::of(&claim).later(10);
+    assert!(Key::of(&claim).park().is_none() && Key::of(&recoverable(2, false, 0)).later(10).park().is_none());
+    let parked = dead.then(dead.park().unwrap());
+    assert_eq!((parked.seconds_left(), parked.found.row.owner), (dead.seconds_left(), claim.owner));
+    assert!(!dead.status.says_parked() && !applies(dead.park().unwrap(), &dead.then(claim.renew())));
+    for key in [parked, Key::of(&claim).then(claim.end(&claim.after(Cause::Failure, true)))] {
+        assert!(key.name() == "Parked" && key.status.says_parked() && key.park().is_none());
+        assert_eq!(key.found.row.due_in, key.found.row.expires_in);
+    }
+}
+
+#[test]
+fn a_declined_key_stays_due_until_a_takeover_or_an_operator_clears_the_note() {
+    let running = Key::of(&recoverable(9, false, 0));
+    let dead = running.later(15);
+    assert!(running.decline().is_none() && dead.overdue_by() == SECOND * 5);
+    let declined = dead.then(dead.decline().unwrap());
+    assert!(declined.status.is_declined && declined.decline().is_none());
+    assert_eq!((declined.recovered_in(), declined.seconds_left()), (Some(Duration::ZERO), dead.seconds_left()));
+    for change in [recoverable(9, false, 0).take_over(&declined).1, operator(&declined).allow_retry(&declined)] {
+        assert!(!declined.then(change).status.is_declined);
+    }
+}
+
+#[test]
+fn only_a_timeout_of_work_that_recovers_doubles_its_limit() {
+    let mut claim = recoverable(99, false, 0);
+    let mut key = Key::of(&claim);
+    for (cause, seconds) in [(Cause::Timeout, 2), (Cause::Cancellation, 2), (Cause::Timeout, 4)] {
+        key = key.then(claim.end(&claim.after(cause, true)));
+        let (next, change, _) = recoverable(99, false, 0).take_over(&key);
+        key = key.then(change);
+        claim = next;
+        assert_eq!(claim.detached_limit(SECOND), SECOND * seconds);
+    }
+    claim.status.timeouts = MAX_TIMEOUTS;
+    assert!(matches!(claim.after(Cause::Timeout, true), End::Leave(status, _) if status.timeouts == MAX_TIMEOUTS));
+    let plain = self::claim(OnInterrupt::Retry);
+    assert_eq!(plain.after(Cause::Timeout, true), plain.after(Cause::Cancellation, true));
 }

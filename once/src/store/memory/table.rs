@@ -166,7 +166,8 @@ impl Table {
             (Change::Append { number, entry, .. }, Some(open)) => self.append(open, *number, entry),
             (Change::Replace { row, record: None, .. }, Some(open)) => {
                 (open.stored.found.row, open.stored.found.record, open.written_at) = (row.clone(), None, now);
-                if row.due_in.is_zero() {
+                let is_parked = row.due_in == row.expires_in && row.due_in != Duration::MAX;
+                if row.due_in.is_zero() || is_parked {
                     let deadline = (open.expires_at(), id);
                     shard.open_deadlines.push(Reverse(deadline));
                 }

@@ -61,7 +61,9 @@ impl World {
     /// If the key has `recover` and is unfinished: when it is due, and whether an operator must act first.
     pub(crate) fn awaits_recovery(&mut self, key: Key) -> Option<(Millis, bool)> {
         let slot = self.table.get(key).filter(|slot| self.settings.recovery.is_some() && slot.record.is_none())?;
-        let (due_at, is_parked) = (slot.due_at(), format::may_park(&slot.row));
+        let is_parked = format::may_park(&slot.row);
+        // A parked key is not due before it expires, and an operator need not wait for that.
+        let due_at = if slot.row.due_in == slot.row.expires_in { self.now } else { slot.due_at() };
         if is_parked {
             self.count(Event::ParkedByRecovery);
         }

@@ -1,6 +1,6 @@
 //! What a write may do to a key: no journal or record is lost, and no live lease is taken.
 
-use once::store::{Change, Owner, Row};
+use once::store::{Change, Condition, Owner, Row};
 
 use super::ledger::Holder;
 use crate::format::{self, Phase, Progress};
@@ -18,6 +18,11 @@ impl World {
         }
         match (change, self.table.get(key).cloned()) {
             (Change::Insert { row, .. }, _) => self.note_insert(key, row.owner),
+            (Change::Replace { row, record: None, when: Condition::Due, .. }, Some(slot))
+                if row.owner == slot.row.owner =>
+            {
+                self.check_parking(key, &slot, row);
+            }
             (Change::Replace { row, record, .. }, Some(slot)) => {
                 let is_same_input = row.fingerprint == slot.row.fingerprint;
                 self.require(is_same_input, format_args!("key {key} was given other input"));
@@ -78,6 +83,15 @@ impl World {
             self.ledger.keys[key].holders.push(Holder::TookOver(owner));
             self.count(if phase == Phase::Suspended { Event::Resumption } else { Event::Takeover });
         }
+    }
+
+    /// Whoever finds a due key parked writes that down, and leaves it its owner.
+    fn check_parking(&mut self, key: Key, slot: &Slot, row: &Row) {
+        let is_old = self.now >= slot.inserted_at + format::parks_at(&slot.row);
+        // As with a takeover, what an owner writes after its lease has lapsed may be overruled.
+        let was_parked = format::may_park(&slot.row) || is_old || self.ledger.keys[key].was_suspended_late;
+        let holds = format::may_park(row) && was_parked;
+        self.require(holds, format_args!("key {key} was parked, though it had attempts and time left"));
     }
 
     fn check_completion(&mut self, key: Key, row: &Row, record: &[u8]) {
