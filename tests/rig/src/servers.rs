@@ -70,6 +70,13 @@ impl Server {
         server
     }
 
+    /// MariaDB or MySQL, with these options as well.
+    pub async fn start_mysql(options: &str) -> Self {
+        let mut server = Self::empty(Kind::MySql, false);
+        server.add_mysql(options).await;
+        server
+    }
+
     /// A Cluster that a plain connection can use, as it can one behind a proxy.
     pub async fn start_cluster_of_one() -> Self {
         let mut server = Self::empty(Kind::Redis, false);
@@ -147,7 +154,7 @@ impl Server {
                 server.publish(port).await;
             }
             Kind::PgBouncer => server.add_pgbouncer("").await,
-            Kind::MySql => server.add_mysql().await,
+            Kind::MySql => server.add_mysql("").await,
             Kind::Sqlite => {}
         }
         server
@@ -211,7 +218,7 @@ impl Server {
         self.publish(port).await;
     }
 
-    async fn add_mysql(&mut self) {
+    async fn add_mysql(&mut self, options: &str) {
         let (port, program) = (free_port(), std::env::var("ONCE_TEST_MYSQL").unwrap_or("mariadbd".into()));
         let common = format!("--no-defaults --datadir={} --tmpdir={}", self.path("data"), self.path(""));
         let own = if program.ends_with("mariadbd") {
@@ -225,8 +232,9 @@ impl Server {
         };
         fs::write(self.path("init.sql"), "CREATE DATABASE IF NOT EXISTS once;\n").unwrap();
         let (socket, init) = (self.path("socket"), self.path("init.sql"));
-        let settings =
-            format!("{common} {own} --bind-address=127.0.0.1 --port={port} --socket={socket} --init-file={init}");
+        let settings = format!(
+            "{common} {own} {options} --bind-address=127.0.0.1 --port={port} --socket={socket} --init-file={init}"
+        );
         self.add(self.command(&program, &settings), "ready for connections", Signal::KILL).await;
         self.publish(port).await;
     }

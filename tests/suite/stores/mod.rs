@@ -1,6 +1,7 @@
 mod batches;
 mod contract;
 mod faults;
+mod findings;
 mod golden;
 mod golden_journal;
 mod leases;

@@ -78,6 +78,12 @@ impl Dialect for MySql {
                 "a crash can lose the latest records; set `sync_binlog` to 1",
             ),
             Risk::new(
+                "binlog_format",
+                "FROM DUAL WHERE @@log_bin AND @@binlog_format = 'STATEMENT'",
+                "the store's statements skip locked rows, so a replica or a restore that repeats them can get other \
+                 records; set `binlog_format` to ROW",
+            ),
+            Risk::new(
                 "replica",
                 "FROM DUAL WHERE CAST(@@read_only AS CHAR) NOT IN ('0', 'OFF')",
                 "this server is read-only; connect to the primary",
