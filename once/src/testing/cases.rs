@@ -35,6 +35,7 @@ cases! {
     a_slice_may_hold_one_id_twice,
     slices_in_opposite_orders_do_not_deadlock,
     unfinished_keys_are_listed_by_due_time,
+    a_listing_has_every_key_within_max_overdue,
 }
 
 /// What a key holds once `change` has been applied to it.
@@ -278,4 +279,21 @@ async fn unfinished_keys_are_listed_by_due_time(s: StoreUnderTest<impl Store>) -
     s.apply([heir.delete(Unfinished)]).await?;
     let rest = s.list(Listing { cursor: listed[0].cursor.clone(), ..Listing::default() }, &ids[1..]).await?;
     expect("the keys after one that has gone", rest.iter().map(|key| key.id).collect(), ids[1..].to_vec())
+}
+
+async fn a_listing_has_every_key_within_max_overdue(s: StoreUnderTest<impl Store>) -> Checked {
+    let due = s.inserted(NOW, LONG).await?;
+    let not_due = s.inserted(LONG / 2, LONG).await?;
+    tokio::time::sleep(SHORT).await;
+    for (only_due, max_overdue, ids) in [
+        (true, LONG, vec![due.id]),
+        (false, LONG, vec![due.id, not_due.id]),
+        (false, Duration::MAX, vec![due.id, not_due.id]),
+        (false, Duration::ZERO, vec![not_due.id]),
+    ] {
+        let listing = Listing { only_due, max_overdue: Some(max_overdue), ..Listing::default() };
+        let listed = s.list(listing.clone(), &ids).await?;
+        expect(&format!("the keys of {listing:?}"), listed.iter().map(|key| key.id).collect(), ids)?;
+    }
+    Ok(())
 }

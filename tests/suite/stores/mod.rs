@@ -5,6 +5,7 @@ mod findings;
 mod golden;
 mod golden_journal;
 mod leases;
+mod listing;
 mod load;
 mod locks;
 mod migration;

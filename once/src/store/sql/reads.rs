@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::dialect::{PAGE_ROWS, Values};
-use super::driver::{Driver, Row as SqlRow};
+use super::driver::{Driver, Reply, Row as SqlRow, RowOf};
 use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use super::session::Session;
 use crate::error::StoreResult;
@@ -26,13 +26,15 @@ impl<D: Driver> Session<D> {
     }
 
     /// A cursor is the due time and the id of a row.
-    pub(super) async fn unfinished(&mut self, Listing { cursor, only_due, .. }: &Listing) -> StoreResult<Page> {
+    pub(super) async fn unfinished(&mut self, listing: &Listing) -> StoreResult<Page> {
+        let Listing { cursor, only_due, max_overdue } = listing;
         self.require_schema().await?;
         let (due_at, id) =
             cursor.split_first_chunk().map_or((-1, &[][..]), |(due_at, id)| (i64::from_be_bytes(*due_at), id));
         let due_in = if *only_due { Duration::ZERO } else { Duration::MAX };
-        let after = Values { id: Some(id), number: due_at, due_in, ..Values::default() };
-        let rows = self.run(&self.statements.clone().select_unfinished, after).await.map_err(failure)?.rows;
+        let max_overdue = max_overdue.unwrap_or(Duration::MAX);
+        let bounds = Values { id: Some(id), number: due_at, due_in, max_overdue, ..Values::default() };
+        let rows = self.select_page(bounds).await.map_err(failure)?.rows;
         let (mut keys, mut cursor) = (Vec::new(), Bytes::new());
         for row in &rows {
             let id = row.bytes(ID_COLUMN).map_err(failure)?.unwrap_or_default();
@@ -42,6 +44,18 @@ impl<D: Driver> Session<D> {
             keys.extend(id.try_into().map(listed));
         }
         Ok(Page::new(keys, (rows.len() == PAGE_ROWS).then_some(cursor)))
+    }
+
+    /// Recovery must go on without the index too, as while a migration builds it.
+    async fn select_page(&mut self, bounds: Values<'_>) -> SqlResult<Reply<RowOf<D>>> {
+        let statements = self.statements.clone();
+        if let Some(by_index) = &statements.select_unfinished_by_index {
+            match self.run(by_index, bounds).await {
+                Err(error) if error.kind == ErrorKind::Denied => {}
+                reply => return reply,
+            }
+        }
+        self.run(&statements.select_unfinished, bounds).await
     }
 }
 

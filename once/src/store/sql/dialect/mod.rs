@@ -1,5 +1,6 @@
 //! The text of every statement, for each database. Nothing here does I/O.
 
+mod listing;
 #[cfg(feature = "mysql")]
 pub(super) mod mysql;
 mod params;
@@ -11,9 +12,10 @@ mod statements;
 
 use std::time::Duration;
 
+pub(super) use self::listing::PAGE_ROWS;
 pub(super) use self::params::{Statement, Value, Values};
 pub(super) use self::statements::{
-    ADDED_COLUMNS, Batches, PAGE_ROWS, SWEEP_BATCH, Singles, SliceSize, Statements, Table, Writes, journal_table,
+    ADDED_COLUMNS, Batches, SWEEP_BATCH, Singles, SliceSize, Statements, Table, Writes, journal_table,
 };
 use crate::format::RecordId;
 use crate::store::Write;
@@ -38,6 +40,7 @@ pub trait Dialect {
     /// The server's clock, in milliseconds since 1970.
     const NOW: &str;
     const QUOTE: char = '"';
+    const GREATEST: &str = "GREATEST";
     /// Begins a transaction of the store's own, which neither waits long for a lock nor holds one for a stopped client.
     const BEGIN_SOON: &str = "BEGIN";
     /// What stands before and after statements that are one transaction and one message. Each must see what was
@@ -102,6 +105,16 @@ pub trait Dialect {
 
     /// A query that gives a row if the index of unfinished keys is ready, and the statements that build it.
     fn due_index(table: &str) -> (String, Vec<String>);
+
+    /// Ends a `SELECT` that should read an index in order, and stop after this many rows.
+    fn limit(rows: usize) -> String {
+        format!("LIMIT {rows}")
+    }
+
+    /// A page of unfinished keys, where the server must be told to use their index. It fails if there is none.
+    fn page_by_index(_table: &str) -> Option<String> {
+        None
+    }
 
     /// Makes `change`, an `UPDATE` or a `DELETE`, to the row that meets `condition`, unless another session has locked it.
     fn unless_locked(_table: &str, change: &str, condition: &str) -> String {

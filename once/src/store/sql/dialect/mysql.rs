@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::params::Param::Id;
 use super::statements::IS_UNFINISHED;
-use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, Values, level};
+use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, Values, level, listing};
 use crate::format::RecordId;
 use crate::store::{Write, millis};
 
@@ -105,6 +106,15 @@ impl Dialect for MySql {
              WHERE table_schema = DATABASE() AND table_name = '{table}' AND index_name = '{table}_due'"
         );
         (select, vec![format!("ALTER TABLE `{table}` ADD KEY `{table}_due` (record(1), lease_until), LOCK = NONE")])
+    }
+
+    /// MariaDB reads the index from its start unless it is forced, and sorts every row if the order names `id`.
+    /// InnoDB keeps entries of one due time in order of `id` anyway. Neither server seeks to a row of values.
+    fn page_by_index(table: &str) -> Option<String> {
+        let source = format!("`{table}` FORCE INDEX (`{table}_due`)");
+        let start = listing::start::<Self>();
+        let after_start = format!("(lease_until > {start} OR (lease_until = {start} AND id > {Id}))");
+        Some(listing::select::<Self>(&source, &after_start, "lease_until"))
     }
 
     fn unless_locked(table: &str, change: &str, condition: &str) -> String {

@@ -26,12 +26,13 @@ pub(super) enum Param {
     Input,
     /// An entry's number, a write's condition, or a listing's due time.
     Number,
+    MaxOverdue,
 }
 
 impl Param {
-    const ALL: [Self; 10] = {
+    const ALL: [Self; 11] = {
         use Param::*;
-        [Id, Owner, NewOwner, Fingerprint, Status, DueIn, ExpiresIn, Record, Input, Number]
+        [Id, Owner, NewOwner, Fingerprint, Status, DueIn, ExpiresIn, Record, Input, Number, MaxOverdue]
     };
 }
 
@@ -61,6 +62,7 @@ pub(crate) struct Values<'a> {
     pub(crate) record: Option<&'a [u8]>,
     pub(crate) input: Option<&'a [u8]>,
     pub(crate) number: i64,
+    pub(crate) max_overdue: Duration,
     /// With this, each parameter is an array that has an element for each write.
     pub(crate) batch: Option<&'a [Write]>,
 }
@@ -128,6 +130,7 @@ impl<'a> Values<'a> {
             Param::Record => Value::Bytes(self.record),
             Param::Input => Value::Bytes(self.input),
             Param::Number => Value::Integer(self.number),
+            Param::MaxOverdue => Value::Integer(millis(self.max_overdue)),
         }
     }
 }

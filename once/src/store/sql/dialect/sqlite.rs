@@ -13,6 +13,7 @@ impl Dialect for Sqlite {
     const ADDED_TYPES: [&str; 3] = ["INTEGER", "BLOB", "BLOB"];
     const SELECT_FILE: &str = "SELECT CAST(file AS BLOB) FROM pragma_database_list WHERE name = 'main' AND file <> ''";
     const NOW: &str = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)";
+    const GREATEST: &str = "max";
     const IS_EMBEDDED: bool = true;
 
     fn schema(table: &str) -> String {

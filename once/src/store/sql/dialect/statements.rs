@@ -7,11 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use super::params::Param::{DueIn, ExpiresIn, Fingerprint, Id, Input, NewOwner, Number, Owner, Record, Status};
-use super::{AfterLock, Dialect, Statement};
+use super::{AfterLock, Dialect, Statement, listing};
 
 /// Rows that one statement of a sweep deletes.
 pub(crate) const SWEEP_BATCH: u64 = 1000;
-pub(crate) const PAGE_ROWS: usize = 500;
 /// The columns that format 3 added, in the order in which they are added.
 pub(crate) const ADDED_COLUMNS: [&str; 3] = ["started_at", "status", "input"];
 
@@ -83,6 +82,8 @@ pub(crate) struct Statements {
     pub(crate) read: Statement,
     /// Gives a page of the keys that are due within `DueIn`, each as `lookup` does and with its due time.
     pub(crate) select_unfinished: Statement,
+    /// See `Dialect::page_by_index`.
+    pub(crate) select_unfinished_by_index: Option<Statement>,
     pub(crate) after_lock: Option<AfterLock>,
     pub(crate) insert: Statement,
     /// Replaces a row that has expired, or an unfinished one of `Owner` that is due.
@@ -171,11 +172,8 @@ impl Statements {
                  SELECT NULL, NULL, entry_number, entry, NULL, NULL, NULL, NULL, NULL FROM {journal} \
                  WHERE id = {Id} AND owner = (SELECT owner FROM {table} WHERE {live} AND {IS_UNFINISHED})"
             )),
-            // Expiry is left to the reader, or the server might choose the index on it.
-            select_unfinished: statement(format!(
-                "SELECT {found}, lease_until FROM {table} WHERE record IS NULL AND (lease_until, id) > ({Number}, {Id}) \
-                 AND lease_until BETWEEN {Number} AND {now} + {DueIn} ORDER BY lease_until, id LIMIT {PAGE_ROWS}"
-            )),
+            select_unfinished: statement(listing::page::<D>(&table)),
+            select_unfinished_by_index: D::page_by_index(name).map(statement),
             insert: statement(format!(
                 "INSERT INTO {table} (id, fingerprint, owner, lease_until, expires_at, record, started_at, status, input) \
                  VALUES ({Id}, {Fingerprint}, {NewOwner}, {now} + {DueIn}, {now} + {ExpiresIn}, {Record}, {now}, {Status}, {Input}){}",

@@ -148,5 +148,6 @@ fn column(param: Param) -> (&'static str, &'static str) {
         Record => ("_record", "bytea"),
         Input => ("_input", "bytea"),
         Number => ("_number", "bigint"),
+        MaxOverdue => ("_max_overdue", "bigint"),
     }
 }

@@ -102,6 +102,11 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         (select, vec![drop, format!(r#"CREATE INDEX CONCURRENTLY "{table}_due" ON "{table}" {DUE_INDEX}"#)])
     }
 
+    /// With a limit that it can see and statistics that expect fewer rows, the planner would read and sort them all.
+    fn limit(rows: usize) -> String {
+        format!("LIMIT (SELECT {rows})")
+    }
+
     fn end_if_idle(lease: Duration) -> String {
         format!("SET LOCAL idle_in_transaction_session_timeout = {}", millis(lease).clamp(1, 3_600_000))
     }

@@ -1,0 +1,30 @@
+//! The statements that list unfinished keys. Each reads one page of the index on their due times, and no more.
+
+use super::Dialect;
+use super::params::Param::{DueIn, Id, MaxOverdue, Number};
+use super::statements::found_columns;
+
+pub(crate) const PAGE_ROWS: usize = 500;
+
+/// The due time after which a page starts: the cursor's, or the last that is beyond `MaxOverdue`.
+/// It is one bound, since of two the server may seek to the earlier.
+pub(super) fn start<D: Dialect>() -> String {
+    format!("{}({Number}, {} - {MaxOverdue} - 1)", D::GREATEST, D::NOW)
+}
+
+/// Selects from `source` the keys that meet `after_start`, and are due within `DueIn`.
+/// Expiry is left to the reader, or the server might choose the index on it.
+pub(super) fn select<D: Dialect>(source: &str, after_start: &str, order: &str) -> String {
+    format!(
+        "SELECT {}, lease_until FROM {source} WHERE record IS NULL AND {after_start} AND lease_until <= {} + {DueIn} \
+         ORDER BY {order} {}",
+        found_columns(D::NOW),
+        D::NOW,
+        D::limit(PAGE_ROWS)
+    )
+}
+
+/// A page in standard SQL, which is right with any indexes.
+pub(super) fn page<D: Dialect>(table: &str) -> String {
+    select::<D>(table, &format!("(lease_until, id) > ({}, {Id})", start::<D>()), "lease_until, id")
+}
