@@ -14,6 +14,7 @@ mod poolers;
 mod pools;
 mod redis;
 mod redis_index;
+mod search_path;
 mod sql;
 mod sqlite;
 mod sweeps;

@@ -6,6 +6,7 @@ mod dialect;
 pub(crate) mod driver;
 mod error;
 mod heartbeat;
+mod migrate;
 mod public;
 mod reads;
 mod schema;

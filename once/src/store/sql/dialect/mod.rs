@@ -103,8 +103,19 @@ pub trait Dialect {
     /// The settings that could lose a record.
     fn risks(table: &str) -> Vec<Risk>;
 
-    /// A query that gives a row if the index of unfinished keys is ready, and the statements that build it.
-    fn due_index(table: &str) -> (String, Vec<String>);
+    /// Gives a row if `table` has its journal, and this user may use it.
+    fn select_journal(table: &str) -> String {
+        Self::select_column(&journal_table(table), "entry_number")
+    }
+
+    fn add_journal(table: &str) -> Vec<Ddl> {
+        vec![Ddl::Text(Self::journal_schema(&journal_table(table)))]
+    }
+
+    /// Gives a row if the table has its index of unfinished keys, and queries can use it.
+    fn select_due_index(table: &str) -> String;
+
+    fn add_due_index(table: &str) -> Vec<Ddl>;
 
     /// Ends a `SELECT` that should read an index in order, and stop after this many rows.
     fn limit(rows: usize) -> String {
@@ -175,6 +186,14 @@ pub struct AfterLock {
     pub(crate) check: Statement,
     /// The key's columns, null if there is none; 1 if it is locked; and the table's size. It has the connection watched.
     pub(crate) look_up: Statement,
+}
+
+/// A part of a change to the tables.
+#[derive(Debug)]
+pub enum Ddl {
+    Text(String),
+    /// A query whose rows are the statements to run, for what only the catalog can tell.
+    Selected(String),
 }
 
 /// A finding, which holds if `select` gives a row.

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use super::params::Param::Id;
 use super::statements::IS_UNFINISHED;
-use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT, Values, level, listing};
+use super::{Begin, BeginOptions, Ddl, Dialect, Risk, SAVEPOINT, Values, level, listing};
 use crate::format::RecordId;
 use crate::store::{Write, millis};
+
+/// An operator can hide an index from queries. MySQL reads only the first comment, and MariaDB only the second.
+const INDEX_IS_VISIBLE: &str = "/*!80000 is_visible = 'YES' */ /*M! ignored = 'NO' */";
 
 #[derive(Debug)]
 pub struct MySql;
@@ -99,13 +102,16 @@ impl Dialect for MySql {
         ]
     }
 
+    fn select_due_index(table: &str) -> String {
+        format!("SELECT 1 {} AND {INDEX_IS_VISIBLE}", from_due_index(table))
+    }
+
     /// There are no partial indexes. One on the record's first byte keeps the unfinished keys together.
-    fn due_index(table: &str) -> (String, Vec<String>) {
-        let select = format!(
-            "SELECT 1 FROM information_schema.statistics \
-             WHERE table_schema = DATABASE() AND table_name = '{table}' AND index_name = '{table}_due'"
-        );
-        (select, vec![format!("ALTER TABLE `{table}` ADD KEY `{table}_due` (record(1), lease_until), LOCK = NONE")])
+    fn add_due_index(table: &str) -> Vec<Ddl> {
+        let show = format!("ALTER TABLE `{table}` ALTER INDEX `{table}_due` /*!80000 VISIBLE */ /*M! NOT IGNORED */");
+        let add = format!("ALTER TABLE `{table}` ADD KEY `{table}_due` (record(1), lease_until), LOCK = NONE");
+        let exists = format!("EXISTS (SELECT 1 {})", from_due_index(table));
+        vec![Ddl::Selected(format!("SELECT CAST(IF({exists}, '{show}', '{add}') AS BINARY)"))]
     }
 
     /// MariaDB reads the index from its start unless it is forced, and sorts every row if the order names `id`.
@@ -189,6 +195,13 @@ impl Dialect for MySql {
             "SET autocommit = 1, wait_timeout = CAST(COALESCE(@once_wait, @@wait_timeout) AS UNSIGNED), @once_wait = NULL{unlock}"
         )
     }
+}
+
+fn from_due_index(table: &str) -> String {
+    format!(
+        "FROM information_schema.statistics \
+         WHERE table_schema = DATABASE() AND table_name = '{table}' AND index_name = '{table}_due'"
+    )
 }
 
 /// Lock names hold for the whole server, and have at most 64 characters.

@@ -1,6 +1,6 @@
 //! SQLite's dialect.
 
-use super::{Begin, BeginOptions, Dialect, Risk, SAVEPOINT};
+use super::{Begin, BeginOptions, Ddl, Dialect, Risk, SAVEPOINT};
 use crate::format::RecordId;
 
 #[derive(Debug)]
@@ -36,11 +36,12 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         )
     }
 
-    fn due_index(table: &str) -> (String, Vec<String>) {
-        (
-            format!("SELECT 1 FROM pragma_index_list('{table}') WHERE name = '{table}_due'"),
-            vec![create_due_index(table)],
-        )
+    fn select_due_index(table: &str) -> String {
+        format!("SELECT 1 FROM pragma_index_list('{table}') WHERE name = '{table}_due'")
+    }
+
+    fn add_due_index(table: &str) -> Vec<Ddl> {
+        vec![Ddl::Text(create_due_index(table))]
     }
 
     fn journal_schema(table: &str) -> String {

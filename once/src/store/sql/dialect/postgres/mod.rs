@@ -1,12 +1,13 @@
 //! PostgreSQL's dialect.
 
 mod batches;
+mod migration;
 mod watch;
 
 use std::time::Duration;
 
 use super::params::Param::{DueIn, Id};
-use super::{AfterLock, Batches, Begin, BeginOptions, Dialect, Risk, SAVEPOINT, SliceSize, Statement, level};
+use super::{AfterLock, Batches, Begin, BeginOptions, Ddl, Dialect, Risk, SAVEPOINT, SliceSize, Statement, level};
 use crate::format::{FramedHash, RecordId};
 use crate::store::millis;
 use crate::store::transaction::Isolation;
@@ -92,14 +93,20 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         )
     }
 
-    /// A build that was interrupted leaves an invalid index behind.
-    fn due_index(table: &str) -> (String, Vec<String>) {
-        let select = format!(
-            "SELECT 1 FROM pg_index JOIN pg_class ON oid = indexrelid \
-             WHERE indrelid = to_regclass('\"{table}\"') AND relname = '{table}_due' AND indisvalid"
-        );
-        let drop = format!(r#"DROP INDEX CONCURRENTLY IF EXISTS "{table}_due""#);
-        (select, vec![drop, format!(r#"CREATE INDEX CONCURRENTLY "{table}_due" ON "{table}" {DUE_INDEX}"#)])
+    fn select_journal(table: &str) -> String {
+        migration::select_journal(table)
+    }
+
+    fn add_journal(table: &str) -> Vec<Ddl> {
+        migration::add_journal(table)
+    }
+
+    fn select_due_index(table: &str) -> String {
+        migration::select_due_index(table)
+    }
+
+    fn add_due_index(table: &str) -> Vec<Ddl> {
+        migration::add_due_index(table)
     }
 
     /// With a limit that it can see and statistics that expect fewer rows, the planner would read and sort them all.

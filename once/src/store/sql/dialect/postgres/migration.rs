@@ -1,0 +1,59 @@
+//! PostgreSQL's changes to the tables. A bare name may lead to any schema on the search path, so each of these
+//! starts from the table of records.
+
+use super::{DUE_INDEX, Postgres};
+use crate::store::sql::dialect::{Ddl, Dialect, journal_table};
+
+fn oid(table: &str) -> String {
+    format!("to_regclass('\"{table}\"')")
+}
+
+/// A journal beside another table of records is that table's, whose sweeps would delete this one's entries.
+pub(super) fn select_journal(table: &str) -> String {
+    format!(
+        "{} AND NOT EXISTS (SELECT FROM pg_class _journal JOIN pg_class _other USING (relnamespace) \
+         WHERE _journal.oid = attrelid AND _other.relname = '{table}' AND _other.oid <> {})",
+        Postgres::select_column(&journal_table(table), "entry_number"),
+        oid(table)
+    )
+}
+
+/// Creates it in the table's schema, with the entries that its keys have in a journal that they shared until now.
+pub(super) fn add_journal(table: &str) -> Vec<Ddl> {
+    let journal = journal_table(table);
+    let use_schema = format!(
+        "SELECT set_config('search_path', concat_ws(',', relnamespace::regnamespace, current_setting('search_path')), true) \
+         FROM pg_class WHERE oid = {}",
+        oid(table)
+    );
+    let copy = format!(
+        r#"INSERT INTO "{journal}" SELECT id, owner, entry_number, entry FROM %s JOIN "{table}" USING (id, owner) ON CONFLICT DO NOTHING"#
+    );
+    let select_copies = format!(
+        "SELECT convert_to(format('{copy}', _shared.oid::regclass), 'UTF8') \
+         FROM pg_class _shared JOIN pg_namespace _schema ON _schema.oid = relnamespace \
+         WHERE relname = '{journal}' AND _shared.oid <> {} AND nspname = ANY (current_schemas(false))",
+        oid(&journal)
+    );
+    vec![Ddl::Text(use_schema), Ddl::Text(Postgres::journal_schema(&journal)), Ddl::Selected(select_copies)]
+}
+
+fn from_due_index(table: &str) -> String {
+    format!(
+        "FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = {} AND relname = '{table}_due'",
+        oid(table)
+    )
+}
+
+pub(super) fn select_due_index(table: &str) -> String {
+    format!("SELECT 1 {} AND indisvalid", from_due_index(table))
+}
+
+/// A build that was interrupted leaves an invalid index behind.
+pub(super) fn add_due_index(table: &str) -> Vec<Ddl> {
+    let drop = "format('DROP INDEX CONCURRENTLY IF EXISTS %s.%I', relnamespace::regnamespace, relname)";
+    vec![
+        Ddl::Selected(format!("SELECT convert_to({drop}, 'UTF8') {} AND NOT indisvalid", from_due_index(table))),
+        Ddl::Text(format!(r#"CREATE INDEX CONCURRENTLY "{table}_due" ON "{table}" {DUE_INDEX}"#)),
+    ]
+}
