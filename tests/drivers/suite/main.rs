@@ -3,6 +3,7 @@
 mod commits;
 mod crashes;
 mod dependencies;
+mod migration;
 mod mixed;
 mod pools;
 mod signatures;

@@ -9,6 +9,7 @@ mod listing;
 mod load;
 mod locks;
 mod migration;
+mod migration_waits;
 mod plans;
 mod poolers;
 mod pools;

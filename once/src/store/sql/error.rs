@@ -18,6 +18,8 @@ pub(super) enum ErrorKind {
     Conflict,
     /// A lock timeout: another session is writing the row.
     Locked,
+    /// A statement timeout, or an operator, stopped the statement.
+    Cancelled,
     Duplicate,
     /// The server is ending the session.
     Unusable,
@@ -38,6 +40,7 @@ impl ErrorKind {
         match state {
             "40001" | "40P01" => Self::Conflict,
             "55P03" => Self::Locked,
+            "57014" => Self::Cancelled,
             "23505" => Self::Duplicate,
             "25006" => Self::ReadOnly,
             _ if state.starts_with("42") => Self::Denied,

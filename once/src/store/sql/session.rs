@@ -31,6 +31,8 @@ pub struct Session<D: Driver> {
     pub(super) in_transaction: bool,
     /// Whether the last reply was a refusal that a new connection may not get.
     pub(super) may_be_stale: bool,
+    /// Whether it has settings or locks that the pool's next user must not get. If so, it is closed when dropped.
+    pub(super) is_altered: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -50,6 +52,7 @@ impl<D: Driver> Session<D> {
             state: Ready,
             in_transaction: false,
             may_be_stale: false,
+            is_altered: false,
         })
     }
 
@@ -214,7 +217,7 @@ impl<D: Driver> Session<D> {
 impl<D: Driver> Drop for Session<D> {
     fn drop(&mut self) {
         let Some(mut connection) = self.connection.take() else { return };
-        if self.in_transaction || (self.state == Broken && !D::Dialect::IS_EMBEDDED) {
+        if self.in_transaction || self.is_altered || (self.state == Broken && !D::Dialect::IS_EMBEDDED) {
             connection.discard();
         } else if let (AwaitingReply, false, Ok(runtime)) = (self.state, D::Dialect::IS_EMBEDDED, background::runtime())
         {

@@ -66,8 +66,14 @@ pub trait Dialect {
     const CONNECTIONS: u32 = 16;
     /// Single calls of one kind at a time. Claims and completions together must leave room for batches.
     const CONCURRENCY: usize = 8;
-    /// Gives a row if another instance is migrating. If not, none can until this transaction ends.
-    const SELECT_IF_MIGRATIONS_ARE_LOCKED: &str = "";
+    /// Follows the lock on migrations, so that no timeout of the server's ends a pause or a long change.
+    const KEEP_MIGRATION_LOCK: &str = "";
+    /// Limits how long a change waits for its table, since every other statement then waits behind it.
+    const LIMIT_TABLE_LOCKS: &str = "";
+    /// Whether that lock and those settings last as long as the connection, and not only the transaction.
+    const MIGRATION_ALTERS_CONNECTION: bool = false;
+    /// Set where an index is built beside writes only outside a transaction, and so on a second connection.
+    const CONCURRENT_BUILD: Option<ConcurrentBuild> = None;
     /// Gives a row if statements on this connection do not commit by themselves.
     const SELECT_IF_NO_AUTOCOMMIT: &str = "";
     /// Gives the size of the largest statement that the server takes.
@@ -116,6 +122,16 @@ pub trait Dialect {
     fn select_due_index(table: &str) -> String;
 
     fn add_due_index(table: &str) -> Vec<Ddl>;
+
+    /// Gives a row if another instance is migrating. If not, none can at least until this transaction ends.
+    fn select_if_migrations_are_locked(_table: &str) -> String {
+        String::new()
+    }
+
+    /// Describes each session that a change to the table is waiting for, where any user may see that.
+    fn select_blockers(_table: &str) -> Option<String> {
+        None
+    }
 
     /// Ends a `SELECT` that should read an index in order, and stop after this many rows.
     fn limit(rows: usize) -> String {
@@ -194,6 +210,17 @@ pub enum Ddl {
     Text(String),
     /// A query whose rows are the statements to run, for what only the catalog can tell.
     Selected(String),
+}
+
+/// What prepares a connection for a long statement outside a transaction.
+#[derive(Debug)]
+pub struct ConcurrentBuild {
+    /// Gives a row if the session has a timeout that could stop the statement.
+    pub select_if_timeouts: &'static str,
+    /// Turns them off for the rest of the session.
+    pub lift_timeouts: &'static str,
+    /// Gives the id of the server's session.
+    pub select_session: &'static str,
 }
 
 /// A finding, which holds if `select` gives a row.

@@ -1,5 +1,6 @@
 //! The dialect of MySQL and MariaDB.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use super::params::Param::Id;
@@ -26,6 +27,12 @@ impl Dialect for MySql {
     // MariaDB reads only the first comment, and MySQL only the second.
     const KEEP_OWNER_UNLESS_LOCKED: &str = " /*M! LOCK IN SHARE MODE */ /*!80000 FOR SHARE */ SKIP LOCKED";
     const ADDED_TYPES: [&str; 3] = ["BIGINT", "VARBINARY(255)", "LONGBLOB"];
+    // `wait_timeout` frees the lock of a client that has stopped.
+    const KEEP_MIGRATION_LOCK: &str = "SET wait_timeout = 60 /*M! , max_statement_time = 0, idle_transaction_timeout = 0, \
+        idle_readonly_transaction_timeout = 0, idle_write_transaction_timeout = 0 */";
+    // The least that MySQL takes.
+    const LIMIT_TABLE_LOCKS: &str = "SET lock_wait_timeout = 1";
+    const MIGRATION_ALTERS_CONNECTION: bool = true;
     const QUOTE: char = '`';
     // `INSERT IGNORE` would also turn other errors into warnings.
     const SKIP_DUPLICATE: &str = "";
@@ -112,6 +119,10 @@ impl Dialect for MySql {
         let add = format!("ALTER TABLE `{table}` ADD KEY `{table}_due` (record(1), lease_until), LOCK = NONE");
         let exists = format!("EXISTS (SELECT 1 {})", from_due_index(table));
         vec![Ddl::Selected(format!("SELECT CAST(IF({exists}, '{show}', '{add}') AS BINARY)"))]
+    }
+
+    fn select_if_migrations_are_locked(table: &str) -> String {
+        format!("SELECT 1 FROM DUAL WHERE GET_LOCK({}, 0) = 0", lock_name(table, "migration"))
     }
 
     /// MariaDB reads the index from its start unless it is forced, and sorts every row if the order names `id`.
@@ -205,7 +216,7 @@ fn from_due_index(table: &str) -> String {
 }
 
 /// Lock names hold for the whole server, and have at most 64 characters.
-fn lock_name(table: &str, id: &RecordId) -> String {
+fn lock_name(table: &str, id: impl Display) -> String {
     format!("SHA2(CONCAT(DATABASE(), '.{table}.{id}'), 256)")
 }
 

@@ -1,18 +1,37 @@
 //! Changing the tables while other instances use them.
+//!
+//! Every statement waits behind a change that waits for its table. So a change gives up soon, and is tried again
+//! after a pause. The pause is made under the lock on migrations, so that no other instance fills it with a try.
 
+mod blockers;
+mod builder;
+mod lock;
 mod upgrade;
 
 use std::time::Duration;
 
+use self::builder::IndexBuilder;
 use self::upgrade::Upgrade;
 use super::TableStore;
 use super::dialect::Dialect;
 use super::driver::{Driver, Source};
-use super::error::{SqlResult, failure};
+use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use super::session::Session;
 use crate::error::{StoreError, StoreResult};
 
-const LOCK_POLL: Duration = Duration::from_millis(25);
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+
+/// How a try at an upgrade ended.
+enum Outcome {
+    Done,
+    /// It gave up waiting for another transaction.
+    Blocked(SqlError),
+    /// A timeout that cannot be lifted stopped it, though it waited for nothing.
+    TooSlow,
+    Failed(SqlError),
+    NoEffect,
+}
 
 impl<D: Driver> TableStore<D> {
     /// Each upgrade checks whether it is needed, so a migration that was interrupted goes on where it stopped.
@@ -27,38 +46,79 @@ impl<D: Driver> TableStore<D> {
     }
 
     async fn upgrade(&self, session: &mut Session<D>, upgrade: &Upgrade) -> StoreResult<()> {
-        session.lock_migrations().await.map_err(failure)?;
-        if !session.finds(&upgrade.is_done).await.map_err(failure)? {
-            // An index is built without blocking writes only outside a transaction.
-            let needs_builder = upgrade.is_index && !D::Dialect::IS_EMBEDDED;
-            let mut builder = if needs_builder { Some(self.own_session(Source::Own).await?) } else { None };
-            let result = upgrade.apply(builder.as_mut().unwrap_or(session)).await;
-            // MySQL commits before it changes a table, so there another instance may have been first.
-            if !session.finds(&upgrade.is_done).await.unwrap_or(false) {
-                return Err(result.map_or_else(failure, |()| StoreError::unsupported(upgrade.problem())));
-            }
+        let adds = &upgrade.adds;
+        tracing::info!(adds, "migrating");
+        let mut builder = None;
+        if let Some(sql) = D::Dialect::CONCURRENT_BUILD.filter(|_| upgrade.is_index) {
+            let own = self.own_session(Source::Own).await?;
+            builder = Some(IndexBuilder::new(own, session, &sql).await.map_err(failure)?);
         }
-        session.unlock_migrations().await.map_err(failure)
-    }
-}
-
-impl<D: Driver> Session<D> {
-    /// Begins a transaction in which no other instance migrates. It polls, because a statement that waited
-    /// for the lock would in turn hold up the index that the lock's holder is building.
-    async fn lock_migrations(&mut self) -> SqlResult<()> {
+        let mut pause = Duration::ZERO;
         loop {
-            self.begin(D::Dialect::BEGIN_SOON).await?;
-            if !self.finds(D::Dialect::SELECT_IF_MIGRATIONS_ARE_LOCKED).await? {
-                return Ok(());
+            if session.lock_migrations().await.map_err(failure)? {
+                pause = pause.max(FIRST_PAUSE);
             }
-            self.unlock_migrations().await?;
-            tokio::time::sleep(LOCK_POLL).await;
+            let outcome = self.try_upgrade(session, builder.as_mut(), upgrade, pause).await.map_err(failure)?;
+            let ended = match outcome {
+                Outcome::Done => session.commit_migration().await,
+                _ => session.roll_back_migration().await,
+            };
+            match outcome {
+                Outcome::Done => return ended.map_err(failure),
+                Outcome::Blocked(error) => {
+                    ended.map_err(failure)?;
+                    tracing::warn!(
+                        adds,
+                        error = %error.source,
+                        "the migration waits for open transactions that use the table, and will try again"
+                    );
+                }
+                Outcome::TooSlow => {
+                    return Err(StoreError::unsupported(format!(
+                        "the server stopped the build of `{adds}`, and behind a pooler its `statement_timeout` cannot \
+                         be lifted; run `once migrate` on a direct connection"
+                    )));
+                }
+                // An instance of an earlier release takes no lock on MySQL, and may have been first.
+                Outcome::Failed(_) if session.finds(&upgrade.is_done).await.unwrap_or(false) => return Ok(()),
+                Outcome::Failed(error) => return Err(failure(error)),
+                Outcome::NoEffect => return Err(StoreError::unsupported(upgrade.problem())),
+            }
+            pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         }
     }
 
-    async fn unlock_migrations(&mut self) -> SqlResult<()> {
-        self.commit().await?;
-        self.in_transaction = false;
-        Ok(())
+    /// `session` holds the lock on migrations.
+    async fn try_upgrade(
+        &self,
+        session: &mut Session<D>,
+        builder: Option<&mut IndexBuilder<D>>,
+        upgrade: &Upgrade,
+        pause: Duration,
+    ) -> SqlResult<Outcome> {
+        if session.finds(&upgrade.is_done).await? {
+            return Ok(Outcome::Done);
+        }
+        session.fetch_text(D::Dialect::KEEP_MIGRATION_LOCK).await?;
+        tokio::time::sleep(pause).await;
+        let keeps_timeouts = builder.as_ref().is_some_and(|builder| builder.keeps_timeouts);
+        let session = match builder {
+            Some(builder) => &mut builder.session,
+            None => {
+                session.fetch_text(D::Dialect::LIMIT_TABLE_LOCKS).await?;
+                session
+            }
+        };
+        let (result, has_waited) = self.logging_blockers(upgrade.apply(session)).await;
+        Ok(match result {
+            Ok(()) if session.finds(&upgrade.is_done).await? => Outcome::Done,
+            Ok(()) => Outcome::NoEffect,
+            Err(error) => match error.kind {
+                ErrorKind::Locked | ErrorKind::Conflict => Outcome::Blocked(error),
+                ErrorKind::Cancelled if keeps_timeouts && has_waited => Outcome::Blocked(error),
+                ErrorKind::Cancelled if keeps_timeouts => Outcome::TooSlow,
+                _ => Outcome::Failed(error),
+            },
+        })
     }
 }

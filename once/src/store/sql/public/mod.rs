@@ -18,7 +18,8 @@ macro_rules! table_methods {
         /// Creates the tables, or brings those of an earlier release up to date, while other instances use them.
         ///
         /// Many instances can call this at once, and one that was interrupted can be called again. With nothing to do,
-        /// it needs no right to change tables.
+        /// it needs no right to change tables. A change that must wait for other transactions logs a warning, and waits
+        /// for as long as they stay open.
         ///
         /// # Errors
         /// If the database refuses, or has a table of this name with other columns.

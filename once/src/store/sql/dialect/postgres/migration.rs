@@ -2,7 +2,25 @@
 //! starts from the table of records.
 
 use super::{DUE_INDEX, Postgres};
-use crate::store::sql::dialect::{Ddl, Dialect, journal_table};
+use crate::store::sql::dialect::{ConcurrentBuild, Ddl, Dialect, journal_table};
+
+/// Servers before version 17 lack `transaction_timeout`. The query comes first: Diesel's keeps its snapshot until
+/// the next statement, and a build would wait for that for ever.
+pub(super) const KEEP_LOCK: &str = "SELECT set_config(name, '0', true) FROM pg_settings WHERE name = 'transaction_timeout'; \
+    SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0";
+
+/// Autovacuum gives way only to a statement that has waited for `deadlock_timeout`, which is 1 s by default.
+/// The second setting frees the table from a client that has stopped.
+pub(super) const LIMIT_TABLE_LOCKS: &str =
+    "SET LOCAL lock_timeout = '1200ms'; SET LOCAL idle_in_transaction_session_timeout = '10s'";
+
+pub(super) const CONCURRENT_BUILD: ConcurrentBuild = ConcurrentBuild {
+    select_if_timeouts: "SELECT 1 FROM pg_settings \
+        WHERE name IN ('statement_timeout', 'lock_timeout', 'transaction_timeout') AND setting <> '0'",
+    lift_timeouts: "SELECT set_config(name, '0', false) FROM pg_settings \
+        WHERE name IN ('statement_timeout', 'lock_timeout', 'transaction_timeout')",
+    select_session: "SELECT pg_backend_pid()::bigint",
+};
 
 fn oid(table: &str) -> String {
     format!("to_regclass('\"{table}\"')")
@@ -36,6 +54,18 @@ pub(super) fn add_journal(table: &str) -> Vec<Ddl> {
         oid(&journal)
     );
     vec![Ddl::Text(use_schema), Ddl::Text(Postgres::journal_schema(&journal)), Ddl::Selected(select_copies)]
+}
+
+/// A session's statement is left out, since it may hold a user's data.
+pub(super) fn select_blockers(table: &str) -> String {
+    format!(
+        "SELECT convert_to(format('process %s (user %L, application %L, transaction since %L)', \
+         pid, usename, application_name, xact_start), 'UTF8') FROM pg_stat_activity WHERE pid IN \
+         (SELECT unnest(pg_blocking_pids(pid)) FROM pg_locks WHERE relation = {} \
+         AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) \
+         AND mode IN ('ShareUpdateExclusiveLock', 'AccessExclusiveLock')) ORDER BY pid",
+        oid(table)
+    )
 }
 
 fn from_due_index(table: &str) -> String {

@@ -7,7 +7,10 @@ mod watch;
 use std::time::Duration;
 
 use super::params::Param::{DueIn, Id};
-use super::{AfterLock, Batches, Begin, BeginOptions, Ddl, Dialect, Risk, SAVEPOINT, SliceSize, Statement, level};
+use super::{
+    AfterLock, Batches, Begin, BeginOptions, ConcurrentBuild, Ddl, Dialect, Risk, SAVEPOINT, SliceSize, Statement,
+    level,
+};
 use crate::format::{FramedHash, RecordId};
 use crate::store::millis;
 use crate::store::transaction::Isolation;
@@ -22,8 +25,9 @@ const DUE_INDEX: &str = "(lease_until, id) WHERE record IS NULL";
 pub struct Postgres;
 
 impl Dialect for Postgres {
-    // `IF NOT EXISTS` alone fails when two sessions race. The number is "once" in ASCII.
-    const SELECT_IF_MIGRATIONS_ARE_LOCKED: &str = "SELECT 1 WHERE NOT pg_try_advisory_xact_lock(1869505381)";
+    const KEEP_MIGRATION_LOCK: &str = migration::KEEP_LOCK;
+    const LIMIT_TABLE_LOCKS: &str = migration::LIMIT_TABLE_LOCKS;
+    const CONCURRENT_BUILD: Option<ConcurrentBuild> = Some(migration::CONCURRENT_BUILD);
     const BEGIN_SOON: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '2s'";
     // The statements of one message are a transaction, which an error ends.
     const ONE_MESSAGE: (&str, &str) = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "");
@@ -107,6 +111,15 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
 
     fn add_due_index(table: &str) -> Vec<Ddl> {
         migration::add_due_index(table)
+    }
+
+    /// `IF NOT EXISTS` alone fails when two sessions race. The number is "once" in ASCII.
+    fn select_if_migrations_are_locked(_: &str) -> String {
+        "SELECT 1 WHERE NOT pg_try_advisory_xact_lock(1869505381)".to_owned()
+    }
+
+    fn select_blockers(table: &str) -> Option<String> {
+        Some(migration::select_blockers(table))
     }
 
     /// With a limit that it can see and statistics that expect fewer rows, the planner would read and sort them all.

@@ -1,0 +1,43 @@
+//! The connection on which an index is built outside a transaction, where `SET LOCAL` cannot lift a timeout.
+
+use crate::store::sql::dialect::ConcurrentBuild;
+use crate::store::sql::driver::{Driver, Row};
+use crate::store::sql::error::SqlResult;
+use crate::store::sql::session::Session;
+
+/// A busy pooler may by chance give a client the same session a few times, but hardly this often.
+const POOLER_PROBES: usize = 16;
+
+pub(super) struct IndexBuilder<D: Driver> {
+    pub(super) session: Session<D>,
+    /// Behind a transaction-mode pooler, other clients would get a session's settings, and the build might not.
+    pub(super) keeps_timeouts: bool,
+}
+
+impl<D: Driver> IndexBuilder<D> {
+    /// `other` is another connection, outside a transaction.
+    pub(super) async fn new(mut session: Session<D>, other: &mut Session<D>, sql: &ConcurrentBuild) -> SqlResult<Self> {
+        let has_timeouts = session.finds(sql.select_if_timeouts).await?;
+        let keeps_timeouts = has_timeouts && is_shared(&mut session, other, sql).await?;
+        if has_timeouts && !keeps_timeouts {
+            session.is_altered = true;
+            session.fetch_text(sql.lift_timeouts).await?;
+        }
+        Ok(Self { session, keeps_timeouts })
+    }
+}
+
+/// Whether a pooler shares out the server's sessions. If so, either a connection's changes or another gets it too.
+async fn is_shared<D: Driver>(own: &mut Session<D>, other: &mut Session<D>, sql: &ConcurrentBuild) -> SqlResult<bool> {
+    let first = session_id(own, sql).await?;
+    for _ in 0..POOLER_PROBES {
+        if session_id(own, sql).await? != first || session_id(other, sql).await? == first {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+async fn session_id<D: Driver>(session: &mut Session<D>, sql: &ConcurrentBuild) -> SqlResult<Option<i64>> {
+    session.fetch_text(sql.select_session).await?.first().map_or(Ok(None), |row| row.integer(0))
+}
