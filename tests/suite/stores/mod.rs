@@ -15,6 +15,7 @@ mod poolers;
 mod pools;
 mod redis;
 mod redis_index;
+mod redis_info;
 mod search_path;
 mod sql;
 mod sqlite;

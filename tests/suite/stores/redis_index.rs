@@ -1,22 +1,25 @@
 //! Redis's index of unfinished keys, its journals, and the keys that earlier releases left.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use once::store::{Bytes, Change, Condition, Owner, RedisStore, Row, Store, Stored, Write, Written};
+use once::store::{Bytes, Change, Condition, Listing, Owner, Page, RedisStore, Row, Store, Stored, Write, Written};
 use once::{Fingerprint, Namespace, RecordId};
-use once_tests::{Kind, Server, eventually, on_stores};
+use once_tests::{Server, eventually};
 use redis::aio::ConnectionLike;
-use redis::cluster::ClusterClient;
 use redis::{Cmd, FromRedisValue};
 
-use super::redis::connect;
 use crate::{HOUR, millis};
 
 /// Runs each case on one server and on a Cluster.
 macro_rules! cases {
     ($($case:ident,)*) => {$(
         mod $case {
-            use super::*;
+            use once_tests::{Kind, Server, on_stores};
+            use redis::cluster::ClusterClient;
+
+            use $crate::stores::redis::connect;
+            use $crate::stores::redis_index::Redis;
 
             on_stores! { on: redis, cluster; }
 
@@ -31,6 +34,7 @@ macro_rules! cases {
         }
     )*};
 }
+pub(super) use cases;
 
 cases! {
     the_index_follows_every_write,
@@ -45,25 +49,25 @@ cases! {
     listing_does_not_touch_finished_keys,
 }
 
-const FIRST: Owner = Owner::from_bytes([b'1'; 16]);
-const SECOND: Owner = Owner::from_bytes([b'2'; 16]);
-const INDEX: &str = "once:unfinished";
+pub(super) const FIRST: Owner = Owner::from_bytes([b'1'; 16]);
+pub(super) const SECOND: Owner = Owner::from_bytes([b'2'; 16]);
+pub(super) const INDEX: &str = "once:unfinished";
 
-trait Connection: ConnectionLike + Clone + Send + Sync + 'static {}
+pub(super) trait Connection: ConnectionLike + Clone + Send + Sync + 'static {}
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> Connection for C {}
 
-struct Redis<C> {
-    store: RedisStore<C>,
-    connection: C,
-    server: Server,
+pub(super) struct Redis<C> {
+    pub(super) store: RedisStore<C>,
+    pub(super) connection: C,
+    pub(super) server: Server,
 }
 
 impl<C: Connection> Redis<C> {
-    fn new(connection: C, server: Server) -> Self {
+    pub(super) fn new(connection: C, server: Server) -> Self {
         Self { store: RedisStore::new(connection.clone()), connection, server }
     }
 
-    async fn send<T: FromRedisValue>(&self, command: &Cmd) -> T {
+    pub(super) async fn send<T: FromRedisValue>(&self, command: &Cmd) -> T {
         command.query_async(&mut self.connection.clone()).await.unwrap()
     }
 
@@ -71,7 +75,7 @@ impl<C: Connection> Redis<C> {
         self.store.write(&[Write::new(id(key), change)]).await.unwrap().remove(0)
     }
 
-    async fn applies(&self, key: usize, change: Change) -> bool {
+    pub(super) async fn applies(&self, key: usize, change: Change) -> bool {
         match self.write(key, change).await {
             Written::Applied => true,
             Written::Refused(_) => false,
@@ -83,18 +87,33 @@ impl<C: Connection> Redis<C> {
         self.store.read(&id(key)).await.unwrap().unwrap()
     }
 
-    async fn list(&self) -> Vec<RecordId> {
-        let (mut ids, mut listing, mut next) = (Vec::new(), once::store::Listing::default(), Some(Bytes::new()));
-        while let Some(cursor) = next {
-            listing.cursor = cursor;
-            let page = self.store.unfinished(&listing).await.unwrap();
-            ids.extend(page.keys.iter().map(|key| key.id));
-            next = page.next;
-        }
-        ids
+    pub(super) async fn list(&self) -> Vec<RecordId> {
+        self.ids(Listing::default()).await
     }
 
-    async fn wait_for_entries(&self, count: usize) {
+    pub(super) async fn ids(&self, listing: Listing) -> Vec<RecordId> {
+        self.pages(listing).await.iter().flat_map(|page| &page.keys).map(|key| key.id).collect()
+    }
+
+    pub(super) async fn pages(&self, mut listing: Listing) -> Vec<Page> {
+        let mut pages = Vec::new();
+        loop {
+            let page = self.store.unfinished(&listing).await.unwrap();
+            let next = page.next.clone();
+            pages.push(page);
+            let Some(next) = next else { return pages };
+            listing.cursor = next;
+        }
+    }
+
+    pub(super) async fn insert_all(&self, keys: Range<usize>, due_in: Duration) {
+        for keys in keys.collect::<Vec<_>>().chunks(100) {
+            let writes: Vec<_> = keys.iter().map(|key| Write::new(id(*key), insert(FIRST, due_in))).collect();
+            assert!(self.store.write(&writes).await.unwrap().iter().all(|written| matches!(written, Written::Applied)));
+        }
+    }
+
+    pub(super) async fn wait_for_entries(&self, count: usize) {
         let has_them = async || self.send::<usize>(&Cmd::zcount(INDEX, 0, "+inf")).await == count;
         eventually("the index has just these entries", async || has_them().await.then_some(())).await;
     }
@@ -110,11 +129,11 @@ impl<C: Connection> Redis<C> {
     }
 }
 
-fn id(key: usize) -> RecordId {
+pub(super) fn id(key: usize) -> RecordId {
     RecordId::new(Namespace::Layer, None, &key.to_string())
 }
 
-fn name(key: usize) -> String {
+pub(super) fn name(key: usize) -> String {
     format!("once:{}", id(key))
 }
 
@@ -132,11 +151,11 @@ fn row(owner: Owner, due_in: Duration) -> Row {
     }
 }
 
-fn insert(owner: Owner, due_in: Duration) -> Change {
+pub(super) fn insert(owner: Owner, due_in: Duration) -> Change {
     Change::Insert { row: row(owner, due_in), input: "input".into() }
 }
 
-fn take_over(due_in: Duration) -> Change {
+pub(super) fn take_over(due_in: Duration) -> Change {
     Change::Replace { owner: FIRST, when: Condition::Due, row: row(SECOND, due_in), record: None }
 }
 
@@ -145,7 +164,7 @@ fn complete(owner: Owner) -> Change {
     Change::Replace { owner, when: Condition::Unfinished, row, record: Some("record".into()) }
 }
 
-fn renew(owner: Owner, due_in: Duration) -> Change {
+pub(super) fn renew(owner: Owner, due_in: Duration) -> Change {
     Change::Renew { owner, due_in, expires_in: HOUR * 20 }
 }
 

@@ -9,7 +9,7 @@ use redis::{Value, cmd};
 use tokio::sync::OnceCell;
 
 use super::link::{Reconnecting, is_refusal};
-use super::survey::texts;
+use super::survey::{all_show, field, texts};
 use crate::background;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -64,7 +64,16 @@ impl Eviction {
 async fn ask(link: &Reconnecting<impl ConnectionLike + Clone>, last: Option<String>) -> Verdict {
     let (policy, is_settled) = match tokio::time::timeout(TIMEOUT, link.send::<Value>(cmd("INFO").arg("memory"))).await
     {
-        Ok(Ok(reply)) => (texts(reply).iter().find_map(|info| evicting_policy(info)), true),
+        Ok(Ok(reply)) => {
+            let infos = texts(reply);
+            let is_shown = all_show(&infos, "maxmemory_policy");
+            if !is_shown {
+                tracing::warn!(
+                    "cannot see whether Redis evicts records: its `INFO` has no `maxmemory_policy`; see that it is `noeviction`"
+                );
+            }
+            (infos.iter().find_map(|info| evicting_policy(info)).or(last.filter(|_| !is_shown)), true)
+        }
         Ok(Err(error)) if is_refusal(&error) => {
             tracing::warn!(%error, "cannot see whether Redis evicts records; let this user run `INFO`");
             (last, true)
@@ -77,8 +86,7 @@ async fn ask(link: &Reconnecting<impl ConnectionLike + Clone>, last: Option<Stri
 
 /// Records have a TTL, so the `volatile` policies evict them too. Some hosted servers have a limit and do not show it.
 fn evicting_policy(info: &str) -> Option<String> {
-    let field = |name| info.lines().find_map(|line| line.strip_prefix(name));
-    field("maxmemory_policy:")
-        .filter(|policy| *policy != "noeviction" && field("maxmemory:") != Some("0"))
+    field(info, "maxmemory_policy")
+        .filter(|policy| *policy != "noeviction" && field(info, "maxmemory") != Some("0"))
         .map(Into::into)
 }

@@ -10,6 +10,12 @@ use crate::store::Finding;
 
 /// Ends the search for a key of each primary. One that has a single slot takes 16,384 tries on average.
 const MAX_ROUTE_TRIES: u32 = 1 << 20;
+/// What `check` reads from `INFO`, and what an operator must confirm if a server leaves it out.
+const INFO_FIELDS: [(&str, &str); 3] = [
+    ("maxmemory_policy", "`maxmemory-policy` is `noeviction`"),
+    ("aof_enabled", "`appendonly` is `yes`"),
+    ("role", "the server is a primary"),
+];
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// A connection sends a script or a pipeline to the server that has its key, and offers no other way to choose.
@@ -53,6 +59,11 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             let message = "`INFO` was refused, so eviction, persistence and replication are unknown; allow it";
             findings.push(Finding::new("unchecked", message));
         }
+        for (name, advice) in INFO_FIELDS {
+            if info.as_ref().is_some_and(|infos| !all_show(infos, name)) {
+                findings.push(Finding::new("unchecked", format!("`INFO` did not show `{name}`; see that {advice}")));
+            }
+        }
         let mut policies = lines.iter().filter_map(|line| line.strip_prefix("maxmemory_policy:"));
         if let Some(policy) = policies.find(|policy| *policy != "noeviction") {
             let message = format!("`maxmemory-policy` is `{policy}`, so a full server drops records; set `noeviction`");
@@ -93,6 +104,16 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
 
 fn unless_refused<T>(reply: RedisResult<T>) -> RedisResult<Option<T>> {
     reply.map(Some).or_else(|error| if is_refusal(&error) { Ok(None) } else { Err(error) })
+}
+
+/// A field of one server's `INFO`.
+pub(super) fn field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
+    info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+}
+
+/// Whether every server's `INFO` has this field.
+pub(super) fn all_show(infos: &[String], name: &str) -> bool {
+    !infos.is_empty() && infos.iter().all(|info| field(info, name).is_some())
 }
 
 /// Every text in a reply. A Cluster gives a reply for each server.
