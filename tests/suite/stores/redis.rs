@@ -40,6 +40,18 @@ pub(super) async fn tell<T: FromRedisValue>(port: u16, command: &str) -> T {
     redis::cmd(words[0]).arg(&words[1..]).query_async(&mut connect(port).await).await.unwrap()
 }
 
+/// How often the nodes have run the commands whose names start with `name`, in scripts too, since `CONFIG RESETSTAT`.
+pub(super) async fn calls(server: &Server, name: &str) -> usize {
+    let mut calls = 0;
+    for &port in server.ports() {
+        let stats: String = tell(port, "INFO commandstats").await;
+        for line in stats.lines().filter(|line| line.starts_with(&format!("cmdstat_{name}"))) {
+            calls += line.split(['=', ',']).nth(1).unwrap().parse::<usize>().unwrap();
+        }
+    }
+    calls
+}
+
 async fn call(store: RedisStore, key: &str, work: &Work) -> Result<usize, Error> {
     Once::builder().store(store).build()?.operation("op").execute(key, &(), async || Ok(work.run().await)).await
 }

@@ -4,6 +4,7 @@ mod eviction;
 mod index;
 mod keys;
 mod link;
+mod listing;
 mod migrate;
 mod replays;
 mod scripts;
@@ -140,11 +141,11 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// A key up to its byte `last`, or to its end for -1. The journal is empty unless it is asked for.
     async fn read_key(&self, id: &RecordId, with_journal: bool, last: i64) -> StoreResult<Option<(Key, Journal)>> {
         let keys = Keys::of(&self.prefix, id, with_journal);
-        let found: Option<(_, _, HashFields)> =
+        let found: Option<(_, _, _, HashFields)> =
             scripts::READ.run(&self.link, keys.names(), last).await.map_err(failure)?;
-        let Some((value, ttl, fields)) = found else { return Ok(None) };
+        let Some((value, ttl, now, fields)) = found else { return Ok(None) };
         let entries = fields.into_iter().filter_map(|(field, entry)| Some((field.parse().ok()?, entry.into())));
-        Ok(Some((Key::decode(value, ttl)?, entries.collect())))
+        Ok(Some((Key::decode(value, ttl, now)?, entries.collect())))
     }
 
     /// A key whose input or record may be cut short.

@@ -30,6 +30,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         }
         // Without options `GETEX` writes nothing. Unlike `GET`, it is refused by a replica, whose data may be stale.
         let value = self.link.send::<Option<_>>(redis::cmd("GETEX").arg(name)).await.ok()??;
-        Key::decode(value, value::NO_TTL).ok().filter(|key| !key.is_unfinished())
+        // A finished key's times are not used.
+        Key::decode(value, value::NO_TTL, 0).ok().filter(|key| !key.is_unfinished())
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! `KEYS[2]`, if given, is the journal: a hash of entries by number. It counts only if the value says that there
 //! is one, so a hash that an earlier use of the key left behind is never read. `value.rs` has the offsets.
+//!
+//! Every time of day comes from the server, since the instances' clocks may disagree.
 
 use std::sync::LazyLock;
 
@@ -11,15 +13,32 @@ use redis::{ErrorKind, FromRedisValue, RedisResult, ServerErrorKind, ToRedisArgs
 use super::link::Reconnecting;
 use crate::format::redis_v1::FROM_V1;
 
-/// Arguments: the value, its TTL, and the score and member of its entry in the index, which is `KEYS[2]` here.
-/// If the key is there already, it writes nothing, and returns the value and TTL. A full server refuses it.
+/// `now` is in microseconds since 1970, which a Lua number holds exactly. `score` is a due time in the index.
+const CLOCK: &str = r"
+local function now()
+    local time = redis.call('TIME')
+    return time[1] * 1000000 + time[2]
+end
+local function score(time, due_in)
+    return string.format('%.0f', math.max(0, math.floor(time / 1000) + due_in))
+end
+";
+
+/// Arguments: the value, its TTL, and the milliseconds until it is due. `KEYS[2]` is the index here.
+///
+/// Returns the time, which is the new key's start. If the key is there already, it writes nothing, and returns the
+/// value, the TTL and the time. A full server refuses it.
 pub(super) static INSERT: LazyLock<Script> = LazyLock::new(|| {
     let body = r"
-local value = redis.call('SET', KEYS[1], ARGV[1], 'NX', 'GET', 'PX', ARGV[2])
-if value then return {from_v1(value), redis.call('PTTL', KEYS[1])} end
-if KEYS[2] then redis.call('ZADD', KEYS[2], ARGV[3], ARGV[4]) end
-return false";
-    Script::new("", &[FROM_V1, body].concat())
+local time = now()
+local started = ARGV[1]:sub(1, 50) .. struct.pack('>i8', time) .. ARGV[1]:sub(59)
+local value = redis.call('SET', KEYS[1], started, 'NX', 'GET', 'PX', ARGV[2])
+if value then return {from_v1(value), redis.call('PTTL', KEYS[1]), time} end
+if KEYS[2] then
+    redis.call('ZADD', KEYS[2], score(time, ARGV[3]), string.format('%s:%.0f', KEYS[1]:sub(-64), time))
+end
+return time";
+    Script::new("", &[FROM_V1, CLOCK, body].concat())
 });
 
 /// Arguments: the change, the owner, the condition, and two operands:
@@ -31,7 +50,8 @@ return false";
 /// | `append` | The entry, its number |
 /// | `delete` | None |
 ///
-/// If it applies, it returns the start that the key had. If not, the value and TTL, or nil if it needs `KEYS[2]`.
+/// If it applies, it returns one string: the start that the key had, and the one that it has now. If not, it returns
+/// the value, the TTL and the time, or nil if it needs `KEYS[2]`.
 pub(super) static WRITE: LazyLock<Script> = LazyLock::new(|| {
     let body = r"
 local key, journal = KEYS[1], KEYS[2]
@@ -53,16 +73,18 @@ if holds and has_journal then
 end
 if not holds then
     local value = redis.call('GET', key)
-    return {value and from_v1(value), redis.call('PTTL', key)}
+    return {value and from_v1(value), redis.call('PTTL', key), now()}
 end
 
+local old_start = start
 if head ~= stored then redis.call('SET', key, head, 'KEEPTTL') end
 if change == 'replace' then
     if bytes:sub(1, 2) ~= '\3U' then
         if has_journal then has_journal = false; redis.call('DEL', journal) end
-    elseif is_unfinished then
-        local kept = (start == no_start and bytes:sub(51, 58) or start) .. head:sub(59, 59)
-        bytes = bytes:sub(1, 50) .. kept .. bytes:sub(60) .. redis.call('GETRANGE', key, 68 + head:byte(68), -1)
+    else
+        if start == no_start then start = struct.pack('>i8', now()) end
+        local input = is_unfinished and redis.call('GETRANGE', key, 68 + head:byte(68), -1) or ''
+        bytes = bytes:sub(1, 50) .. start .. (has_journal and '\1' or '\0') .. bytes:sub(60) .. input
     end
     redis.call('SET', key, bytes, 'PX', number)
     if bytes:sub(3, 34) ~= head:sub(3, 34) then redis.call('SETRANGE', key, 2, head:sub(3, 34)) end
@@ -81,24 +103,60 @@ else
 end
 local expiry = has_journal and redis.call('PEXPIRETIME', key) or 0
 if expiry > 0 then redis.call('PEXPIREAT', journal, expiry) end
-return start";
-    Script::new("allow-oom", &[FROM_V1, body].concat())
+return old_start .. start";
+    Script::new("allow-oom", &[FROM_V1, CLOCK, body].concat())
 });
 
-/// Argument: the last byte to read, or -1. Returns the value, the TTL, and the journal's fields if it is named.
+/// Argument: the last byte to read, or -1. Returns the value, the TTL, the time, and the journal's fields if it is named.
 pub(super) static READ: LazyLock<Script> = LazyLock::new(|| {
     let body = r"
 local ttl = redis.call('PTTL', KEYS[1])
 if ttl == -2 then return false end
 local value = from_v1(redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), KEYS[2])
 local has_journal = KEYS[2] and value:sub(1, 2) == '\3U' and value:byte(59) == 1
-return {value, ttl, has_journal and redis.call('HGETALL', KEYS[2]) or {}}";
-    Script::new("allow-oom", &[FROM_V1, body].concat())
+return {value, ttl, now(), has_journal and redis.call('HGETALL', KEYS[2]) or {}}";
+    Script::new("allow-oom", &[FROM_V1, CLOCK, body].concat())
 });
 
-/// `ZADD`, which a full server would otherwise refuse.
-pub(super) static ZADD: LazyLock<Script> =
-    LazyLock::new(|| Script::new("allow-oom", "return redis.call('ZADD', KEYS[1], ARGV[1], ARGV[2])"));
+/// Adds or moves an entry of the index. Arguments: its member, and the milliseconds until it is due.
+pub(super) static INDEX: LazyLock<Script> = LazyLock::new(|| {
+    let body = "return redis.call('ZADD', KEYS[1], score(now(), ARGV[2]), ARGV[1])";
+    Script::new("allow-oom", &[CLOCK, body].concat())
+});
+
+/// Returns members of the index, each followed by its score.
+///
+/// Arguments: how many at most; the score and the member to start after; `1` for only those that are due; and, if
+/// there is a limit, the most milliseconds that they may be overdue. It works by rank, since an offset into a range
+/// of scores takes linear time. Lua's `<` follows the server's locale, so `is_after` compares bytes as the index does.
+pub(super) static RANGE: LazyLock<Script> = LazyLock::new(|| {
+    let body = r"
+local index, time = KEYS[1], now()
+local size, after_score, after_member, only_due, max_overdue = unpack(ARGV)
+local function count_up_to(bound) return redis.call('ZCOUNT', index, '-inf', bound) end
+local function is_after(member)
+    for at = 1, math.min(#member, #after_member) do
+        if member:byte(at) ~= after_member:byte(at) then return member:byte(at) > after_member:byte(at) end
+    end
+    return #member > #after_member
+end
+
+local first, end_of_tie = count_up_to('(' .. after_score), count_up_to(after_score)
+while first < end_of_tie do
+    local middle = math.floor((first + end_of_tie) / 2)
+    if is_after(redis.call('ZRANGE', index, middle, middle)[1]) then end_of_tie = middle else first = middle + 1 end
+end
+if max_overdue then first = math.max(first, count_up_to('(' .. score(time, -max_overdue))) end
+local stop = first + size
+if only_due == '1' then stop = math.min(stop, count_up_to(score(time, 0))) end
+if stop <= first then return {} end
+return redis.call('ZRANGE', index, first, stop - 1, 'WITHSCORES')";
+    Script::new("allow-oom", &[CLOCK, body].concat())
+});
+
+/// Runs a command that a full server would otherwise refuse. Arguments: its name, and what follows its key.
+pub(super) static EVEN_IF_FULL: LazyLock<Script> =
+    LazyLock::new(|| Script::new("allow-oom", "return redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))"));
 
 /// Arguments: a cursor, a pattern. Returns the next cursor, and the names of the keys that are not completed.
 /// Its key only chooses the server.

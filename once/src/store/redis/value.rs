@@ -9,7 +9,7 @@
 //! A status has its length (1) before it. The slack is the milliseconds from due time to expiry, so the key's own
 //! TTL says whether it is due, on the server's clock. The Lua in `scripts.rs` repeats these offsets.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 
@@ -26,19 +26,16 @@ pub(super) const MAX_HEAD: usize = 68 + 255;
 /// What `PTTL` gives for a key that someone has made permanent.
 pub(super) const NO_TTL: i64 = -1;
 
-/// When a key was inserted, in microseconds since 1970 on its writer's clock. It tells a key's uses apart.
+/// When a key was inserted, in microseconds since 1970 on the server's clock. It tells a key's uses apart.
 pub(super) type Start = u64;
 /// Completed keys have none, nor those that earlier versions wrote.
 pub(super) const NO_START: Start = 0;
 
-pub(super) fn now() -> Start {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
-}
-
-pub(super) fn unfinished(row: &Row, start: Start, input: &[u8]) -> Vec<u8> {
+/// It has no start yet. The script that writes it fills that in.
+pub(super) fn unfinished(row: &Row, input: &[u8]) -> Vec<u8> {
     let (fingerprint, owner) = (row.fingerprint.as_bytes(), row.owner.as_bytes());
     let (slack, has_journal, length) = (slack(row.due_in, row.expires_in), [0], [row.status.len() as u8]);
-    [&UNFINISHED[..], fingerprint, owner, &start.to_be_bytes(), &has_journal, &slack, &length, &row.status, input]
+    [&UNFINISHED[..], fingerprint, owner, &NO_START.to_be_bytes(), &has_journal, &slack, &length, &row.status, input]
         .concat()
 }
 
@@ -70,11 +67,13 @@ pub(super) struct Key {
 }
 
 impl Key {
-    pub(super) fn decode(value: Vec<u8>, ttl: i64) -> StoreResult<Self> {
-        Self::parse(value.into(), ttl).ok_or_else(|| StoreError::corrupt("the value is damaged, or in a later format"))
+    /// `now` is the server's time when it read the TTL, in microseconds since 1970.
+    pub(super) fn decode(value: Vec<u8>, ttl: i64, now: u64) -> StoreResult<Self> {
+        Self::parse(value.into(), ttl, now)
+            .ok_or_else(|| StoreError::corrupt("the value is damaged, or in a later format"))
     }
 
-    fn parse(mut rest: Bytes, ttl: i64) -> Option<Self> {
+    fn parse(mut rest: Bytes, ttl: i64, now: u64) -> Option<Self> {
         let tag = take(&mut rest)?;
         let (fingerprint, owner) = (Fingerprint::from_bytes(take(&mut rest)?), Owner::from_bytes(take(&mut rest)?));
         let (start, has_journal, slack) = match tag {
@@ -91,7 +90,7 @@ impl Key {
         let elapsed = from_millis(due_in.saturating_neg());
         let expires_in = if ttl == NO_TTL { Duration::MAX } else { from_millis(ttl) + elapsed };
         let row = Row { fingerprint, owner, status, due_in: from_millis(due_in), expires_in };
-        let age = Duration::from_micros(if start == NO_START { 0 } else { now().saturating_sub(start) });
+        let age = Duration::from_micros(if start == NO_START { 0 } else { now.saturating_sub(start) });
         Some(Self { found: Found { row, elapsed, age, record }, input, start, has_journal, due_in })
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Buf;
 use redis::aio::ConnectionLike;
 use redis::{Cmd, Value};
 
@@ -35,15 +36,15 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 
     async fn apply_on(&self, link: &Reconnecting<C>, write: &Write) -> StoreResult<Written> {
-        let (id, new_start) = (write.id, value::now());
+        let id = write.id;
         // What `WRITE` takes, and the due time that it leaves if the key is still unfinished.
         let (change, owner, when, bytes, number, due_in) = match &write.change {
-            Change::Insert { row, input } => return self.insert(IndexEntry { id, start: new_start }, row, input).await,
+            Change::Insert { row, input } => return self.insert(id, row, input).await,
             Change::Remove => return Box::pin(self.remove(id)).await,
             Change::Replace { owner, when, row, record } => {
                 let (bytes, due_in) = match record {
                     Some(record) => (value::completed(row, record), None),
-                    None => (value::unfinished(row, new_start, &[]), Some(row.due_in)),
+                    None => (value::unfinished(row, &[]), Some(row.due_in)),
                 };
                 ("replace", owner, *when, bytes, value::ttl(row.expires_in), due_in)
             }
@@ -65,19 +66,21 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         // On Cluster a wrong guess stalls while the slot migrates, so there the script has to ask for the journal.
         let expects_journal = write.may_have_journal && link.is_one_server();
         let mut keys = Keys::of(&self.prefix, &id, expects_journal || change == "append");
-        let old_start = loop {
+        let (old_start, start) = loop {
             match scripts::WRITE.run(link, keys.names(), &arguments).await.map_err(failure)? {
                 Value::Nil if keys.journal.is_none() => keys = Keys::of(&self.prefix, &id, true),
-                Value::BulkString(start) => break start.try_into().map_or(NO_START, Start::from_be_bytes),
+                Value::BulkString(starts) => {
+                    let mut starts = &starts[..];
+                    let mut next = || starts.try_get_u64().unwrap_or(NO_START);
+                    break (next(), next());
+                }
                 refusal => {
-                    let (found, ttl): (Option<_>, _) = redis::from_redis_value(refusal).map_err(StoreError::new)?;
-                    let key = found.map(|found| Key::decode(found, ttl)).transpose()?;
+                    let key = key_of(refusal)?;
                     let new_owner = if let Change::Replace { row, .. } = &write.change { &row.owner } else { owner };
                     return self.refuse(id, key, new_owner).await;
                 }
             }
         };
-        let start = if change == "replace" && old_start == NO_START { new_start } else { old_start };
         if let Some(due_in) = due_in {
             Box::pin(self.index(link, IndexEntry { id, start }, millis(due_in))).await?;
         }
@@ -88,44 +91,40 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 
     /// A replay writes nothing, so it never waits for the server's disk.
-    async fn insert(&self, entry: IndexEntry, row: &Row, input: &[u8]) -> StoreResult<Written> {
+    async fn insert(&self, id: RecordId, row: &Row, input: &[u8]) -> StoreResult<Written> {
         if let Some(eviction) = &self.eviction {
             eviction.refresh(&self.link).await;
             eviction.problem().map(StoreError::unsupported).map_or(Ok(()), Err)?;
         }
-        let name = Keys::of(&self.prefix, &entry.id, false).main;
+        let name = Keys::of(&self.prefix, &id, false).main;
         let key = match self.expected_replay(&name).await {
-            None => self.insert_if_absent(&name, entry, row, input).await?,
+            None => self.insert_if_absent(&name, id, row, input).await?,
             finished => finished,
         };
         self.replays.note(key.as_ref().is_some_and(|key| !key.is_unfinished()));
-        if key.is_none() { Ok(Written::Applied) } else { self.refuse(entry.id, key, &row.owner).await }
+        if key.is_none() { Ok(Written::Applied) } else { self.refuse(id, key, &row.owner).await }
     }
 
     /// Returns the key that was there instead.
-    async fn insert_if_absent(
-        &self,
-        name: &str,
-        entry: IndexEntry,
-        row: &Row,
-        input: &[u8],
-    ) -> StoreResult<Option<Key>> {
+    async fn insert_if_absent(&self, name: &str, id: RecordId, row: &Row, input: &[u8]) -> StoreResult<Option<Key>> {
         let due_in = millis(row.due_in);
-        let arguments = (value::unfinished(row, entry.start, input), value::ttl(row.expires_in), entry.due_in(due_in));
+        let arguments = (value::unfinished(row, input), value::ttl(row.expires_in), due_in);
         loop {
             // On Cluster the index is in another slot.
             let index = self.link.is_one_server().then(|| self.index_name());
             return match scripts::INSERT.run(&self.link, (name, index.as_deref()), &arguments).await {
-                Ok(Some((found, ttl))) => Key::decode(found, ttl).map(Some),
-                Ok(None) if index.is_some() => Ok(None),
-                Ok(None) => Box::pin(self.index(&self.link, entry, due_in)).await.map(|()| None),
+                Ok(Value::Int(_)) if index.is_some() => Ok(None),
+                Ok(Value::Int(start)) => {
+                    let entry = IndexEntry { id, start: start as Start };
+                    Box::pin(self.index(&self.link, entry, due_in)).await.map(|()| None)
+                }
+                Ok(refusal) => key_of(refusal),
                 Err(error) if error.code() == Some("CROSSSLOT") && index.is_some() => {
                     self.link.note_cluster();
                     continue;
                 }
                 // The keys that a full server has must still replay.
-                Err(error) if error.code() == Some("OOM") => match Box::pin(self.read_key(&entry.id, false, -1)).await?
-                {
+                Err(error) if error.code() == Some("OOM") => match Box::pin(self.read_key(&id, false, -1)).await? {
                     Some((key, _)) => Ok(Some(key)),
                     None => Err(StoreError::not_applied(error)),
                 },
@@ -158,4 +157,10 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         self.unindex_soon(IndexEntry { id, start });
         Ok(if existed { Written::Applied } else { Written::Refused(None) })
     }
+}
+
+/// The key that made a script refuse a write, if there is one.
+fn key_of(refusal: Value) -> StoreResult<Option<Key>> {
+    let (value, ttl, now): (Option<_>, _, _) = redis::from_redis_value(refusal).map_err(StoreError::new)?;
+    value.map(|value| Key::decode(value, ttl, now)).transpose()
 }
