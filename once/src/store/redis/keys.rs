@@ -19,18 +19,20 @@ impl Keys {
     pub(super) fn of(prefix: &str, id: &RecordId, with_journal: bool) -> Self {
         let main = [prefix, id.to_hex(&mut [0; 64])].concat();
         // Both names start with the prefix, so that an ACL for that covers them.
-        let journal = || if has_hash_tag(prefix) { format!("{main}:journal") } else { format!("{prefix}{{{main}}}") };
+        let journal =
+            || if hash_tag(prefix).is_some() { format!("{main}:journal") } else { format!("{prefix}{{{main}}}") };
         Self { journal: with_journal.then(journal), main }
     }
 }
 
-/// Whether Cluster puts every key with this prefix in one slot.
-pub(super) fn has_hash_tag(prefix: &str) -> bool {
-    prefix.split_once('{').and_then(|(_, rest)| rest.split_once('}')).is_some_and(|(tag, _)| !tag.is_empty())
+/// The part of a key that alone decides its slot. If a prefix has one, every key with that prefix is in one slot.
+pub(super) fn hash_tag(key: &str) -> Option<&str> {
+    let (tag, _) = key.split_once('{')?.1.split_once('}')?;
+    (!tag.is_empty()).then_some(tag)
 }
 
 /// A stray brace would put a key and its journal in different slots.
 pub(super) fn prefix_error(prefix: &str) -> Option<ConfigError> {
     let fix = "the Redis `prefix` has a stray brace; remove it, or make a hash tag such as `{shop}:once:`";
-    (prefix.contains(['{', '}']) && !has_hash_tag(prefix)).then(|| ConfigError::new("store", fix))
+    (prefix.contains(['{', '}']) && hash_tag(prefix).is_none()).then(|| ConfigError::new("store", fix))
 }

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
 use redis::aio::ConnectionLike;
 
 use super::index::IndexEntry;
@@ -81,7 +80,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         let positions: Vec<_> = members.into_iter().map(|(member, score)| Position { score, member }).collect();
         let entries: Vec<_> =
             positions.iter().filter_map(|position| Some((IndexEntry::parse(&position.member)?, position))).collect();
-        let heads = join_all(entries.iter().map(|(entry, _)| self.read_head(&entry.id))).await;
+        let heads = self.read_heads(&entries.iter().map(|(entry, _)| entry.id).collect::<Vec<_>>()).await;
         let mut keys = Vec::with_capacity(entries.len());
         let mut stale = Vec::new();
         for ((entry, position), head) in entries.into_iter().zip(heads) {

@@ -1,6 +1,7 @@
 //! The Redis store.
 
 mod eviction;
+mod heads;
 mod index;
 mod keys;
 mod link;
@@ -8,6 +9,7 @@ mod listing;
 mod migrate;
 mod replays;
 mod scripts;
+mod slots;
 mod survey;
 mod value;
 mod writes;
@@ -29,6 +31,7 @@ use self::index::IndexEntry;
 use self::keys::Keys;
 use self::link::{Reconnecting, failure};
 use self::replays::Replays;
+use self::slots::RecentSlots;
 use self::value::Key;
 use super::{Capabilities, Finding, Listing, Page, Store, Stored, Write, WriteKind, Written};
 use crate::error::{ConfigError, StoreError, StoreResult};
@@ -65,6 +68,7 @@ pub struct RedisStore<C = ConnectionManager> {
     /// Entries that wait to be removed from the index.
     ended: Arc<Mutex<Vec<IndexEntry>>>,
     replays: Arc<Replays>,
+    slots: Arc<RecentSlots>,
 }
 
 impl RedisStore {
@@ -99,6 +103,7 @@ impl RedisStore {
             eviction: Some(eviction),
             ended: Arc::default(),
             replays: Arc::default(),
+            slots: Arc::default(),
         })
     }
 }
@@ -117,6 +122,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             eviction: Some(Arc::default()),
             ended: Arc::default(),
             replays: Arc::default(),
+            slots: Arc::default(),
         }
     }
 

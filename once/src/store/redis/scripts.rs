@@ -1,4 +1,4 @@
-//! What needs more than one command to be atomic, as Lua. Each script names keys of one slot, so Cluster works.
+//! What needs more than one command to be atomic, as Lua. Each script declares keys of one slot, so Cluster works.
 //!
 //! `KEYS[2]`, if given, is the journal: a hash of entries by number. It counts only if the value says that there
 //! is one, so a hash that an earlier use of the key left behind is never read. `value.rs` has the offsets.
@@ -116,6 +116,21 @@ local value = from_v1(redis.call('GETRANGE', KEYS[1], '0', ARGV[1]), KEYS[2])
 local has_journal = KEYS[2] and value:sub(1, 2) == '\3U' and value:byte(59) == 1
 return {value, ttl, now(), has_journal and redis.call('HGETALL', KEYS[2]) or {}}";
     Script::new("allow-oom", &[FROM_V1, CLOCK, body].concat())
+});
+
+/// Arguments: the last byte to read, and the names of keys. Returns the time, and a list of each key's value and TTL.
+/// The value is empty for a key that this server does not have, or cannot read. Its own key only chooses the server.
+pub(super) static READ_HEADS: LazyLock<Script> = LazyLock::new(|| {
+    let body = r"
+local heads = {}
+for at = 2, #ARGV do
+    local value = redis.pcall('GETRANGE', ARGV[at], '0', ARGV[1])
+    local is_read = type(value) == 'string'
+    heads[2 * at - 3] = is_read and from_v1(value) or ''
+    heads[2 * at - 2] = is_read and redis.call('PTTL', ARGV[at]) or -2
+end
+return {now(), heads}";
+    Script::new("allow-oom,allow-cross-slot-keys", &[FROM_V1, CLOCK, body].concat())
 });
 
 /// Adds or moves an entry of the index. Arguments: its member, and the milliseconds until it is due.

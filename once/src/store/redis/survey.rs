@@ -1,15 +1,13 @@
-//! Finding the primaries, and checking their settings.
+//! Checking the settings of every primary.
 
 use redis::aio::ConnectionLike;
-use redis::{ErrorKind, RedisResult, Value, cmd};
+use redis::{RedisResult, Value, cmd};
 
 use super::RedisStore;
-use super::keys::has_hash_tag;
 use super::link::is_refusal;
+use super::slots::Slots;
 use crate::store::Finding;
 
-/// Ends the search for a key of each primary. One that has a single slot takes 16,384 tries on average.
-const MAX_ROUTE_TRIES: u32 = 1 << 20;
 /// What `check` reads from `INFO`, and what an operator must confirm if a server leaves it out.
 const INFO_FIELDS: [(&str, &str); 3] = [
     ("maxmemory_policy", "`maxmemory-policy` is `noeviction`"),
@@ -18,36 +16,8 @@ const INFO_FIELDS: [(&str, &str); 3] = [
 ];
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
-    /// A connection sends a script or a pipeline to the server that has its key, and offers no other way to choose.
     pub(super) async fn key_of_each_primary(&self) -> RedisResult<Vec<String>> {
-        let key = |number: u32| format!("{}{number}", self.prefix);
-        if self.link.is_one_server() || has_hash_tag(&self.prefix) {
-            return Ok(vec![key(0)]);
-        }
-        let ranges: Vec<Vec<Value>> = match self.link.send(cmd("CLUSTER").arg("SLOTS")).await {
-            // Not a Cluster, whose client could not work without this command.
-            Err(error) if is_refusal(&error) => return Ok(vec![key(0)]),
-            ranges => ranges?,
-        };
-        let mut unreached = Vec::new();
-        for range in &ranges {
-            let [Value::Int(first), Value::Int(last), primary, ..] = &range[..] else {
-                return Err((ErrorKind::Parse, "`CLUSTER SLOTS` gave an unknown reply").into());
-            };
-            unreached.push((*first..=*last, primary));
-        }
-        let mut keys = Vec::new();
-        for key in (0..MAX_ROUTE_TRIES).map(key) {
-            if unreached.is_empty() {
-                return Ok(keys);
-            }
-            let slot = self.link.send(cmd("CLUSTER").arg("KEYSLOT").arg(&key)).await?;
-            if let Some(&(_, reached)) = unreached.iter().find(|(slots, _)| slots.contains(&slot)) {
-                unreached.retain(|(_, primary)| *primary != reached);
-                keys.push(key);
-            }
-        }
-        Err((ErrorKind::Client, "no key with this prefix leads to one of the Cluster's primaries").into())
+        Slots::ask(&self.link).await?.key_of_each_primary(&self.prefix)
     }
 
     pub(super) async fn findings(&self) -> RedisResult<Vec<Finding>> {
@@ -82,9 +52,8 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 
     async fn fsync_findings(&self) -> RedisResult<Vec<Finding>> {
-        let keys = unless_refused(self.key_of_each_primary().await)?;
         let mut settings = Vec::new();
-        for key in keys.iter().flatten() {
+        for key in &self.key_of_each_primary().await? {
             let reply = self.link.send_to_server_of(key, cmd("CONFIG").arg("GET").arg("appendfsync")).await;
             settings.push(unless_refused(reply)?.and_then(|reply| texts(reply).pop()));
         }
@@ -94,7 +63,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             findings.push(Finding::new("persistence", message));
         }
         // Hosted servers often have no `CONFIG`, or leave this setting out.
-        if keys.is_none() || settings.contains(&None) {
+        if settings.contains(&None) {
             let message = "`CONFIG GET` did not show `appendfsync` on every primary; see that it is `always`";
             findings.push(Finding::new("unchecked", message));
         }
