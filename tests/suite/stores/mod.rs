@@ -18,6 +18,7 @@ mod redis_clocks;
 mod redis_index;
 mod redis_info;
 mod redis_listing;
+mod redis_sweeps;
 mod search_path;
 mod sql;
 mod sqlite;

@@ -44,6 +44,7 @@ impl Position {
 pub(super) struct IndexPage {
     keys: Vec<Listed>,
     pub(super) next: Option<Position>,
+    pub(super) had_stale_entries: bool,
 }
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
@@ -62,14 +63,6 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         }
         let IndexPage { keys, next, .. } = self.page(&after, listing).await?;
         Ok(Page::new(keys, next.map(|next| next.to_cursor(&scan)).transpose()?))
-    }
-
-    pub(super) async fn sweep_index(&self) -> StoreResult<()> {
-        let mut next = Some(Position::default());
-        while let Some(after) = next {
-            next = self.page(&after, &Listing::default()).await?.next;
-        }
-        Ok(())
     }
 
     /// The unfinished keys that follow a position, within the listing's times. It deletes the stale entries among them.
@@ -99,6 +92,6 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         if !stale.is_empty() {
             self.unindex(&stale).await?;
         }
-        Ok(IndexPage { keys, next: positions.get(PAGE_SIZE - 1).cloned() })
+        Ok(IndexPage { keys, next: positions.get(PAGE_SIZE - 1).cloned(), had_stale_entries: !stale.is_empty() })
     }
 }

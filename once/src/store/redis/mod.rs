@@ -11,6 +11,7 @@ mod replays;
 mod scripts;
 mod slots;
 mod survey;
+mod sweep;
 mod value;
 mod writes;
 
