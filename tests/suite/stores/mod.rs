@@ -14,6 +14,7 @@ mod plans;
 mod poolers;
 mod pools;
 mod redis;
+mod redis_acl;
 mod redis_clocks;
 mod redis_index;
 mod redis_info;

@@ -226,6 +226,8 @@ async fn stale_entries_go_with_a_listing_or_a_sweep(redis: Redis<impl Connection
 
 async fn a_resent_claim_reaches_the_index(redis: Redis<impl Connection>) {
     redis.store.migrate().await.unwrap();
+    // The store checks its permissions at its first claim, and not again for a minute.
+    assert!(redis.applies(1, insert(FIRST, HOUR)).await && redis.applies(1, Change::Remove).await);
     redis.server.tell_redis("ACL SETUSER default -zadd").await;
     assert!(matches!(redis.write(0, insert(FIRST, HOUR)).await, Written::Failed(_)));
     redis.server.tell_redis("ACL SETUSER default +zadd").await;

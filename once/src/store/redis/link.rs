@@ -69,7 +69,7 @@ impl<C: ConnectionLike + Clone> Reconnecting<C> {
     /// Sends a command that has no key of its own.
     pub(super) async fn send_to_server_of(&self, key: &str, command: &Cmd) -> RedisResult<Value> {
         let mut pipeline = Pipeline::new();
-        pipeline.exists(key).add_command(command.clone());
+        pipeline.pttl(key).add_command(command.clone());
         let mut connection = self.current.read().0.clone();
         connection.req_packed_commands(&pipeline, 0, 2).await?.pop().unwrap_or(Value::Nil).extract_error()
     }

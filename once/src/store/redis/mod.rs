@@ -7,7 +7,9 @@ mod keys;
 mod link;
 mod listing;
 mod migrate;
+mod permissions;
 mod replays;
+mod requirement;
 mod scripts;
 mod slots;
 mod survey;
@@ -21,17 +23,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::TryFutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use parking_lot::Mutex;
 use redis::aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig};
 use redis::io::tcp::TcpSettings;
 use redis::{Client, IntoConnectionInfo};
 
-use self::eviction::Eviction;
 use self::index::IndexEntry;
 use self::keys::Keys;
 use self::link::{Reconnecting, failure};
 use self::replays::Replays;
+use self::requirement::Requirement;
 use self::slots::RecentSlots;
 use self::value::Key;
 use super::{Capabilities, Finding, Listing, Page, Store, Stored, Write, WriteKind, Written};
@@ -50,6 +52,8 @@ type HashFields = Vec<(String, Vec<u8>)>;
 /// A server that can evict records is refused: run it with `maxmemory-policy noeviction`. A restart
 /// without persistence or a failover can also lose records, and **a lost key runs again**.
 ///
+/// A user whose ACL lacks a command that the store needs is refused too. `docs/stores.md` has the rule.
+///
 /// ```no_run
 /// use once::{Once, store::RedisStore};
 ///
@@ -61,11 +65,12 @@ type HashFields = Vec<(String, Vec<u8>)>;
 #[derive(Clone)]
 pub struct RedisStore<C = ConnectionManager> {
     link: Arc<Reconnecting<C>>,
-    /// Opened by the first renewal, so it is driven by the thread that renews.
+    /// Opened by its first use, so it is driven by the thread that renews.
     renewals: Option<Arc<Reconnecting<C>>>,
     prefix: Arc<str>,
     /// `None` if eviction is allowed.
-    eviction: Option<Arc<Eviction>>,
+    no_eviction: Option<Arc<Requirement>>,
+    permissions: Arc<Requirement>,
     /// Entries that wait to be removed from the index.
     ended: Arc<Mutex<Vec<IndexEntry>>>,
     replays: Arc<Replays>,
@@ -94,18 +99,9 @@ impl RedisStore {
         let dial = move || ConnectionManager::new_lazy_with_config(client.clone(), config.clone());
         let renewals = Reconnecting::new(dial().map_err(StoreError::new)?, Some(Box::new(dial.clone())));
         let link = Reconnecting::new(connection, Some(Box::new(dial)));
-        let (link, eviction) = (Arc::new(link), Arc::<Eviction>::default());
-        eviction.refresh(&link).await;
-        let renewals = Some(Arc::new(renewals));
-        Ok(Self {
-            link,
-            renewals,
-            prefix: PREFIX.into(),
-            eviction: Some(eviction),
-            ended: Arc::default(),
-            replays: Arc::default(),
-            slots: Arc::default(),
-        })
+        let store = Self { renewals: Some(Arc::new(renewals)), ..Self::on(link) };
+        join(store.refresh_eviction(), store.refresh_permissions()).await;
+        Ok(store)
     }
 }
 
@@ -115,12 +111,16 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// It should reconnect by itself, and must not read from replicas. Renewals share it, so they
     /// stop while the runtime that opened it is blocked.
     pub fn new(connection: C) -> Self {
-        let link = Arc::new(Reconnecting::new(connection, None));
+        Self::on(Reconnecting::new(connection, None))
+    }
+
+    fn on(link: Reconnecting<C>) -> Self {
         Self {
-            link,
+            link: Arc::new(link),
             renewals: None,
             prefix: PREFIX.into(),
-            eviction: Some(Arc::default()),
+            no_eviction: Some(Arc::default()),
+            permissions: Arc::default(),
             ended: Arc::default(),
             replays: Arc::default(),
             slots: Arc::default(),
@@ -133,16 +133,19 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// and from each call on a connection of your own.
     #[must_use]
     pub fn allow_eviction(self) -> Self {
-        Self { eviction: None, ..self }
+        Self { no_eviction: None, ..self }
     }
 
     /// What every key starts with; `once:` by default. The record's id follows, in hex.
     ///
     /// Braces must make a Cluster hash tag, as in `{shop}:once:`. Any other is a configuration error from `build`.
+    ///
+    /// After [`connect`](RedisStore::connect), giving the store to a builder then blocks for up to a second, to ask
+    /// whether the user's ACL covers this prefix.
     #[must_use]
     pub fn prefix(self, prefix: &str) -> Self {
-        // A clone with the old prefix has another index.
-        Self { prefix: prefix.into(), ended: Arc::default(), ..self }
+        // A clone with the old prefix has another index, and the ACL may treat its keys differently.
+        Self { prefix: prefix.into(), permissions: Arc::default(), ended: Arc::default(), ..self }
     }
 
     /// A key up to its byte `last`, or to its end for -1. The journal is empty unless it is asked for.
@@ -193,12 +196,12 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> Store for RedisStore<C> 
     }
 
     fn capabilities(&self) -> Capabilities {
-        let evicts = self.eviction.as_ref().and_then(|eviction| eviction.problem());
+        let problem = || self.permissions_problem().or_else(|| self.eviction_problem());
         Capabilities {
             // A batch is sent from the thread that renews, which must be the one that opens their connection.
             batched: if self.renewals.is_some() { &[WriteKind::Renew] } else { &[] },
             concurrency: Some(PIPELINE_DEPTH),
-            config_error: keys::prefix_error(&self.prefix).or(evicts.map(|evicts| ConfigError::new("store", evicts))),
+            config_error: keys::prefix_error(&self.prefix).or_else(|| Some(ConfigError::new("store", problem()?))),
             ..Capabilities::default()
         }
     }

@@ -4,6 +4,7 @@
 //! is one, so a hash that an earlier use of the key left behind is never read. `value.rs` has the offsets.
 //!
 //! Every time of day comes from the server, since the instances' clocks may disagree.
+//! A command that a script calls must be in the list in `permissions.rs`.
 
 use std::sync::LazyLock;
 

@@ -46,7 +46,11 @@ impl Slots {
         Ok(Self(ranges))
     }
 
-    pub(super) fn is_cluster(&self) -> bool {
+    pub(super) fn has_many_primaries(&self) -> bool {
+        self.0.iter().any(|(_, primary)| *primary > 0)
+    }
+
+    fn is_cluster(&self) -> bool {
         !self.0.is_empty()
     }
 

@@ -5,6 +5,7 @@ use redis::{RedisResult, Value, cmd};
 
 use super::RedisStore;
 use super::link::is_refusal;
+use super::requirement::Answer;
 use super::slots::Slots;
 use crate::store::Finding;
 
@@ -47,6 +48,14 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         }
         if lines.contains(&"role:slave") && !lines.contains(&"role:master") {
             findings.push(Finding::new("replica", "this server is a replica; connect to the primary"));
+        }
+        match self.ask_permissions().await? {
+            Answer::Met => {}
+            Answer::Unmet(problem) => findings.push(Finding::new("permissions", problem)),
+            Answer::Hidden | Answer::Silent => {
+                let message = "the server did not say which commands this user may run; compare with docs/stores.md";
+                findings.push(Finding::new("unchecked", message));
+            }
         }
         Ok(findings)
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Buf;
+use futures_util::future::join;
 use redis::aio::ConnectionLike;
 use redis::{Cmd, Value};
 
@@ -13,7 +14,7 @@ use super::value::{self, Key, MAX_HEAD, NO_START, Start};
 use super::{RedisStore, scripts};
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
-use crate::store::{Change, Condition, Owner, Row, Write, Written, millis};
+use crate::store::{Change, Condition, Owner, Row, Write, WriteKind, Written, millis};
 
 /// The default of `proto-max-bulk-len`. Past it, the server drops the connection.
 const MAX_VALUE: usize = 512 << 20;
@@ -24,6 +25,10 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     pub(super) async fn apply(&self, write: &Write) -> StoreResult<Written> {
         if write.payload().len() > MAX_VALUE - MAX_HEAD {
             return Err(StoreError::too_large("Redis holds at most 512 MiB in a value"));
+        }
+        // Recovery starts work with a takeover alone.
+        if write.kind() == WriteKind::Takeover {
+            Box::pin(self.require_permissions(&write.id)).await?;
         }
         if let (Change::Renew { .. }, Some(link)) = (&write.change, &self.renewals) {
             let renewal = Box::pin(tokio::time::timeout(RENEWAL_CONNECTION_TIMEOUT, self.apply_on(link, write)));
@@ -92,10 +97,9 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
 
     /// A replay writes nothing, so it never waits for the server's disk.
     async fn insert(&self, id: RecordId, row: &Row, input: &[u8]) -> StoreResult<Written> {
-        if let Some(eviction) = &self.eviction {
-            eviction.refresh(&self.link).await;
-            eviction.problem().map(StoreError::unsupported).map_or(Ok(()), Err)?;
-        }
+        let ((), permitted) = join(self.refresh_eviction(), self.require_permissions(&id)).await;
+        permitted?;
+        self.eviction_problem().map(StoreError::unsupported).map_or(Ok(()), Err)?;
         let name = Keys::of(&self.prefix, &id, false).main;
         let key = match self.expected_replay(&name).await {
             None => self.insert_if_absent(&name, id, row, input).await?,
