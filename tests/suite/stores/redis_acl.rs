@@ -99,7 +99,7 @@ async fn the_manuals_rule_allows_all_that_the_store_does(kind: Kind) {
             async move {
                 step("charge", async |_| Ok::<_, Error>(charge.run().await)).await?;
                 if once::attempt().number() == 1 {
-                    return Err(Error::InProgress);
+                    return Err(Error::InvalidScope);
                 }
                 step("mail", async |_| Ok::<_, Error>(mail.run().await)).await
             }
@@ -107,8 +107,8 @@ async fn the_manuals_rule_allows_all_that_the_store_does(kind: Kind) {
     };
     let name = uuid::Uuid::new_v4().to_string();
     let job = once.operation(&name).recover(work).unwrap();
-    job.execute("k", ()).await.unwrap_err();
     once.recovery().only([&name]).start().unwrap();
+    assert!(matches!(job.execute("k", ()).await, Err(Error::InvalidScope)));
     mail.started(1).await;
     tell_all(&server, "CONFIG RESETSTAT").await;
     let has_outlasted_its_lease = async || (calls(&server, "pexpire:").await >= 4).then_some(());
