@@ -94,7 +94,14 @@ impl<'a> Recover<'a> {
         let (Source::Saved(name), ty) = (&argument.source, &argument.ty) else { return TokenStream::new() };
         let (span, copy) = (generated_at(argument.span), local("copy"));
         let saving = local("saving");
-        let save = |value| quote_spanned!(span=> #saving.save::<#ty, _>(#name, #value));
+        let krate = self.options.krate();
+        let differs = quote! {
+            |given, decoded| {
+                use #krate::__private::difference::*;
+                (&&&Pair(given, decoded)).differs()
+            }
+        };
+        let save = |value| quote_spanned!(span=> #saving.save::<#ty, _>(#name, #value, #differs));
         let (value, otherwise) = match argument.passing {
             Passing::Value | Passing::Wrapped(_) => {
                 let save = save(quote!(&#variable));
@@ -207,11 +214,13 @@ impl<'a> Recover<'a> {
     fn bind(&self, function: &TokenStream, pass: impl FnOnce(Vec<TokenStream>) -> Vec<TokenStream>) -> TokenStream {
         let (mut find, mut load, mut values) = (TokenStream::new(), TokenStream::new(), Vec::new());
         let saved = local("saved");
+        let mut parameters = Vec::new();
         for (at, argument @ Argument { ty, .. }) in self.arguments.iter().enumerate() {
             let (value, span) = (local(&format!("argument_{at}")), generated_at(argument.span));
             let private = private_at(self.options, argument.span);
             if let Source::Saved(name) = &argument.source {
-                load.extend(quote_spanned!(span=> let #value = #saved.load::<#ty, _>(#name)?;));
+                parameters.push(quote_spanned!(span=> #private::Parameter::of::<#ty, _>(#name)));
+                load.extend(quote_spanned!(span=> let #value = #saved.load::<#ty, _>()?;));
             } else {
                 find.extend(quote_spanned!(span=> let #value = needs.get::<#ty>()?;));
                 load.extend(quote!(let #value = ::std::sync::Arc::clone(&#value);));
@@ -231,7 +240,7 @@ impl<'a> Recover<'a> {
         let (values, common) = (pass(values), tokens::common_options(self.options));
         let private = private_at(self.options, self.function.span());
         let loader = quote_spanned! {generated_at(self.function.span())=>
-            #private::loader(#common, move |#saved| {
+            #private::loader(#common, &[#(#parameters),*], move |#saved| {
                 let _ = &#saved;
                 #load
                 ::core::result::Result::Ok(async move { let _ = #function(#(#values),*).await; })

@@ -163,6 +163,7 @@ impl Once {
         let Some((_, journal)) = self.engine().read(id).await? else { return Ok(SavedValues::default()) };
         let journal = journal?;
         let input = arguments::decode(journal.input.clone().unwrap_or_default()).ok_or(Error::RecordUnreadable)?;
+        let input = input.into_iter().map(|argument| (argument.name, argument.value)).collect();
         let steps = journal.steps().filter_map(|(name, progress, _)| match progress {
             Progress::Saved(value) => Some((name.to_owned(), value.clone())),
             _ => None,

@@ -60,19 +60,27 @@ impl Engine {
         claim: &Claim,
         found: Found,
     ) -> Result<(Verdict, Key), Error> {
-        let (id, mut key, mut journal) = (request.id, self.key(found, None)?, Ok(()));
+        let (id, mut key, mut journal) = (request.id, self.key(found, None)?, Ok(None));
         if key.is_left() {
             let Some(read) = self.read(id).await? else { return Ok((Verdict::Free, key)) };
-            (key, journal) = (read.0, read.1.map(drop));
+            (key, journal) = (read.0, read.1.map(|journal| journal.input));
             self.park(id, &key).await;
         }
-        let verdict =
-            match request.against(*claim, &key.found).judge(&key, key.is_left() && self.renewals.runs_here(id))? {
-                Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
-                Verdict::Accepted => Verdict::Accepted,
-                // Steps that cannot be read would run again.
-                verdict => journal.map(|()| verdict)?,
-            };
+        let verdict = match request
+            .against(*claim, &key.found)
+            .judge(&key, key.is_left() && self.renewals.runs_here(id))?
+        {
+            Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
+            Verdict::Accepted => Verdict::Accepted,
+            // Steps that cannot be read would run again.
+            verdict => match journal? {
+                Some(input) if verdict == Verdict::TakeOver && request.would_drop_part_of(&input) => {
+                    tracing::warn!(%id, "a retry leaves its idempotency key for a build that reads all of the saved input");
+                    return Err(Error::InProgress);
+                }
+                _ => verdict,
+            },
+        };
         Ok((verdict, key))
     }
 

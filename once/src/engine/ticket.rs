@@ -31,12 +31,25 @@ pub struct ClaimRequest {
 }
 
 /// What a call with `recover` adds to its claim.
-#[derive(Debug, Clone)]
 pub(crate) struct RecoveryRequest {
     pub(crate) header: Header,
     pub(crate) arguments: Bytes,
     pub(crate) start: Start,
+    pub(crate) would_drop: WouldDrop,
 }
+
+/// Leaves out the arguments, which are users' data.
+impl std::fmt::Debug for RecoveryRequest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RecoveryRequest")
+            .field("header", &self.header)
+            .field("start", &self.start)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Given a key's saved arguments and the call's own, whether the call would run without a part of the saved ones.
+type WouldDrop = Box<dyn Fn(&Bytes, &Bytes) -> bool + Send + Sync>;
 
 /// When the first attempt at work with `recover` begins.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -74,6 +87,10 @@ impl WorkName {
 }
 
 impl ClaimRequest {
+    pub(super) fn would_drop_part_of(&self, saved_input: &Bytes) -> bool {
+        self.recovery.as_ref().is_some_and(|recovery| (recovery.would_drop)(saved_input, &recovery.arguments))
+    }
+
     pub(crate) fn new(
         id: RecordId,
         older_id: Option<RecordId>,

@@ -70,10 +70,10 @@ pub enum Error {
     #[error("the input could not be fingerprinted")]
     Fingerprint(#[source] BoxError),
     /// With `recover`: an argument failed to serialize, or would come back as another value.
-    #[error("the argument `{0}` cannot be saved for recovery")]
+    #[error("the argument `{0}` cannot be saved for recovery: {1}")]
     InputNotSaved(&'static str, #[source] BoxError),
-    /// With `recover`: the saved arguments are over 1 MiB.
-    #[error("the input is over 1 MiB, which is the most that can be saved for recovery")]
+    /// With `recover`: a function's saved arguments are over 1 MiB, or the store cannot hold the input.
+    #[error("the input is too large to save for recovery: over a function's 1 MiB, or over the store's own limit")]
     InputTooLarge,
     /// An operator tried to settle a key that has its result already.
     #[error("this idempotency key is already complete")]

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::{Buf, BufMut, Bytes};
 
+use super::arguments;
 use super::record::{self, Kind};
 use crate::error::Error;
 
@@ -80,7 +81,7 @@ pub(crate) fn encode(header: &Header, entry: Entry) -> Vec<u8> {
         Entry::Step(name, Progress::Failed) => (4, name, &[]),
         Entry::Step(name, Progress::Forgotten) => (5, name, &[]),
         Entry::Path { start, items } => (6, "", &encode_path(start, items)),
-        Entry::Input(arguments) => (7, "", arguments),
+        Entry::Input(arguments) => (8, "", arguments),
     };
     record::encode(Kind::JournalEntry, 22 + header.operation.len() + name.len() + value.len(), |out| {
         out.put_slice(&[tag, header.is_http.into()]);
@@ -170,8 +171,8 @@ impl Journal {
             4 if matches!(self.get(&name), Some(Progress::Saved(_) | Progress::NotReplayable)) => return Some(()),
             4 | 5 => Progress::Failed,
             6 => return self.read_path(payload),
-            7 => {
-                self.input = Some(payload);
+            7 | 8 => {
+                self.input = Some(if tag == 7 { arguments::from_version_3(payload)? } else { payload });
                 return Some(());
             }
             _ => return None,

@@ -70,23 +70,58 @@ const LARGE_STACK: usize = 64 << 20;
 impl<T: Serialize + DeserializeOwned> Codec<T> for MessagePack {
     fn encode(&self, value: &T) -> Result<Vec<u8>, BoxError> {
         let original = Original::new(value)?;
-        verified(self, &original, rmp_serde::to_vec_named(value)?)
+        verified(self, &original, Form::Compact.encode(value)?)
             // Inside `untagged`, `tag` and `flatten`, serde reads only the human-readable form of a
             // type that has two, such as an IP address.
-            .or_else(|_| verified(self, &original, encode_readable(value)?))
+            .or_else(|_| verified(self, &original, Form::Readable.encode(value)?))
             .or_else(|error| with_explicit_some(&original, value, error))
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<T, BoxError> {
-        let decode = || match (bytes.strip_prefix(&EXPLICIT_SOME), bytes) {
-            (Some(rest), _) => explicit_some::from_slice(rest),
-            (_, [HUMAN_READABLE, rest @ ..]) => {
-                T::deserialize(&mut rmp_serde::Deserializer::from_read_ref(rest).with_human_readable())
-            }
-            _ => rmp_serde::from_slice(bytes),
-        };
-        Ok(if may_be_deep(bytes) { stacker::grow(LARGE_STACK, decode) } else { decode() }?)
+        let form = Form::of(bytes);
+        let rest = &bytes[form.prefix().len()..];
+        Ok(with_stack_for(bytes, || match form {
+            Form::Compact => rmp_serde::from_slice(rest),
+            Form::Readable => T::deserialize(&mut rmp_serde::Deserializer::from_read_ref(rest).with_human_readable()),
+            Form::ExplicitSome => explicit_some::from_slice(rest),
+        })?)
     }
+}
+
+/// The ways in which [`MessagePack`] stores a value.
+#[derive(Clone, Copy)]
+pub(crate) enum Form {
+    Compact,
+    Readable,
+    ExplicitSome,
+}
+
+impl Form {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        let marked = [Self::ExplicitSome, Self::Readable].into_iter().find(|form| bytes.starts_with(form.prefix()));
+        marked.unwrap_or(Self::Compact)
+    }
+
+    pub(crate) fn prefix(self) -> &'static [u8] {
+        match self {
+            Self::Compact => &[],
+            Self::Readable => &[HUMAN_READABLE],
+            Self::ExplicitSome => &EXPLICIT_SOME,
+        }
+    }
+
+    pub(crate) fn encode(self, value: &impl Serialize) -> Result<Vec<u8>, BoxError> {
+        match self {
+            Self::Compact => Ok(rmp_serde::to_vec_named(value)?),
+            Self::Readable => encode_readable(value),
+            Self::ExplicitSome => Ok(explicit_some::to_vec(&EXPLICIT_SOME, value)?),
+        }
+    }
+}
+
+/// Runs what recurses as deep as the value in `bytes` nests.
+pub(crate) fn with_stack_for<R>(bytes: &[u8], run: impl FnOnce() -> R) -> R {
+    if may_be_deep(bytes) { stacker::grow(LARGE_STACK, run) } else { run() }
 }
 
 fn may_be_deep(bytes: &[u8]) -> bool {
@@ -107,7 +142,7 @@ where
     if !original.has_some_null {
         return Err(error);
     }
-    verified(&MessagePack, original, explicit_some::to_vec(&EXPLICIT_SOME, value)?)
+    verified(&MessagePack, original, Form::ExplicitSome.encode(value)?)
 }
 
 /// MessagePack of serde's human-readable form, in which an id or an address is text, as a person writes it.

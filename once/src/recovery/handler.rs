@@ -12,7 +12,7 @@ use super::arguments::{Saved, Saving};
 use super::registry::Registry;
 use super::takeover::{self, Recovered};
 use crate::engine::{ClaimRequest, Lease, OutcomeCounter, Start};
-use crate::error::BoxError;
+use crate::format::arguments::Extractor;
 use crate::http::axum::{Handler, HandlerOptions, HandlerOutput, KeySource, Reply, instance_of};
 use crate::http::guard::Guard;
 use crate::http::request::key::Key;
@@ -24,21 +24,42 @@ use crate::observe::Outcome;
 pub struct Content;
 
 macro_rules! save_content {
-    ($($extractor:ident),*) => {$(
+    ($($extractor:ident as $kind:ident),*) => {$(
         #[diagnostic::do_not_recommend]
         impl<T: Serialize + DeserializeOwned> Saved<Content> for $extractor<T> {
-            fn encode(&self) -> Result<Vec<u8>, BoxError> {
-                Saved::<()>::encode(&self.0)
+            const EXTRACTOR: Extractor = Extractor::$kind;
+            type Content = T;
+
+            fn content(&self) -> Option<&T> {
+                Some(&self.0)
             }
 
-            fn decode(bytes: &[u8]) -> Result<Self, BoxError> {
-                Saved::<()>::decode(bytes).map(Self)
+            fn from_content(content: T) -> Self {
+                Self(content)
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<T: Serialize + DeserializeOwned> Saved<Content> for Option<$extractor<T>> {
+            const EXTRACTOR: Extractor = Extractor::$kind;
+            type Content = T;
+
+            fn content(&self) -> Option<&T> {
+                self.as_deref()
+            }
+
+            fn from_content(content: T) -> Self {
+                Some($extractor(content))
+            }
+
+            fn absent() -> Option<Self> {
+                Some(None)
             }
         }
     )*};
 }
 
-save_content!(Json, Form, Path, Query, Extension);
+save_content!(Json as Json, Form as Form, Path as Path, Query as Query, Extension as Other);
 
 /// An extractor whose content is provided.
 pub trait Wrapper {
@@ -83,7 +104,7 @@ where
     let Handler { options, once, store_if, overridden, evaluate, key_from, heads, mut last, .. } = handler;
     let work = move |heads, last| async move { work(heads, last, ()).await.respond() };
     async move {
-        let mut saving = Saving::new(name);
+        let mut saving = Saving::for_handler(name);
         if let Some(Recovered { once, request, lease }) = saving.take_recovered() {
             let work = work(heads, last.run().await?);
             return Ok(attempt(once, options, store_if, &request, (lease, Outcome::Recovered), work).await.into());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-use super::arguments::{Loading, Unloadable};
+use super::arguments::{Loading, Parameter, Unloadable};
 use crate::engine::Options;
 use crate::error::ConfigError;
 
@@ -20,6 +20,7 @@ pub(super) type Work = BoxFuture<'static, ()>;
 /// Makes an item's work from a key's saved arguments.
 pub struct Loader {
     pub(super) options: Options,
+    pub(super) parameters: Vec<Parameter>,
     pub(super) load: Load,
 }
 
@@ -27,10 +28,11 @@ type Load = Box<dyn Fn(&mut Loading) -> Result<Work, Unloadable> + Send + Sync>;
 
 pub fn loader<F: Future + Send + 'static>(
     options: Options,
+    parameters: &[Parameter],
     load: impl Fn(&mut Loading) -> Result<F, Unloadable> + Send + Sync + 'static,
 ) -> Loader {
     let load: Load = Box::new(move |saved| load(saved).map(|work| Box::pin(async { drop(work.await) }) as Work));
-    Loader { options, load }
+    Loader { options, parameters: parameters.into(), load }
 }
 
 /// One annotated handler, function or method.

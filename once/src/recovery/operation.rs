@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::arguments::Saving;
+use super::arguments::{Parameter, Saving};
 use super::item::loader;
 use super::registry::Registry;
 use super::takeover::Recovered;
@@ -58,8 +58,8 @@ impl<C: Clone + Send + Sync + 'static, P: Clone + Send + Sync + 'static> Operati
         let work: Closure<I, T, E> = Arc::new(move |input| Box::pin(work(input)));
         // Not the operation itself, since its instance would then hold itself.
         let parts = Arc::new((self.target.name.clone(), self.codec.clone(), self.errors.clone(), work.clone()));
-        let loader = loader(self.target.options, move |saved| {
-            let (input, parts) = (saved.load::<I, ()>(INPUT)?, parts.clone());
+        let loader = loader(self.target.options, &[Parameter::of::<I, ()>(INPUT)], move |saved| {
+            let (input, parts) = (saved.load::<I, ()>()?, parts.clone());
             Ok(async move {
                 let (name, codec, errors, work) = &*parts;
                 if let Some(Recovered { once, request, lease }) = Recovered::take(name) {
@@ -102,7 +102,8 @@ impl<I: Serialize + DeserializeOwned, T, E: From<Error>, C: Codec<T>, P: ErrorPo
     pub fn attempt(&self, key: &(impl Display + ?Sized), input: I) -> impl Future<Output = Execution<T, E>> {
         let Operation { target, codec, errors } = &self.operation;
         let (call, mut saving) = (self.operation.prepare(key, &input, false), Saving::new(&target.name));
-        let input = saving.save::<I, ()>(INPUT, &input).unwrap_or(input);
+        // A type parameter does not say whether it can be compared.
+        let input = saving.save::<I, ()>(INPUT, &input, |_, _| false).unwrap_or(input);
         let (call, lease) = saving.finish(Some(call));
         run(call, lease, codec, errors, |()| (self.work)(input))
     }

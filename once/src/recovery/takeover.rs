@@ -29,7 +29,7 @@ tokio::task_local! {
 }
 
 /// A key that recovery has claimed.
-pub(super) struct Recovered {
+pub(crate) struct Recovered {
     pub(super) once: Once,
     pub(super) request: ClaimRequest,
     pub(super) lease: Lease,
@@ -113,7 +113,8 @@ pub(super) async fn take(
     let span = span(&name, id, key.status.attempts.saturating_add(1));
     let (fingerprints, settings) = (Fingerprints::new(key.found.row.fingerprint, []), engine.defaults.with(&options));
     let mut request = ClaimRequest::new(id, None, fingerprints, settings, WorkName::Operation(name));
-    request.recovery = Some(Box::new(RecoveryRequest { header, arguments, start: Start::Foreground }));
+    let would_drop = Box::new(|_: &_, _: &_| false);
+    request.recovery = Some(Box::new(RecoveryRequest { header, arguments, start: Start::Foreground, would_drop }));
     let claim = Box::pin(engine.claim_lease(&mut request, Some(Box::new(LeftKey { key, read_at }))));
     let lease = match claim.instrument(span.clone()).await {
         Ok(Admission::Run(lease, _)) => lease,
@@ -135,11 +136,13 @@ fn decline(id: RecordId, name: Option<&str>, Unloadable(reason): Unloadable) -> 
 }
 
 fn load(loader: &Loader, arguments: bytes::Bytes) -> Result<Work, Unloadable> {
-    let mut loading = Loading::new(arguments)?;
+    let load = || {
+        let mut loading = Loading::new(&loader.parameters, arguments)?;
+        let work = (loader.load)(&mut loading)?;
+        loading.finish().map(|()| work)
+    };
     // Before the claim no attempt is counted, so a panic here would be repeated without end.
-    let work = catch_unwind(AssertUnwindSafe(|| (loader.load)(&mut loading)));
-    let work = work.unwrap_or_else(|_| Err(Unloadable("decoding its input panics".into())))?;
-    loading.finish().map(|()| work)
+    catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|_| Err(Unloadable("decoding its input panics".into())))
 }
 
 pub(super) fn span(name: &str, id: RecordId, attempt: u32) -> Span {

@@ -179,8 +179,6 @@ async fn an_input_that_cannot_be_saved_is_refused_before_the_work_runs() {
     let call = async |unsaved, len| once.task_scope(lossy(&shop, 1, Lossy { unsaved }, &"x".repeat(len))).await;
     assert!(matches!(refusal(call(9, 1).await), Error::InputNotSaved("value", _)));
     assert!(matches!(refusal(call(1, 1 << 20).await), Error::InputTooLarge));
-    let answer = buy(&"x".repeat(1 << 20)).key("k").to(&router(&once, &shop)).await;
-    answer.assert_problem(413, "idempotency_request_too_large");
     assert!(shop.effects.all().is_empty() && once.unfinished().try_next().await.unwrap().is_none());
 
     // The first attempt gets what a later one would.

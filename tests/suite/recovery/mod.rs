@@ -5,6 +5,7 @@ mod background;
 mod detached_limit;
 mod faults;
 mod fronts;
+mod inputs;
 mod parking;
 mod rules;
 mod timing;

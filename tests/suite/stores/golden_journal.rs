@@ -3,8 +3,10 @@
 use std::fmt::Write;
 use std::time::Duration;
 
+use axum::{Extension, Json, extract::Path};
 use futures_util::FutureExt;
-use once::store::{Change, Found, MemoryStore, Row, Store, Stored};
+use once::admin::StoredResult;
+use once::store::{Bytes, Change, Found, MemoryStore, Row, Store, Stored};
 use once::{Error, Fingerprint, Namespace, OnInterrupt, Once, RecordId, step, step_at_most_once};
 use once_tests::Planted;
 
@@ -85,25 +87,61 @@ async fn golden(key: &str, (width, height): (u8, u8)) -> Outcome<u8> {
     step("area", async |_| if once::attempt().is_last() { Ok(width * height) } else { Err(Failure::Own) }).await
 }
 
-#[tokio::test]
-async fn writes_and_recovers_a_saved_input() {
-    let (store, id) = (MemoryStore::new(), RecordId::new(Namespace::Function("golden"), None, "key-1"));
+/// `v3/renamed.txt` is the input of `golden` under this name, so its arguments are `key` and `width,height`.
+#[once::idempotent(name = "goldie", recover)]
+async fn renamed(added: Option<Extension<u8>>, Path(id): Path<String>, Json(size): Json<(u8, u8)>) -> String {
+    format!("{added:?} {id} {size:?}")
+}
+
+/// The status of a suspended key, and its input.
+async fn suspended_golden() -> (Row, Bytes) {
+    let store = MemoryStore::new();
     let once = Once::builder().store(store.clone()).build().unwrap();
     once.task_scope(golden("key-1", (2, 3))).await.unwrap_err();
+    let id = RecordId::new(Namespace::Function("golden"), None, "key-1");
     let Stored { found: Found { row, .. }, input, .. } = store.read(&id).await.unwrap().unwrap();
+    (row, input)
+}
+
+/// Recovers a key that has the input of a golden file.
+async fn recover(name: &str, input: Vec<u8>) -> (Once, RecordId) {
+    let (store, id) = (MemoryStore::new(), RecordId::new(Namespace::Function("golden"), None, "key-1"));
+    let (row, _) = suspended_golden().await;
+    let key = Planted { id, fingerprint: row.fingerprint, owner: row.owner };
+    key.write(&store, Change::Insert { row: Row { due_in: Duration::ZERO, ..row }, input: input.into() }).await;
+    let once = Once::builder().store(store).build().unwrap();
+    assert_eq!(once.recovery().only([name]).manual().unwrap().run_due().await.unwrap(), 1);
+    (once, id)
+}
+
+fn golden_input(file: &str, line: usize) -> Vec<u8> {
+    hex::decode(read(file).lines().nth(line).unwrap()).unwrap()
+}
+
+#[tokio::test]
+async fn writes_a_saved_input() {
+    let (row, input) = suspended_golden().await;
     let text = format!("{}\n{}\n", hex::encode(&row.status[17..]), hex::encode(&input));
-    let expected = read("v3/recovery.txt");
     // All but the time of the first start, and the checksum.
     let timeless = |text: &str| {
         let (status, input) = text.trim().split_once('\n').unwrap();
         [status, &input[..16], &input[32..input.len() - 8]].concat()
     };
-    assert!(timeless(&text) == timeless(&expected), "v3/recovery.txt differs; this build gives:\n-----\n{text}-----");
+    let is_golden = timeless(&text) == timeless(&read("v4/recovery.txt"));
+    assert!(is_golden, "v4/recovery.txt differs; this build gives:\n-----\n{text}-----");
+}
 
-    let (store, input) = (MemoryStore::new(), hex::decode(expected.lines().nth(1).unwrap()).unwrap().into());
-    let key = Planted { id, fingerprint: row.fingerprint, owner: row.owner };
-    key.write(&store, Change::Insert { row: Row { due_in: Duration::ZERO, ..row }, input }).await;
-    let once = Once::builder().store(store).build().unwrap();
-    assert_eq!(once.recovery().only(["golden"]).manual().unwrap().run_due().await.unwrap(), 1);
-    assert_eq!(once.operation("golden").status::<u8, Failure>("key-1").await.unwrap(), once::Status::Complete(6));
+#[tokio::test]
+async fn recovers_the_saved_input_of_each_version() {
+    for file in ["v3/recovery.txt", "v4/recovery.txt"] {
+        let (once, _) = recover("golden", golden_input(file, 1)).await;
+        assert_eq!(once.operation("golden").status::<u8, Failure>("key-1").await.unwrap(), once::Status::Complete(6));
+    }
+}
+
+#[tokio::test]
+async fn an_input_of_version_3_survives_renamed_bindings_and_an_added_option() {
+    let (once, id) = recover("goldie", golden_input("v3/renamed.txt", 0)).await;
+    let once::Status::Complete(StoredResult::Response(response)) = once.status(id).await.unwrap() else { panic!() };
+    assert_eq!(axum::body::to_bytes(response.into_body(), 100).await.unwrap(), "None key-1 (2, 3)");
 }

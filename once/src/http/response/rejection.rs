@@ -215,7 +215,7 @@ impl From<Error> for Rejection {
             Error::Codec(_) | Error::RecordUnreadable => {
                 format!("A request with this key is on record, but the record cannot be read. {CHECK_FIRST}").into()
             }
-            Error::InputTooLarge => "The request did not run. Send less than 1 MiB.".into(),
+            Error::InputTooLarge => "The request did not run. It is too large to be saved, so send less.".into(),
             Error::Fingerprint(_)
             | Error::InputNotSaved(..)
             | Error::Config(_)
