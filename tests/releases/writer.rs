@@ -1,4 +1,5 @@
 //! Leaves a key in each state, as an earlier release does, and prints each effect. Given `again`, it retries them.
+//! Given `recover`, it does the same for work with `recover`.
 
 use std::future::pending;
 use std::time::Duration;
@@ -32,11 +33,38 @@ async fn begin(operation: once::Operation, key: &'static str) -> tokio::task::Jo
     task
 }
 
+/// Leaves one key to be recovered and one parked, or tries to finish those of a later release.
+#[cfg(feature = "version-3")]
+async fn with_recovery(once: Once, is_again: bool) -> Result<(), BoxError> {
+    let work = async |(key, cents): (String, u32)| {
+        once::step("charge", async |_| effect(&format!("{key} {cents}")))
+            .await
+            .and(Err::<String, _>(Error::InvalidScope))
+    };
+    let job = once.operation("job").recover(work)?;
+    let last = once.operation("last").max_attempts(1).recover(work)?;
+    let recovery = once.recovery().manual()?;
+    if is_again {
+        recovery.run_due().await?;
+        let _ = job.execute("new", ("new".into(), 3)).await;
+    } else {
+        let _ = job.execute("old", ("old".into(), 1)).await;
+        let _ = last.execute("parked", ("parked".into(), 2)).await;
+    }
+    once.drain().await;
+    Ok(())
+}
+
 async fn leave_keys(builder: impl Fn() -> OnceBuilder) -> Result<(), BoxError> {
     let builder = || builder().store_timeout(Duration::from_secs(20));
     let once = builder().build()?;
+    let has_argument = |word| std::env::args().any(|argument| argument == word);
+    #[cfg(feature = "version-3")]
+    if has_argument("recover") {
+        return with_recovery(once, has_argument("again")).await;
+    }
     let (operation, hold) = (once.operation("work"), once.operation("work").on_interrupt(OnInterrupt::Hold));
-    if std::env::args().any(|argument| argument == "again") {
+    if has_argument("again") {
         for key in ["completed", "held", "interrupted", "suspended", "new completed", "new running"] {
             let _ = hold.execute(key, &(), async || effect(key)).await;
         }

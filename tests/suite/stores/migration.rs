@@ -20,10 +20,36 @@ on_stores! {
 #[ignore = "needs servers and the releases' source: run scripts/test-all"]
 async fn each_key_of_each_release_opens_and_behaves() {
     for kind in [Kind::Redis, Kind::Cluster, Kind::Postgres, Kind::MySql, Kind::Sqlite] {
-        for (release, has_steps) in [("4b71913", false), ("343db17", true)] {
+        for (release, has_steps) in [("4b71913", false), ("343db17", true), ("9c94ed4", true)] {
             println!("{release} on {kind:?}");
             opens_and_behaves(&Server::start(kind).await, release, has_steps).await;
         }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs servers and the releases' source: run scripts/test-all"]
+async fn saved_inputs_of_format_3_are_recovered_and_that_release_leaves_todays() {
+    for kind in [Kind::Redis, Kind::Cluster, Kind::Postgres, Kind::MySql, Kind::Sqlite] {
+        let server = Server::start(kind).await;
+        assert_eq!(run_release("9c94ed4", &[&server.url(), "recover"]), "effect old 1\neffect parked 2\n");
+        let once = Opened::new(&server.url(), 2).await.builder().build().unwrap();
+        let work = async |(key, cents): (String, u32)| match once::attempt().number() {
+            1 => step("other", async |_| Err(Error::InvalidScope)).await,
+            _ => Ok(format!("{} {key} {cents}", step("charge", async |_| Ok::<_, Error>("new".to_owned())).await?)),
+        };
+        let [job, last] = ["job", "last"].map(|name| once.operation(name).recover(work).unwrap());
+        let recovery = once.recovery().only(["job", "last"]).manual().unwrap();
+        eventually("the old key is due", async || (recovery.run_due().await.unwrap() == 1).then_some(())).await;
+        assert_eq!(job.execute("old", ("old".into(), 1)).await.unwrap(), "old old 1 old 1");
+        assert!(matches!(last.execute("parked", ("parked".into(), 2)).await, Err(Error::OutcomeUnknown)));
+
+        // That release drops the fields that it does not know, so it must not take a key of today's.
+        job.execute("new", ("new".into(), 3)).await.unwrap_err();
+        once.retry(RecordId::new(Namespace::Function("job"), None, "new")).await.unwrap();
+        assert_eq!(run_release("9c94ed4", &[&server.url(), "recover", "again"]), "");
+        assert_eq!(recovery.run_due().await.unwrap(), 1);
+        assert_eq!(job.execute("new", ("new".into(), 3)).await.unwrap(), "new new 3");
     }
 }
 
