@@ -238,3 +238,11 @@ async fn a_recovered_event_replays_for_seven_days_to_a_sender_with_a_new_token()
     event("/paid").header("authorization", "Bearer 3").to(&app).await.assert_replay("evt_1");
     assert_eq!(shop.gate.runs(), 2);
 }
+
+#[test]
+#[ignore = "needs a server: run scripts/test-all"]
+fn a_flood_leaves_memory_flat_and_every_job_that_got_a_202_runs_after_a_kill() {
+    let output = std::process::Command::new(env!("CARGO_BIN_EXE_flood")).args(["--seconds", "12"]).output().unwrap();
+    println!("{}", String::from_utf8_lossy(&output.stdout));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
