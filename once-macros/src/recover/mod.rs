@@ -96,9 +96,9 @@ impl<'a> Recover<'a> {
         let saving = local("saving");
         let krate = self.options.krate();
         let differs = quote! {
-            |given, decoded| {
-                use #krate::__private::difference::*;
-                (&&&Pair(given, decoded)).differs()
+            |pair| {
+                use #krate::__private::difference::{ByDebug as _, ByEquality as _, CannotTell as _};
+                (&&&pair).differs()
             }
         };
         let save = |value| quote_spanned!(span=> #saving.save::<#ty, _>(#name, #value, #differs));

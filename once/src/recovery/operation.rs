@@ -103,7 +103,7 @@ impl<I: Serialize + DeserializeOwned, T, E: From<Error>, C: Codec<T>, P: ErrorPo
         let Operation { target, codec, errors } = &self.operation;
         let (call, mut saving) = (self.operation.prepare(key, &input, false), Saving::new(&target.name));
         // A type parameter does not say whether it can be compared.
-        let input = saving.save::<I, ()>(INPUT, &input, |_, _| false).unwrap_or(input);
+        let input = saving.save::<I, ()>(INPUT, &input, |_| false).unwrap_or(input);
         let (call, lease) = saving.finish(Some(call));
         run(call, lease, codec, errors, |()| (self.work)(input))
     }

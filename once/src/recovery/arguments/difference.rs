@@ -1,21 +1,30 @@
 //! Tells an argument from its decoded copy, as well as its type allows.
 //!
-//! Generated code calls `(&&&Pair(a, b)).differs()`. Method lookup then finds the first of these traits that the type has.
+//! Generated code calls `(&&&pair).differs()`. Method lookup then finds the first of these traits that the type has.
 
 use std::fmt::{self, Debug, Write};
 use std::hash::BuildHasher;
+use std::marker::PhantomData;
 
 use foldhash::quality::FixedState;
 
-pub struct Pair<'a, T>(pub &'a T, pub &'a T);
+use super::Saved;
+
+pub struct Pair<'a, T, M>(&'a T, &'a T, PhantomData<M>);
+
+impl<'a, T, M> Pair<'a, T, M> {
+    pub(super) fn new(one: &'a T, other: &'a T) -> Self {
+        Self(one, other, PhantomData)
+    }
+}
 
 pub trait ByEquality {
     fn differs(self) -> bool;
 }
 
-impl<T: PartialEq> ByEquality for &&&Pair<'_, T> {
+impl<T: Saved<M, Content: PartialEq>, M> ByEquality for &&&Pair<'_, T, M> {
     fn differs(self) -> bool {
-        self.0 != self.1
+        self.0.content() != self.1.content()
     }
 }
 
@@ -23,9 +32,9 @@ pub trait ByDebug {
     fn differs(self) -> bool;
 }
 
-impl<T: Debug> ByDebug for &&Pair<'_, T> {
+impl<T: Saved<M, Content: Debug>, M> ByDebug for &&Pair<'_, T, M> {
     fn differs(self) -> bool {
-        DebugDigest::of(self.0) != DebugDigest::of(self.1)
+        DebugDigest::of(&self.0.content()) != DebugDigest::of(&self.1.content())
     }
 }
 
@@ -33,7 +42,7 @@ pub trait CannotTell {
     fn differs(self) -> bool;
 }
 
-impl<T> CannotTell for &Pair<'_, T> {
+impl<T, M> CannotTell for &Pair<'_, T, M> {
     fn differs(self) -> bool {
         false
     }

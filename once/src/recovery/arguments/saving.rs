@@ -1,5 +1,6 @@
 //! A call's arguments on their way into its claim.
 
+use super::difference::Pair;
 use super::matching::{self, Parameter};
 use super::{RECEIVER, Saved, serde_message};
 use crate::engine::{ClaimRequest, Lease, OnInterrupt, RecoveryRequest, Start};
@@ -49,7 +50,7 @@ impl<'a> Saving<'a> {
         &mut self,
         name: &'static str,
         value: &T,
-        differs: impl Fn(&T::Content, &T::Content) -> bool,
+        differs: impl Fn(Pair<T, M>) -> bool,
     ) -> Option<T> {
         if self.is_recovered() {
             return None;
@@ -57,10 +58,11 @@ impl<'a> Saving<'a> {
         self.parameters.push(Parameter::of::<T, M>(name));
         let content = value.content()?;
         let bytes = self.add(name, T::EXTRACTOR, || MessagePack.encode(content))?;
-        let copy = MessagePack.decode(&bytes).and_then(|copy| {
+        let decode = || MessagePack.decode(&bytes).map(T::from_content);
+        let copy = decode().and_then(|copy| {
             // A comparison says nothing if two copies differ too, as with `NaN` or a default that is the time.
-            let is_changed = differs(content, &copy) && !differs(&copy, &MessagePack.decode(&bytes)?);
-            if is_changed { Err(CHANGED.into()) } else { Ok(T::from_content(copy)) }
+            let is_changed = differs(Pair::new(value, &copy)) && !differs(Pair::new(&copy, &decode()?));
+            if is_changed { Err(CHANGED.into()) } else { Ok(copy) }
         });
         copy.map_err(|cause| self.saved = Err(not_saved(name, cause))).ok()
     }
