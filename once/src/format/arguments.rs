@@ -8,6 +8,7 @@ use super::journal::{put_bytes, take_bytes, take_text};
 
 /// The part of a request that an argument came from. It still identifies one whose binding has been renamed.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[cfg_attr(not(feature = "recovery"), allow(unreachable_pub))]
 pub enum Extractor {
     /// Format version 3 did not say.
     Unknown = 0,

@@ -216,7 +216,7 @@ impl<'a> Search<'a> {
                     is_behind.store(true, Relaxed);
                 }
             };
-            stream::iter(notes).for_each_concurrent(NOTES_AT_A_TIME, |note| write(note)).await;
+            stream::iter(notes).for_each_concurrent(NOTES_AT_A_TIME, write).await;
         });
     }
 
