@@ -1,6 +1,16 @@
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::claim::suspended;
 use super::*;
+use crate::engine::settings::{CallSettings, OnInterrupt};
+use crate::error::Error;
+use crate::format::Fingerprint;
 use crate::format::RecordId;
+use crate::format::status::{MAX_TIMEOUTS, NameTag, ParkReason, Status};
 use crate::store::Write;
+use crate::store::{Change, Found, Owner, Row, State};
 
 const SECOND: Duration = Duration::from_secs(1);
 

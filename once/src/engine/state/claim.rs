@@ -1,164 +1,20 @@
-//! Which [`State`] a key is in, and every transition, as pure functions: no I/O, clock or await.
-//!
-//! A transition is a conditional [`Change`], which a store applies. `docs/guarantees.md` draws them.
+//! A claim on a key, and each write that its owner makes.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::settings::{CallSettings, OnInterrupt};
+use super::key::Key;
+use crate::engine::settings::{CallSettings, OnInterrupt};
 use crate::error::Error;
 use crate::format::Fingerprint;
 use crate::format::status::{MAX_TIMEOUTS, NameTag, ParkReason, Phase, Retries, Status};
-use crate::store::{Change, Condition, Entry, Found, Owner, Row, State};
+use crate::store::{Change, Condition, Found, Owner, Row, State};
 
-/// After this many attempts in a row that die and save no step, the input may be what kills them.
-const MAX_DEATHS: u8 = 10;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(300);
 /// The last attempt at work with `recover` begins this long before its key is parked, so that it has time to undo.
 const LAST_ATTEMPT_MARGIN: Duration = Duration::from_secs(600);
-
-/// A stored key, with its status decoded.
-#[derive(Debug, Clone)]
-pub(crate) struct Key {
-    pub(crate) found: Found,
-    pub(crate) status: Status,
-    /// It matters only once the key [is left](Self::is_left), so nobody reads the journal before that.
-    pub(crate) has_journal: bool,
-    /// `None` until the journal has been read.
-    pub(crate) saved_steps: Option<u16>,
-}
-
-impl Key {
-    /// Whether it is unfinished, and nobody is working on it.
-    pub(crate) fn is_left(&self) -> bool {
-        self.found.record.is_none() && (self.status.phase != Phase::Running || self.found.is_due())
-    }
-
-    /// Whether work may be half done, so that the key must outlast its TTL.
-    pub(crate) fn is_kept(&self) -> bool {
-        self.has_journal || self.status.has_input || self.status.was_suspended
-    }
-
-    pub(crate) fn is_resolved(&self) -> bool {
-        self.found.record.is_some() && self.status.phase == Phase::Resolved
-    }
-
-    /// Every unfinished key is stored for `keep_unfinished`, since it may gain a journal at any moment.
-    /// One that has not ends a TTL after its lease.
-    fn expires_in(&self) -> Duration {
-        let Found { row, elapsed, record, .. } = &self.found;
-        if record.is_some() || self.is_kept() {
-            return self.found.expires_in();
-        }
-        self.found.expires_in().min(row.due_in.saturating_add(self.status.ttl).saturating_sub(*elapsed))
-    }
-
-    /// `None` if it has expired.
-    pub(crate) fn state(&self) -> Option<State> {
-        let owner = self.found.row.owner;
-        Some(match &self.found.record {
-            Some(record) => State::Completed(record.clone()),
-            None if !self.is_left() => State::Running(owner),
-            None if self.expires_in().is_zero() => return None,
-            None if self.park_reason().is_some() => State::Parked(owner),
-            None if self.status.phase == Phase::Suspended => State::Suspended(owner),
-            None => State::Interrupted(owner),
-        })
-    }
-
-    pub(crate) fn entry(&self) -> Option<Entry> {
-        let is_endless = self.found.row.expires_in == Duration::MAX;
-        let expires_in = (!is_endless).then(|| self.expires_in());
-        Some(Entry { fingerprint: self.found.row.fingerprint, state: self.state()?, expires_in })
-    }
-
-    /// How long it may still be resumed. The limit holds only for a key that [is kept](Self::is_kept).
-    pub(crate) fn resumable_for(&self) -> Duration {
-        self.parks_at().saturating_sub(self.found.age)
-    }
-
-    /// `resume_within` starts with the first attempt, so time in the queue does not count.
-    fn parks_at(&self) -> Duration {
-        let Status { resume_within, parks_at, .. } = self.status;
-        if self.status.is_queued() { self.found.age.saturating_add(resume_within) } else { parks_at }
-    }
-
-    /// Why a key that is left has no further attempt.
-    pub(crate) fn park_reason(&self) -> Option<ParkReason> {
-        let keeps_dying = (self.deaths() >= MAX_DEATHS).then_some(ParkReason::KeepsDying);
-        let is_too_old = (self.is_kept() && self.resumable_for().is_zero()).then_some(ParkReason::ResumeWithin);
-        self.status.retries.parks_for.or(keeps_dying).or(is_too_old)
-    }
-
-    /// How many of the latest attempts at a key that is left died in a row, without saving a step.
-    pub(crate) fn deaths(&self) -> u8 {
-        let Retries { deaths, saved_steps, .. } = self.status.retries;
-        let has_died = self.status.recovers() && self.status.phase != Phase::Suspended;
-        if has_died && self.saved_steps == Some(saved_steps) { deaths.saturating_add(1) } else { 0 }
-    }
-
-    /// How long until recovery takes the key, if it will. For running work, that is the end of its lease.
-    pub(crate) fn recovered_in(&self) -> Option<Duration> {
-        let may_run = matches!(self.state()?, State::Running(_) | State::Interrupted(_) | State::Suspended(_));
-        (may_run && self.status.recovers()).then(|| self.found.row.due_in.saturating_sub(self.found.elapsed))
-    }
-
-    /// How long it has been due.
-    pub(crate) fn overdue_by(&self) -> Duration {
-        self.found.elapsed.saturating_sub(self.found.row.due_in)
-    }
-
-    /// Whether a key from a listing, which has no journals, must be read to know if it is parked. Few must.
-    pub(crate) fn may_be_parked_by_its_journal(&self) -> bool {
-        let is_of_an_earlier_release = self.found.row.status.is_empty();
-        let is_old = self.resumable_for().is_zero() || is_of_an_earlier_release;
-        self.is_left() && self.park_reason().is_none() && (is_old || self.status.retries.deaths > 0)
-    }
-
-    /// Writes down that the key is parked, if it is and is still due, as after a death in its last attempt.
-    pub(crate) fn park(&self) -> Option<Change> {
-        let is_parked = self.found.is_due() && matches!(self.state()?, State::Parked(_));
-        let phase = if self.status.phase == Phase::Running { Phase::Interrupted } else { self.status.phase };
-        let retries = Retries { parks_for: self.park_reason(), ..self.status.retries };
-        is_parked.then(|| self.annotate(Status { phase, retries, ..self.status }, self.expires_in()))
-    }
-
-    /// Writes down that an instance cannot run the key, unless one has. The key stays due for the others.
-    #[cfg(any(feature = "recovery", test))]
-    pub(crate) fn decline(&self) -> Option<Change> {
-        let is_due = self.recovered_in() == Some(Duration::ZERO);
-        (is_due && !self.status.is_declined)
-            .then(|| self.annotate(Status { is_declined: true, ..self.status }, Duration::ZERO))
-    }
-
-    /// The key keeps its owner, which may only be slow and can then still complete it.
-    fn annotate(&self, status: Status, due_in: Duration) -> Change {
-        let Row { fingerprint, owner, .. } = self.found.row;
-        let row =
-            Row { fingerprint, owner, status: status.encode(owner.as_bytes()), due_in, expires_in: self.expires_in() };
-        Change::Replace { owner, when: Condition::Due, row, record: None }
-    }
-
-    /// What a write must require, so that it applies only if the key is as it was read. Only a lease can come back to life.
-    fn unchanged(&self) -> Condition {
-        match self.status.phase {
-            _ if self.found.record.is_some() => Condition::Finished,
-            Phase::Running => Condition::Due,
-            _ => Condition::Unfinished,
-        }
-    }
-
-    /// Frees a key that has expired, unless its owner has come back.
-    pub(crate) fn free(&self) -> Change {
-        Change::Delete { owner: self.found.row.owner, when: self.unchanged() }
-    }
-
-    fn replace(&self, row: Row, record: Option<Bytes>) -> Change {
-        Change::Replace { owner: self.found.row.owner, when: self.unchanged(), row, record }
-    }
-}
 
 /// What a claim may do about the key that is in its way.
 #[derive(Debug, PartialEq)]
@@ -240,14 +96,14 @@ pub(crate) struct Claim {
     pub(crate) status: Status,
     pub(crate) lease: Duration,
     /// How long the key is kept unfinished.
-    keep: Duration,
-    on_interrupt: OnInterrupt,
-    max_attempts: u32,
-    is_background: bool,
+    pub(super) keep: Duration,
+    pub(super) on_interrupt: OnInterrupt,
+    pub(super) max_attempts: u32,
+    pub(super) is_background: bool,
     /// How long from this attempt's start until recovery must begin the last one.
-    until_last_attempt: Duration,
+    pub(super) until_last_attempt: Duration,
     /// Spreads the retries of keys that failed together.
-    jitter: u8,
+    pub(super) jitter: u8,
 }
 
 impl Claim {
@@ -407,7 +263,7 @@ impl Claim {
     }
 
     /// It doubles with each attempt, and jitter takes up to a quarter off.
-    fn retry_delay(&self) -> Duration {
+    pub(super) fn retry_delay(&self) -> Duration {
         let doublings = self.status.counted_attempts().saturating_sub(1);
         let delay = FIRST_RETRY.saturating_mul(2u32.saturating_pow(doublings)).min(SLOWEST_RETRY);
         (delay - delay * self.jitter.into() / 1024).min(self.until_last_attempt)
@@ -483,9 +339,6 @@ fn until_last_attempt(status: &Status, age: Duration) -> Duration {
     status.parks_at.saturating_sub(age).saturating_sub(LAST_ATTEMPT_MARGIN.min(status.resume_within / 2))
 }
 
-fn suspended(status: Status) -> Status {
+pub(super) fn suspended(status: Status) -> Status {
     Status { phase: Phase::Suspended, was_suspended: true, ..status }
 }
-
-#[cfg(test)]
-mod tests;

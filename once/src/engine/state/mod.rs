@@ -1,0 +1,11 @@
+//! Which state a key is in, and every transition, as pure functions: no I/O, clock or await.
+//!
+//! A transition is a conditional [`Change`](crate::store::Change), which a store applies. `docs/guarantees.md` draws them.
+
+mod claim;
+mod key;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::claim::{Cause, Claim, End, Obstacle, Sequel, Verdict};
+pub(crate) use self::key::Key;
