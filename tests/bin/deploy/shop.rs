@@ -28,7 +28,13 @@ struct Arguments {
 pub struct Coupon(pub String);
 
 pub async fn pay(what: String) -> Result<(), StatusCode> {
-    let pay = async |_| if Arguments::parse().bank_is_down { Err("down".into()) } else { Ok(println!("{what}")) };
+    let pay = async |_| {
+        if Arguments::parse().bank_is_down {
+            return Err("the bank is down".into());
+        }
+        println!("{what}");
+        Ok(())
+    };
     step("pay", pay).await.map_err(|_: once::BoxError| StatusCode::BAD_GATEWAY)
 }
 
