@@ -209,7 +209,8 @@ async fn a_gateways_token_counts_by_who_it_names(front: Front) {
     // AWS pads each part, and Envoy forwards the payload alone.
     let padded = |claims: Value| format!("eyJhbGciOiJFUzI1NiJ9.{}.c2ln", BASE64_URL_SAFE.encode(claims.to_string()));
     let payload = |claims: Value| BASE64_URL_SAFE_NO_PAD.encode(claims.to_string());
-    let forms: [(_, fn(Value) -> String); 4] =
+    type Form = fn(Value) -> String;
+    let forms: [(_, Form); 4] =
         [("cf-access-jwt-assertion", jwt), ("x-colour", jwt), ("x-amzn-oidc-data", padded), ("x-jwt-payload", payload)];
     for (name, token) in forms {
         let first = token(json!({ "iss": "gate", "sub": "ann", "org_id": 1, "iat": 1 }));
