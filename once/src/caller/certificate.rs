@@ -25,7 +25,7 @@ impl Part {
     pub(super) fn of(name: &HeaderName, value: &[u8]) -> Option<Self> {
         let name = name.as_str();
         let has_any = |words: &[&str]| name.split(['-', '_']).any(|word| words.contains(&word));
-        ["cert", "ssl-client", "tls-client"].iter().any(|word| name.contains(word)).then(|| match () {
+        stem(name).map(|_| match () {
             () if has_any(&["issuer", "i"]) => Self::Other,
             () if ENCODED.iter().any(|start| value.starts_with(start)) => Self::Instance,
             () if has_any(&INSTANCE_WORDS) => Self::Instance,
@@ -33,6 +33,12 @@ impl Part {
             () => Self::Other,
         })
     }
+}
+
+/// The start of a header's name, which all headers about one certificate share. `None` if it is not about one.
+pub(super) fn stem(name: &str) -> Option<&str> {
+    let ends = ["cert", "ssl-client", "tls-client"].iter().filter_map(|word| Some(name.find(word)? + word.len()));
+    name.get(..ends.min()?)
 }
 
 /// Whether a proxy had a subject to put in its header.

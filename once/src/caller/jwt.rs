@@ -35,9 +35,11 @@ pub(super) fn identity(value: &[u8]) -> Option<Vec<u8>> {
     };
     let ([payload] | [_, payload, _]) = parts(token).collect::<Vec<_>>()[..] else { return None };
     let claims = object(payload)?;
-    // Cloudflare gives every service the empty subject, and a float may have lost digits.
-    claims.get("sub").filter(|sub| sub.as_str().is_some_and(|sub| !sub.is_empty()) || sub.is_u64())?;
-    let counts = |name: &str| matches!(name, "iss" | "sub" | "tid") || selects_a_tenant(name);
+    // A float may have lost digits.
+    let names_someone = |value: &Value| value.as_str().is_some_and(|text| !text.is_empty()) || value.is_u64();
+    // Cloudflare gives every service the empty subject, and names it in `common_name`.
+    let subject = ["sub", "common_name"].into_iter().find(|claim| claims.get(*claim).is_some_and(names_someone))?;
+    let counts = |name: &str| name == subject || matches!(name, "iss" | "tid") || selects_a_tenant(name);
     let mut counted: Vec<_> = claims.iter().filter(|(name, _)| counts(name)).collect();
     counted.sort_by_key(|(name, _)| *name);
     serde_json::to_vec(&counted).ok()

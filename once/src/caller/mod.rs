@@ -121,12 +121,18 @@ impl Caller {
     }
 
     /// Some proxies give each part of a certificate a header. Its hash then counts only if it names nobody.
+    ///
+    /// A request may have two certificates, the user's and a CDN's, so a subject stands only for its own.
     fn leave_out_certificate_hashes(&mut self) {
         let is = |part, header: &Header| header.counts && Part::of(&header.name, header.value.as_bytes()) == Some(part);
-        let has_subject = self.headers.iter().any(|header| is(Part::Subject, header));
-        if has_subject && self.rules.finds_credentials {
-            for header in &mut self.headers {
-                header.counts &= !is(Part::Instance, header);
+        for at in (0..self.headers.len()).filter(|_| self.rules.finds_credentials) {
+            let header = &self.headers[at];
+            let is_its_subject = |other: &Header| {
+                is(Part::Subject, other)
+                    && certificate::stem(other.name.as_str()) == certificate::stem(header.name.as_str())
+            };
+            if is(Part::Instance, header) && self.headers.iter().any(is_its_subject) {
+                self.headers[at].counts = false;
             }
         }
     }

@@ -10,18 +10,20 @@ static TABLE: Table = Table::new(&[
         "user-agent", "sec-fetch", "idempoten", "nonce", "csrf", "xsrf", "forgery", "authenticity", "request-verification",
         "captcha", "turnstile", "waf-token", "signature-token", " trace-token", "correlation-token", "ssl-session", "tls-session",
         "dpop", "websocket-key", " trace-key", "correlation-key", "plaid-verification", " ip-org", "cf-as-org", "client-as-org",
+        " x-as-org", "geo-ip-user-type", "site-deployment",
     ]),
-    // A guest may have no other identity, so it comes before `user-device`.
-    (Meaning::Credential, &["user-device-id"]),
+    // These come before the shorter words that they start with. A guest may have no identity but a device's.
+    (Meaning::Credential, &["user-device-id", "user-device-uuid", "user-platform-id", "shopper"]),
     (Meaning::VolatileEnding, &[
         "request-id ", "request-uid ", "transaction-id ", "correlation", " trace", " span", "retry", "retries", "attempt",
-        "timestamp", " time ", " date ", "expir", "signature", " sig ", "hmac", " iat ", " exp ", " nbf ", "claim-jti ", "jwt-jti ",
+        "timestamp", " time ", " date ", "expir", "signature", " sig ", " sign$", "hmac", " iat ", " exp ", " nbf ", "claim-jti ", "jwt-jti ",
         // The device, and preferences.
         "user-device", "device-type", "user-platform", " os ", "browser", " risk", " score", "time-zone", " tz ", "locale",
         "language", " lang ", "theme", "preference", "user-location", "country", " city ", "user-region",
+        "latitude", "longitude", "postal", "reputation", "utc-offset", "currency",
     ]),
-    (Meaning::Network, &[" ip ", "client-ip ", " addr ", " asn", " isp ", "geo-ip", " geo ", "maxmind", "autonomous"]),
-    (Meaning::Nothing, &["forge", "shopify", "restore"]),
+    (Meaning::Network, &[" ip ", "client-ip ", " addr ", " asn", " isp ", "geo-ip", " geo ", "geoloc", " ip-info", "maxmind", "autonomous", "network"]),
+    (Meaning::Nothing, &["forge", "shopify", "restore", "stored", "visit", "composite"]),
     (Meaning::Organization, &["org", "company"]),
     (Meaning::Selector, &[
         "tenant", "account", "workspace", "project", "merchant", "customer", " team", "stripe-context", "behalf", "impersonat",
@@ -31,7 +33,8 @@ static TABLE: Table = Table::new(&[
         "auth", "token", "api-key", "app-key", "application-key", "access-key", "subscription", "secret", "password", "credential",
         "user", "e-mail", "principal", "identity", "consumer", "session", "client-id", "cert", "ssl-client", "tls-client",
         "jwt", "claim", "assertion", "oidc", "open-id", "spiffe", " uid ", " sub ", "subject", " upn ", "login", " dn ", "client-dn",
-        "distinguished", " cn ", "key$",
+        "distinguished", " cn ", "client-cn", "common-name", " san ", "svid", "ssl-fingerprint", " member", "caller", " actor",
+        "cognito", " oid ", "app-id", "key-id", "key$",
     ]),
 ]);
 

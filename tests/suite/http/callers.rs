@@ -22,7 +22,9 @@ const CREDENTIALS: &str = "Authorization Proxy-Authorization X-Forwarded-Authori
     X-Jwt-Payload X-Jwt-Claim-Sub X-JWT-Assertion Cf-Access-Jwt-Assertion X-Goog-IAP-JWT-Assertion X-Pomerium-Claim-Groups
     Teleport-Jwt-Assertion X-Claims X-SAML-Assertion X-Amzn-Oidc-Data OIDC_CLAIM_sub X-WX-OpenID X-Spiffe-Id X-Client-DN X-ClientDN
     X-SSL-DN X-SSL-CN X-Distinguished-Name X-Subject X-Uid Remote-Uid X-Forwarded-Sub X-UPN X-Login X-Functions-Key X-License-Key
-    X-Parse-Master-Key X-Algolia-Admin-Key ServiceKey X-Device-Key X-Device-Token X-User-Device-Id X-Risk-Api-Key X-Geo-Token";
+    X-Parse-Master-Key X-Algolia-Admin-Key ServiceKey X-Device-Key X-Device-Token X-User-Device-Id X-Risk-Api-Key X-Geo-Token
+    X-Client-Common-Name X-ClientCN X-Client-SAN X-SVID X-SSL-Fingerprint X-Member-Id X-Caller-Id X-Actor-Id X-Cognito-Id X-Oid
+    X-Key-Id X-App-Id X-User-Device-Uuid X-User-Platform-Id X-Shopper-Token X-Network-Token X-User-Sign-In";
 
 const SELECTORS: &str =
     "Stripe-Account Stripe-Context X-Tenant-Id X-TenantId x_tenant_id xtenantid Tenant Xero-Tenant-Id
@@ -46,7 +48,10 @@ const OTHERS: &str = "X-Request-Id X-Correlation-Id X-Amzn-Trace-Id traceparent 
     X-Jwt-Claim-Jti X-Shopify-Webhook-Id X-Shopify-Triggered-At Akamai-User-Risk X-User-Risk-Score X-Session-Trust-Score X-GeoIP-Org
     X-Geo-Org GeoIP-Organization X-ASN-Org X-Client-ASN-Organization X-ISP-Company X-Client-IP-Org CF-IPOrganization CF-AS-Organization
     X-MaxMind-Org X-User-ASN X-User-Country X-User-City X-User-Timezone X-User-Time-Zone X-User-TZ X-Account-Timezone X-User-Locale
-    X-Store-Locale X-User-Language X-User-Theme X-User-Preferences X-User-Device X-User-Device-Type X-User-Platform X-User-OS";
+    X-Store-Locale X-User-Language X-User-Theme X-User-Preferences X-User-Device X-User-Device-Type X-User-Platform X-User-OS
+    X-Site-Deployment-Id X-Last-Visited X-Composite-Id X-Stored-At X-AS-Org X-AS-Organization X-IPInfo-Org X-Geolocation-Org
+    X-Network-Org X-GeoIP-User-Type X-User-Geolocation X-User-Latitude X-User-Postal-Code X-User-Network X-User-Reputation
+    X-User-UTC-Offset X-User-Currency X-Caller-IP X-Remember-Me";
 
 on_both_fronts! {
     other_credentials_are_refused_unless_there_is_a_scope,
@@ -197,7 +202,7 @@ async fn a_token_counts_under_any_name_that_is_not_volatile(front: Front) {
             "{form}"
         );
     }
-    for name in ["dpop", "x-webhook-signature", "x-csrf-token", "x-request-id"] {
+    for name in ["dpop", "x-nf-sign", "x-webhook-signature", "x-csrf-token", "x-request-id"] {
         assert!(value_replays(&app, name, &ann, &bob).await, "{name}");
     }
     assert!(value_replays(&app, "x-colour", "eyes.are.blue", "eyes.are.green").await);
@@ -230,6 +235,10 @@ async fn a_token_that_names_nobody_or_is_the_clients_own_counts_whole(front: Fro
     for sub in [json!(""), json!(null)] {
         let [one, other] = ["a", "b"].map(|service| jwt(json!({ "iss": "gate", "sub": sub, "common_name": service })));
         assert!(!value_replays(&app, "cf-access-jwt-assertion", &one, &other).await);
+        let minted_again = jwt(json!({ "iss": "gate", "sub": sub, "common_name": "a" }));
+        assert!(value_replays(&app, "cf-access-jwt-assertion", &one, &minted_again).await);
+        let [one, other] = [(); 2].map(|()| jwt(json!({ "iss": "gate", "sub": sub })));
+        assert!(!value_replays(&app, "cf-access-jwt-assertion", &one, &other).await);
     }
     let [signed, forged] = [(); 2].map(|()| jwt(json!({ "iss": "gate", "sub": "ann" })));
     for name in ["authorization", "x-auth-token", "x-tenant-token"] {
@@ -257,12 +266,16 @@ async fn a_certificate_counts_by_who_it_names(front: Front) {
 async fn a_certificate_in_several_headers_counts_by_its_subject(front: Front) {
     let app = front.app(Once::builder());
     let with = |subject: &str, serial: &str| {
-        let call = post("/").header("ssl-client-subject-dn", subject).header("x-client-cert-serial-number", serial);
+        let call = post("/").header("ssl-client-subject-dn", subject).header("ssl-client-serial", serial);
         call.header("ssl-client-cert", format!("-----BEGIN%20CERTIFICATE-----{serial}"))
     };
     assert!(replays(&app, || with("CN=ann", "1"), with("CN=ann", "2")).await);
     assert!(!replays(&app, || with("CN=ann", "1"), with("CN=bob", "1")).await);
     assert!(!replays(&app, || with("", "1"), with("", "2")).await);
+
+    // The subject is that of a CDN, which forwards the user's own certificate by its hash.
+    let through_a_cdn = |user| with("CN=cdn", "1").header("cf-client-cert-sha256", user);
+    assert!(!replays(&app, || through_a_cdn("aa"), through_a_cdn("bb")).await);
 }
 
 async fn the_log_of_a_422_names_the_headers_that_counted_and_not_their_values(front: Front) {
