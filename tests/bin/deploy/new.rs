@@ -1,4 +1,4 @@
-//! The same shop after a deploy. It has a new field, a new argument, and other names for its bindings.
+//! The same shop after a deploy. It has new fields, a new argument, and other names for some fields and bindings.
 
 mod shop;
 
@@ -40,8 +40,37 @@ async fn transfer(Path((to, from)): Path<(u32, u32)>) -> Result<(), StatusCode> 
     shop::pay(format!("new transfers from {from} to {to}")).await
 }
 
+#[derive(Serialize, Deserialize)]
+struct Credit {
+    #[serde(alias = "order")]
+    order_id: u64,
+    part: Option<u32>,
+}
+
+#[idempotent(name = "credit", recover)]
+async fn credit(Json(request): Json<Credit>) -> Result<(), StatusCode> {
+    shop::pay(format!("new credits {:?} of {}", request.part, request.order_id)).await
+}
+
+#[derive(Serialize, Deserialize)]
+struct Cancellation {
+    order: u64,
+    reason: String,
+}
+
+#[idempotent(name = "cancel", recover)]
+async fn cancel(Json(request): Json<Cancellation>) -> Result<(), StatusCode> {
+    shop::pay(format!("new cancels {} as {}", request.order, request.reason)).await
+}
+
+#[idempotent(name = "close", background)]
+async fn close(Path((shop, order)): Path<(u32, u64)>) -> Result<(), StatusCode> {
+    shop::pay(format!("new closes {shop}/{order}")).await
+}
+
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let routes = Router::new().route("/refund/{store}", post(refund)).route("/now", post(refund_now));
-    shop::run(routes.route("/transfer/{to}/{from}", post(transfer))).await
+    let routes = routes.route("/credit", post(credit)).route("/cancel", post(cancel));
+    shop::run(routes.route("/transfer/{to}/{from}", post(transfer)).route("/close/{shop}/{order}", post(close))).await
 }

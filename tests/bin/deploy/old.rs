@@ -26,8 +26,24 @@ async fn transfer(Path((from, to)): Path<(u32, u32)>) -> Result<(), StatusCode> 
     shop::pay(format!("old transfers from {from} to {to}")).await
 }
 
+#[idempotent(name = "credit", recover)]
+async fn credit(Json(req): Json<Refund>) -> Result<(), StatusCode> {
+    shop::pay(format!("old credits all of {}", req.order)).await
+}
+
+#[idempotent(name = "cancel", recover)]
+async fn cancel(Json(req): Json<Refund>) -> Result<(), StatusCode> {
+    shop::pay(format!("old cancels {}", req.order)).await
+}
+
+#[idempotent(name = "close", background)]
+async fn close(Path((_, order)): Path<(u32, u64)>) -> Result<(), StatusCode> {
+    shop::pay(format!("old closes {order}")).await
+}
+
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let routes = Router::new().route("/refund/{shop}", post(refund)).route("/now", post(refund_now));
-    shop::run(routes.route("/transfer/{from}/{to}", post(transfer))).await
+    let routes = routes.route("/credit", post(credit)).route("/cancel", post(cancel));
+    shop::run(routes.route("/transfer/{from}/{to}", post(transfer)).route("/close/{shop}/{order}", post(close))).await
 }

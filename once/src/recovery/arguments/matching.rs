@@ -5,7 +5,8 @@ use std::panic::catch_unwind;
 use bytes::Bytes;
 
 use super::Saved;
-use super::strict::{self, Unread};
+use super::strict;
+use super::tree::{Node, Value};
 use crate::format::arguments::{self, Extractor, SavedArgument};
 
 /// A parameter whose argument is saved.
@@ -14,7 +15,7 @@ pub struct Parameter {
     pub(super) name: &'static str,
     extractor: Extractor,
     is_optional: fn() -> bool,
-    drops_part_of: fn(&[u8]) -> bool,
+    reads_all_of: fn(&[u8]) -> bool,
 }
 
 impl Parameter {
@@ -23,17 +24,22 @@ impl Parameter {
             name,
             extractor: T::EXTRACTOR,
             is_optional: || T::absent().is_some(),
-            drops_part_of: |saved| matches!(strict::decode::<T::Content>(saved), Err(Unread::Dropped(_))),
+            reads_all_of: |saved| strict::decode::<T::Content>(saved).is_ok(),
         }
     }
 
     /// Whether this is `saved` under a new name. Only an extractor of the request can be, since its type says what it is.
     fn is_renamed(&self, saved: &SavedArgument) -> bool {
-        // The parts of a path go by position, so `(from, to)` is not `(to, from)`.
-        let position = |names: &str, name| names.split(',').position(|other| other == name);
-        let has_moved = |(at, name)| position(&saved.name, name).is_some_and(|saved_at| saved_at != at);
-        let is_reordered = self.extractor == Extractor::Path && self.name.split(',').enumerate().any(has_moved);
-        self.extractor != Extractor::Other && !is_reordered
+        self.extractor != Extractor::Other && !(self.extractor == Extractor::Path && self.is_reordered(saved))
+    }
+
+    /// The parts of a tuple go by position, so `(from, to)` is not `(to, from)`.
+    fn is_reordered(&self, saved: &SavedArgument) -> bool {
+        let [names, saved_names] = [self.name, &saved.name].map(|names| names.split(',').collect::<Vec<_>>());
+        let has_moved = |(name, saved_name): (&&str, &&str)| name != saved_name && saved_names.contains(name);
+        let is_tuple = || Node::parse(&saved.value).is_some_and(|tree| matches!(tree.value, Value::List(_)));
+        // A `_` has no name, so only as many names as before can be compared by their places.
+        names.len() == saved_names.len() && names.iter().zip(&saved_names).any(has_moved) && is_tuple()
     }
 }
 
@@ -83,16 +89,21 @@ impl Assignment<'_> {
 
 /// Whether a retry that has the arguments `own` would run without a part of what the first call gave.
 ///
-/// The retry brings its own input, so it need not be able to decode the saved one.
+/// It need not be able to decode a saved argument if its own holds all of that.
 pub(super) fn would_drop(parameters: &[Parameter], saved: &Bytes, own: &Bytes) -> bool {
     let (Some(saved), Some(own)) = (arguments::decode(saved.clone()), arguments::decode(own.clone())) else {
         return true;
     };
     let indexes = assign(parameters, &saved);
-    saved.iter().enumerate().any(|(index, SavedArgument { value, .. })| {
+    !saved.iter().enumerate().all(|(index, SavedArgument { value, .. })| {
         let value = &value[..];
-        let is_kept = strict::is_none(value) || own.iter().any(|argument| argument.value == value);
         let parameter = indexes.iter().position(|assigned| *assigned == Some(index)).map(|at| parameters[at]);
-        !is_kept && parameter.is_none_or(|it| catch_unwind(|| (it.drops_part_of)(value)).unwrap_or(false))
+        let holds_it = |argument: &SavedArgument| match parameter {
+            Some(parameter) => argument.name == parameter.name && strict::is_part_of(value, &argument.value),
+            None => argument.value == value,
+        };
+        strict::is_none(value)
+            || own.iter().any(holds_it)
+            || parameter.is_some_and(|it| catch_unwind(|| (it.reads_all_of)(value)).unwrap_or(false))
     })
 }

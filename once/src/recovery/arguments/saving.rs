@@ -150,7 +150,7 @@ pub(crate) fn check_not_held(name: &str, on_interrupt: OnInterrupt) -> Result<()
     Ok(())
 }
 
-/// The error is logged, so it must not quote the value.
+/// The error is logged, so the value is taken out of serde's own messages. The type's own message is left as it is.
 fn not_saved(name: &'static str, cause: BoxError) -> Error {
     Error::InputNotSaved(name, serde_message(&cause).map_or(cause, Into::into))
 }

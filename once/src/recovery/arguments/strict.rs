@@ -2,8 +2,10 @@
 //!
 //! serde skips a field that it does not know, and inside `flatten` and `untagged` it does so where no deserializer can
 //! see. So the decoded value is encoded again, and must hold all that was saved. Where the two differ for a good reason,
-//! such as an `alias`, a probe confirms that the part is read: with nonsense in its place, decoding must fail.
+//! such as an `alias`, a probe confirms that the part is read: with nonsense in its place, decoding must fail, or
+//! give a value of another shape.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::hash::BuildHasher;
 
@@ -19,9 +21,8 @@ use crate::function::codec::{Codec, Form, MessagePack, with_stack_for};
 const MAX_PROBES: usize = 256;
 const MAX_STEPS_PER_BYTE: usize = 64;
 
-/// In MessagePack: `true`, `[[]]`, and a string of one control character.
-const NOT_A_CONTAINER: &[u8] = &[0xc3];
-const NOT_A_SCALAR: &[u8] = &[0x91, 0x90];
+/// In MessagePack: `[[[]]]`, and a string of one control character.
+const OTHER_SHAPE: &[u8] = &[0x91, 0x91, 0x90];
 const OTHER_TEXT: &[u8] = &[0xa1, 0x01];
 
 pub(super) enum Unread {
@@ -38,8 +39,13 @@ pub(super) fn decode<T: Serialize + DeserializeOwned>(saved: &[u8]) -> Result<T,
         if again == saved {
             return Ok(());
         }
-        let decodes = |bytes: &[u8]| Codec::<T>::decode(&MessagePack, bytes).is_ok();
-        compare(saved, &again, form.prefix().len(), &decodes)
+        let size = |bytes: &[u8]| Node::parse(bytes).map(|tree| tree.size());
+        let size_again = LazyCell::new(|| size(&again));
+        let is_noticed = |probe: &[u8]| {
+            let probed = MessagePack.decode(probe).and_then(|value: T| form.encode(&value));
+            probed.map_or(true, |probed| size(&probed) != *size_again)
+        };
+        compare(saved, &again, &is_noticed)
     })?;
     Ok(value)
 }
@@ -49,11 +55,16 @@ pub(super) fn is_none(saved: &[u8]) -> bool {
     saved == [rmp::Marker::Null.to_u8()]
 }
 
-fn compare(saved: &[u8], again: &[u8], start: usize, decodes: &dyn Fn(&[u8]) -> bool) -> Result<(), Unread> {
-    let trees = Node::parse(saved, start).zip(Node::parse(again, start));
+/// Whether `other` holds all of `saved`, as it is.
+pub(super) fn is_part_of(saved: &[u8], other: &[u8]) -> bool {
+    saved == other || with_stack_for(saved, || with_stack_for(other, || compare(saved, other, &|_| false).is_ok()))
+}
+
+fn compare(saved: &[u8], again: &[u8], is_noticed: &dyn Fn(&[u8]) -> bool) -> Result<(), Unread> {
+    let trees = Node::parse(saved).zip(Node::parse(again));
     let (saved_tree, tree_again) = trees.ok_or(Unread::Dropped(None))?;
     let steps_left = saved.len().saturating_mul(MAX_STEPS_PER_BYTE);
-    let mut comparison = Comparison { saved, decodes, probes: HashMap::new(), steps_left };
+    let mut comparison = Comparison { saved, is_noticed, probes: HashMap::new(), steps_left };
     comparison.check(&saved_tree, &tree_again, Place::default()).map_err(|Lost(field)| Unread::Dropped(field))
 }
 
@@ -68,8 +79,8 @@ type Place = u64;
 
 struct Comparison<'a> {
     saved: &'a [u8],
-    decodes: &'a dyn Fn(&[u8]) -> bool,
-    /// Whether this nonsense failed to decode in this place.
+    is_noticed: &'a dyn Fn(&[u8]) -> bool,
+    /// Whether this nonsense was noticed in this place.
     probes: HashMap<(Place, &'static [u8]), bool>,
     steps_left: usize,
 }
@@ -84,10 +95,10 @@ impl Comparison<'_> {
             (Value::List(saved), Value::List(again)) => return self.check_items(saved, again, place),
             (saved, again) if saved == again => true,
             // A variant's alias, or a string that is now parsed. With `serde(other)`, any text would decode.
-            (Value::Text(_), Value::Text(_)) => self.is_refused(saved, OTHER_TEXT, place),
+            (Value::Text(_), Value::Text(_)) => self.is_read(saved, OTHER_TEXT, place),
             // A type that is written in another way, such as a `u128`.
             (Value::Text(_), Value::Integer(_) | Value::Float(_) | Value::List(_))
-            | (Value::Integer(_) | Value::Float(_), Value::Text(_)) => self.is_refused(saved, NOT_A_SCALAR, place),
+            | (Value::Integer(_) | Value::Float(_), Value::Text(_)) => self.is_read(saved, OTHER_SHAPE, place),
             _ => false,
         };
         is_kept.then_some(()).ok_or(Lost(None))
@@ -118,19 +129,19 @@ impl Comparison<'_> {
             // A field with an `alias` has another name now, and `skip_serializing_if` leaves out an empty one.
             let renamed = new_fields.iter().position(|(_, again)| self.check(value, again, place).is_ok());
             let is_explained = renamed.map(|at| new_fields.swap_remove(at)).is_some() || is_empty(value);
-            let nonsense = if is_container(value) { NOT_A_CONTAINER } else { NOT_A_SCALAR };
-            if !is_explained || !self.is_refused(value, nonsense, place) {
+            if !is_explained || !self.is_read(value, OTHER_SHAPE, place) {
                 return Err(Lost(name.value.text().map(|name| String::from_utf8_lossy(name).into())));
             }
         }
         Ok(())
     }
 
-    /// Whether the value fails to decode with `nonsense` in place of `part`.
-    fn is_refused(&mut self, part: &Node, nonsense: &'static [u8], place: Place) -> bool {
-        let Self { saved, decodes, probes, .. } = self;
+    /// Whether the type notices `nonsense` in place of `part`.
+    fn is_read(&mut self, part: &Node, nonsense: &'static [u8], place: Place) -> bool {
+        let Self { saved, is_noticed, probes, .. } = self;
         let may_probe = probes.len() < MAX_PROBES;
-        let probe = || may_probe && !decodes(&[&saved[..part.span.start], nonsense, &saved[part.span.end..]].concat());
+        let probe =
+            || may_probe && is_noticed(&[&saved[..part.span.start], nonsense, &saved[part.span.end..]].concat());
         *probes.entry((place, nonsense)).or_insert_with(probe)
     }
 }
@@ -145,11 +156,7 @@ fn field<'a>(entries: &'a Entries<'a>, name: &Node<'a>) -> Option<&'a Node<'a>> 
     entries.binary_search_by(|(other, _)| other.cmp(name)).ok().map(|at| &entries[at].1)
 }
 
-fn is_container(node: &Node) -> bool {
-    matches!(node.value, Value::List(_) | Value::Map(_))
-}
-
 fn is_empty(node: &Node) -> bool {
     let is_zero = matches!(node.value, Value::Bool(false) | Value::Integer(0) | Value::Text([]));
-    is_zero || (is_container(node) && node.value.len() == 0)
+    is_zero || (matches!(node.value, Value::List(_) | Value::Map(_)) && node.value.len() == 0)
 }

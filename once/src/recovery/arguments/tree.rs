@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use rmp::{Marker, decode};
 
+use crate::function::codec::Form;
+
 #[derive(Debug)]
 pub(super) struct Node<'a> {
     pub(super) value: Value<'a>,
@@ -43,9 +45,18 @@ impl Value<'_> {
 }
 
 impl<'a> Node<'a> {
-    /// Parses the value that starts at `at`. The codec must have read the bytes already, which bounds their depth.
-    pub(super) fn parse(bytes: &'a [u8], at: usize) -> Option<Self> {
-        Parser { bytes, rest: bytes.get(at..)? }.node()
+    /// How many parts it has, itself included.
+    pub(super) fn size(&self) -> usize {
+        1 + match &self.value {
+            Value::List(items) => items.iter().map(Self::size).sum(),
+            Value::Map(entries) => entries.iter().map(|(key, value)| key.size() + value.size()).sum(),
+            _ => 0,
+        }
+    }
+
+    /// The codec must have written the bytes, which bounds their depth.
+    pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {
+        Parser { bytes, rest: bytes.strip_prefix(Form::of(bytes).prefix())? }.node()
     }
 }
 

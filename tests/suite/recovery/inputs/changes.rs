@@ -57,6 +57,21 @@ async fn an_alias_is_read_and_so_is_all_that_is_under_it() {
 }
 
 #[tokio::test]
+async fn an_alias_is_read_even_where_anything_would_decode() {
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Optional {
+        #[serde(flatten)]
+        inner: Option<Share>,
+    }
+    for part in [json!("text"), json!({}), json!({ "id": [1, 2] })] {
+        let share = Some(part.clone());
+        assert_eq!(read(json!({ "order": 7, "part": part })).await, Some(Share { order: 7, share }));
+    }
+    let inner = Some(Share { order: 7, share: Some(25) });
+    assert_eq!(read(json!({ "order": 7, "part": 25 })).await, Some(Optional { inner }));
+}
+
+#[tokio::test]
 async fn a_new_field_with_the_same_value_is_not_taken_for_an_alias() {
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     struct Fee {

@@ -8,7 +8,8 @@ on_stores! {
     an_old_build_leaves_a_refund_of_a_part_to_the_new_one: sqlite, postgres, redis;
     keys_cross_a_renamed_binding_and_an_added_option_in_both_directions: sqlite, mysql;
     a_retry_that_reaches_an_old_build_does_not_drop_the_part: sqlite;
-    the_parts_of_a_path_do_not_change_places: sqlite;
+    a_retry_that_cannot_decode_the_saved_input_runs_only_if_its_own_holds_all_of_that: sqlite;
+    the_parts_of_a_path_may_get_names_but_do_not_change_places: sqlite;
 }
 
 const OLD: &str = env!("CARGO_BIN_EXE_deploy-old");
@@ -60,9 +61,22 @@ async fn a_retry_that_reaches_an_old_build_does_not_drop_the_part(kind: Kind) {
     assert_eq!(post(NEW, &server, "/now", part, &[]), ["200", "new refunds 25 of 7"]);
 }
 
-async fn the_parts_of_a_path_do_not_change_places(kind: Kind) {
+async fn a_retry_that_cannot_decode_the_saved_input_runs_only_if_its_own_holds_all_of_that(kind: Kind) {
+    let server = Server::start(kind).await;
+    let part = r#"{"order":7,"part":25}"#;
+    assert_eq!(post(NEW, &server, "/credit", part, &["--bank-is-down"]), ["502"]);
+    assert_eq!(post(OLD, &server, "/credit", part, &[]), ["409"]);
+    assert_eq!(post(NEW, &server, "/credit", part, &[]), ["200", "new credits Some(25) of 7"]);
+
+    let late = r#"{"order":8,"reason":"late"}"#;
+    assert_eq!(post(OLD, &server, "/cancel", late, &["--bank-is-down"]), ["502"]);
+    assert_eq!(post(NEW, &server, "/cancel", late, &[]), ["200", "new cancels 8 as late"]);
+}
+
+async fn the_parts_of_a_path_may_get_names_but_do_not_change_places(kind: Kind) {
     let server = Server::start(kind).await;
     assert_eq!(post(OLD, &server, "/transfer/1/2", "{}", &[]), ["202"]);
-    assert_eq!(recover(NEW, &server), [""; 0]);
+    assert_eq!(post(OLD, &server, "/close/1/7", "[]", &[]), ["202"]);
+    assert_eq!(recover(NEW, &server), ["new closes 1/7"]);
     assert_eq!(recover(OLD, &server), ["old transfers from 1 to 2"]);
 }

@@ -97,7 +97,7 @@ struct Stamped {
     received: Instant,
 }
 
-#[idempotent(name = "compared", key = key, recover, skip(shop))]
+#[idempotent(name = "compares its copy", key = key, recover, skip(shop))]
 async fn compared(shop: &Shop, key: u8, card: &Card, ratios: &[f64], _stamped: Stamped) -> Outcome {
     shop.effects.add(format!("{} {ratios:?}", card.number))
 }
