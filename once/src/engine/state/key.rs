@@ -24,7 +24,15 @@ pub(crate) struct Key {
 impl Key {
     /// Whether it is unfinished, and nobody is working on it.
     pub(crate) fn is_left(&self) -> bool {
-        self.found.record.is_none() && (self.status.phase != Phase::Running || self.found.is_due())
+        let has_lease = self.status.phase == Phase::Running || self.is_renewed_since_parking();
+        self.found.record.is_none() && (!has_lease || self.found.is_due())
+    }
+
+    /// An owner that was only slow may renew a key that was [parked](Self::park) meanwhile, and is then at work on it.
+    /// A parked key is due when it expires, and a renewed one at least a TTL sooner.
+    fn is_renewed_since_parking(&self) -> bool {
+        let Row { due_in, expires_in, .. } = self.found.row;
+        self.status.says_parked() && expires_in.saturating_sub(due_in) > self.status.ttl / 2
     }
 
     /// Whether work may be half done, so that the key must outlast its TTL.
@@ -70,10 +78,15 @@ impl Key {
         self.parks_at().saturating_sub(self.found.age)
     }
 
-    /// `resume_within` starts with the first attempt, so time in the queue does not count.
+    /// `resume_within` starts with the first attempt, so time in the queue does not count. But a queued key that no
+    /// build takes must not expire unreported, so it is parked halfway to that.
     pub(super) fn parks_at(&self) -> Duration {
         let Status { resume_within, parks_at, .. } = self.status;
-        if self.status.is_queued() { self.found.age.saturating_add(resume_within) } else { parks_at }
+        match self.status.is_queued() {
+            true if self.status.is_declined && self.found.age >= self.found.expires_in() => self.found.age,
+            true => self.found.age.saturating_add(resume_within),
+            false => parks_at,
+        }
     }
 
     /// Why a key that is left has no further attempt.

@@ -389,3 +389,20 @@ fn only_a_timeout_of_work_that_recovers_doubles_its_limit() {
     let plain = self::claim(OnInterrupt::Retry);
     assert_eq!(plain.after(Cause::Timeout, true), plain.after(Cause::Cancellation, true));
 }
+
+#[test]
+fn a_key_that_its_owner_renews_after_it_was_parked_is_running_until_that_lease_ends() {
+    let claim = recoverable(1, false, 0);
+    let lapsed = Key::of(&claim).later(10);
+    let renewed = lapsed.then(lapsed.park().unwrap()).then(claim.renew());
+    assert_eq!([renewed.later(9).name(), renewed.later(10).name()], ["Running", "Parked"]);
+    assert!(renewed.park().is_none() && renewed.later(10).park().is_some());
+}
+
+#[test]
+fn a_queued_key_that_no_build_takes_is_parked_halfway_to_its_expiry() {
+    let queued = Key::of(&recoverable(9, true, 0).queued());
+    let declined = queued.then(queued.decline().unwrap());
+    let names = [queued.later(8000), declined.later(4499), declined.later(4500)].map(|key| key.name());
+    assert_eq!(names, ["Suspended", "Suspended", "Parked"]);
+}
