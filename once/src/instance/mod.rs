@@ -131,7 +131,7 @@ impl Once {
     /// Finished keys still replay, and other calls get an error to retry. Work with `recover` on a shared store finishes
     /// and saves its running steps, and leaves the rest to another instance. All other work runs to its end.
     ///
-    /// On a store that ends with its process, recovery first runs every key that is due. Those left are logged.
+    /// On a store that ends with its process, recovery first makes one attempt at every key that is due. Those left are logged.
     pub async fn shutdown(&self) {
         let _ = self.engine().shutdown.set(());
         self.engine().recovery.wait().await;

@@ -3,14 +3,16 @@
 //! The first pass lists every due key. Later ones start near the present, so their cost does not grow with the keys
 //! that this instance leaves alone. A slow review goes through those again, a page at a time.
 
+use std::collections::HashSet;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{OptionFuture, join, select};
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
@@ -54,8 +56,8 @@ struct Search<'a> {
     is_behind: Arc<AtomicBool>,
     /// One page's notes are written at a time, and no pass waits for them.
     notes_turn: Arc<Semaphore>,
-    /// How many attempts it has begun.
-    begun: Arc<AtomicUsize>,
+    /// During a shutdown, the keys that have had their one attempt.
+    attempted: Option<Arc<Mutex<HashSet<RecordId>>>>,
 }
 
 /// Where a pass starts. The default is the beginning.
@@ -97,7 +99,7 @@ impl<'a> Search<'a> {
             reviewed_at: Instant::now(),
             is_behind: Arc::default(),
             notes_turn: Arc::new(Semaphore::new(1)),
-            begun: Arc::default(),
+            attempted: None,
         })
     }
 
@@ -122,14 +124,15 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Runs keys until none is due, since no other process can. One that fails is due later, so this ends.
+    /// Runs the keys that are due, since no other process can. Each gets one attempt, so that this ends.
     async fn finish_queue(mut self) {
+        let attempted = self.attempted.insert(Arc::default()).clone();
         self.once.drain().await;
         loop {
-            let begun = self.begun.load(Relaxed);
+            let count = attempted.lock().len();
             let pass = self.pass().await;
             self.once.drain().await;
-            if pass.is_err() || self.begun.load(Relaxed) == begun {
+            if pass.is_err() || attempted.lock().len() == count {
                 return;
             }
         }
@@ -223,6 +226,9 @@ impl<'a> Search<'a> {
     /// In a backlog, instances would race for the same keys. So each starts a page at a random place, and leaves it
     /// when it meets another. Returns whether it tried every key.
     async fn take_all(&self, mut due: Vec<(RecordId, Owner)>, is_backlog: bool) -> bool {
+        if let Some(attempted) = &self.attempted {
+            due.retain(|(id, _)| !attempted.lock().contains(id));
+        }
         if is_backlog && due.len() > 1 {
             let start = uuid::Uuid::new_v4().as_fields().0 as usize % due.len();
             due.rotate_left(start);
@@ -237,12 +243,12 @@ impl<'a> Search<'a> {
             let suspects = self.suspects.clone();
             let declined = self.relevance.declined.clone();
             let has_met_another = has_met_another.clone();
-            let begun = self.begun.clone();
+            let attempted = self.attempted.clone();
             self.once.engine().tasks.spawn(async move {
                 let _slot = slot;
                 match takeover::take(&once, id, Duration::ZERO, &suspects).await {
                     Ok((attempt, limit)) => {
-                        begun.fetch_add(1, Relaxed);
+                        attempted.inspect(|attempted| _ = attempted.lock().insert(id));
                         detached_limit::enforce(limit, attempt).await;
                     }
                     Err(Skip::Changed) => has_met_another.store(true, Relaxed),

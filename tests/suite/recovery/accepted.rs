@@ -246,3 +246,27 @@ fn a_flood_leaves_memory_flat_and_every_job_that_got_a_202_runs_after_a_kill() {
     println!("{}", String::from_utf8_lossy(&output.stdout));
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
+
+#[tokio::test]
+async fn a_shutdown_gives_each_key_one_attempt_though_it_is_due_again_by_then() {
+    let clock = once::store::ManualClock::new();
+    let once = Once::builder().store(once::store::MemoryStore::builder().clock(clock.clone()).build()).build().unwrap();
+    let (work, passing) = (once_tests::Work::default(), clock.clone());
+    let runs = work.clone();
+    // Each attempt takes so long that the other key is due when it ends.
+    let slow = move |(): ()| {
+        let (runs, clock) = (runs.clone(), passing.clone());
+        once::step("call", async move |_| {
+            runs.run().await;
+            clock.advance(crate::HOUR / 6);
+            Err::<(), _>(once::Error::InvalidScope)
+        })
+    };
+    let job = once.operation("slow").recover(slow).unwrap();
+    for key in ["a", "b"] {
+        job.execute(key, ()).await.unwrap_err();
+    }
+    once.recovery().only(["slow"]).concurrency(1).start().unwrap();
+    once.shutdown().await;
+    assert_eq!(work.runs(), 4);
+}
