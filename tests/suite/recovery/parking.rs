@@ -99,12 +99,19 @@ struct Paged {
     inner: MemoryStore,
     clock: ManualClock,
     listed: Arc<AtomicUsize>,
+    /// How many listings have had no `max_overdue`.
+    unbounded: Arc<AtomicUsize>,
 }
 
 impl Paged {
     fn new() -> Self {
         let clock = ManualClock::new();
-        Self { inner: MemoryStore::builder().clock(clock.clone()).build(), clock, listed: Arc::default() }
+        Self {
+            inner: MemoryStore::builder().clock(clock.clone()).build(),
+            clock,
+            listed: Arc::default(),
+            unbounded: Arc::default(),
+        }
     }
 
     fn builder(&self) -> OnceBuilder {
@@ -124,6 +131,7 @@ impl Paged {
 
 impl Store for Paged {
     async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
+        self.unbounded.fetch_add(listing.max_overdue.is_none().into(), Relaxed);
         let now = once::store::Clock::now(&self.clock);
         let mut keys: Vec<Listed> = self.inner.unfinished(listing).await?.keys;
         keys.retain_mut(|key| {
@@ -176,6 +184,15 @@ async fn a_search_does_not_list_the_keys_that_are_parked() {
     assert_eq!((store.wait(2).await, heir.status().await), (1, Status::Complete(2)));
 }
 
+/// On PostgreSQL, the index still has the finished keys of earlier times until it is vacuumed.
+#[tokio::test(start_paused = true)]
+async fn only_the_first_search_and_the_review_of_each_minute_go_back_to_the_start() {
+    let store = Paged::new();
+    let _idle = Job::checkout().started_on(store.builder());
+    store.wait(90).await;
+    assert_eq!(store.unbounded.load(Relaxed), 2);
+}
+
 #[tokio::test(start_paused = true)]
 async fn an_idle_instance_lists_no_more_as_the_unfinished_keys_grow() {
     for max_attempts in [1, 9] {
@@ -192,6 +209,8 @@ async fn an_idle_instance_lists_no_more_as_the_unfinished_keys_grow() {
             // It counts them all at its start, and then for 30 seconds it reads a page now and then.
             store.wait(12).await;
             listed.push(store.wait(15).await);
+            // However many there are, it counts about 10,000 a minute. Counting these each time would be twice that.
+            assert!(store.wait(60).await < 12_000);
             assert_eq!(backlogs.borrow().unwrap().parked, if max_attempts == 1 { count.into() } else { 0 });
             idle.once.shutdown().await;
         }

@@ -1,9 +1,11 @@
 //! A migration that must wait for another transaction says so, lets calls through, and finishes.
 
+use std::time::Duration;
+
 use futures_util::future::{join_all, try_join_all};
 use once::Error;
 use once::store::Store;
-use once_tests::{Kind, Logs, Opened, PATIENCE, Server, Sql, Work, eventually, on_stores, with_sql};
+use once_tests::{Kind, Logs, Opened, Server, Sql, Work, eventually, on_stores, with_sql};
 use sqlx::{Executor, Row};
 
 on_stores! {
@@ -12,6 +14,9 @@ on_stores! {
     an_index_outlasts_the_timeouts_and_names_the_snapshot_that_it_waits_for: postgres, pgbouncer;
     a_pooler_keeps_its_timeout_when_an_index_is_too_slow_for_it: pgbouncer;
 }
+
+/// A change waits for about a second. This leaves room for a busy machine.
+const HELD_UP: Duration = Duration::from_secs(6);
 
 async fn migrate(store: &Opened, logs: &Logs) {
     with_sql!(store, |store, _| logs.capture(store.migrate()).await.unwrap());
@@ -44,7 +49,7 @@ async fn calls_go_on_while_an_index_waits_for_an_open_transaction(kind: Kind) {
     let mut reader = sql.0.begin().await.unwrap();
     reader.execute("SELECT COUNT(*) FROM once_records").await.unwrap();
     let meanwhile = async {
-        let operation = store.builder().build().unwrap().operation("op");
+        let operation = store.builder().store_timeout(HELD_UP).build().unwrap().operation("op");
         let work = Work::default();
         for _first_call_and_replay in 0..2 {
             eventually("it waits", async || (waiting_alters(&sql, kind).await > 0).then_some(())).await;
@@ -73,7 +78,7 @@ async fn instances_take_turns_while_a_column_waits_for_an_open_transaction(kind:
     let meanwhile = async {
         eventually("it waits", async || (waiting_alters(&sql, kind).await > 0).then_some(())).await;
         // As an instance of an earlier release would.
-        tokio::time::timeout(PATIENCE / 3, sql.run("DELETE FROM once_records")).await.expect("the write was held up");
+        tokio::time::timeout(HELD_UP, sql.run("DELETE FROM once_records")).await.expect("the write was held up");
         logged(&logs, "waits for another instance", 2).await;
         logged(&logs, "will try again", 1).await;
         assert!(waiting_alters(&sql, kind).await <= 1);
