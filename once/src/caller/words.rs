@@ -47,7 +47,11 @@ const COMMON: [&str; 14] = [
 
 /// `name` is in lower case.
 pub(super) fn role_of(name: &str) -> Role {
-    if COMMON.contains(&name) { Role { is_volatile: true, ..Role::default() } } else { TABLE.search(name) }
+    match name {
+        "authorization" => Role { is_credential: true, has_word: true, ..Role::default() },
+        _ if COMMON.contains(&name) => Role { is_volatile: true, ..Role::default() },
+        _ => TABLE.search(name),
+    }
 }
 
 #[cfg(test)]

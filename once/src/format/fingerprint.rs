@@ -48,7 +48,18 @@ pub struct Fingerprints {
 
 /// Makes [`MismatchDetails`] on demand, so that other calls do not pay for them.
 #[derive(Default)]
-pub(crate) struct AfterMismatch(Option<Box<dyn Fn() -> MismatchDetails + Send + Sync>>);
+pub(crate) struct AfterMismatch(Option<Box<dyn Compared>>);
+
+/// What a fingerprint was made of.
+pub(crate) trait Compared: Send + Sync {
+    fn mismatch_details(&self) -> MismatchDetails;
+}
+
+impl<F: Fn() -> MismatchDetails + Send + Sync> Compared for F {
+    fn mismatch_details(&self) -> MismatchDetails {
+        self()
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct MismatchDetails {
@@ -60,7 +71,7 @@ pub(crate) struct MismatchDetails {
 
 impl AfterMismatch {
     pub(crate) fn details(&self) -> MismatchDetails {
-        self.0.as_ref().map(|details| details()).unwrap_or_default()
+        self.0.as_ref().map(|compared| compared.mismatch_details()).unwrap_or_default()
     }
 }
 
@@ -76,14 +87,11 @@ impl Fingerprints {
         if older.is_empty() {
             return Self { current, after_mismatch: AfterMismatch::default() };
         }
-        Self::with_details(current, move || MismatchDetails { older: older.clone(), headers: None })
+        Self::with_details(current, Box::new(move || MismatchDetails { older: older.clone(), headers: None }))
     }
 
-    pub(crate) fn with_details(
-        current: Fingerprint,
-        details: impl Fn() -> MismatchDetails + Send + Sync + 'static,
-    ) -> Self {
-        Self { current, after_mismatch: AfterMismatch(Some(Box::new(details))) }
+    pub(crate) fn with_details(current: Fingerprint, compared: Box<dyn Compared>) -> Self {
+        Self { current, after_mismatch: AfterMismatch(Some(compared)) }
     }
 
     /// The current one comes first.

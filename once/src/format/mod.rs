@@ -21,6 +21,8 @@ mod value;
 pub(crate) mod version2;
 
 pub(crate) use digest::FramedHash;
+#[cfg(feature = "axum")]
+pub(crate) use fingerprint::Compared;
 pub(crate) use fingerprint::{AfterMismatch, MismatchDetails};
 pub use fingerprint::{Compare, Fingerprints};
 pub(crate) use id::check_key_length;

@@ -57,13 +57,15 @@ mod tonic_requests {
     }
 
     fn with_caller(input: Fingerprints, caller: Caller) -> Fingerprints {
-        Fingerprints::with_details(version_4(input.current, &caller), move || {
+        let current = version_4(input.current, &caller);
+        let details = move || {
             let in_every_format = |input| [input, version_3(input, &caller), version_4(input, &caller)];
             MismatchDetails {
                 older: input.all().flat_map(in_every_format).collect(),
                 headers: Some(caller.header_names()),
             }
-        })
+        };
+        Fingerprints::with_details(current, Box::new(details))
     }
 
     fn version_4(input: Fingerprint, caller: &Caller) -> Fingerprint {

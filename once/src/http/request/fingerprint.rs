@@ -11,7 +11,7 @@ use memchr::memmem;
 
 use super::content;
 use crate::caller::Caller;
-use crate::format::{Compare, Fingerprint, Fingerprints, FramedHash, MismatchDetails};
+use crate::format::{Compare, Compared, Fingerprint, Fingerprints, FramedHash, MismatchDetails};
 
 impl Fingerprint {
     /// The fingerprint of a request that has no header which identifies a caller or a tenant.
@@ -37,6 +37,7 @@ impl Fingerprint {
             content_type,
             body,
             compare: Compare::Bytes,
+            value: None,
         };
         request.version_4(request.rules(), None)
     }
@@ -50,26 +51,33 @@ pub(crate) struct ComparedRequest {
     content_type: Option<HeaderValue>,
     body: Bytes,
     compare: Compare,
+    /// What a handler compares in place of the body.
+    value: Option<Fingerprints>,
+}
+
+impl Compared for ComparedRequest {
+    fn mismatch_details(&self) -> MismatchDetails {
+        let older = match &self.value {
+            Some(value) => value.all().flat_map(|value| self.under_every_rule(Some(value))).collect(),
+            None => self.under_every_rule(None),
+        };
+        MismatchDetails { older, headers: Some(self.caller.header_names()) }
+    }
 }
 
 impl ComparedRequest {
-    pub(crate) fn new(head: &Parts, caller: Caller, body: Bytes, compare: Compare) -> Self {
+    /// Boxed at once, since it is large and would otherwise be copied with each future that holds it.
+    pub(crate) fn new(head: &Parts, caller: Caller, body: Bytes, compare: Compare) -> Box<Self> {
         // `nest` strips its prefix from `head.uri`.
         let uri = head.extensions.get::<OriginalUri>().map_or(&head.uri, |uri| &uri.0).clone();
         let content_type = head.headers.get(header::CONTENT_TYPE).cloned();
-        Self { method: head.method.clone(), uri, caller, content_type, body, compare }
+        Box::new(Self { method: head.method.clone(), uri, caller, content_type, body, compare, value: None })
     }
 
-    /// `value` is what a handler compares in place of the body.
-    pub(crate) fn fingerprints(self, value: Option<Fingerprints>) -> Fingerprints {
+    pub(crate) fn fingerprints(mut self: Box<Self>, value: Option<Fingerprints>) -> Fingerprints {
         let current = self.version_4(self.rules(), value.as_ref().map(|value| value.current));
-        Fingerprints::with_details(current, move || {
-            let older = match &value {
-                Some(value) => value.all().flat_map(|value| self.under_every_rule(Some(value))).collect(),
-                None => self.under_every_rule(None),
-            };
-            MismatchDetails { older, headers: Some(self.caller.header_names()) }
-        })
+        self.value = value;
+        Fingerprints::with_details(current, self)
     }
 
     fn rules(&self) -> Rules {

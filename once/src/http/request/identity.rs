@@ -66,7 +66,7 @@ pub struct ScopeAndFingerprint {
 pub(crate) struct RequestIdentity {
     name: WorkName,
     scope: Option<Text>,
-    compared: ComparedRequest,
+    compared: Box<ComparedRequest>,
     settings: CallSettings,
 }
 
