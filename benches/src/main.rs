@@ -8,6 +8,7 @@ mod footprint;
 mod in_process;
 mod operator;
 mod over_http;
+mod parked;
 mod steps;
 mod transaction;
 mod workload;
@@ -50,7 +51,7 @@ enum Benchmark {
     Steps,
     /// Two instances that finish 10,000 and 100,000 abandoned keys
     Backlog,
-    /// Listing 100 unfinished keys among a million, on PostgreSQL and Redis
+    /// Listing 100 unfinished keys among a million, and recovering one behind a million parked ones
     Listing,
     /// What sealing a record costs
     Encryption,
@@ -105,7 +106,10 @@ fn main() {
             Recover { url, table } => one_thread().block_on(backlog::recover(&url, &table)),
             TableSize => two_workers().block_on(executor::table_sizes()),
             Steps => two_workers().block_on(steps::beside_dbos()),
-            Listing => one_thread().block_on(operator::listing()),
+            Listing => {
+                one_thread().block_on(operator::listing());
+                two_workers().block_on(parked::behind_parked_keys());
+            }
             Encryption => one_thread().block_on(operator::encryption()),
             Serve { arm, url } => one_thread().block_on(over_http::serve(arm, url)),
             Fill { arm } => one_thread().block_on(footprint::fill(arm)),
