@@ -10,7 +10,8 @@ impl OnceBuilder {
     /// The only headers that identify a caller who has no scope. A retry that sends other values gets a 422.
     ///
     /// By default those are `Cookie` and any whose name speaks of a credential, such as `Authorization`,
-    /// `Api-Key` or `X-Forwarded-User`. With an empty list and no scope, **anyone who knows a key can get its response**.
+    /// `Api-Key` or `X-Forwarded-User`, and any that holds a JWT.
+    /// With an empty list and no scope, **anyone who knows a key can get its response**.
     pub fn credential_headers(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.caller.credentials = self.header_names("credential_headers", names);
         self.caller.finds_credentials = false;
@@ -20,7 +21,7 @@ impl OnceBuilder {
     /// The only headers that say for whom a call is made. A retry must repeat them, with or without a scope.
     ///
     /// By default those are `Host`, the headers in which proxies pass it on, and any whose name speaks of a
-    /// tenant or an account, such as `X-Tenant-Id` or `Stripe-Account`. List `Host` to keep comparing it.
+    /// tenant, an account or a shop, such as `X-Tenant-Id` or `Stripe-Account`. List `Host` to keep comparing it.
     pub fn selector_headers(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.caller.selectors = Some(self.header_names("selector_headers", names));
         self
