@@ -31,6 +31,9 @@ pub(super) struct KeyFacts {
     pub(super) was_suspended: bool,
     /// Whether its last suspension came after its lease had lapsed, when another may have taken its owner for dead.
     pub(super) was_suspended_late: bool,
+    /// The owner who took the key off a limit after its lease had lapsed. Another instance may have found the key
+    /// parked before that, and write so after it.
+    pub(super) unparked_by: Option<Owner>,
     pub(super) holders: Vec<Holder>,
     /// Each answer that the store has held, with the input that it stands for.
     pub(super) records: Vec<(u32, u8)>,

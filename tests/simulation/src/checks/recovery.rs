@@ -42,6 +42,10 @@ impl World {
     }
 
     pub(super) fn check_next_attempt(&mut self, key: Key, slot: &Slot, call: CallId) {
+        // This attempt may have read the key before a late write parked it again.
+        if format::may_park(&slot.row) && self.ledger.keys[key].unparked_by == Some(slot.row.owner) {
+            return;
+        }
         self.ledger.calls[call].was_early = slot.first_due_at > self.now;
         self.require(!format::is_last_attempt(&slot.row), format_args!("key {key} was taken after its last attempt"));
     }

@@ -87,11 +87,14 @@ impl World {
 
     /// Whoever finds a due key parked writes that down, and leaves it its owner.
     fn check_parking(&mut self, key: Key, slot: &Slot, row: &Row) {
-        let is_old = self.now >= slot.inserted_at + format::parks_at(&slot.row);
         // As with a takeover, what an owner writes after its lease has lapsed may be overruled.
-        let was_parked = format::may_park(&slot.row) || is_old || self.ledger.keys[key].was_suspended_late;
+        let was_parked = self.is_at_a_limit(slot) || self.ledger.keys[key].unparked_by == Some(row.owner);
         let holds = format::may_park(row) && was_parked;
         self.require(holds, format_args!("key {key} was parked, though it had attempts and time left"));
+    }
+
+    fn is_at_a_limit(&self, slot: &Slot) -> bool {
+        format::may_park(&slot.row) || self.now >= slot.inserted_at + format::parks_at(&slot.row)
     }
 
     fn check_completion(&mut self, key: Key, row: &Row, record: &[u8]) {
@@ -111,6 +114,10 @@ impl World {
             self.ledger.run_of(row.owner).and_then(|run| run.succeeded.iter().copied().find(|step| !is_saved(step)));
         let holds = unsaved.is_none() || self.has_taken_back(key, row.owner);
         self.require(holds, format_args!("a journal was lost: key {key} was left without the value of {unsaved:?}"));
+        let has_lapsed = slot.first_due_at <= self.now || format::phase(&slot.row) != Phase::Running;
+        if self.is_at_a_limit(slot) && has_lapsed && !format::may_park(row) {
+            self.ledger.keys[key].unparked_by = Some(row.owner);
+        }
         if format::phase(row) != Phase::Suspended {
             return;
         }
