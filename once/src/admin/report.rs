@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use crate::engine::state::Key;
+use crate::engine::key::StoredKey;
 use crate::error::Error;
-use crate::format::journal::{End, Header, Journal, Progress};
+use crate::format::journal::{Header, Journal, Progress, StepEnd};
 use crate::format::record::{self, Kind};
 use crate::format::status::ParkReason;
 use crate::format::{RecordId, arguments};
@@ -186,11 +186,11 @@ fn stored_result(record: Bytes) -> Result<StoredResult, Error> {
 }
 
 /// `None` if the key has expired.
-fn report(id: RecordId, key: &Key, journal: Option<Journal>) -> Option<KeyReport> {
+fn report(id: RecordId, key: &StoredKey, journal: Option<Journal>) -> Option<KeyReport> {
     let Entry { fingerprint, state, expires_in } = key.entry()?;
     let (is_unreadable, journal) = (journal.is_none(), journal.unwrap_or_default());
     let mut failures = HashMap::<&str, u32>::new();
-    for (name, _) in journal.path.iter().filter(|(_, end)| *end != End::Value) {
+    for (name, _) in journal.path.iter().filter(|(_, end)| *end != StepEnd::Value) {
         *failures.entry(name).or_default() += 1;
     }
     let steps = journal.steps().map(|(name, progress, _)| StepReport {

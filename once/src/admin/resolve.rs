@@ -14,9 +14,9 @@ use crate::instance::Once;
 use crate::observe::Action;
 
 /// The result that an operator gives a key or a step.
-pub struct Resolution(Answer);
+pub struct Resolution(Recorded);
 
-enum Answer {
+enum Recorded {
     #[cfg(feature = "axum")]
     Response(axum::response::Response),
     Value(Result<Vec<u8>, BoxError>),
@@ -26,23 +26,23 @@ impl Resolution {
     /// A handler's response, with any status. Its body may have up to `max_response` bytes.
     #[cfg(feature = "axum")]
     pub fn response(response: impl axum::response::IntoResponse) -> Self {
-        Self(Answer::Response(response.into_response()))
+        Self(Recorded::Response(response.into_response()))
     }
 
     /// A step's value, or the `Ok` value of a function that has the default codec. It must have the
     /// shape that the work returns, or retries get [`Error::Codec`].
     pub fn value(value: &(impl Serialize + ?Sized)) -> Self {
-        Self(Answer::Value(codec::encode_readable(value)))
+        Self(Recorded::Value(codec::encode_readable(value)))
     }
 
     /// The `Ok` value of a function that has another codec, as that codec encodes it.
     pub fn encoded(bytes: impl Into<Vec<u8>>) -> Self {
-        Self(Answer::Value(Ok(bytes.into())))
+        Self(Recorded::Value(Ok(bytes.into())))
     }
 
     fn into_value(self, wrong_kind: &str) -> Result<Vec<u8>, Error> {
         match self.0 {
-            Answer::Value(bytes) => bytes.map_err(|error| invalid(format!("the value cannot be encoded: {error}"))),
+            Recorded::Value(bytes) => bytes.map_err(|error| invalid(format!("the value cannot be encoded: {error}"))),
             #[allow(unreachable_patterns)]
             _ => Err(invalid(wrong_kind)),
         }
@@ -117,8 +117,8 @@ impl Once {
     async fn record_of(&self, resolution: Resolution, is_http: Option<bool>) -> Result<Vec<u8>, Error> {
         match resolution.0 {
             #[cfg(feature = "axum")]
-            Answer::Response(response) if is_http != Some(false) => self.response_record(response).await,
-            Answer::Value(_) if is_http == Some(true) => {
+            Recorded::Response(response) if is_http != Some(false) => self.response_record(response).await,
+            Recorded::Value(_) if is_http == Some(true) => {
                 Err(invalid("this key is a request's, so it needs a response"))
             }
             answer => {

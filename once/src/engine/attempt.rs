@@ -11,7 +11,7 @@ use super::Engine;
 use super::dispatch::Answer;
 use super::ending::Ending;
 use super::journaling::{JournalWriter, Journaling};
-use super::state::{Cause, Claim, End, Obstacle};
+use super::key::{Cause, Claim, FinalWrite, Obstacle};
 use super::ticket::{ClaimRequest, WorkName};
 use crate::error::{Error, StoreError, StoreResult};
 use crate::format::RecordId;
@@ -251,13 +251,13 @@ impl Attempt {
         let cause = match obstacle.decide(result) {
             Ok(record) => {
                 self.report_divergence();
-                return End::Complete(self.engine.sealing.seal(Place::Record(self.id), record).into()).into();
+                return FinalWrite::Complete(self.engine.sealing.seal(Place::Record(self.id), record).into()).into();
             }
             Err(cause) => cause,
         };
         let entries = self.writer_in_use().map(JournalWriter::take_unconfirmed).unwrap_or_default();
         let end = self.claim.after(cause, self.has_steps());
-        if matches!(end, End::Leave(status, _) if status.retries.parks_for.is_some()) && !self.is_lost() {
+        if matches!(end, FinalWrite::Leave(status, _) if status.retries.parks_for.is_some()) && !self.is_lost() {
             self.engine.monitor.incident(Incident::Parked, self.id);
         }
         Ending { entries, end }

@@ -12,9 +12,9 @@ use tokio::time::Instant;
 use super::Engine;
 use super::attempt::Attempt;
 use super::dispatch::{Answer, Dispatcher, Unsent};
+use super::key::{Claim, FinalWrite, StoredKey, Verdict};
 use super::lease::Lease;
 use super::settings::CallSettings;
-use super::state::{Claim, End, Key, Verdict};
 use super::ticket::{Admission, Admitted, ClaimRequest, Start};
 use crate::error::{Error, StoreError, StoreResult};
 use crate::format::sealing::Place;
@@ -26,8 +26,8 @@ use crate::store::{Found, Owner, Write};
 pub(super) const MAX_CLAIM_WRITES: usize = 5;
 
 /// A key that may be taken over.
-pub(crate) struct LeftKey {
-    pub(crate) key: Key,
+pub(crate) struct AbandonedKey {
+    pub(crate) key: StoredKey,
     /// From before it was read, so that a slow reply cannot extend its `resume_within`.
     pub(crate) read_at: Instant,
 }
@@ -59,16 +59,16 @@ impl Engine {
         request: &ClaimRequest,
         claim: &Claim,
         found: Found,
-    ) -> Result<(Verdict, Key), Error> {
+    ) -> Result<(Verdict, StoredKey), Error> {
         let (id, mut key, mut journal) = (request.id, self.key(found, None)?, Ok(None));
-        if key.is_left() {
+        if key.is_abandoned() {
             let Some(read) = self.read(id).await? else { return Ok((Verdict::Free, key)) };
             (key, journal) = (read.0, read.1.map(|journal| journal.input));
             self.park(id, &key).await;
         }
         let verdict = match request
             .against(*claim, &key.found)
-            .judge(&key, key.is_left() && self.renewals.runs_here(id))?
+            .judge(&key, key.is_abandoned() && self.renewals.runs_here(id))?
         {
             Verdict::Free => self.write(&Write::new(id, key.free())).await.map(|_| Verdict::Free)?,
             Verdict::Accepted => Verdict::Accepted,
@@ -88,7 +88,7 @@ impl Engine {
         self.sealing.open(Place::Record(request.id), record).map(Admission::Replay)
     }
 
-    pub(super) fn note_takeover(&self, request: &ClaimRequest, key: &Key) {
+    pub(super) fn note_takeover(&self, request: &ClaimRequest, key: &StoredKey) {
         if key.status.phase != Phase::Suspended {
             self.monitor.incident(Incident::Takeover, request.id);
         }
@@ -98,7 +98,7 @@ impl Engine {
     pub(crate) async fn claim_lease(
         self: &Arc<Self>,
         request: &mut ClaimRequest,
-        due: Option<Box<LeftKey>>,
+        due: Option<Box<AbandonedKey>>,
     ) -> Admitted<Lease> {
         let (is_recovery, mut left) = (due.is_some(), due);
         if is_recovery && self.renewals.runs_here(request.id) {
@@ -143,7 +143,7 @@ impl Engine {
                         (verdict, key) => {
                             let takes_over = verdict == Verdict::TakeOver && !is_recovery;
                             let read_at = sent_at.unwrap_or_else(Instant::now);
-                            left = takes_over.then(|| Box::new(LeftKey { key, read_at }));
+                            left = takes_over.then(|| Box::new(AbandonedKey { key, read_at }));
                             continue;
                         }
                     }
@@ -153,7 +153,7 @@ impl Engine {
                 return Ok(Admission::Accepted(Outcome::Acquired));
             }
             let mut attempt = Attempt::new(self.clone(), request, claim, input, sent_at);
-            if let Some(LeftKey { key, read_at }) = left.as_deref().filter(|left| !left.key.status.is_queued()) {
+            if let Some(AbandonedKey { key, read_at }) = left.as_deref().filter(|left| !left.key.status.is_queued()) {
                 attempt.resumes_until = read_at.checked_add(key.resumable_for());
                 attempt.resumes = key.is_kept().into();
             }
@@ -170,7 +170,7 @@ impl Engine {
         dispatcher: &Arc<Dispatcher>,
         write: Write,
         attempt: Attempt,
-        undo: End,
+        undo: FinalWrite,
     ) -> StoreResult<Option<Answer>> {
         let (name, unsent, sender) = (write.name(), Unsent::default(), dispatcher.clone());
         // A resend can find the row locked by its own first copy. Giving up at once would leave the key to nobody.
@@ -197,7 +197,7 @@ fn claim_failure(error: StoreError) -> Error {
 /// Dropping this then undoes it, so that a retry finds the key as it was.
 struct UndoOnDrop {
     /// `None` once the answer is known.
-    undo: Option<(Attempt, End, OwnedSemaphorePermit)>,
+    undo: Option<(Attempt, FinalWrite, OwnedSemaphorePermit)>,
     unsent: Unsent,
     /// The call, while it has no reply.
     call: Option<BoxFuture<'static, StoreResult<Option<Answer>>>>,

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::attempt::Attempt;
 use super::dispatch::Answer;
-use super::state::{End, Sequel};
+use super::key::{FinalWrite, Sequel};
 use crate::error::StoreResult;
 use crate::format::record;
 
@@ -26,11 +26,11 @@ pub(super) type NumberedEntry = (u32, Bytes);
 /// An attempt's last writes: the journal entries that the store has not confirmed, then the one that ends it.
 pub(super) struct Ending {
     pub(super) entries: Vec<NumberedEntry>,
-    pub(super) end: End,
+    pub(super) end: FinalWrite,
 }
 
-impl From<End> for Ending {
-    fn from(end: End) -> Self {
+impl From<FinalWrite> for Ending {
+    fn from(end: FinalWrite) -> Self {
         Self { entries: Vec::new(), end }
     }
 }
@@ -48,8 +48,8 @@ impl Attempt {
             entries.pop();
         }
         // A lease is renewed for as long as its record cannot be written.
-        if !matches!(end, End::Complete(_)) {
-            self.leaves_key.store(*end != End::Release, Relaxed);
+        if !matches!(end, FinalWrite::Complete(_)) {
+            self.leaves_key.store(*end != FinalWrite::Release, Relaxed);
             engine.renewals.stop(self);
         }
         let mut is_reclaimed = false;
@@ -73,7 +73,7 @@ impl Attempt {
         };
         engine.renewals.stop(self);
         engine.waiters.wake(&self.id);
-        if matches!(end, End::Complete(_)) {
+        if matches!(end, FinalWrite::Complete(_)) {
             engine.report_memory();
         }
         Ok(may_deliver)
@@ -94,7 +94,7 @@ impl Attempt {
                 tracing::error!(id = %self.id, "gave up ending an idempotency claim");
                 return engine.renewals.stop(&self);
             }
-            if matches!(&ending.end, End::Complete(record) if record.len() > LARGE_RECORD)
+            if matches!(&ending.end, FinalWrite::Complete(record) if record.len() > LARGE_RECORD)
                 && started.elapsed() > claim.lease
             {
                 large_write_failures = if engine.read(self.id).await.is_ok() { large_write_failures + 1 } else { 0 };
@@ -111,7 +111,7 @@ impl Attempt {
 }
 
 /// Puts "not replayable" in place of a record. Returns whether that changed anything.
-fn give_up_record(end: &mut End) -> bool {
-    let not_replayable = End::Complete(record::not_replayable().into());
-    matches!(end, End::Complete(_)) && std::mem::replace(end, not_replayable) != *end
+fn give_up_record(end: &mut FinalWrite) -> bool {
+    let not_replayable = FinalWrite::Complete(record::not_replayable().into());
+    matches!(end, FinalWrite::Complete(_)) && std::mem::replace(end, not_replayable) != *end
 }

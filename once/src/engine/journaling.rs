@@ -17,7 +17,7 @@ use super::path::{Exit, Path, Place as ReplayPlace, Plan};
 use super::turns::Turns;
 use super::{StepTransaction, WorkResult};
 use crate::error::{Error, StoreError};
-use crate::format::journal::{self, Entry, Header, Journal, Progress};
+use crate::format::journal::{self, Header, Journal, NewEntry, Progress};
 use crate::format::sealing::Place;
 
 pub(super) struct Journaling {
@@ -142,7 +142,7 @@ impl<'a> JournalWriter<'a> {
     }
 
     async fn write(self, name: &str, progress: Progress, if_unconfirmed: Option<Progress>) -> Result<(), Error> {
-        let (number, entry) = self.entry(Entry::Step(name, &progress));
+        let (number, entry) = self.entry(NewEntry::Step(name, &progress));
         self.journaling.state.lock().journal.set(name, progress);
         let mut unconfirmed =
             UnconfirmedOnDrop { journaling: self.journaling, name: Some(name), progress: if_unconfirmed };
@@ -196,7 +196,7 @@ impl<'a> JournalWriter<'a> {
     fn path_entry(self) -> Option<(Range<usize>, NumberedEntry)> {
         let (start, items) =
             self.journaling.state.lock().path.unconfirmed().map(|(start, items)| (start, items.to_vec()))?;
-        Some((start..start + items.len(), self.entry(Entry::Path { start, items: &items })))
+        Some((start..start + items.len(), self.entry(NewEntry::Path { start, items: &items })))
     }
 
     /// Commits a transaction together with a step's progress. `number` is the same for each try at one
@@ -210,7 +210,7 @@ impl<'a> JournalWriter<'a> {
         if self.is_lost() {
             return transaction.settle(WorkResult::Failed).await.and(Err(Error::InProgress));
         }
-        let (claim, entry) = (&self.attempt.claim, self.encode(number, Entry::Step(name, &progress)));
+        let (claim, entry) = (&self.attempt.claim, self.encode(number, NewEntry::Step(name, &progress)));
         if !transaction.commit_step(&self.attempt.write_of(claim.append(number, entry)), claim.lease).await? {
             self.confirm_ownership().await?;
             return Err(Error::Commit(StoreError::new("the step's entry was refused, so its writes were undone")));
@@ -306,18 +306,18 @@ impl<'a> JournalWriter<'a> {
 
     pub(super) fn take_unconfirmed(self) -> Vec<NumberedEntry> {
         let steps = std::iter::from_fn(|| self.pop_unconfirmed());
-        let mut entries: Vec<_> = steps.map(|(name, progress)| self.entry(Entry::Step(&name, &progress))).collect();
+        let mut entries: Vec<_> = steps.map(|(name, progress)| self.entry(NewEntry::Step(&name, &progress))).collect();
         entries.extend(self.path_entry().map(|(_, entry)| entry));
         entries
     }
 
-    fn entry(self, entry: Entry) -> NumberedEntry {
+    fn entry(self, entry: NewEntry) -> NumberedEntry {
         let number = self.take_number();
         (number, self.encode(number, entry))
     }
 
-    fn encode(self, number: u32, entry: Entry) -> Bytes {
-        if let Entry::Step(name, Progress::Saved(_)) = entry {
+    fn encode(self, number: u32, entry: NewEntry) -> Bytes {
+        if let NewEntry::Step(name, Progress::Saved(_)) = entry {
             self.journaling.state.lock().path.saving(name, number);
         }
         let entry = journal::encode(&self.journaling.header, entry);

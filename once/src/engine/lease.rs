@@ -8,8 +8,8 @@ use tokio::time::Instant;
 
 use super::attempt::Attempt;
 use super::ending::Ending;
+use super::key::{Cause, FinalWrite};
 use super::settings::CallSettings;
-use super::state::{Cause, End};
 use super::ticket::{Admitted, ClaimRequest, StepMode, Ticket, WorkResult};
 use super::{Engine, detached_limit};
 use crate::error::Error;
@@ -27,7 +27,7 @@ impl Lease {
     pub(crate) const KEYLESS: Self = Self { attempt: None, ending: None };
 
     /// Makes a claim that was won ready for its work. If that fails or is cancelled, it ends with `undo`.
-    pub(super) async fn begin(attempt: Arc<Attempt>, undo: End) -> Result<Self, Error> {
+    pub(super) async fn begin(attempt: Arc<Attempt>, undo: FinalWrite) -> Result<Self, Error> {
         attempt.engine.renewals.start(&attempt);
         let mut lease = Self { attempt: Some(attempt), ending: None };
         let Some(attempt) = &lease.attempt else { return Ok(lease) };
@@ -73,14 +73,14 @@ impl Lease {
             WorkResult::Failed => Err(Cause::Failure),
         };
         let (has_record, mut ending) = (result.is_ok(), attempt.ending(result));
-        let is_premature = has_record && !matches!(ending.end, End::Complete(_));
+        let is_premature = has_record && !matches!(ending.end, FinalWrite::Complete(_));
         let may_deliver = if engine.dispatcher.is_none() {
             pin!(attempt.end(&mut ending, timeout)).now_or_never().and_then(Result::ok).unwrap_or(true)
         } else {
             // Noted first, so that dropping `self` makes the write if this future is cancelled.
             let ending = self.ending.insert(Box::new(ending));
             let Ok(may_deliver) = Box::pin(attempt.end(ending, timeout)).await else {
-                if matches!(ending.end, End::Complete(_)) {
+                if matches!(ending.end, FinalWrite::Complete(_)) {
                     engine.monitor.incident(Incident::CompletionFailed, attempt.id);
                     return attempt.may_answer();
                 }

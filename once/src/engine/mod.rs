@@ -7,15 +7,15 @@ pub(crate) mod detached_limit;
 mod dispatch;
 mod ending;
 mod journaling;
-mod keys;
+pub(crate) mod key;
 mod lease;
 mod monitor;
+mod operator;
 mod parking;
 mod path;
 mod renewals;
 mod settings;
-mod settle;
-pub(crate) mod state;
+mod stored_keys;
 mod survey;
 mod sweeps;
 mod ticket;
@@ -32,16 +32,16 @@ use tokio_util::task::TaskTracker;
 
 pub(crate) use self::attempt::Attempt;
 #[cfg(feature = "recovery")]
-pub(crate) use self::claiming::LeftKey;
+pub(crate) use self::claiming::AbandonedKey;
 use self::dispatch::Dispatcher;
 pub(crate) use self::journaling::{JournalWriter, PlannedCall};
+pub(crate) use self::key::Obstacle;
 pub use self::lease::Lease;
 pub(crate) use self::monitor::{Monitor, OutcomeCounter};
 pub(crate) use self::path::{Exit, Plan};
 use self::renewals::Renewals;
 pub(crate) use self::settings::{CallSettings, check_duration};
 pub use self::settings::{OnInterrupt, Options, checked};
-pub(crate) use self::state::Obstacle;
 use self::sweeps::AutoSweep;
 pub(crate) use self::ticket::{Admission, Admitted, ClaimRequest, StepMode, Ticket, WorkName, WorkResult};
 #[cfg(feature = "recovery")]

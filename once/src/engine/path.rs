@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::format::journal::{End, Journal, PathItem, Progress};
+use crate::format::journal::{Journal, PathItem, Progress, StepEnd};
 
 /// Where a saved result comes in the order of replays.
 pub(super) type Place = u64;
@@ -31,7 +31,7 @@ pub(crate) enum Plan {
 /// How a call of a step ended in this attempt.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Exit {
-    With(End),
+    With(StepEnd),
     /// It was told to retry, so the work has not learnt its result.
     Refused,
     /// Its failure is on the path already, or must not be saved.
@@ -41,7 +41,7 @@ pub(crate) enum Exit {
 #[derive(Default)]
 struct Step {
     /// The saved failures that this attempt has yet to be given.
-    failures: VecDeque<(Place, End)>,
+    failures: VecDeque<(Place, StepEnd)>,
     /// Of the value that an earlier attempt saved.
     place: Option<Place>,
     /// Of its value's entry, unless the value is on the path.
@@ -83,7 +83,7 @@ impl Path {
         for (place, (name, end)) in (0..).zip(&journal.path) {
             let step = path.steps.entry(name.clone()).or_default();
             match end {
-                End::Value => (step.place, step.number, step.is_on_path) = (Some(place), None, true),
+                StepEnd::Value => (step.place, step.number, step.is_on_path) = (Some(place), None, true),
                 _ => step.failures.push_back((place, *end)),
             }
         }
@@ -98,7 +98,7 @@ impl Path {
         let step = self.steps.entry(name.clone()).or_default();
         step.first_call.get_or_insert(self.calls..u64::MAX);
         match step.failures.pop_front() {
-            Some((place, End::Cancelled(after))) => return (Plan::Stall(after), place),
+            Some((place, StepEnd::Cancelled(after))) => return (Plan::Stall(after), place),
             Some((place, _)) => return (Plan::Fail, place),
             None if may_run => {}
             None => {
@@ -142,7 +142,7 @@ impl Path {
         let was_undelivered = step.number.is_some_and(|number| self.undelivered.remove(&number));
         self.refused.remove(name);
         match exit {
-            Exit::With(End::Value) => {
+            Exit::With(StepEnd::Value) => {
                 if self.failed.remove(name) {
                     // It was tried again until it succeeded, so a retry can skip its failures.
                     let mut unsaved = self.items.split_off(self.required);
@@ -150,7 +150,7 @@ impl Path {
                     self.items.append(&mut unsaved);
                 }
                 if !std::mem::replace(&mut step.is_on_path, true) {
-                    self.items.push((name.clone(), End::Value));
+                    self.items.push((name.clone(), StepEnd::Value));
                     let passed_one = self.undelivered.first().is_some_and(|other| Some(*other) < step.number);
                     self.is_out_of_order |= passed_one || step.number < self.last_delivered;
                     self.last_delivered = self.last_delivered.max(step.number);
@@ -172,7 +172,7 @@ impl Path {
 
     /// The store lost the journal. Its values will be written again in no order, so the path must have them.
     pub(super) fn mark_unconfirmed(&mut self) {
-        let last_value = self.items.iter().rposition(|(_, end)| *end == End::Value);
+        let last_value = self.items.iter().rposition(|(_, end)| *end == StepEnd::Value);
         (self.confirmed, self.required) = (0, self.required.max(last_value.map_or(0, |at| at + 1)));
     }
 

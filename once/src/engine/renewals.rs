@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::Engine;
 use super::attempt::Attempt;
-use super::state::End;
+use super::key::FinalWrite;
 use crate::format::RecordId;
 
 /// A lease is renewed three times within its length, so it survives one or two failures.
@@ -117,6 +117,6 @@ async fn renew_and_reschedule(attempt: Arc<Attempt>) {
     }
     // The work ended while its key was being taken back, so nobody else would free it.
     if attempt.is_loss_reported.load(Relaxed) && !attempt.leaves_key.load(Relaxed) {
-        let _ = attempt.write(attempt.claim.end(&End::Release)).await;
+        let _ = attempt.write(attempt.claim.end(&FinalWrite::Release)).await;
     }
 }

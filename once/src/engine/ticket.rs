@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::state::Claim;
+use super::key::Claim;
 use super::{Attempt, CallSettings, Engine};
 use crate::error::Error;
 use crate::format::journal::Header;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::claiming::MAX_CLAIM_WRITES;
-use super::state::{Claim, End, Key, Verdict};
+use super::key::{Claim, FinalWrite, StoredKey, Verdict};
 use super::{Admission, Attempt, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
 use crate::error::{ConfigError, Error};
 use crate::format::sealing::Place;
@@ -86,7 +86,7 @@ impl<S: TransactionStore> Transaction<S> {
 
     async fn claim_key(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Result<Admission<Self>, Error> {
         let claim = Claim::first(request.fingerprint, Owner::random(), &request.settings);
-        let mut left_key: Option<Key> = None;
+        let mut left_key: Option<StoredKey> = None;
         for _ in 0..MAX_CLAIM_WRITES {
             let (found, open) = Self::begin(engine, Some(request.id), &request.settings).await?;
             let replaces = left_key.as_ref().map(|key| key.found.row.owner);
@@ -168,7 +168,7 @@ async fn refuse_retries(attempt: Arc<Attempt>) {
     tracing::error!(id = %attempt.id, "a transaction ended while its work went on; check which of its writes were made");
     // The key was never written, so the completion claims it first. That is no lost lease.
     attempt.is_loss_reported.store(true, Relaxed);
-    let (engine, mut ending) = (attempt.engine.clone(), End::Complete(record::not_replayable().into()).into());
+    let (engine, mut ending) = (attempt.engine.clone(), FinalWrite::Complete(record::not_replayable().into()).into());
     if attempt.end(&mut ending, engine.monitor.store_timeout).await.is_err() {
         engine.spawn(attempt.end_with_retries(ending));
     }

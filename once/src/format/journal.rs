@@ -49,17 +49,17 @@ pub(crate) enum Progress {
 
 /// How one call of a step ended for the work. A list of these is the work's path.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum End {
+pub(crate) enum StepEnd {
     Value,
     Failure,
     /// The work stopped waiting for it after this long, as a timeout or a race does.
     Cancelled(Duration),
 }
 
-pub(crate) type PathItem = (Arc<str>, End);
+pub(crate) type PathItem = (Arc<str>, StepEnd);
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Entry<'a> {
+pub(crate) enum NewEntry<'a> {
     /// Only notes an attempt.
     Attempt,
     /// The arguments of work with `recover`.
@@ -72,16 +72,16 @@ pub(crate) enum Entry<'a> {
     },
 }
 
-pub(crate) fn encode(header: &Header, entry: Entry) -> Vec<u8> {
+pub(crate) fn encode(header: &Header, entry: NewEntry) -> Vec<u8> {
     let (tag, name, value): (u8, _, &[u8]) = match entry {
-        Entry::Attempt => (0, "", &[]),
-        Entry::Step(name, Progress::Begun) => (1, name, &[]),
-        Entry::Step(name, Progress::Saved(value)) => (2, name, value),
-        Entry::Step(name, Progress::NotReplayable) => (3, name, &[]),
-        Entry::Step(name, Progress::Failed) => (4, name, &[]),
-        Entry::Step(name, Progress::Forgotten) => (5, name, &[]),
-        Entry::Path { start, items } => (6, "", &encode_path(start, items)),
-        Entry::Input(arguments) => (8, "", arguments),
+        NewEntry::Attempt => (0, "", &[]),
+        NewEntry::Step(name, Progress::Begun) => (1, name, &[]),
+        NewEntry::Step(name, Progress::Saved(value)) => (2, name, value),
+        NewEntry::Step(name, Progress::NotReplayable) => (3, name, &[]),
+        NewEntry::Step(name, Progress::Failed) => (4, name, &[]),
+        NewEntry::Step(name, Progress::Forgotten) => (5, name, &[]),
+        NewEntry::Path { start, items } => (6, "", &encode_path(start, items)),
+        NewEntry::Input(arguments) => (8, "", arguments),
     };
     record::encode(Kind::JournalEntry, 22 + header.operation.len() + name.len() + value.len(), |out| {
         out.put_slice(&[tag, header.is_http.into()]);
@@ -98,9 +98,9 @@ fn encode_path(start: usize, items: &[PathItem]) -> Vec<u8> {
     for (name, end) in items {
         put_bytes(&mut out, &**name);
         match end {
-            End::Value => out.put_u8(0),
-            End::Failure => out.put_u8(1),
-            End::Cancelled(after) => {
+            StepEnd::Value => out.put_u8(0),
+            StepEnd::Failure => out.put_u8(1),
+            StepEnd::Cancelled(after) => {
                 out.put_u8(2);
                 out.put_u32(after.as_millis().try_into().unwrap_or(u32::MAX));
             }
@@ -132,13 +132,13 @@ pub(crate) struct Journal {
     pub(crate) path: Vec<PathItem>,
     /// The arguments of work with `recover`.
     pub(crate) input: Option<Bytes>,
-    steps: HashMap<String, Step>,
+    steps: HashMap<String, JournaledStep>,
     saved_bytes: usize,
     next_number: u32,
 }
 
 #[derive(Debug)]
-struct Step {
+struct JournaledStep {
     /// In order of first mention.
     place: usize,
     /// Of the entry that its progress was read from.
@@ -187,9 +187,9 @@ impl Journal {
         while !payload.is_empty() {
             let name = take_text(&mut payload)?;
             let end = match payload.try_get_u8().ok()? {
-                0 => End::Value,
-                1 => End::Failure,
-                2 => End::Cancelled(Duration::from_millis(payload.try_get_u32().ok()?.into())),
+                0 => StepEnd::Value,
+                1 => StepEnd::Failure,
+                2 => StepEnd::Cancelled(Duration::from_millis(payload.try_get_u32().ok()?.into())),
                 _ => return None,
             };
             // A cancelled step may have no entry of its own.
@@ -199,8 +199,8 @@ impl Journal {
         Some(())
     }
 
-    fn step(&mut self, name: &str) -> &mut Step {
-        let first_mention = Step { place: self.steps.len(), number: 0, progress: Progress::Failed };
+    fn step(&mut self, name: &str) -> &mut JournaledStep {
+        let first_mention = JournaledStep { place: self.steps.len(), number: 0, progress: Progress::Failed };
         self.steps.entry(name.to_owned()).or_insert(first_mention)
     }
 
@@ -251,7 +251,7 @@ mod tests {
     fn only_an_operator_undoes_a_success() {
         let (header, mut journal) = (Header::first(false, "pay".into()), Journal::default());
         let mut after = |progress| {
-            journal.read(0, encode(&header, Entry::Step("a", &progress)).into()).unwrap();
+            journal.read(0, encode(&header, NewEntry::Step("a", &progress)).into()).unwrap();
             journal.get("a").cloned()
         };
         let saved = Progress::Saved("value".into());
@@ -262,9 +262,10 @@ mod tests {
     #[test]
     fn a_part_of_the_path_that_is_written_again_counts_once() {
         let (header, mut journal) = (Header::first(false, "pay".into()), Journal::default());
-        let path = [End::Value, End::Failure, End::Cancelled(Duration::from_millis(7))].map(|end| ("a".into(), end));
+        let path = [StepEnd::Value, StepEnd::Failure, StepEnd::Cancelled(Duration::from_millis(7))]
+            .map(|end| ("a".into(), end));
         for (start, end) in [(0, 1), (1, 2), (1, 3)] {
-            journal.read(0, encode(&header, Entry::Path { start, items: &path[start..end] }).into()).unwrap();
+            journal.read(0, encode(&header, NewEntry::Path { start, items: &path[start..end] }).into()).unwrap();
         }
         assert_eq!(journal.path, path);
     }
@@ -276,7 +277,7 @@ mod tests {
         fn an_entry_comes_back_whole(is_http: bool, operation: String, name: String, value: Vec<u8>) {
             let (header, mut journal) = (Header::first(is_http, operation), Journal::default());
             for progress in [Progress::Begun, Progress::Failed, Progress::Saved(value.into()), Progress::NotReplayable] {
-                journal.read(0, encode(&header, Entry::Step(&name, &progress)).into()).unwrap();
+                journal.read(0, encode(&header, NewEntry::Step(&name, &progress)).into()).unwrap();
                 prop_assert_eq!((journal.header.as_ref(), journal.get(&name)), (Some(&header), Some(&progress)));
             }
             prop_assert_eq!((journal.step_count(), journal.saved_bytes()), (1, 0));
@@ -284,7 +285,7 @@ mod tests {
 
         #[test]
         fn a_cut_payload_is_unreadable(name: String, at: prop::sample::Index) {
-            let entry = encode(&Header::first(true, "POST /".into()), Entry::Step(&name, &Progress::Begun));
+            let entry = encode(&Header::first(true, "POST /".into()), NewEntry::Step(&name, &Progress::Begun));
             let (_, payload) = record::decode(entry.into()).unwrap();
             prop_assert!(Journal::default().read_payload(0, payload.slice(..at.index(payload.len()))).is_none());
         }

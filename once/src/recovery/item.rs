@@ -15,7 +15,7 @@ pub(super) const LINK_IT: &str =
     "if it is in a crate that this binary never names, add a line such as `use shop as _;`";
 
 /// Calls the work, which finds its claim in the task.
-pub(super) type Work = BoxFuture<'static, ()>;
+pub(super) type LoadedWork = BoxFuture<'static, ()>;
 
 /// Makes an item's work from a key's saved arguments.
 pub struct Loader {
@@ -24,14 +24,14 @@ pub struct Loader {
     pub(super) load: Load,
 }
 
-type Load = Box<dyn Fn(&mut Loading) -> Result<Work, Unloadable> + Send + Sync>;
+type Load = Box<dyn Fn(&mut Loading) -> Result<LoadedWork, Unloadable> + Send + Sync>;
 
 pub fn loader<F: Future + Send + 'static>(
     options: Options,
     parameters: &[Parameter],
     load: impl Fn(&mut Loading) -> Result<F, Unloadable> + Send + Sync + 'static,
 ) -> Loader {
-    let load: Load = Box::new(move |saved| load(saved).map(|work| Box::pin(async { drop(work.await) }) as Work));
+    let load: Load = Box::new(move |saved| load(saved).map(|work| Box::pin(async { drop(work.await) }) as LoadedWork));
     Loader { options, parameters: parameters.into(), load }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::registry::Registry;
-use crate::engine::state::Key;
+use crate::engine::key::StoredKey;
 use crate::format::RecordId;
 use crate::format::status::{NameTag, Phase};
 use crate::instance::Once;
@@ -28,9 +28,9 @@ pub(super) enum Need {
 
 pub(super) enum Note {
     /// It is parked, or may be by its journal, and is still due.
-    Park(Key),
+    Park(StoredKey),
     /// This build lacks its name, and no other has taken it.
-    Decline(Key),
+    Decline(StoredKey),
 }
 
 impl Note {

@@ -49,7 +49,7 @@ struct Search<'a> {
     slots: Arc<Semaphore>,
     suspects: Arc<Semaphore>,
     relevance: Relevance,
-    start: Start,
+    start: PassStart,
     review_cursor: Bytes,
     reviewed_at: Instant,
     /// Set while more keys may need a note than have had one. The review then reads a page after each pass.
@@ -62,7 +62,7 @@ struct Search<'a> {
 
 /// Where a pass starts. The default is the beginning.
 #[derive(Default)]
-struct Start {
+struct PassStart {
     /// No key that was due before this needs an attempt here.
     due_time: Option<DueTime>,
     /// The same as a cursor, for a store that lists by that alone.
@@ -94,7 +94,7 @@ impl<'a> Search<'a> {
             slots: Registry::of(once).started()?,
             suspects: Arc::new(Semaphore::new(1)),
             relevance: Relevance::default(),
-            start: Start::default(),
+            start: PassStart::default(),
             review_cursor: Bytes::new(),
             reviewed_at: Instant::now(),
             is_behind: Arc::default(),
@@ -119,7 +119,7 @@ impl<'a> Search<'a> {
             if registry.len() != items {
                 items = registry.len();
                 self.relevance = Relevance::default();
-                self.start = Start::default();
+                self.start = PassStart::default();
             }
         }
     }
@@ -188,7 +188,7 @@ impl<'a> Search<'a> {
             match (self.relevance.need_of(self.once, &key), DueTime::of(&key, self.reviewed_at)) {
                 (Need::Attempt(_), Some(time)) if time.overdue_by > LATE_WRITES => {
                     let earlier = |start: DueTime| if start.elapsed() > time.elapsed() { start } else { time };
-                    self.start = Start { due_time: self.start.due_time.map(earlier), cursor: Bytes::new() };
+                    self.start = PassStart { due_time: self.start.due_time.map(earlier), cursor: Bytes::new() };
                 }
                 (Need::Note(note), _) => notes.push((key.id, note)),
                 _ => {}

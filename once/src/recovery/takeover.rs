@@ -10,9 +10,9 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::arguments::{Loading, Unloadable};
-use super::item::{LINK_IT, Loader, Work};
+use super::item::{LINK_IT, LoadedWork, Loader};
 use super::registry::Registry;
-use crate::engine::{Admission, ClaimRequest, Lease, LeftKey, RecoveryRequest, Start, WorkName};
+use crate::engine::{AbandonedKey, Admission, ClaimRequest, Lease, RecoveryRequest, Start, WorkName};
 use crate::error::Error;
 use crate::format::journal::Journal;
 use crate::format::status::Phase;
@@ -69,7 +69,7 @@ pub(super) async fn take(
     let engine = once.engine();
     let read_at = Instant::now();
     let (key, journal) = match engine.read(id).await {
-        Ok(read) => read.filter(|(key, _)| key.is_left()).ok_or(Skip::Changed)?,
+        Ok(read) => read.filter(|(key, _)| key.is_abandoned()).ok_or(Skip::Changed)?,
         Err(Error::RecordUnreadable) => return Err(decline(id, None, Unloadable::unreadable())),
         Err(_) => return Err(Skip::Later),
     };
@@ -115,7 +115,7 @@ pub(super) async fn take(
     let mut request = ClaimRequest::new(id, None, fingerprints, settings, WorkName::Operation(name));
     let would_drop = Box::new(|_: &_, _: &_| false);
     request.recovery = Some(Box::new(RecoveryRequest { header, arguments, start: Start::Foreground, would_drop }));
-    let claim = Box::pin(engine.claim_lease(&mut request, Some(Box::new(LeftKey { key, read_at }))));
+    let claim = Box::pin(engine.claim_lease(&mut request, Some(Box::new(AbandonedKey { key, read_at }))));
     let lease = match claim.instrument(span.clone()).await {
         Ok(Admission::Run(lease, _)) => lease,
         Err(Error::Store(_)) => return Err(Skip::Later),
@@ -135,7 +135,7 @@ fn decline(id: RecordId, name: Option<&str>, Unloadable(reason): Unloadable) -> 
     Skip::Declined
 }
 
-fn load(loader: &Loader, arguments: bytes::Bytes) -> Result<Work, Unloadable> {
+fn load(loader: &Loader, arguments: bytes::Bytes) -> Result<LoadedWork, Unloadable> {
     let load = || {
         let mut loading = Loading::new(&loader.parameters, arguments)?;
         let work = (loader.load)(&mut loading)?;

@@ -12,7 +12,7 @@ use super::Step;
 use super::crash::{self, Moment};
 use crate::engine::{Attempt, Exit, JournalWriter, Obstacle, Plan, PlannedCall, StepMode, detached_limit};
 use crate::error::{ConfigError, Error};
-use crate::format::journal::{End, Progress};
+use crate::format::journal::{Progress, StepEnd};
 use crate::function::codec::{Codec, MessagePack};
 use crate::instance::unsettled::{self, Call};
 use crate::instance::{Context, NameInUse, StepContext, StepNames};
@@ -174,7 +174,7 @@ impl StepCall {
             self.note_obstacle(Obstacle::SavedFailure);
             return Err(self.deliver(Error::StepFailed((*self.name.name).into())));
         };
-        (self.name.has_succeeded, self.exit) = (true, Some(Exit::With(End::Value)));
+        (self.name.has_succeeded, self.exit) = (true, Some(Exit::With(StepEnd::Value)));
         Ok(value)
     }
 
@@ -214,7 +214,7 @@ impl StepCall {
     ) -> Result<T, E> {
         let value = saved.and_then(|()| if self.planned.is_some() { decode(progress) } else { Ok(value) });
         let value = value.map_err(|error| self.refuse::<E>(error))?;
-        (self.outcome, self.name.has_succeeded, self.exit) = (StepOutcome::Ran, true, Some(Exit::With(End::Value)));
+        (self.outcome, self.name.has_succeeded, self.exit) = (StepOutcome::Ran, true, Some(Exit::With(StepEnd::Value)));
         crash::point(self, Moment::AfterSave)?;
         Ok(value)
     }
@@ -232,7 +232,7 @@ impl StepCall {
         }
         // Steps that are awaited with this one get their first poll now, so that none seems to follow its failure.
         tokio::task::yield_now().await;
-        self.exit = Some(Exit::With(End::Failure));
+        self.exit = Some(Exit::With(StepEnd::Failure));
     }
 
     pub(super) fn refuse<E: From<Error>>(&mut self, error: Error) -> E {
@@ -242,7 +242,7 @@ impl StepCall {
             // It is refused the same way in every attempt.
             Error::Config(_) => Exit::Unrecorded,
             _ if error.is_retryable() => Exit::Refused,
-            _ => Exit::With(End::Failure),
+            _ => Exit::With(StepEnd::Failure),
         });
         self.note_obstacle(if error.outcome().needs_operator() { Obstacle::UnsettledStep } else { Obstacle::None });
         self.note_retry(error.is_retryable());
@@ -292,9 +292,9 @@ async fn stall(attempt: &Attempt, duration: Duration) -> Result<(), Error> {
 impl Drop for StepCall {
     fn drop(&mut self) {
         if let (StepMode::Journaled(attempt), Some((call, called_at))) = (&self.context.mode, self.planned) {
-            let exit = match self.exit.unwrap_or_else(|| Exit::With(End::Cancelled(called_at.elapsed()))) {
+            let exit = match self.exit.unwrap_or_else(|| Exit::With(StepEnd::Cancelled(called_at.elapsed()))) {
                 _ if matches!(call.plan, Plan::Fail | Plan::Stall(_)) => Exit::Unrecorded,
-                Exit::With(End::Failure | End::Cancelled(_)) if self.step.always_retries() => Exit::Unrecorded,
+                Exit::With(StepEnd::Failure | StepEnd::Cancelled(_)) if self.step.always_retries() => Exit::Unrecorded,
                 exit => exit,
             };
             attempt.writer().exit(&self.name.name, call, exit);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::key::Key;
+use super::stored::StoredKey;
 use crate::engine::settings::{CallSettings, OnInterrupt};
 use crate::error::Error;
 use crate::format::Fingerprint;
@@ -31,7 +31,7 @@ pub(crate) enum Verdict {
 
 /// The write that ends a claim.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) enum End {
+pub(crate) enum FinalWrite {
     Complete(Bytes),
     /// Frees the key. The store refuses that if it has a journal.
     Release,
@@ -77,11 +77,11 @@ impl Obstacle {
     }
 }
 
-/// What follows a refused [`End`].
+/// What follows a refused [`FinalWrite`].
 #[derive(Debug, PartialEq)]
 pub(crate) enum Sequel {
     Done,
-    Instead(End),
+    Instead(FinalWrite),
     /// The store has lost the key. The record is written again if the key can be taken back.
     Reclaim,
     /// The record is not stored, because the key is another's.
@@ -170,7 +170,7 @@ impl Claim {
 
     /// `runs_here` is whether this instance is working on the key. That work is alive, even if its renewals
     /// are not getting through.
-    pub(crate) fn judge(&self, key: &Key, runs_here: bool) -> Result<Verdict, Error> {
+    pub(crate) fn judge(&self, key: &StoredKey, runs_here: bool) -> Result<Verdict, Error> {
         if let Some(record) = self.replay(&key.found) {
             return record.map(Verdict::Replay);
         }
@@ -200,12 +200,12 @@ impl Claim {
 
     /// The end of a first claim whose work does not begin here. A duplicate of background work may have been told
     /// that it will be done, so that is left for recovery.
-    pub(crate) fn not_begun(&self) -> End {
-        if self.is_background { End::Leave(self.queued().status, Duration::ZERO) } else { End::Release }
+    pub(crate) fn not_begun(&self) -> FinalWrite {
+        if self.is_background { FinalWrite::Leave(self.queued().status, Duration::ZERO) } else { FinalWrite::Release }
     }
 
     /// The next attempt at `key`, its write, and the end that puts the key back if the work does not begin.
-    pub(crate) fn take_over(&self, key: &Key) -> (Self, Change, End) {
+    pub(crate) fn take_over(&self, key: &StoredKey) -> (Self, Change, FinalWrite) {
         let Status { ttl, resume_within, .. } = self.status;
         let attempts = key.status.attempts.saturating_add(1);
         let parks_at = key.parks_at();
@@ -222,7 +222,7 @@ impl Claim {
         }
         let claim = Self { status, until_last_attempt, ..*self };
         let phase = if key.status.phase == Phase::Suspended { Phase::Suspended } else { Phase::Interrupted };
-        (claim, claim.acquire(key), End::Leave(Status { phase, ..key.status }, Duration::ZERO))
+        (claim, claim.acquire(key), FinalWrite::Leave(Status { phase, ..key.status }, Duration::ZERO))
     }
 
     pub(crate) fn renew(&self) -> Change {
@@ -234,7 +234,7 @@ impl Claim {
     }
 
     /// The key is freed, unless that would let a step run again or with other input, or lose work that recovery must finish.
-    pub(crate) fn after(&self, cause: Cause, has_steps: bool) -> End {
+    pub(crate) fn after(&self, cause: Cause, has_steps: bool) -> FinalWrite {
         let (Status { was_suspended, attempts, retries, .. }, recovers) = (self.status, self.status.recovers());
         let interrupted = Status { phase: Phase::Interrupted, ..self.status };
         let suspended_with = |retries| Status { retries, ..suspended(self.status) };
@@ -246,7 +246,7 @@ impl Claim {
             }
             Cause::Shutdown => {
                 let retries = Retries { parks_for: None, uncounted: retries.uncounted.saturating_add(1), ..retries };
-                return End::Leave(suspended_with(retries), Duration::ZERO);
+                return FinalWrite::Leave(suspended_with(retries), Duration::ZERO);
             }
             Cause::UnsettledStep if recovers => {
                 suspended_with(Retries { parks_for: Some(ParkReason::UnsettledStep), ..retries })
@@ -256,10 +256,10 @@ impl Claim {
             _ if has_steps || was_suspended => suspended(self.status),
             // Only a first attempt that fails tells its caller, and knows that nothing has happened.
             _ if recovers && (attempts > 1 || cause == Cause::Cancellation) => suspended(self.status),
-            _ => return End::Release,
+            _ => return FinalWrite::Release,
         };
         let is_retried = recovers && status.retries.parks_for.is_none();
-        End::Leave(status, if is_retried { self.retry_delay() } else { Duration::ZERO })
+        FinalWrite::Leave(status, if is_retried { self.retry_delay() } else { Duration::ZERO })
     }
 
     /// It doubles with each attempt, and jitter takes up to a quarter off.
@@ -269,25 +269,25 @@ impl Claim {
         (delay - delay * self.jitter.into() / 1024).min(self.until_last_attempt)
     }
 
-    pub(crate) fn end(&self, end: &End) -> Change {
+    pub(crate) fn end(&self, end: &FinalWrite) -> Change {
         let (row, record) = match end {
-            End::Release => return Change::Delete { owner: self.owner, when: Condition::Unfinished },
-            End::Complete(record) => (self.completed_row(), Some(record.clone())),
+            FinalWrite::Release => return Change::Delete { owner: self.owner, when: Condition::Unfinished },
+            FinalWrite::Complete(record) => (self.completed_row(), Some(record.clone())),
             // A parked key is not due before it expires, so that no search for due keys has to pass it.
-            End::Leave(status, _) if status.says_parked() => {
+            FinalWrite::Leave(status, _) if status.says_parked() => {
                 (Row { due_in: self.keep, ..self.row(*status, Duration::ZERO) }, None)
             }
-            End::Leave(status, due_in) => (self.row(*status, *due_in), None),
+            FinalWrite::Leave(status, due_in) => (self.row(*status, *due_in), None),
         };
         Change::Replace { owner: self.owner, when: Condition::Unfinished, row, record }
     }
 
-    pub(crate) fn after_refusal(&self, end: &End, found: Option<&Found>) -> Sequel {
+    pub(crate) fn after_refusal(&self, end: &FinalWrite, found: Option<&Found>) -> Sequel {
         let is_own = found.is_some_and(|found| found.row.owner == self.owner);
         match end {
-            End::Release if is_own => Sequel::Instead(self.after(Cause::Failure, true)),
-            End::Complete(_) if found.is_none() => Sequel::Reclaim,
-            End::Complete(_) if !is_own => Sequel::Lost,
+            FinalWrite::Release if is_own => Sequel::Instead(self.after(Cause::Failure, true)),
+            FinalWrite::Complete(_) if found.is_none() => Sequel::Reclaim,
+            FinalWrite::Complete(_) if !is_own => Sequel::Lost,
             // An earlier try got through, or the key is no longer this claim's to end.
             _ => Sequel::Done,
         }
@@ -299,7 +299,7 @@ impl Claim {
     }
 
     /// An operator's claim on `key`, which is no attempt. Whatever follows, the key expires no sooner than it would have.
-    pub(crate) fn of_operator(key: &Key, owner: Owner, settings: &CallSettings) -> Self {
+    pub(crate) fn of_operator(key: &StoredKey, owner: Owner, settings: &CallSettings) -> Self {
         let first = Self::first(key.found.row.fingerprint, owner, settings);
         let status = Status { phase: Phase::Running, is_declined: false, ..key.status };
         let left = key.expires_in();
@@ -307,18 +307,18 @@ impl Claim {
     }
 
     /// Makes `key` this claim's. Its last owner can then write nothing more.
-    pub(crate) fn acquire(&self, key: &Key) -> Change {
+    pub(crate) fn acquire(&self, key: &StoredKey) -> Change {
         key.replace(self.row(self.status, self.lease), None)
     }
 
     /// Completes `key` with an operator's record, or replaces the one that an operator gave it.
-    pub(crate) fn resolve(&self, key: &Key, record: Bytes, ttl: Duration) -> Change {
+    pub(crate) fn resolve(&self, key: &StoredKey, record: Bytes, ttl: Duration) -> Change {
         let row = self.row(Status { phase: Phase::Resolved, ..self.status }, Duration::ZERO);
         key.replace(Row { expires_in: ttl.max(key.expires_in()), ..row }, Some(record))
     }
 
     /// Lets the next retry resume `key`, even if it is held or parked, and starts its limits again.
-    pub(crate) fn allow_retry(&self, key: &Key) -> Change {
+    pub(crate) fn allow_retry(&self, key: &StoredKey) -> Change {
         let parks_at = key.found.age.saturating_add(self.status.resume_within);
         let Status { attempts, retries, .. } = self.status;
         let retries = Retries { parks_for: None, uncounted: attempts, ..retries };

@@ -24,16 +24,16 @@ fn claim(on_interrupt: OnInterrupt) -> Claim {
     Claim::first(Fingerprint::from_bytes([1; 32]), Owner::random(), &settings(on_interrupt))
 }
 
-fn operator(key: &Key) -> Claim {
+fn operator(key: &StoredKey) -> Claim {
     Claim::of_operator(key, Owner::random(), &settings(OnInterrupt::Retry))
 }
 
-fn applies(change: Change, key: &Key) -> bool {
+fn applies(change: Change, key: &StoredKey) -> bool {
     Write::new(RecordId::from_bytes([0; 32]), change).applies_to(Some(&key.found), &[])
 }
 
 /// The key that a store has after `change`.
-fn after(change: Change, before: Option<&Key>) -> Key {
+fn after(change: Change, before: Option<&StoredKey>) -> StoredKey {
     assert!(before.is_none_or(|key| applies(change.clone(), key)));
     let (row, record) = match change {
         Change::Insert { row, .. } => (row, None),
@@ -45,7 +45,7 @@ fn after(change: Change, before: Option<&Key>) -> Key {
     };
     let status = Status::decode(&row.status, row.owner.as_bytes()).unwrap().unwrap_or_else(|| before.unwrap().status);
     let (age, has_journal) = before.map_or((Duration::ZERO, false), |key| (key.found.age, key.has_journal));
-    Key {
+    StoredKey {
         found: Found { row, elapsed: Duration::ZERO, age, record },
         status,
         has_journal,
@@ -53,7 +53,7 @@ fn after(change: Change, before: Option<&Key>) -> Key {
     }
 }
 
-impl Key {
+impl StoredKey {
     fn of(claim: &Claim) -> Self {
         after(claim.insert(Bytes::new()), None)
     }
@@ -79,19 +79,19 @@ impl Key {
 #[test]
 fn time_moves_a_key_on_by_what_it_holds() {
     let (plain, held) = (claim(OnInterrupt::Retry), claim(OnInterrupt::Hold));
-    let journaled = Key { has_journal: true, ..Key::of(&plain) };
+    let journaled = StoredKey { has_journal: true, ..StoredKey::of(&plain) };
     let (dead, parked) = ("Interrupted", "Parked");
     for (key, seconds_left, names) in [
-        (Key::of(&plain), 110, ["Running", dead, dead, dead, dead, "Absent"]),
+        (StoredKey::of(&plain), 110, ["Running", dead, dead, dead, dead, "Absent"]),
         (journaled.clone(), 1010, ["Running", dead, dead, parked, parked, parked]),
-        (Key::of(&held), 1010, ["Running", dead, dead, parked, parked, parked]),
+        (StoredKey::of(&held), 1010, ["Running", dead, dead, parked, parked, parked]),
         (
-            Key::of(&held).then(held.end(&held.after(Cause::Panic, false))),
+            StoredKey::of(&held).then(held.end(&held.after(Cause::Panic, false))),
             1000,
             [dead, dead, dead, parked, parked, parked],
         ),
         (
-            Key::of(&plain).then(plain.end(&plain.after(Cause::Failure, true))),
+            StoredKey::of(&plain).then(plain.end(&plain.after(Cause::Failure, true))),
             1000,
             ["Suspended", "Suspended", "Suspended", parked, parked, parked],
         ),
@@ -104,19 +104,20 @@ fn time_moves_a_key_on_by_what_it_holds() {
         (renewed.later(9).name(), renewed.later(10).name(), renewed.seconds_left()),
         ("Running".into(), parked.into(), Some(1010))
     );
-    let completed = journaled.then(plain.end(&End::Complete("abc".into())));
+    let completed = journaled.then(plain.end(&FinalWrite::Complete("abc".into())));
     assert_eq!(
         (completed.later(99).name(), completed.later(99).seconds_left()),
         ("Completed(3 bytes)".into(), Some(1))
     );
-    assert!(!completed.is_left() && !completed.is_resolved() && completed.found.row.status.is_empty());
-    assert_eq!(Key::of(&Claim { lease: Duration::MAX, ..plain }).seconds_left(), None);
+    assert!(!completed.is_abandoned() && !completed.is_resolved() && completed.found.row.status.is_empty());
+    assert_eq!(StoredKey::of(&Claim { lease: Duration::MAX, ..plain }).seconds_left(), None);
 }
 
 #[test]
 fn a_claim_is_judged_by_the_keys_state() {
     let first = claim(OnInterrupt::Retry);
-    let (running, other_input) = (Key::of(&first), Claim { fingerprint: Fingerprint::from_bytes([2; 32]), ..first });
+    let (running, other_input) =
+        (StoredKey::of(&first), Claim { fingerprint: Fingerprint::from_bytes([2; 32]), ..first });
     let suspended = running.then(first.end(&first.after(Cause::Failure, true)));
     let (busy, unknown, take_over, replay) =
         ("Err(InProgress)", "Err(OutcomeUnknown)", "Ok(TakeOver)", r#"Ok(Replay(b"abc"))"#);
@@ -126,7 +127,7 @@ fn a_claim_is_judged_by_the_keys_state() {
         (running.later(110), ["Ok(Free)", "Ok(Free)", busy, "Ok(Free)"]),
         (suspended.clone(), [take_over, take_over, busy, "Err(Mismatch)"]),
         (suspended.later(50), [unknown, unknown, busy, "Err(Mismatch)"]),
-        (running.then(first.end(&End::Complete("abc".into()))), [replay, replay, replay, "Err(Mismatch)"]),
+        (running.then(first.end(&FinalWrite::Complete("abc".into()))), [replay, replay, replay, "Err(Mismatch)"]),
     ] {
         let (retry, hold) = (claim(OnInterrupt::Retry), claim(OnInterrupt::Hold));
         let claims = [(retry, false), (hold, false), (retry, true), (other_input, false)];
@@ -144,8 +145,10 @@ fn a_claim_is_judged_by_the_keys_state() {
 #[test]
 fn a_takeover_counts_its_attempt_keeps_the_first_start_and_can_be_undone() {
     let first = claim(OnInterrupt::Retry);
-    let (dead, suspended) =
-        (Key::of(&first).later(20), Key::of(&first).then(first.end(&first.after(Cause::Failure, true))).later(20));
+    let (dead, suspended) = (
+        StoredKey::of(&first).later(20),
+        StoredKey::of(&first).then(first.end(&first.after(Cause::Failure, true))).later(20),
+    );
     let slower = CallSettings { ttl: SECOND * 200, resume_within: SECOND * 70, ..settings(OnInterrupt::Retry) };
     for (key, outlasts_a_late_renewal) in [(dead, false), (suspended, true)] {
         let (heir, change, undo) = Claim::first(first.fingerprint, Owner::random(), &slower).take_over(&key);
@@ -154,10 +157,10 @@ fn a_takeover_counts_its_attempt_keeps_the_first_start_and_can_be_undone() {
         assert_eq!(taken.state(), Some(State::Running(heir.owner)));
         let Status { attempts, ttl, resume_within, parks_at, .. } = taken.status;
         assert_eq!((attempts, [ttl, resume_within, parks_at].map(|time| time.as_secs())), (2, [200, 70, 50]));
-        assert_eq!(heir.after(Cause::Failure, false) == End::Release, key.name() == "Interrupted");
+        assert_eq!(heir.after(Cause::Failure, false) == FinalWrite::Release, key.name() == "Interrupted");
         let undone = taken.then(heir.end(&undo));
         assert_eq!((undone.name(), undone.status.attempts), (key.name(), 1));
-        assert!(!applies(heir.take_over(&undone).1, &key) && undone.then(heir.renew()).is_left());
+        assert!(!applies(heir.take_over(&undone).1, &key) && undone.then(heir.renew()).is_abandoned());
     }
 }
 
@@ -165,20 +168,20 @@ fn a_takeover_counts_its_attempt_keeps_the_first_start_and_can_be_undone() {
 fn a_refused_end_has_its_sequel() {
     let (own, other) = (claim(OnInterrupt::Retry), claim(OnInterrupt::Retry));
     let (suspend, keys) =
-        (own.after(Cause::Panic, true), [Some(Key::of(&own).found), Some(Key::of(&other).found), None]);
-    let sequels = |end: &End| keys.each_ref().map(|found| own.after_refusal(end, found.as_ref()));
+        (own.after(Cause::Panic, true), [Some(StoredKey::of(&own).found), Some(StoredKey::of(&other).found), None]);
+    let sequels = |end: &FinalWrite| keys.each_ref().map(|found| own.after_refusal(end, found.as_ref()));
     assert_eq!(
         sequels(&own.after(Cause::Panic, false)),
         [Sequel::Instead(suspend.clone()), Sequel::Done, Sequel::Done]
     );
     assert_eq!(sequels(&suspend), [Sequel::Done, Sequel::Done, Sequel::Done]);
-    assert_eq!(sequels(&End::Complete("abc".into())), [Sequel::Done, Sequel::Lost, Sequel::Reclaim]);
+    assert_eq!(sequels(&FinalWrite::Complete("abc".into())), [Sequel::Done, Sequel::Lost, Sequel::Reclaim]);
 }
 
 #[test]
 fn an_operator_resolves_a_key_or_starts_its_period_again() {
     let held = claim(OnInterrupt::Hold);
-    let parked = Key::of(&held).then(held.end(&held.after(Cause::Panic, false))).later(60);
+    let parked = StoredKey::of(&held).then(held.end(&held.after(Cause::Panic, false))).later(60);
     let (one, other) = (operator(&parked), operator(&parked));
     let taken = parked.then(one.acquire(&parked));
     assert_eq!((taken.name(), taken.status.attempts), ("Running".into(), 1));
@@ -191,15 +194,15 @@ fn an_operator_resolves_a_key_or_starts_its_period_again() {
     assert!(resolved.is_resolved() && resolved.seconds_left() == Some(940));
     let replaced = resolved.then(operator(&resolved).resolve(&resolved, "abc".into(), SECOND * 2000));
     assert_eq!((replaced.name(), replaced.seconds_left()), ("Completed(3 bytes)".into(), Some(2000)));
-    assert!(!Key { status: resolved.status, ..parked.clone() }.is_resolved());
+    assert!(!StoredKey { status: resolved.status, ..parked.clone() }.is_resolved());
 
-    let long_kept = Key::of(&Claim { keep: SECOND * 5000, ..held }).later(10);
+    let long_kept = StoredKey::of(&Claim { keep: SECOND * 5000, ..held }).later(10);
     assert_eq!(long_kept.then(operator(&long_kept).allow_retry(&long_kept)).seconds_left(), Some(5000));
 }
 
 #[test]
 fn entries_are_equal_whatever_time_they_have_left() {
-    let (first, key) = (claim(OnInterrupt::Retry), |claim| Key::of(&claim));
+    let (first, key) = (claim(OnInterrupt::Retry), |claim| StoredKey::of(&claim));
     assert_eq!(key(first).entry(), key(first).later(1).entry());
     assert_ne!(key(first).entry(), key(first).later(10).entry());
     assert_ne!(key(first).entry(), key(Claim { fingerprint: Fingerprint::from_bytes([2; 32]), ..first }).entry());
@@ -213,7 +216,7 @@ fn recoverable(max_attempts: u32, is_background: bool, jitter: u8) -> Claim {
     claim.with_recovery(NameTag::of("work"), is_background, jitter)
 }
 
-impl Key {
+impl StoredKey {
     /// The key while its next attempt runs, and that attempt's claim.
     fn taken(&self, like: &Claim) -> (Self, Claim) {
         let (claim, change, _) = Claim { owner: Owner::random(), ..*like }.take_over(self);
@@ -229,10 +232,10 @@ impl Key {
 fn only_a_first_failure_before_any_step_frees_a_key_that_recovers() {
     use Cause::*;
     let first = recoverable(u32::MAX, false, 0);
-    let (dead, plain) = (Key::of(&first).later(10), claim(OnInterrupt::Retry));
+    let (dead, plain) = (StoredKey::of(&first).later(10), claim(OnInterrupt::Retry));
     let ends = |claim: Claim| {
         [Failure, Cancellation, Panic, UnsettledStep, Shutdown].map(|cause| match claim.after(cause, false) {
-            End::Leave(status, due_in) => format!("{:?} {}", status.phase, due_in.as_secs()),
+            FinalWrite::Leave(status, due_in) => format!("{:?} {}", status.phase, due_in.as_secs()),
             _ => "Absent".into(),
         })
     };
@@ -243,19 +246,19 @@ fn only_a_first_failure_before_any_step_frees_a_key_that_recovers() {
     );
     assert_eq!(ends(recoverable(u32::MAX, true, 0))[0], "Suspended 1");
     assert_eq!(ends(plain)[..4], ["Absent"; 4]);
-    assert_eq!(ends(Key::of(&plain).later(10).taken(&plain).1)[..4], ["Absent"; 4]);
-    assert_eq!(plain.after(Failure, true), End::Leave(suspended(plain.status), Duration::ZERO));
+    assert_eq!(ends(StoredKey::of(&plain).later(10).taken(&plain).1)[..4], ["Absent"; 4]);
+    assert_eq!(plain.after(Failure, true), FinalWrite::Leave(suspended(plain.status), Duration::ZERO));
 
-    let unsettled = Key::of(&first).ended(&first, UnsettledStep);
+    let unsettled = StoredKey::of(&first).ended(&first, UnsettledStep);
     assert_eq!((unsettled.park_reason(), unsettled.recovered_in()), (Some(ParkReason::UnsettledStep), None));
-    let due_in = [Key::of(&first).later(4), dead.later(5), Key::of(&plain)].map(|key| key.recovered_in());
+    let due_in = [StoredKey::of(&first).later(4), dead.later(5), StoredKey::of(&plain)].map(|key| key.recovered_in());
     assert_eq!(due_in, [Some(SECOND * 6), Some(Duration::ZERO), None]);
 }
 
 #[test]
 fn delays_double_up_to_a_last_attempt_that_has_time_to_undo() {
     let first = recoverable(u32::MAX, false, 0);
-    let (mut key, mut claim, mut delays) = (Key::of(&first), first, Vec::new());
+    let (mut key, mut claim, mut delays) = (StoredKey::of(&first), first, Vec::new());
     while let Some(delay) = key.ended(&claim, Cause::Failure).recovered_in().filter(|_| delays.len() < 20) {
         assert!(!claim.is_last());
         delays.push(delay.as_secs());
@@ -271,58 +274,61 @@ fn delays_double_up_to_a_last_attempt_that_has_time_to_undo() {
 fn max_attempts_counts_neither_a_shutdown_nor_what_came_before_an_operators_retry() {
     let (only, first) = (recoverable(1, false, 0), recoverable(2, false, 0));
     assert!(only.is_last() && !first.is_last());
-    let (key, second) = Key::of(&first).ended(&first, Cause::Failure).taken(&first);
+    let (key, second) = StoredKey::of(&first).ended(&first, Cause::Failure).taken(&first);
     let (key, third) = key.ended(&second, Cause::Shutdown).taken(&first);
     let parked = key.ended(&third, Cause::Failure);
     assert!(second.is_last() && third.is_last() && !parked.found.is_due());
     assert_eq!((parked.name(), parked.park_reason()), ("Parked".into(), Some(ParkReason::MaxAttempts)));
     let retried = parked.then(operator(&parked).allow_retry(&parked));
     assert!(retried.recovered_in() == Some(Duration::ZERO) && !retried.taken(&first).1.is_last());
-    assert!(!Key::of(&first).ended(&first, Cause::Shutdown).taken(&first).1.is_last());
+    assert!(!StoredKey::of(&first).ended(&first, Cause::Shutdown).taken(&first).1.is_last());
 }
 
 #[test]
 fn ten_deaths_in_a_row_park_a_key_unless_a_step_is_saved_or_an_attempt_ends() {
     let first = recoverable(u32::MAX, false, 0);
-    let die = |key: Key, times| (0..times).fold(key, |key, _| key.taken(&first).0.later(10));
-    let ninth = die(Key::of(&first).later(10), 8);
+    let die = |key: StoredKey, times| (0..times).fold(key, |key, _| key.taken(&first).0.later(10));
+    let ninth = die(StoredKey::of(&first).later(10), 8);
     let tenth = die(ninth.clone(), 1);
     assert_eq!((ninth.park_reason(), tenth.park_reason()), (None, Some(ParkReason::KeepsDying)));
-    let with_a_step = Key { saved_steps: Some(1), ..tenth };
+    let with_a_step = StoredKey { saved_steps: Some(1), ..tenth };
     assert_eq!((with_a_step.deaths(), die(with_a_step, 3).deaths()), (0, 3));
     let (running, claim) = ninth.taken(&first);
     assert_eq!(running.ended(&claim, Cause::Failure).deaths(), 0);
-    assert_eq!(Key::of(&super::tests::claim(OnInterrupt::Retry)).later(10).deaths(), 0);
+    assert_eq!(StoredKey::of(&super::tests::claim(OnInterrupt::Retry)).later(10).deaths(), 0);
 }
 
 #[test]
 fn background_work_is_accepted_while_it_is_unfinished_and_is_queued_if_it_does_not_begin() {
     let (first, waiting) = (recoverable(1, true, 0), recoverable(1, false, 0));
-    let (duplicate, queued) = (recoverable(1, true, 0), Key::of(&first).then(first.end(&first.not_begun())));
+    let (duplicate, queued) = (recoverable(1, true, 0), StoredKey::of(&first).then(first.end(&first.not_begun())));
     assert_eq!((queued.status.attempts, queued.recovered_in()), (0, Some(Duration::ZERO)));
-    assert_eq!((waiting.not_begun(), waiting.judge(&queued, false).unwrap()), (End::Release, Verdict::TakeOver));
-    for key in [&Key::of(&first), &queued] {
+    assert_eq!((waiting.not_begun(), waiting.judge(&queued, false).unwrap()), (FinalWrite::Release, Verdict::TakeOver));
+    for key in [&StoredKey::of(&first), &queued] {
         assert_eq!(duplicate.judge(key, false).unwrap(), Verdict::Accepted);
     }
-    assert!(matches!(duplicate.judge(&Key::of(&first).later(10), false), Err(Error::OutcomeUnknown)));
+    assert!(matches!(duplicate.judge(&StoredKey::of(&first).later(10), false), Err(Error::OutcomeUnknown)));
 }
 
 #[test]
 fn a_key_that_recovers_outlasts_its_ttl_without_a_step() {
     let claim = recoverable(u32::MAX, false, 0);
-    assert_eq!(Key::of(&claim).later(2000).recovered_in(), Some(Duration::ZERO));
+    assert_eq!(StoredKey::of(&claim).later(2000).recovered_in(), Some(Duration::ZERO));
 }
 
 #[test]
 fn an_unsettled_step_parks_a_key_that_recovers_at_once() {
     let claim = recoverable(u32::MAX, false, 0);
-    assert_eq!(Key::of(&claim).ended(&claim, Cause::UnsettledStep).park_reason(), Some(ParkReason::UnsettledStep));
+    assert_eq!(
+        StoredKey::of(&claim).ended(&claim, Cause::UnsettledStep).park_reason(),
+        Some(ParkReason::UnsettledStep)
+    );
 }
 
 #[test]
 fn a_shutdown_during_the_last_attempt_does_not_park_its_key() {
     let claim = recoverable(1, false, 0);
-    assert_eq!(Key::of(&claim).ended(&claim, Cause::Shutdown).recovered_in(), Some(Duration::ZERO));
+    assert_eq!(StoredKey::of(&claim).ended(&claim, Cause::Shutdown).recovered_in(), Some(Duration::ZERO));
 }
 
 #[test]
@@ -338,7 +344,7 @@ fn a_shutdown_replaces_any_result_and_another_obstacle_only_explains_a_failure()
 
 #[test]
 fn a_queued_key_is_due_at_once_and_its_period_starts_with_its_first_attempt() {
-    let queued = Key::of(&recoverable(1, true, 0).queued());
+    let queued = StoredKey::of(&recoverable(1, true, 0).queued());
     assert_eq!((queued.name().as_str(), queued.recovered_in()), ("Suspended", Some(Duration::ZERO)));
     let late = queued.later(500);
     assert_eq!((late.name().as_str(), late.resumable_for()), ("Suspended", late.status.resume_within));
@@ -349,12 +355,14 @@ fn a_queued_key_is_due_at_once_and_its_period_starts_with_its_first_attempt() {
 #[test]
 fn a_parked_key_is_written_down_once_and_is_then_not_due_before_it_expires() {
     let claim = recoverable(1, false, 0);
-    let dead = Key::of(&claim).later(10);
-    assert!(Key::of(&claim).park().is_none() && Key::of(&recoverable(2, false, 0)).later(10).park().is_none());
+    let dead = StoredKey::of(&claim).later(10);
+    assert!(
+        StoredKey::of(&claim).park().is_none() && StoredKey::of(&recoverable(2, false, 0)).later(10).park().is_none()
+    );
     let parked = dead.then(dead.park().unwrap());
     assert_eq!((parked.seconds_left(), parked.found.row.owner), (dead.seconds_left(), claim.owner));
     assert!(!dead.status.says_parked() && !applies(dead.park().unwrap(), &dead.then(claim.renew())));
-    for key in [parked, Key::of(&claim).then(claim.end(&claim.after(Cause::Failure, true)))] {
+    for key in [parked, StoredKey::of(&claim).then(claim.end(&claim.after(Cause::Failure, true)))] {
         assert!(key.name() == "Parked" && key.status.says_parked() && key.park().is_none());
         assert_eq!(key.found.row.due_in, key.found.row.expires_in);
     }
@@ -362,7 +370,7 @@ fn a_parked_key_is_written_down_once_and_is_then_not_due_before_it_expires() {
 
 #[test]
 fn a_declined_key_stays_due_until_a_takeover_or_an_operator_clears_the_note() {
-    let running = Key::of(&recoverable(9, false, 0));
+    let running = StoredKey::of(&recoverable(9, false, 0));
     let dead = running.later(15);
     assert!(running.decline().is_none() && dead.overdue_by() == SECOND * 5);
     let declined = dead.then(dead.decline().unwrap());
@@ -376,7 +384,7 @@ fn a_declined_key_stays_due_until_a_takeover_or_an_operator_clears_the_note() {
 #[test]
 fn only_a_timeout_of_work_that_recovers_doubles_its_limit() {
     let mut claim = recoverable(99, false, 0);
-    let mut key = Key::of(&claim);
+    let mut key = StoredKey::of(&claim);
     for (cause, seconds) in [(Cause::Timeout, 2), (Cause::Cancellation, 2), (Cause::Timeout, 4)] {
         key = key.then(claim.end(&claim.after(cause, true)));
         let (next, change, _) = recoverable(99, false, 0).take_over(&key);
@@ -385,7 +393,9 @@ fn only_a_timeout_of_work_that_recovers_doubles_its_limit() {
         assert_eq!(claim.detached_limit(SECOND), SECOND * seconds);
     }
     claim.status.timeouts = MAX_TIMEOUTS;
-    assert!(matches!(claim.after(Cause::Timeout, true), End::Leave(status, _) if status.timeouts == MAX_TIMEOUTS));
+    assert!(
+        matches!(claim.after(Cause::Timeout, true), FinalWrite::Leave(status, _) if status.timeouts == MAX_TIMEOUTS)
+    );
     let plain = self::claim(OnInterrupt::Retry);
     assert_eq!(plain.after(Cause::Timeout, true), plain.after(Cause::Cancellation, true));
 }
@@ -393,7 +403,7 @@ fn only_a_timeout_of_work_that_recovers_doubles_its_limit() {
 #[test]
 fn a_key_that_its_owner_renews_after_it_was_parked_is_running_until_that_lease_ends() {
     let claim = recoverable(1, false, 0);
-    let lapsed = Key::of(&claim).later(10);
+    let lapsed = StoredKey::of(&claim).later(10);
     let renewed = lapsed.then(lapsed.park().unwrap()).then(claim.renew());
     assert_eq!([renewed.later(9).name(), renewed.later(10).name()], ["Running", "Parked"]);
     assert!(renewed.park().is_none() && renewed.later(10).park().is_some());
@@ -401,7 +411,7 @@ fn a_key_that_its_owner_renews_after_it_was_parked_is_running_until_that_lease_e
 
 #[test]
 fn a_queued_key_that_no_build_takes_is_parked_halfway_to_its_expiry() {
-    let queued = Key::of(&recoverable(9, true, 0).queued());
+    let queued = StoredKey::of(&recoverable(9, true, 0).queued());
     let declined = queued.then(queued.decline().unwrap());
     let names = [queued.later(8000), declined.later(4499), declined.later(4500)].map(|key| key.name());
     assert_eq!(names, ["Suspended", "Suspended", "Parked"]);

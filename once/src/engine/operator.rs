@@ -2,11 +2,11 @@
 
 use super::Engine;
 use super::dispatch::Answer;
+use super::key::{Claim, StoredKey};
 use super::settings::CallSettings;
-use super::state::{Claim, Key};
 use crate::error::Error;
 use crate::format::RecordId;
-use crate::format::journal::{self, Entry, Journal, Progress};
+use crate::format::journal::{self, Journal, NewEntry, Progress};
 use crate::format::sealing::Place;
 use crate::store::{Change, Owner, State, Write};
 
@@ -15,16 +15,16 @@ impl Engine {
     ///
     /// The journal must be readable. An instance that cannot open it would store its change plain, or under
     /// a key that the service lacks.
-    pub(crate) async fn unsettled(&self, id: RecordId) -> Result<(Key, Journal), Error> {
+    pub(crate) async fn unsettled(&self, id: RecordId) -> Result<(StoredKey, Journal), Error> {
         let (key, journal) = self.read(id).await?.ok_or(Error::NotFound("key"))?;
         match key.state().ok_or(Error::NotFound("key"))? {
             State::Completed(_) => Err(Error::AlreadyComplete),
-            _ if !key.is_left() || self.renewals.runs_here(id) => Err(Error::InProgress),
+            _ if !key.is_abandoned() || self.renewals.runs_here(id) => Err(Error::InProgress),
             _ => Ok((key, journal?)),
         }
     }
 
-    fn operators_claim(&self, key: &Key) -> Claim {
+    fn operators_claim(&self, key: &StoredKey) -> Claim {
         let lease = self.defaults.lease.max(self.monitor.store_timeout * 5);
         Claim::of_operator(key, Owner::random(), &CallSettings { lease, ..self.defaults })
     }
@@ -43,7 +43,7 @@ impl Engine {
         }
     }
 
-    pub(crate) async fn resolve(&self, id: RecordId, key: &Key, record: Vec<u8>) -> Result<(), Error> {
+    pub(crate) async fn resolve(&self, id: RecordId, key: &StoredKey, record: Vec<u8>) -> Result<(), Error> {
         let (claim, record) = (self.operators_claim(key), self.sealing.seal(Place::Record(id), record));
         self.intervene(id, &claim, claim.resolve(key, record.into(), self.defaults.ttl)).await
     }
@@ -66,8 +66,8 @@ impl Engine {
         let mut journal = journal?;
         let (header, path) = (journal.header.take().ok_or(Error::NotFound("step"))?, std::mem::take(&mut journal.path));
         let others: Vec<_> = path.iter().filter(|(step, _)| **step != *name).cloned().collect();
-        let new_path = (others.len() < path.len()).then_some(Entry::Path { start: 0, items: &others });
-        for entry in std::iter::once(Entry::Step(name, &progress)).chain(new_path) {
+        let new_path = (others.len() < path.len()).then_some(NewEntry::Path { start: 0, items: &others });
+        for entry in std::iter::once(NewEntry::Step(name, &progress)).chain(new_path) {
             let number = journal.take_number();
             let entry = self.sealing.seal(Place::JournalEntry(id, number), journal::encode(&header, entry));
             self.intervene(id, &claim, claim.append(number, entry.into())).await?;

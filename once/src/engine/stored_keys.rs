@@ -9,12 +9,12 @@ use futures_util::FutureExt;
 
 use super::Engine;
 use super::dispatch::Answer;
+use super::key::StoredKey;
 use super::monitor::within;
 use super::settings::OnInterrupt;
-use super::state::Key;
 use super::ticket::ClaimRequest;
 use crate::error::{Error, StoreError, StoreResult};
-use crate::format::journal::{self, Entry, Header, Journal};
+use crate::format::journal::{self, Header, Journal, NewEntry};
 use crate::format::sealing::Place;
 use crate::format::status::Status;
 use crate::format::{RecordId, version2};
@@ -52,7 +52,7 @@ impl Engine {
     }
 
     /// Reads a key, which may have expired. Its journal is an error if it is damaged, or sealed with an unknown key.
-    pub(crate) async fn read(&self, id: RecordId) -> Result<Option<(Key, Result<Journal, Error>)>, Error> {
+    pub(crate) async fn read(&self, id: RecordId) -> Result<Option<(StoredKey, Result<Journal, Error>)>, Error> {
         let stored = match &self.dispatcher {
             Some(dispatcher) => self.monitor.call("read", dispatcher.read(&id)).await?,
             None => self.monitor.timed("read", self.store.read(&id)).now_or_never().ok_or_else(waited)??,
@@ -61,22 +61,22 @@ impl Engine {
         let (has_journal, journal) = (!journal.is_empty(), self.open_journal(id, input, journal));
         let key = self.key(found, journal.as_ref().ok().and_then(|journal| journal.header.as_ref()))?;
         let saved_steps = journal.as_ref().ok().map(Journal::saved_steps);
-        Ok(Some((Key { has_journal, saved_steps, ..key }, journal)))
+        Ok(Some((StoredKey { has_journal, saved_steps, ..key }, journal)))
     }
 
     /// Decodes a key whose journal has this header, as far as it has been read.
-    pub(crate) fn key(&self, found: Found, header: Option<&Header>) -> Result<Key, Error> {
+    pub(crate) fn key(&self, found: Found, header: Option<&Header>) -> Result<StoredKey, Error> {
         let owner = found.row.owner.as_bytes();
         let status = Status::decode(&found.row.status, owner)?
             .unwrap_or_else(|| version2::status(owner, found.age, header, self.defaults.resume_within));
-        Ok(Key { found, status, has_journal: false, saved_steps: None })
+        Ok(StoredKey { found, status, has_journal: false, saved_steps: None })
     }
 
     /// The input that says what held work is, or holds the arguments of work with `recover`. Other work has none.
     pub(super) fn input(&self, request: &ClaimRequest) -> Bytes {
         let entry = match (&request.recovery, request.settings.on_interrupt) {
-            (Some(recovery), _) => journal::encode(&recovery.header, Entry::Input(&recovery.arguments)),
-            (None, OnInterrupt::Hold) => journal::encode(&request.name.first_header(), Entry::Attempt),
+            (Some(recovery), _) => journal::encode(&recovery.header, NewEntry::Input(&recovery.arguments)),
+            (None, OnInterrupt::Hold) => journal::encode(&request.name.first_header(), NewEntry::Attempt),
             (None, OnInterrupt::Retry) => return Bytes::new(),
         };
         self.sealing.seal(Place::JournalEntry(request.id, INPUT_NUMBER), entry).into()

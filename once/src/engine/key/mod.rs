@@ -3,9 +3,9 @@
 //! A transition is a conditional [`Change`](crate::store::Change), which a store applies. `docs/guarantees.md` draws them.
 
 mod claim;
-mod key;
+mod stored;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::claim::{Cause, Claim, End, Obstacle, Sequel, Verdict};
-pub(crate) use self::key::Key;
+pub(crate) use self::claim::{Cause, Claim, FinalWrite, Obstacle, Sequel, Verdict};
+pub(crate) use self::stored::StoredKey;

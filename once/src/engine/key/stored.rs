@@ -12,18 +12,18 @@ const MAX_DEATHS: u8 = 10;
 
 /// A stored key, with its status decoded.
 #[derive(Debug, Clone)]
-pub(crate) struct Key {
+pub(crate) struct StoredKey {
     pub(crate) found: Found,
     pub(crate) status: Status,
-    /// It matters only once the key [is left](Self::is_left), so nobody reads the journal before that.
+    /// It matters only once the key [is left](Self::is_abandoned), so nobody reads the journal before that.
     pub(crate) has_journal: bool,
     /// `None` until the journal has been read.
     pub(crate) saved_steps: Option<u16>,
 }
 
-impl Key {
+impl StoredKey {
     /// Whether it is unfinished, and nobody is working on it.
-    pub(crate) fn is_left(&self) -> bool {
+    pub(crate) fn is_abandoned(&self) -> bool {
         let has_lease = self.status.phase == Phase::Running || self.is_renewed_since_parking();
         self.found.record.is_none() && (!has_lease || self.found.is_due())
     }
@@ -59,7 +59,7 @@ impl Key {
         let owner = self.found.row.owner;
         Some(match &self.found.record {
             Some(record) => State::Completed(record.clone()),
-            None if !self.is_left() => State::Running(owner),
+            None if !self.is_abandoned() => State::Running(owner),
             None if self.expires_in().is_zero() => return None,
             None if self.park_reason().is_some() => State::Parked(owner),
             None if self.status.phase == Phase::Suspended => State::Suspended(owner),
@@ -118,7 +118,7 @@ impl Key {
     pub(crate) fn may_be_parked_by_its_journal(&self) -> bool {
         let is_of_an_earlier_release = self.found.row.status.is_empty();
         let is_old = self.resumable_for().is_zero() || is_of_an_earlier_release;
-        self.is_left() && self.park_reason().is_none() && (is_old || self.status.retries.deaths > 0)
+        self.is_abandoned() && self.park_reason().is_none() && (is_old || self.status.retries.deaths > 0)
     }
 
     /// Writes down that the key is parked, if it is and is still due, as after a death in its last attempt.
