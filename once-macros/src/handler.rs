@@ -98,9 +98,8 @@ fn settings(options: &Options) -> TokenStream {
     let (common, require_key) = (tokens::common_options(options), optional(options.require_key));
     let header =
         optional(options.header.as_ref().map(|name| quote!(#krate::__private::HeaderName::from_static(#name))));
-    let [max_body, max_response] = [&options.max_body, &options.max_response].map(|size| {
-        tokens::checked(options, size, "size", |size| proc_macro2::Literal::u64_unsuffixed(*size).into_token_stream())
-    });
+    let [max_body, max_response] = [&options.max_body, &options.max_response]
+        .map(|size| optional(size.as_ref().map(|size| tokens::setting(options, size))));
     let recover = options.recovery().is_some();
     let background = options.background;
     quote! {{

@@ -12,6 +12,7 @@ mod item;
 mod literal;
 mod opt_out;
 mod options;
+mod reader;
 mod recover;
 mod syntax;
 mod tokens;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use proc_macro2::{Ident, Span};
+use proc_macro2::{Ident, Literal, TokenStream};
+use quote::{ToTokens, format_ident, quote};
 use syn::parse::ParseStream;
 use syn::{Error, Expr, Lit, LitStr, Result};
 
@@ -12,22 +13,46 @@ fn string(input: ParseStream, example: &str) -> Result<LitStr> {
     input.parse().map_err(|error| Error::new(error.span(), format!("expected a string, such as {example}")))
 }
 
-/// An option's value: a literal that has been checked, or a constant expression.
-pub(crate) enum Value<T> {
-    Literal(T),
-    Constant(Expr),
+/// An option's value that is passed on to the runtime.
+pub(crate) enum Setting {
+    /// A literal that has been checked.
+    Literal(TokenStream),
+    /// A constant expression, which goes through the runtime's `const fn` named `check`.
+    Constant { value: Box<Expr>, check: &'static str },
+    /// A variant of one of the runtime's enums.
+    Variant { ty: Ident, variant: Ident },
 }
 
-pub(crate) fn duration(input: ParseStream, may_be_off: bool) -> Result<Value<Duration>> {
-    if input.peek(Lit) {
-        duration_literal(input, may_be_off).map(Value::Literal)
+fn constant(input: ParseStream, check: &'static str) -> Result<Setting> {
+    Ok(Setting::Constant { value: input.parse()?, check })
+}
+
+pub(crate) fn duration(input: ParseStream) -> Result<Setting> {
+    if input.peek(Lit) { duration_literal(input, false).map(Setting::from) } else { constant(input, "duration") }
+}
+
+pub(crate) fn duration_or_off(input: ParseStream) -> Result<Setting> {
+    if input.peek(Lit) { duration_literal(input, true).map(Setting::from) } else { constant(input, "duration_or_off") }
+}
+
+pub(crate) fn attempts(input: ParseStream) -> Result<Setting> {
+    constant(input, "attempts")
+}
+
+pub(crate) fn size(input: ParseStream) -> Result<Setting> {
+    if input.peek(LitStr) {
+        Ok(Setting::Literal(Literal::u64_unsuffixed(size_literal(input)?).into_token_stream()))
     } else {
-        input.parse().map(Value::Constant)
+        constant(input, "size")
     }
 }
 
-pub(crate) fn size(input: ParseStream) -> Result<Value<u64>> {
-    if input.peek(LitStr) { size_literal(input).map(Value::Literal) } else { input.parse().map(Value::Constant) }
+impl From<Duration> for Setting {
+    fn from(duration: Duration) -> Self {
+        let seconds = duration.as_secs();
+        let nanos = duration.subsec_nanos();
+        Self::Literal(quote!(::core::time::Duration::new(#seconds, #nanos)))
+    }
 }
 
 /// `"off"` gives zero, if `may_be_off`.
@@ -82,13 +107,19 @@ pub(crate) fn name(input: ParseStream) -> Result<LitStr> {
     Ok(literal)
 }
 
-/// The enum variant that one of a few strings stands for.
-pub(crate) fn choice(input: ParseStream, choices: &[(&str, &str)]) -> Result<Ident> {
-    let listed = choices.iter().map(|(text, _)| format!("{text:?}")).collect::<Vec<_>>().join(" or ");
+pub(crate) fn transaction(input: ParseStream) -> Result<Ident> {
+    let fix = "name the argument that gets the transaction: `transaction = tx`";
+    input.parse().map_err(|error| Error::new(error.span(), fix))
+}
+
+/// The variant of `ty` that one of a few strings stands for: `"read committed"` gives `ReadCommitted`.
+pub(crate) fn choice(input: ParseStream, ty: &str, choices: &[&str]) -> Result<Setting> {
+    let listed = choices.iter().map(|choice| format!("{choice:?}")).collect::<Vec<_>>().join(" or ");
     let literal = string(input, &listed)?;
     let text = literal.value().replace('_', " ");
-    match choices.iter().find(|(choice, _)| choice.eq_ignore_ascii_case(&text)) {
-        Some((_, variant)) => Ok(Ident::new(variant, Span::call_site())),
-        None => Err(Error::new(literal.span(), format!("expected {listed}"))),
-    }
+    let Some(choice) = choices.iter().find(|choice| choice.eq_ignore_ascii_case(&text)) else {
+        return Err(Error::new(literal.span(), format!("expected {listed}")));
+    };
+    let variant: String = choice.split(' ').map(|word| word[..1].to_uppercase() + &word[1..]).collect();
+    Ok(Setting::Variant { ty: format_ident!("{ty}"), variant: format_ident!("{variant}") })
 }

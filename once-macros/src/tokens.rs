@@ -1,7 +1,5 @@
 //! The pieces of output that handlers and functions share.
 
-use std::time::Duration;
-
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
@@ -10,8 +8,8 @@ use syn::{Ident, Type};
 
 use crate::attrs::{Kind, is_named, reads_signature};
 use crate::item::Function;
-use crate::literal::Value;
-use crate::options::Options;
+use crate::literal::Setting;
+use crate::options::{Options, Override};
 use crate::syntax::nameable;
 use crate::valid::Transaction;
 
@@ -41,52 +39,35 @@ pub(crate) fn optional(value: Option<impl ToTokens>) -> TokenStream {
     }
 }
 
-/// An optional value. A constant goes through the runtime's `const fn` named `check`.
-pub(crate) fn checked<T>(
-    options: &Options,
-    value: &Option<Value<T>>,
-    check: &str,
-    literal: impl Fn(&T) -> TokenStream,
-) -> TokenStream {
-    optional(value.as_ref().map(|value| match value {
-        Value::Literal(value) => literal(value),
-        Value::Constant(value) => {
-            let (private, span) = (private_at(options, value.span()), generated_at(value.span()));
+/// The expression for a setting's value.
+pub(crate) fn setting(options: &Options, setting: &Setting) -> TokenStream {
+    match setting {
+        Setting::Literal(value) => value.clone(),
+        Setting::Constant { value, check } => {
+            let private = private_at(options, value.span());
+            let span = generated_at(value.span());
             let check = Ident::new(check, span);
             quote_spanned!(span=> #private::checked::#check(#value))
         }
-    }))
-}
-
-pub(crate) fn common_options(options: &Options) -> TokenStream {
-    let krate = options.krate();
-    let durations = [
-        (&options.ttl, "duration"),
-        (&options.lease, "duration"),
-        (&options.wait, "duration_or_off"),
-        (&options.keep_unfinished, "duration"),
-        (&options.resume_within, "duration"),
-        (&options.detached_limit, "duration"),
-    ];
-    let [ttl, lease, wait, keep_unfinished, resume_within, detached_limit] = durations.map(|(duration, check)| {
-        checked(options, duration, check, |duration: &Duration| {
-            let (seconds, nanos) = (duration.as_secs(), duration.subsec_nanos());
-            quote!(::core::time::Duration::new(#seconds, #nanos))
-        })
-    });
-    let max_attempts = checked(options, &options.max_attempts, "attempts", ToTokens::to_token_stream);
-    let on_interrupt = optional(options.on_interrupt.as_ref().map(|variant| quote!(#krate::OnInterrupt::#variant)));
-    let isolation = optional(options.isolation.as_ref().map(|variant| quote!(#krate::Isolation::#variant)));
-    let transaction = options.transaction.is_some();
-    let key_from = options.key_from.is_some();
-    let compare = optional(options.compare.as_ref().map(|variant| quote!(#krate::Compare::#variant)));
-    quote! {
-        #krate::__private::Options {
-            ttl: #ttl, lease: #lease, wait: #wait, keep_unfinished: #keep_unfinished, resume_within: #resume_within,
-            max_attempts: #max_attempts, on_interrupt: #on_interrupt, isolation: #isolation, compare: #compare,
-            detached_limit: #detached_limit, transaction: #transaction, key_from: #key_from,
+        Setting::Variant { ty, variant } => {
+            let krate = options.krate();
+            quote!(#krate::#ty::#variant)
         }
     }
+}
+
+/// The runtime's `Options`, with those that were written.
+pub(crate) fn common_options(options: &Options) -> TokenStream {
+    let krate = options.krate();
+    let fields = options.overrides().map(|(field, value)| {
+        let field = format_ident!("{field}");
+        let value = match value {
+            Override::To(value) => optional(Some(setting(options, value))),
+            Override::Flag => quote!(true),
+        };
+        quote!(#field: #value)
+    });
+    quote!(#krate::__private::Options { #(#fields,)* ..#krate::__private::Options::NONE })
 }
 
 /// The value of `once`, which may be a `Once` or anything that derefs to one.

@@ -208,9 +208,7 @@ pub(crate) fn take_transaction(options: &Options, item: &mut Function) -> Result
             None => Ok(None),
         };
     };
-    if let Some(span) =
-        options.span_of("on_interrupt").filter(|_| options.on_interrupt.as_ref().is_some_and(|it| it == "Hold"))
-    {
+    if let Some(span) = options.span_of("on_interrupt").filter(|_| options.holds()) {
         return Err(Error::new(
             span,
             r#"an interrupted transaction rolls back, so there is nothing to hold; remove `on_interrupt = "hold"`"#,

@@ -37,7 +37,7 @@ impl<'a> Recover<'a> {
                  `step_in_transaction`",
             );
         }
-        if options.on_interrupt.as_ref().is_some_and(|it| it == "Hold") {
+        if options.holds() {
             return refuse(
                 r#"recovery runs interrupted work again; remove `on_interrupt = "hold"`, and use `step_at_most_once`"#,
             );
@@ -52,7 +52,7 @@ impl<'a> Recover<'a> {
         if let Some(parameter) = generics.params.iter().find(|it| !matches!(it, syn::GenericParam::Lifetime(_))) {
             return fail(parameter, "recovery cannot choose this parameter; put `recover` on a function that fixes it");
         }
-        let owner = match &options.recover_in {
+        let owner = match &options.recover.owner {
             // An attribute cannot see the `impl` around it, but a method's name usually says.
             None if valid::is_method(item) => {
                 let prefix = name.value().rsplit_once("::").map(|(ty, _)| LitStr::new(ty, name.span()));

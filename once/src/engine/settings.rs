@@ -6,8 +6,10 @@ use crate::error::ConfigError;
 use crate::format::Compare;
 use crate::store::transaction::Isolation;
 
+/// In seconds.
+const DAY: u64 = 24 * 3600;
 const SHORTEST: Duration = Duration::from_millis(1);
-const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+const LONGEST: Duration = Duration::from_secs(100 * 366 * DAY);
 
 /// What becomes of a key whose work crashed, panicked or was cancelled.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -20,110 +22,113 @@ pub enum OnInterrupt {
     Hold,
 }
 
-/// An item's overrides, as its attribute writes them.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Options {
-    pub ttl: Option<Duration>,
-    pub lease: Option<Duration>,
-    pub wait: Option<Duration>,
-    pub keep_unfinished: Option<Duration>,
-    pub resume_within: Option<Duration>,
-    pub detached_limit: Option<Duration>,
-    pub max_attempts: Option<u32>,
-    pub on_interrupt: Option<OnInterrupt>,
-    pub isolation: Option<Isolation>,
-    pub compare: Option<Compare>,
-    /// Whether the work runs in a transaction.
-    pub transaction: bool,
-    /// Whether a handler's key is in its arguments.
-    pub key_from: bool,
-}
+/// Makes [`Options`] and [`CallSettings`] from the table below.
+macro_rules! settings {
+    (
+        overridable { $($(#[$doc:meta])* $name:ident: $type:ty = $default:expr $(, $check:ident)?;)* }
+        optional { $($(#[$optional_doc:meta])* $optional:ident: $optional_type:ty;)* }
+        builder_only { $($(#[$fixed_doc:meta])* $fixed:ident: $fixed_type:ty = $fixed_default:expr;)* }
+        flags { $($(#[$flag_doc:meta])* $flag:ident;)* }
+    ) => {
+        /// An item's overrides, as its attribute writes them.
+        #[derive(Debug, Clone, Copy, Default)]
+        pub struct Options {
+            $($(#[$doc])* pub $name: Option<$type>,)*
+            $($(#[$optional_doc])* pub $optional: Option<$optional_type>,)*
+            $($(#[$flag_doc])* pub $flag: bool,)*
+        }
 
-impl Options {
-    /// Overrides nothing.
-    pub const NONE: Self = Self {
-        ttl: None,
-        lease: None,
-        wait: None,
-        keep_unfinished: None,
-        resume_within: None,
-        detached_limit: None,
-        max_attempts: None,
-        on_interrupt: None,
-        isolation: None,
-        compare: None,
-        transaction: false,
-        key_from: false,
+        impl Options {
+            /// Overrides nothing.
+            pub const NONE: Self = Self { $($name: None,)* $($optional: None,)* $($flag: false,)* };
+        }
+
+        /// The settings in force for one call.
+        #[derive(Debug, Clone, Copy)]
+        pub struct CallSettings {
+            $($(#[$doc])* pub(crate) $name: $type,)*
+            $($(#[$optional_doc])* pub(crate) $optional: Option<$optional_type>,)*
+            $($(#[$fixed_doc])* pub(crate) $fixed: $fixed_type,)*
+        }
+
+        impl Default for CallSettings {
+            fn default() -> Self {
+                Self { $($name: $default,)* $($optional: None,)* $($fixed: $fixed_default,)* }
+            }
+        }
+
+        impl CallSettings {
+            fn overridden_by(self, options: &Options) -> Self {
+                Self {
+                    $($name: options.$name.unwrap_or(self.$name),)*
+                    $($optional: options.$optional.or(self.$optional),)*
+                    ..self
+                }
+            }
+
+            pub(crate) fn check(&self) -> Result<(), ConfigError> {
+                $($($check(stringify!($name), self.$name)?;)?)*
+                Ok(())
+            }
+        }
     };
 }
 
-/// The settings in force for one call.
-#[derive(Debug, Clone, Copy)]
-pub struct CallSettings {
-    pub(crate) ttl: Duration,
-    /// The default `ttl` of a handler with `key_from`. Senders of webhooks redeliver for 3 to 7 days.
-    pub(crate) key_from_ttl: Duration,
-    pub(crate) lease: Duration,
-    /// Zero is off.
-    pub(crate) wait: Duration,
-    pub(crate) keep_unfinished: Duration,
-    pub(crate) resume_within: Duration,
-    pub(crate) detached_limit: Duration,
-    pub(crate) max_attempts: u32,
-    pub(crate) on_interrupt: OnInterrupt,
-    pub(crate) isolation: Option<Isolation>,
-    pub(crate) compare: Compare,
-    pub(crate) fail_open: bool,
-}
-
-impl Default for CallSettings {
-    fn default() -> Self {
-        Self {
-            ttl: Duration::from_secs(24 * 3600),
-            key_from_ttl: Duration::from_secs(7 * 24 * 3600),
-            lease: Duration::from_secs(30),
-            wait: Duration::ZERO,
-            keep_unfinished: Duration::from_secs(30 * 24 * 3600),
-            resume_within: Duration::from_secs(24 * 3600),
-            detached_limit: Duration::from_secs(600),
-            max_attempts: u32::MAX,
-            on_interrupt: OnInterrupt::Retry,
-            isolation: None,
-            compare: Compare::Bytes,
-            fail_open: false,
-        }
+settings! {
+    // name: type = default, check;
+    overridable {
+        /// How long a result replays.
+        ttl: Duration = Duration::from_secs(DAY), check_duration;
+        /// How long a dead owner blocks its key.
+        lease: Duration = Duration::from_secs(30), check_duration;
+        /// How long a key without a result is kept after its last attempt.
+        keep_unfinished: Duration = Duration::from_secs(30 * DAY), check_duration;
+        /// How long after its first attempt a key may be resumed.
+        resume_within: Duration = Duration::from_secs(DAY), check_duration;
+        /// How long work goes on without its caller.
+        detached_limit: Duration = Duration::from_secs(600), check_duration;
+        /// How many attempts a key may have before it is parked.
+        max_attempts: u32 = u32::MAX, check_attempts;
+        /// How long a duplicate waits for the first result. Zero is off.
+        wait: Duration = Duration::ZERO, check_duration_or_off;
+        /// What becomes of a key whose work was interrupted.
+        on_interrupt: OnInterrupt = OnInterrupt::Retry;
+        /// How a retry is compared with the first call.
+        compare: Compare = Compare::Bytes;
+    }
+    optional {
+        /// The level of the work's transaction, if it is not the database's own.
+        isolation: Isolation;
+    }
+    builder_only {
+        /// The default `ttl` of a handler with `key_from`. Senders of webhooks redeliver for 3 to 7 days.
+        key_from_ttl: Duration = Duration::from_secs(7 * DAY);
+        /// Whether work runs unguarded while the store is down.
+        fail_open: bool = false;
+    }
+    flags {
+        /// Whether the work runs in a transaction.
+        transaction;
+        /// Whether a handler's key is in its arguments.
+        key_from;
     }
 }
 
 impl CallSettings {
+    /// The settings of an item that has these `options`.
     pub(crate) fn with(&self, options: &Options) -> Self {
-        Self {
-            ttl: options.ttl.unwrap_or(if options.key_from { self.key_from_ttl } else { self.ttl }),
-            key_from_ttl: self.key_from_ttl,
-            lease: options.lease.unwrap_or(self.lease),
-            wait: options.wait.unwrap_or(self.wait),
-            keep_unfinished: options.keep_unfinished.unwrap_or(self.keep_unfinished),
-            resume_within: options.resume_within.unwrap_or(self.resume_within),
-            detached_limit: options.detached_limit.unwrap_or(self.detached_limit),
-            max_attempts: options.max_attempts.unwrap_or(self.max_attempts),
-            on_interrupt: options.on_interrupt.unwrap_or(self.on_interrupt),
-            isolation: options.isolation.or(self.isolation),
-            compare: options.compare.unwrap_or(self.compare),
-            fail_open: self.fail_open && !options.transaction,
-        }
+        let ttl = if options.key_from { self.key_from_ttl } else { self.ttl };
+        let fail_open = self.fail_open && !options.transaction;
+        Self { ttl, fail_open, ..*self }.overridden_by(options)
     }
+}
 
-    pub(crate) fn check(&self) -> Result<(), ConfigError> {
-        check_duration("ttl", self.ttl)?;
-        check_duration("lease", self.lease)?;
-        check_duration("keep_unfinished", self.keep_unfinished)?;
-        check_duration("resume_within", self.resume_within)?;
-        check_duration("detached_limit", self.detached_limit)?;
-        if self.max_attempts == 0 {
-            return Err(ConfigError::new("max_attempts", "must be at least 1"));
-        }
-        if self.wait.is_zero() { Ok(()) } else { check_duration("wait", self.wait) }
-    }
+fn check_attempts(setting: &'static str, attempts: u32) -> Result<(), ConfigError> {
+    if attempts > 0 { Ok(()) } else { Err(ConfigError::new(setting, "must be at least 1")) }
+}
+
+fn check_duration_or_off(setting: &'static str, duration: Duration) -> Result<(), ConfigError> {
+    if duration.is_zero() { Ok(()) } else { check_duration(setting, duration) }
 }
 
 pub(crate) fn check_duration(setting: &'static str, duration: Duration) -> Result<(), ConfigError> {
