@@ -3,7 +3,7 @@
 //! Everything hashed here is part of the stored format: see `docs/format.md`.
 
 pub(crate) mod arguments;
-pub(crate) mod depth;
+mod depth;
 mod digest;
 pub(crate) mod explicit_some;
 mod fingerprint;
@@ -19,6 +19,7 @@ pub(crate) mod sealing;
 pub(crate) mod status;
 mod value;
 pub(crate) mod version2;
+pub(crate) mod walk;
 
 pub(crate) use digest::FramedHash;
 #[cfg(feature = "axum")]

@@ -2,20 +2,18 @@
 //!
 //! Both are hashed as serde presents them, with every type's name and width. Nothing here is stored.
 
-use std::cell::Cell;
 use std::hash::{BuildHasher, Hash};
-use std::mem::{Discriminant, discriminant};
+use std::mem::{self, Discriminant, discriminant};
 
 use foldhash::quality::RandomState;
-use serde::de::value::Error;
-use serde::ser::{self, Serialize};
+use serde::Serialize;
 
-use crate::format::depth::{Depth, Nesting};
+use crate::format::walk::{Collection, Digest, Name, Token, Walked, walk};
 
 /// What a result must still be after it is decoded.
 pub(super) struct Original<T> {
     state: RandomState,
-    digest: u64,
+    hash: u64,
     variant: Discriminant<T>,
     /// Whether it holds a `Some` around what MessagePack or JSON writes as null.
     pub(super) has_some_null: bool,
@@ -23,213 +21,86 @@ pub(super) struct Original<T> {
 
 impl<T: Serialize> Original<T> {
     /// Fails for a value that nests too deep to be encoded safely.
-    pub(super) fn new(value: &T) -> Hashed<Self> {
-        let (state, nulls) = (RandomState::default(), Nulls::default());
-        let digest = value.serialize(Digester { state: &state, depth: Depth::default(), nulls: &nulls })?;
-        Ok(Self { state, digest, variant: discriminant(value), has_some_null: nulls.one_is_in_some.get() })
+    pub(super) fn new(value: &T) -> Walked<Self> {
+        let state = RandomState::default();
+        let mut checksum = Checksum::new(&state);
+        walk(&mut checksum, value)?;
+        let Checksum { hash, has_some_null, .. } = checksum;
+        Ok(Self { state, hash, variant: discriminant(value), has_some_null })
     }
 
-    pub(super) fn is_same_as(&self, decoded: &T) -> Hashed<bool> {
-        let digester = Digester { state: &self.state, depth: Depth::default(), nulls: &Nulls::default() };
+    pub(super) fn is_same_as(&self, decoded: &T) -> Walked<bool> {
+        let mut checksum = Checksum::new(&self.state);
+        walk(&mut checksum, decoded)?;
         // Two variants of an untagged enum can look alike to serde.
-        Ok(decoded.serialize(digester)? == self.digest && discriminant(decoded) == self.variant)
+        Ok(checksum.hash == self.hash && discriminant(decoded) == self.variant)
     }
 }
 
-type Hashed<T = u64> = Result<T, Error>;
-type Name = &'static str;
-
-#[derive(Default)]
-struct Nulls {
-    /// The digest of the last value that is written as null.
-    last: Cell<Option<u64>>,
-    one_is_in_some: Cell<bool>,
-}
-
-#[derive(Clone, Copy)]
-struct Digester<'a> {
+struct Checksum<'a> {
     state: &'a RandomState,
-    depth: Depth,
-    nulls: &'a Nulls,
+    hash: u64,
+    /// Whether the next token is directly inside a `Some`, newtypes apart.
+    is_in_some: bool,
+    has_some_null: bool,
 }
 
-impl<'a> Digester<'a> {
-    fn leaf(self, value: impl Hash) -> Hashed {
-        Ok(self.state.hash_one(value))
+impl<'a> Checksum<'a> {
+    fn new(state: &'a RandomState) -> Self {
+        Self { state, hash: 0, is_in_some: false, has_some_null: false }
     }
 
-    fn null(self, value: impl Hash) -> Hashed {
-        self.leaf(value).inspect(|digest| self.nulls.last.set(Some(*digest)))
-    }
-
-    fn is_null(self, digest: u64) -> bool {
-        self.nulls.last.get() == Some(digest)
-    }
-
-    fn nested<T: Serialize + ?Sized>(self, nesting: Nesting, value: &T) -> Hashed {
-        value.serialize(Self { depth: self.depth.enter(nesting)?, ..self })
-    }
-
-    fn compound(self, name: impl Hash) -> Hashed<Compound<'a>> {
-        Ok(Compound { digester: self, digest: self.state.hash_one(name), key: 0 })
+    fn mix(&mut self, value: impl Hash) {
+        self.hash = self.state.hash_one((self.hash, value));
     }
 }
 
-macro_rules! leaves {
-    ($($method:ident($type:ty),)*) => {$(
-        fn $method(self, value: $type) -> Hashed {
-            self.leaf((stringify!($type), value))
+/// Adds up the hashes of a collection's members, so that the order of a `HashSet` or `HashMap` does not count.
+struct Sum<'a> {
+    member: Checksum<'a>,
+    total: u64,
+}
+
+impl<'a> Digest for Checksum<'a> {
+    type Unordered = Sum<'a>;
+
+    #[inline]
+    fn add(&mut self, token: Token<'_>) {
+        self.has_some_null |= self.is_in_some && matches!(token, Token::None | Token::Unit | Token::UnitStruct(_));
+        if !matches!(token, Token::Newtype(_)) {
+            self.is_in_some = matches!(token, Token::Some);
         }
-    )*};
-}
-
-impl<'a> ser::Serializer for Digester<'a> {
-    type Ok = u64;
-    type Error = Error;
-    type SerializeSeq = Compound<'a>;
-    type SerializeTuple = Compound<'a>;
-    type SerializeTupleStruct = Compound<'a>;
-    type SerializeTupleVariant = Compound<'a>;
-    type SerializeMap = Compound<'a>;
-    type SerializeStruct = Compound<'a>;
-    type SerializeStructVariant = Compound<'a>;
-
-    leaves! {
-        serialize_bool(bool), serialize_char(char), serialize_str(&str), serialize_bytes(&[u8]),
-        serialize_i8(i8), serialize_i16(i16), serialize_i32(i32), serialize_i64(i64), serialize_i128(i128),
-        serialize_u8(u8), serialize_u16(u16), serialize_u32(u32), serialize_u64(u64), serialize_u128(u128),
+        self.mix(token);
     }
 
-    fn serialize_f32(self, value: f32) -> Hashed {
-        self.leaf(("f32", value.to_bits()))
-    }
-
-    fn serialize_f64(self, value: f64) -> Hashed {
-        self.leaf(("f64", value.to_bits()))
-    }
-
-    fn serialize_none(self) -> Hashed {
-        self.null("None")
-    }
-
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Hashed {
-        let digest = self.nested(Nesting::Some, value)?;
-        self.nulls.one_is_in_some.update(|found| found || self.is_null(digest));
-        self.leaf(("Some", digest))
-    }
-
-    fn serialize_unit(self) -> Hashed {
-        self.null("unit")
-    }
-
-    fn serialize_unit_struct(self, name: Name) -> Hashed {
-        self.null(("unit struct", name))
-    }
-
-    fn serialize_unit_variant(self, name: Name, index: u32, _: Name) -> Hashed {
-        self.leaf((name, index))
-    }
-
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: Name, value: &T) -> Hashed {
-        let digest = self.nested(Nesting::Newtype, value)?;
-        if self.is_null(digest) { self.null((name, digest)) } else { self.leaf((name, digest)) }
-    }
-
-    fn serialize_newtype_variant<T: Serialize + ?Sized>(self, name: Name, index: u32, _: Name, value: &T) -> Hashed {
-        self.leaf((name, index, self.nested(Nesting::Newtype, value)?))
-    }
-
-    fn serialize_seq(self, _: Option<usize>) -> Hashed<Compound<'a>> {
-        self.compound("sequence")
-    }
-
-    fn serialize_tuple(self, _: usize) -> Hashed<Compound<'a>> {
-        self.compound("tuple")
-    }
-
-    fn serialize_tuple_struct(self, name: Name, _: usize) -> Hashed<Compound<'a>> {
-        self.compound(name)
-    }
-
-    fn serialize_tuple_variant(self, name: Name, index: u32, _: Name, _: usize) -> Hashed<Compound<'a>> {
-        self.compound((name, index))
-    }
-
-    fn serialize_map(self, _: Option<usize>) -> Hashed<Compound<'a>> {
-        self.compound("map")
-    }
-
-    fn serialize_struct(self, name: Name, _: usize) -> Hashed<Compound<'a>> {
-        self.compound(name)
-    }
-
-    fn serialize_struct_variant(self, name: Name, index: u32, _: Name, _: usize) -> Hashed<Compound<'a>> {
-        self.compound((name, index))
-    }
-}
-
-/// Adds up the digests of its members, so that the order of a `HashSet` or `HashMap` does not count.
-struct Compound<'a> {
-    digester: Digester<'a>,
-    digest: u64,
-    /// The digest of a map's last key, or a tuple's next position.
-    key: u64,
-}
-
-impl Compound<'_> {
-    fn add<T: Serialize + ?Sized>(&mut self, key: impl Hash, value: &T) -> Hashed<()> {
-        let member = self.digester.leaf((key, self.digester.nested(Nesting::Member, value)?))?;
-        self.digest = self.digest.wrapping_add(member);
-        Ok(())
-    }
-
-    fn next_position(&mut self) -> u64 {
-        self.key += 1;
-        self.key
-    }
-}
-
-macro_rules! compounds {
-    ($($kind:ident::$method:ident($this:ident $(, $name:ident)?) by $key:expr,)*) => {$(
-        impl ser::$kind for Compound<'_> {
-            type Ok = u64;
-            type Error = Error;
-
-            fn $method<T: Serialize + ?Sized>(&mut $this, $($name: Name,)? value: &T) -> Hashed<()> {
-                let key = $key;
-                $this.add(key, value)
-            }
-
-            fn end(self) -> Hashed {
-                self.digester.leaf(self.digest)
-            }
+    #[inline]
+    fn open(&mut self, collection: Collection) -> Option<Sum<'a>> {
+        self.is_in_some = false;
+        match collection {
+            // Only some sequences give their type, so it does not count.
+            Collection::Sequence(_) => self.mix(Collection::Sequence(None)),
+            _ => self.mix(collection),
         }
-    )*};
-}
-
-compounds! {
-    SerializeSeq::serialize_element(self) by "element",
-    SerializeTuple::serialize_element(self) by self.next_position(),
-    SerializeTupleStruct::serialize_field(self) by self.next_position(),
-    SerializeTupleVariant::serialize_field(self) by self.next_position(),
-    SerializeStruct::serialize_field(self, name) by name,
-    SerializeStructVariant::serialize_field(self, name) by name,
-}
-
-impl ser::SerializeMap for Compound<'_> {
-    type Ok = u64;
-    type Error = Error;
-
-    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Hashed<()> {
-        self.key = self.digester.nested(Nesting::Member, key)?;
-        Ok(())
+        let is_ordered = matches!(collection, Collection::Tuple(_));
+        (!is_ordered).then(|| Sum { member: Self::new(self.state), total: 0 })
     }
 
-    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Hashed<()> {
-        self.add(self.key, value)
+    #[inline]
+    fn member<'s>(sum: &'s mut Sum<'a>) -> &'s mut Self {
+        &mut sum.member
     }
 
-    fn end(self) -> Hashed {
-        self.digester.leaf(self.digest)
+    #[inline]
+    fn end_member(sum: &mut Sum<'a>, field: Option<Name>) {
+        if let Some(name) = field {
+            sum.member.mix(name);
+        }
+        sum.total = sum.total.wrapping_add(mem::take(&mut sum.member.hash));
+    }
+
+    #[inline]
+    fn close(&mut self, sum: Sum<'a>) {
+        self.has_some_null |= sum.member.has_some_null;
+        self.mix(sum.total);
     }
 }
