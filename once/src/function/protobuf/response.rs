@@ -5,7 +5,7 @@ use tonic::Response;
 use tonic::metadata::{KeyAndValueRef, MetadataKey, MetadataMap, MetadataValue};
 
 use crate::error::BoxError;
-use crate::function::codec::Codec;
+use crate::function::codec::contract::Codec;
 
 /// Well under the size at which a `MetadataMap` panics.
 const MAX_ENTRIES: usize = 4096;
