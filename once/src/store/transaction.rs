@@ -1,8 +1,10 @@
 //! What the engine needs of a store to run work in a transaction.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::sync::Semaphore;
 
 use super::{Found, Owner, Row, StoreResult, Write};
 use crate::format::RecordId;
@@ -42,6 +44,10 @@ pub trait TransactionStore: Send + Sync + 'static {
         id: Option<RecordId>,
         options: BeginOptions,
     ) -> impl Future<Output = StoreResult<Begun<Self::Open>>> + Send;
+
+    /// One permit for each connection of the application's pool that recovered and background work may hold at a time.
+    /// There are half as many as the pool's maximum, and at least one. SQLite, which has one writer, has one.
+    fn unattended_connections(&self) -> &Arc<Semaphore>;
 }
 
 /// The finished key that commits with the work's writes.

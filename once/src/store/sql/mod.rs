@@ -20,8 +20,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
-use self::dialect::Statements;
+use self::dialect::{Dialect, Statements};
 use self::driver::Driver;
 use self::heartbeat::Heartbeats;
 pub use self::public::*;
@@ -49,22 +50,32 @@ struct Local<D> {
     running: Mutex<HashSet<RecordId>>,
     /// Where the database has one writer, transactions queue here instead of polling for its lock.
     writer: Arc<tokio::sync::Mutex<()>>,
+    /// Limits the use of the application's pool, so it is also shared with the stores that are made from this one.
+    unattended_connections: Arc<Semaphore>,
 }
 
 impl<D: Driver> TableStore<D> {
     fn new(driver: D) -> Self {
-        Self::with(driver, Statements::new::<D::Dialect>("once_records", true))
+        let permits =
+            if D::Dialect::IS_EMBEDDED { 1 } else { (driver.max_size() / 2).clamp(1, Semaphore::MAX_PERMITS) };
+        Self::with(driver, Statements::new::<D::Dialect>("once_records", true), Arc::new(Semaphore::new(permits)))
     }
 
-    fn with(driver: D, statements: Statements) -> Self {
+    fn with(driver: D, statements: Statements, unattended_connections: Arc<Semaphore>) -> Self {
         let local = Local {
             driver,
             back_off: Mutex::default(),
             heartbeats: OnceLock::new(),
             running: Mutex::default(),
             writer: Arc::default(),
+            unattended_connections,
         };
         Self { statements: Arc::new(statements), local: Arc::new(local) }
+    }
+
+    /// A store that sends other statements through the same pool of the application's.
+    fn with_statements(&self, statements: Statements) -> Self {
+        Self::with(self.local.driver.on_same_pool(), statements, self.local.unattended_connections.clone())
     }
 
     fn table(self, name: &str) -> Result<Self, ConfigError> {
@@ -73,12 +84,12 @@ impl<D: Driver> TableStore<D> {
             let problem = format!("{name:?} must be 1 to {MAX_TABLE_NAME} of a-z, 0-9 and _, and start with a letter");
             return Err(ConfigError::new("table", problem));
         }
-        Ok(Self::with(self.local.driver.on_same_pool(), Statements::new::<D::Dialect>(name, self.statements.prepared)))
+        Ok(self.with_statements(Statements::new::<D::Dialect>(name, self.statements.prepared)))
     }
 
     #[cfg(any(feature = "postgres", feature = "tokio-postgres"))]
     fn prepared_statements(self, prepared: bool) -> Self {
-        Self::with(self.local.driver.on_same_pool(), Statements::new::<D::Dialect>(&self.statements.table, prepared))
+        self.with_statements(Statements::new::<D::Dialect>(&self.statements.table, prepared))
     }
 
     fn heartbeats(&self) -> Option<&Heartbeats> {
@@ -99,5 +110,38 @@ impl<D: Driver> TableStore<D> {
 impl<D> Clone for TableStore<D> {
     fn clone(&self) -> Self {
         Self { statements: self.statements.clone(), local: self.local.clone() }
+    }
+}
+
+#[cfg(all(test, feature = "postgres", feature = "sqlite"))]
+mod tests {
+    use std::sync::Arc;
+
+    use sqlx::pool::PoolOptions;
+    use sqlx::{Postgres, Sqlite};
+
+    use super::TableStore;
+    use super::driver::sqlx::{Sqlx, SqlxDatabase};
+    use crate::store::transaction::TransactionStore;
+
+    /// The pool is lazy, and never connects.
+    fn store<DB: SqlxDatabase>(url: &str, max_connections: u32) -> TableStore<Sqlx<DB>> {
+        TableStore::new(Sqlx::new(PoolOptions::new().max_connections(max_connections).connect_lazy(url).unwrap()))
+    }
+
+    #[tokio::test]
+    async fn unattended_work_gets_half_of_the_pool_or_the_one_writer() {
+        for (max_connections, permits) in [(1, 1), (3, 1), (10, 5)] {
+            let store = store::<Postgres>("postgres://", max_connections);
+            assert_eq!(store.unattended_connections().available_permits(), permits);
+        }
+        assert_eq!(store::<Sqlite>("sqlite::memory:", 10).unattended_connections().available_permits(), 1);
+    }
+
+    #[tokio::test]
+    async fn stores_made_from_one_share_its_permits() {
+        let first = store::<Postgres>("postgres://", 10);
+        let second = first.clone().table("other").unwrap().prepared_statements(false);
+        assert!(Arc::ptr_eq(first.unattended_connections(), second.unattended_connections()));
     }
 }

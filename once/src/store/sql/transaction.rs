@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{Either, select};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore};
 
 use super::TableStore;
 use super::dialect::{Dialect, Table, Values, keep_work_and, undo_work};
@@ -61,6 +61,10 @@ impl<D: Driver> TransactionStore for TableStore<D> {
         options: BeginOptions,
     ) -> impl Future<Output = StoreResult<Begun<Self::Open>>> + Send {
         self.begin_or_replay(id, options)
+    }
+
+    fn unattended_connections(&self) -> &Arc<Semaphore> {
+        &self.local.unattended_connections
     }
 }
 

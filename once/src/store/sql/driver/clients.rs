@@ -128,6 +128,10 @@ impl<P: ClientPool> Driver for Clients<P> {
         self.application.max_size().try_into().unwrap_or(u32::MAX)
     }
 
+    fn max_size(&self) -> usize {
+        self.application.max_size()
+    }
+
     fn own_size(&self) -> u32 {
         [&self.own, &self.renewals].into_iter().filter_map(OnceLock::get).map(|own| own.pool.status().size as u32).sum()
     }

@@ -62,6 +62,9 @@ pub trait Driver: Send + Sync + 'static {
     /// How many connections the application's pool may hold now.
     fn size(&self) -> u32;
 
+    /// The configured maximum of the application's pool.
+    fn max_size(&self) -> usize;
+
     /// How many connections of its own the store has open.
     fn own_size(&self) -> u32;
 

@@ -64,6 +64,10 @@ impl Driver for SeaOrm {
         self.pools.as_ref().map_or(0, Driver::size)
     }
 
+    fn max_size(&self) -> usize {
+        self.pools.as_ref().map_or(0, Driver::max_size)
+    }
+
     fn own_size(&self) -> u32 {
         self.pools.as_ref().map_or(0, Driver::own_size)
     }

@@ -60,6 +60,10 @@ impl<DB: SqlxDatabase> Driver for Sqlx<DB> {
         self.application.pool.size()
     }
 
+    fn max_size(&self) -> usize {
+        self.application.pool.options().get_max_connections() as usize
+    }
+
     fn own_size(&self) -> u32 {
         self.own.open_connections() + self.renewals.open_connections()
     }
