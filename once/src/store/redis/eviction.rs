@@ -3,9 +3,9 @@
 use redis::aio::ConnectionLike;
 use redis::cmd;
 
-use super::RedisStore;
 use super::link::{Reconnecting, is_refusal};
 use super::requirement::Answer;
+use super::store::RedisStore;
 use super::survey::{all_show, field, texts};
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {

@@ -3,45 +3,22 @@
 //! An entry is added after its key is written and before its work starts, and is removed after the key has ended.
 //! One that is left over does no harm, and a listing deletes it.
 
-use std::fmt;
 use std::time::Duration;
 
 use redis::Cmd;
 use redis::aio::ConnectionLike;
 
+use super::index_entry::IndexEntry;
 use super::link::Reconnecting;
-use super::value::Start;
-use super::{RedisStore, scripts};
+use super::scripts;
+use super::store::RedisStore;
 use crate::background;
 use crate::error::{StoreError, StoreResult};
-use crate::format::RecordId;
 
 /// Entries that end within this time are removed by one command.
 const REMOVAL_DELAY: Duration = Duration::from_millis(20);
 /// A member below every due time, which says that a migration has finished. If the index is lost, so is this.
 const MIGRATED: (i64, &str) = (-1, "migrated");
-
-/// Stands for one use of a key, so that removing it can never hide the next.
-#[derive(Clone, Copy)]
-pub(super) struct IndexEntry {
-    pub(super) id: RecordId,
-    pub(super) start: Start,
-}
-
-impl IndexEntry {
-    pub(super) fn parse(member: &[u8]) -> Option<Self> {
-        let (id, start) = str::from_utf8(member).ok()?.split_once(':')?;
-        Some(Self { id: id.parse().ok()?, start: start.parse().ok()? })
-    }
-}
-
-// `scripts::INSERT` writes the same form.
-// With members over 64 bytes Redis keeps a skip list. It would search its compact form from end to end.
-impl fmt::Display for IndexEntry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.id, self.start)
-    }
-}
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     pub(super) fn index_name(&self) -> String {

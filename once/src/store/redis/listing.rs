@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use redis::aio::ConnectionLike;
 
-use super::index::IndexEntry;
+use super::index_entry::IndexEntry;
 use super::migrate::Scan;
+use super::scripts;
+use super::store::RedisStore;
 use super::value::NO_START;
-use super::{RedisStore, scripts};
 use crate::error::{StoreError, StoreResult};
 use crate::store::{Listed, Listing, Page, millis};
 

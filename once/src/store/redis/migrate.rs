@@ -3,9 +3,10 @@
 use futures_util::future::try_join_all;
 use redis::aio::ConnectionLike;
 
-use super::index::IndexEntry;
+use super::index_entry::IndexEntry;
 use super::link::failure;
-use super::{RedisStore, scripts};
+use super::scripts;
+use super::store::RedisStore;
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
 

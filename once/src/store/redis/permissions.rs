@@ -7,11 +7,11 @@ use futures_util::future::join_all;
 use redis::aio::ConnectionLike;
 use redis::{RedisResult, cmd};
 
-use super::RedisStore;
 use super::keys::Keys;
 use super::link::is_refusal;
 use super::requirement::{self, Answer};
 use super::slots::Slots;
+use super::store::RedisStore;
 use crate::background;
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;

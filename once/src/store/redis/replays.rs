@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use redis::aio::ConnectionLike;
 
-use super::RedisStore;
+use super::link::Reconnecting;
 use super::value::{self, Key};
 
 /// After this many replays in a row, a claim reads first. The first call that ends the run pays one more round trip.
@@ -20,16 +20,18 @@ impl Replays {
         let count = if is_replay { RUN_LENGTH.min(self.0.load(Relaxed) + 1) } else { 0 };
         self.0.store(count, Relaxed);
     }
-}
 
-impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// The key, if a replay is likely and it is finished. Every other case is left to the script.
-    pub(super) async fn expected_replay(&self, name: &str) -> Option<Key> {
-        if self.replays.0.load(Relaxed) < RUN_LENGTH {
+    pub(super) async fn read_if_expected(
+        &self,
+        link: &Reconnecting<impl ConnectionLike + Clone>,
+        name: &str,
+    ) -> Option<Key> {
+        if self.0.load(Relaxed) < RUN_LENGTH {
             return None;
         }
         // Without options `GETEX` writes nothing. Unlike `GET`, it is refused by a replica, whose data may be stale.
-        let value = self.link.send::<Option<_>>(redis::cmd("GETEX").arg(name)).await.ok()??;
+        let value = link.send::<Option<_>>(redis::cmd("GETEX").arg(name)).await.ok()??;
         // A finished key's times are not used.
         Key::decode(value, value::NO_TTL, 0).ok().filter(|key| !key.is_unfinished())
     }

@@ -3,10 +3,10 @@
 use redis::aio::ConnectionLike;
 use redis::{RedisResult, Value, cmd};
 
-use super::RedisStore;
 use super::link::is_refusal;
 use super::requirement::Answer;
 use super::slots::Slots;
+use super::store::RedisStore;
 use crate::store::Finding;
 
 /// What `check` reads from `INFO`, and what an operator must confirm if a server leaves it out.

@@ -8,7 +8,8 @@ use redis::aio::ConnectionLike;
 
 use super::listing::Position;
 use super::migrate::Scan;
-use super::{RedisStore, scripts};
+use super::scripts;
+use super::store::RedisStore;
 use crate::error::{StoreError, StoreResult};
 use crate::store::Listing;
 

@@ -7,11 +7,12 @@ use futures_util::future::join;
 use redis::aio::ConnectionLike;
 use redis::{Cmd, Value};
 
-use super::index::IndexEntry;
+use super::index_entry::IndexEntry;
 use super::keys::Keys;
 use super::link::{Reconnecting, failure};
+use super::scripts;
+use super::store::RedisStore;
 use super::value::{self, Key, MAX_HEAD, NO_START, Start};
-use super::{RedisStore, scripts};
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
 use crate::store::{Change, Condition, Owner, Row, Write, WriteKind, Written, millis};
@@ -101,7 +102,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         permitted?;
         self.eviction_problem().map(StoreError::unsupported).map_or(Ok(()), Err)?;
         let name = Keys::of(&self.prefix, &id, false).main;
-        let key = match self.expected_replay(&name).await {
+        let key = match self.replays.read_if_expected(&self.link, &name).await {
             None => self.insert_if_absent(&name, id, row, input).await?,
             finished => finished,
         };

@@ -1,17 +1,43 @@
-//! Reading many keys, without their inputs and records, in one script for each primary.
+//! Reading one key, or the heads of many in one script for each primary. A head is a value without its input or record.
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use redis::aio::ConnectionLike;
 
 use super::keys::Keys;
+use super::link::failure;
+use super::scripts;
+use super::store::RedisStore;
 use super::value::{Key, MAX_HEAD};
-use super::{RedisStore, scripts};
 use crate::error::StoreResult;
 use crate::format::RecordId;
 
+type Journal = Vec<(u32, Bytes)>;
+type HashFields = Vec<(String, Vec<u8>)>;
+
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
+    /// A key up to its byte `last`, or to its end for -1. The journal is empty unless it is asked for.
+    pub(super) async fn read_key(
+        &self,
+        id: &RecordId,
+        with_journal: bool,
+        last: i64,
+    ) -> StoreResult<Option<(Key, Journal)>> {
+        let keys = Keys::of(&self.prefix, id, with_journal);
+        let found: Option<(_, _, _, HashFields)> =
+            scripts::READ.run(&self.link, keys.names(), last).await.map_err(failure)?;
+        let Some((value, ttl, now, fields)) = found else { return Ok(None) };
+        let entries = fields.into_iter().filter_map(|(field, entry)| Some((field.parse().ok()?, entry.into())));
+        Ok(Some((Key::decode(value, ttl, now)?, entries.collect())))
+    }
+
+    /// A key whose input or record may be cut short.
+    pub(super) async fn read_head(&self, id: &RecordId) -> StoreResult<Option<Key>> {
+        Ok(self.read_key(id, false, MAX_HEAD as i64).await?.map(|(key, _)| key))
+    }
+
     /// What [`read_head`](Self::read_head) gives for each id, in order.
     pub(super) async fn read_heads(&self, ids: &[RecordId]) -> Vec<StoreResult<Option<Key>>> {
         if ids.is_empty() {
