@@ -29,35 +29,56 @@ end
 ///
 /// Returns the time, which is the new key's start. If the key is there already, it writes nothing, and returns the
 /// value, the TTL and the time. A full server refuses it.
+///
+/// Every first call runs it, so it does without `CLOCK`: defining functions and formatting floats both cost the server
+/// time on each run.
 pub(super) static INSERT: LazyLock<Script> = LazyLock::new(|| {
     let body = r"
-local time = now()
-local started = ARGV[1]:sub(1, 50) .. struct.pack('>i8', time) .. ARGV[1]:sub(59)
+local clock = redis.call('TIME')
+local time = clock[1] * 1000000 + clock[2]
+local started = struct.pack('>c50i8c0', ARGV[1], time, ARGV[1]:sub(59))
 local value = redis.call('SET', KEYS[1], started, 'NX', 'GET', 'PX', ARGV[2])
 if value then return {from_v1(value), redis.call('PTTL', KEYS[1]), time} end
 if KEYS[2] then
-    redis.call('ZADD', KEYS[2], score(time, ARGV[3]), string.format('%s:%.0f', KEYS[1]:sub(-64), time))
+    local due_at = (time - time % 1000) / 1000 + ARGV[3]
+    redis.call('ZADD', KEYS[2], string.format('%d', due_at), string.format('%s:%d', KEYS[1]:sub(-64), time))
 end
 return time";
-    Script::new("", &[FROM_V1, CLOCK, body].concat())
+    Script::new("", &[FROM_V1, body].concat())
 });
 
-/// Arguments: the change, the owner, the condition, and two operands:
+/// The start of [`WRITE`]. It completes a key that has no journal and returns, before the rest of the script has
+/// defined its functions. Any other write, and any refusal, goes on to the rest.
+const COMPLETE_EARLY: &str = r"
+local key, journal = KEYS[1], KEYS[2]
+local bytes, number, change, owner, condition = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+local stored = redis.call('GETRANGE', key, '0', '67')
+if not change then
+    if #stored == 68 then
+        local tag, fingerprint_and_owner, start, journal_flag = struct.unpack('c2c48c8B', stored)
+        if tag == '\3U' and journal_flag == 0 and fingerprint_and_owner == bytes:sub(3, 50) then
+            redis.call('SET', key, bytes, 'PX', number)
+            return start .. start
+        end
+    end
+    change, owner, condition = 'replace', bytes:sub(35, 50), ''
+end
+";
+
+/// Arguments: two operands, the change, the owner and the condition. The last three are left out when an owner
+/// completes its own unfinished key, which is the usual write.
 ///
 /// | Change | Operands |
 /// |---|---|
 /// | `replace` | The value, the TTL |
 /// | `renew` | The slack, the TTL |
 /// | `append` | The entry, its number |
-/// | `delete` | None |
+/// | `delete` | Ignored |
 ///
 /// If it applies, it returns one string: the start that the key had, and the one that it has now. If not, it returns
 /// the value, the TTL and the time, or nil if it needs `KEYS[2]`.
 pub(super) static WRITE: LazyLock<Script> = LazyLock::new(|| {
     let body = r"
-local key, journal = KEYS[1], KEYS[2]
-local change, owner, condition, bytes, number = unpack(ARGV)
-local stored = redis.call('GETRANGE', key, '0', '67')
 local head = from_v1(stored, journal)
 local tag, no_start = head:sub(1, 2), '\0\0\0\0\0\0\0\0'
 local is_unfinished = tag == '\3U' and #head == 68
@@ -105,7 +126,7 @@ end
 local expiry = has_journal and redis.call('PEXPIRETIME', key) or 0
 if expiry > 0 then redis.call('PEXPIREAT', journal, expiry) end
 return old_start .. start";
-    Script::new("allow-oom", &[FROM_V1, CLOCK, body].concat())
+    Script::new("allow-oom", &[COMPLETE_EARLY, FROM_V1, CLOCK, body].concat())
 });
 
 /// Argument: the last byte to read, or -1. Returns the value, the TTL, the time, and the journal's fields if it is named.

@@ -68,7 +68,11 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             Condition::Due => "due",
             Condition::Finished => "finished",
         };
-        let arguments = (change, &owner.as_bytes()[..], condition, bytes, number);
+        let is_own_completion = matches!(
+            &write.change,
+            Change::Replace { when: Condition::Unfinished, row, record: Some(_), .. } if row.owner == *owner
+        );
+        let arguments = (bytes, number, (!is_own_completion).then_some((change, &owner.as_bytes()[..], condition)));
         // On Cluster a wrong guess stalls while the slot migrates, so there the script has to ask for the journal.
         let expects_journal = write.may_have_journal && link.is_one_server();
         let mut keys = Keys::of(&self.prefix, &id, expects_journal || change == "append");
