@@ -4,7 +4,7 @@ use redis::aio::ConnectionLike;
 use redis::cmd;
 
 use super::link::{Reconnecting, is_refusal};
-use super::requirement::Answer;
+use super::requirement::ServerAnswer;
 use super::store::RedisStore;
 use super::survey::{all_show, field, texts};
 
@@ -23,17 +23,17 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 }
 
-async fn ask(link: &Reconnecting<impl ConnectionLike + Clone>) -> Answer {
+async fn ask(link: &Reconnecting<impl ConnectionLike + Clone>) -> ServerAnswer {
     let infos = match link.send(cmd("INFO").arg("memory")).await {
         Ok(reply) => texts(reply),
         Err(error) if is_refusal(&error) => {
             tracing::warn!(%error, "cannot see whether Redis evicts records; let this user run `INFO`");
-            return Answer::Hidden;
+            return ServerAnswer::Hidden;
         }
-        Err(_) => return Answer::Silent,
+        Err(_) => return ServerAnswer::Silent,
     };
     if let Some(policy) = infos.iter().find_map(|info| evicting_policy(info)) {
-        return Answer::Unmet(format!(
+        return ServerAnswer::Unmet(format!(
             "Redis has a `maxmemory` and the policy `{policy}`, so it can evict records, whose work would then run \
              again; set `maxmemory-policy noeviction`, or accept that with `RedisStore::allow_eviction()`"
         ));
@@ -42,9 +42,9 @@ async fn ask(link: &Reconnecting<impl ConnectionLike + Clone>) -> Answer {
         tracing::warn!(
             "cannot see whether Redis evicts records: its `INFO` has no `maxmemory_policy`; see that it is `noeviction`"
         );
-        return Answer::Hidden;
+        return ServerAnswer::Hidden;
     }
-    Answer::Met
+    ServerAnswer::Met
 }
 
 /// Records have a TTL, so the `volatile` policies evict them too. Some hosted servers have a limit and do not show it.

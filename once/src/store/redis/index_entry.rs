@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use super::value::Start;
+use super::value::StartTime;
 use crate::format::RecordId;
 
 /// Stands for one use of a key, so that removing it can never hide the next.
 #[derive(Clone, Copy)]
 pub(super) struct IndexEntry {
     pub(super) id: RecordId,
-    pub(super) start: Start,
+    pub(super) start: StartTime,
 }
 
 impl IndexEntry {

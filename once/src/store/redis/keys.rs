@@ -4,12 +4,12 @@ use crate::error::ConfigError;
 use crate::format::RecordId;
 
 /// The keys that one script names, which Cluster needs in one slot.
-pub(super) struct Keys {
+pub(super) struct KeyNames {
     pub(super) main: String,
     pub(super) journal: Option<String>,
 }
 
-impl Keys {
+impl KeyNames {
     pub(super) fn names(&self) -> (&str, Option<&str>) {
         (&self.main, self.journal.as_deref())
     }

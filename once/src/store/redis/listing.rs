@@ -19,12 +19,12 @@ const PAGE_SIZE: usize = 256;
 
 /// A place in the index: just after this score and member. The default is before every entry.
 #[derive(Clone, Default)]
-pub(super) struct Position {
+pub(super) struct IndexPosition {
     score: f64,
     member: Vec<u8>,
 }
 
-impl Position {
+impl IndexPosition {
     /// A cursor is the score, the member's length and the member, and then what is left of a migration, if anything.
     pub(super) fn to_cursor(&self, scan: &Scan) -> StoreResult<Bytes> {
         let scan = if scan.is_empty() { Vec::new() } else { rmp_serde::to_vec(scan).map_err(StoreError::new)? };
@@ -44,7 +44,7 @@ impl Position {
 
 pub(super) struct IndexPage {
     keys: Vec<Listed>,
-    pub(super) next: Option<Position>,
+    pub(super) next: Option<IndexPosition>,
     pub(super) had_stale_entries: bool,
 }
 
@@ -52,9 +52,11 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     pub(super) async fn list(&self, listing: &Listing) -> StoreResult<Page> {
         let began = Instant::now();
         let (after, mut scan) = match &listing.cursor[..] {
-            [] if self.is_migrated().await? => (Position::default(), Scan::new()),
-            [] => (Position::default(), self.new_scan().await?),
-            cursor => Position::from_cursor(cursor).ok_or_else(|| StoreError::new("the cursor is not this store's"))?,
+            [] if self.is_migrated().await? => (IndexPosition::default(), Scan::new()),
+            [] => (IndexPosition::default(), self.new_scan().await?),
+            cursor => {
+                IndexPosition::from_cursor(cursor).ok_or_else(|| StoreError::new("the cursor is not this store's"))?
+            }
         };
         while !scan.is_empty() && began.elapsed() < MIGRATION_TURN {
             self.migrate_some(&mut scan).await?;
@@ -67,11 +69,11 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 
     /// The unfinished keys that follow a position, within the listing's times. It deletes the stale entries among them.
-    pub(super) async fn page(&self, after: &Position, listing: &Listing) -> StoreResult<IndexPage> {
+    pub(super) async fn page(&self, after: &IndexPosition, listing: &Listing) -> StoreResult<IndexPage> {
         let arguments = (PAGE_SIZE, after.score, &after.member, listing.only_due, listing.max_overdue.map(millis));
         let members: Vec<(Vec<u8>, f64)> =
             scripts::RANGE.run(&self.link, (&self.index_name(), None), arguments).await.map_err(StoreError::new)?;
-        let positions: Vec<_> = members.into_iter().map(|(member, score)| Position { score, member }).collect();
+        let positions: Vec<_> = members.into_iter().map(|(member, score)| IndexPosition { score, member }).collect();
         let entries: Vec<_> =
             positions.iter().filter_map(|position| Some((IndexEntry::parse(&position.member)?, position))).collect();
         let heads = self.read_heads(&entries.iter().map(|(entry, _)| entry.id).collect::<Vec<_>>()).await;

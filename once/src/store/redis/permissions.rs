@@ -7,9 +7,9 @@ use futures_util::future::join_all;
 use redis::aio::ConnectionLike;
 use redis::{RedisResult, cmd};
 
-use super::keys::Keys;
+use super::keys::KeyNames;
 use super::link::is_refusal;
-use super::requirement::{self, Answer};
+use super::requirement::{self, ServerAnswer};
 use super::slots::Slots;
 use super::store::RedisStore;
 use crate::background;
@@ -45,7 +45,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     pub(super) async fn refresh_permissions(&self) {
         let ask = || {
             let store = self.clone();
-            async move { store.ask_permissions().await.unwrap_or(Answer::Silent) }
+            async move { store.ask_permissions().await.unwrap_or(ServerAnswer::Silent) }
         };
         self.permissions.refresh(ask).await;
     }
@@ -55,7 +55,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         self.refresh_permissions().await;
         let mut problem = self.permissions.problem();
         if !self.permissions.has_had_answer() {
-            let name = Keys::of(&self.prefix, id, false).main;
+            let name = KeyNames::of(&self.prefix, id, false).main;
             let missing = Box::pin(self.missing_commands(&name, false)).await;
             problem = self.describe(&missing.map_err(StoreError::not_applied)?.unwrap_or_default());
         }
@@ -80,7 +80,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 
     /// Each node of a Cluster has its own ACL.
-    pub(super) async fn ask_permissions(&self) -> RedisResult<Answer> {
+    pub(super) async fn ask_permissions(&self) -> RedisResult<ServerAnswer> {
         let slots = Slots::ask(&self.link).await?;
         let routes = slots.key_of_each_primary(&self.prefix)?;
         let asks = routes.iter().map(|route| self.missing_commands(route, slots.has_many_primaries()));
@@ -92,17 +92,17 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             }
         }
         if let Some(problem) = self.describe(&missing) {
-            return Ok(Answer::Unmet(problem));
+            return Ok(ServerAnswer::Unmet(problem));
         }
         let replies: Vec<_> = replies.into_iter().collect::<RedisResult<_>>()?;
-        Ok(if replies.contains(&None) { Answer::Hidden } else { Answer::Met })
+        Ok(if replies.contains(&None) { ServerAnswer::Hidden } else { ServerAnswer::Met })
     }
 
     /// Asks the server that has the key `route`. `None` if it cannot tell.
     async fn missing_commands(&self, route: &str, slots_move: bool) -> RedisResult<Option<Vec<String>>> {
         // `connect` asks before it knows the prefix, and declaring a forbidden key would show in the server's ACL log.
         let route = (!self.link.is_one_server()).then_some(route);
-        let Keys { main, journal } = Keys::of(&self.prefix, &RecordId::from_bytes([0; 32]), true);
+        let KeyNames { main, journal } = KeyNames::of(&self.prefix, &RecordId::from_bytes([0; 32]), true);
         let mut command = cmd("EVAL");
         command.arg(MISSING_COMMANDS).arg(usize::from(route.is_some())).arg(route);
         command.arg((main, journal, self.index_name(), slots_move));

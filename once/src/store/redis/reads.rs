@@ -6,15 +6,15 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use redis::aio::ConnectionLike;
 
-use super::keys::Keys;
+use super::keys::KeyNames;
 use super::link::failure;
 use super::scripts;
 use super::store::RedisStore;
-use super::value::{Key, MAX_HEAD};
+use super::value::{MAX_HEAD, StoredKey};
 use crate::error::StoreResult;
 use crate::format::RecordId;
 
-type Journal = Vec<(u32, Bytes)>;
+type JournalEntries = Vec<(u32, Bytes)>;
 type HashFields = Vec<(String, Vec<u8>)>;
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
@@ -24,29 +24,29 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         id: &RecordId,
         with_journal: bool,
         last: i64,
-    ) -> StoreResult<Option<(Key, Journal)>> {
-        let keys = Keys::of(&self.prefix, id, with_journal);
+    ) -> StoreResult<Option<(StoredKey, JournalEntries)>> {
+        let keys = KeyNames::of(&self.prefix, id, with_journal);
         let found: Option<(_, _, _, HashFields)> =
             scripts::READ.run(&self.link, keys.names(), last).await.map_err(failure)?;
         let Some((value, ttl, now, fields)) = found else { return Ok(None) };
         let entries = fields.into_iter().filter_map(|(field, entry)| Some((field.parse().ok()?, entry.into())));
-        Ok(Some((Key::decode(value, ttl, now)?, entries.collect())))
+        Ok(Some((StoredKey::decode(value, ttl, now)?, entries.collect())))
     }
 
     /// A key whose input or record may be cut short.
-    pub(super) async fn read_head(&self, id: &RecordId) -> StoreResult<Option<Key>> {
+    pub(super) async fn read_head(&self, id: &RecordId) -> StoreResult<Option<StoredKey>> {
         Ok(self.read_key(id, false, MAX_HEAD as i64).await?.map(|(key, _)| key))
     }
 
     /// What [`read_head`](Self::read_head) gives for each id, in order.
-    pub(super) async fn read_heads(&self, ids: &[RecordId]) -> Vec<StoreResult<Option<Key>>> {
+    pub(super) async fn read_heads(&self, ids: &[RecordId]) -> Vec<StoreResult<Option<StoredKey>>> {
         if ids.is_empty() {
             return Vec::new();
         }
         let slots = self.slots.get(&self.link).await;
         let mut by_primary = BTreeMap::<_, Vec<_>>::new();
         for (at, id) in ids.iter().enumerate() {
-            let name = Keys::of(&self.prefix, id, false).main;
+            let name = KeyNames::of(&self.prefix, id, false).main;
             by_primary.entry(slots.primary_of(&name)).or_default().push((at, name));
         }
         let mut found: Vec<_> = ids.iter().map(|_| None).collect();
@@ -61,12 +61,12 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 
     /// Those of the keys that the first one's server has and could read, each with the number that it came with.
-    async fn read_on_one_server(&self, names: &[(usize, String)]) -> Vec<(usize, Key)> {
+    async fn read_on_one_server(&self, names: &[(usize, String)]) -> Vec<(usize, StoredKey)> {
         let Some((_, route)) = names.first() else { return Vec::new() };
         let arguments = (MAX_HEAD, names.iter().map(|(_, name)| name).collect::<Vec<_>>());
         let reply = scripts::READ_HEADS.run(&self.link, (route, None), arguments).await;
         let (now, heads): (u64, Vec<(Vec<u8>, i64)>) = reply.unwrap_or_default();
-        let keys = heads.into_iter().map(|(head, ttl)| Key::decode(head, ttl, now));
+        let keys = heads.into_iter().map(|(head, ttl)| StoredKey::decode(head, ttl, now));
         names.iter().zip(keys).filter_map(|((at, _), key)| Some((*at, key.ok()?))).collect()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use redis::aio::ConnectionLike;
 
 use super::link::Reconnecting;
-use super::value::{self, Key};
+use super::value::{self, StoredKey};
 
 /// After this many replays in a row, a claim reads first. The first call that ends the run pays one more round trip.
 const RUN_LENGTH: u8 = 8;
@@ -26,13 +26,13 @@ impl Replays {
         &self,
         link: &Reconnecting<impl ConnectionLike + Clone>,
         name: &str,
-    ) -> Option<Key> {
+    ) -> Option<StoredKey> {
         if self.0.load(Relaxed) < RUN_LENGTH {
             return None;
         }
         // Without options `GETEX` writes nothing. Unlike `GET`, it is refused by a replica, whose data may be stale.
         let value = link.send::<Option<_>>(redis::cmd("GETEX").arg(name)).await.ok()??;
         // A finished key's times are not used.
-        Key::decode(value, value::NO_TTL, 0).ok().filter(|key| !key.is_unfinished())
+        StoredKey::decode(value, value::NO_TTL, 0).ok().filter(|key| !key.is_unfinished())
     }
 }

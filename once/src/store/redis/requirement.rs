@@ -13,7 +13,7 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(1);
 const RECHECK_AFTER: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-pub(super) enum Answer {
+pub(super) enum ServerAnswer {
     Met,
     /// What is wrong, and the fix.
     Unmet(String),
@@ -25,22 +25,22 @@ pub(super) enum Answer {
 
 /// It is empty until the servers have been asked.
 #[derive(Default)]
-pub(super) struct Requirement(OnceCell<Mutex<Verdict>>);
+pub(super) struct Requirement(OnceCell<Mutex<LastAnswer>>);
 
-struct Verdict {
+struct LastAnswer {
     problem: Option<String>,
     has_had_answer: bool,
     ask_again_at: Instant,
 }
 
-impl Verdict {
+impl LastAnswer {
     /// The last problem stands until the servers say that it has gone.
-    fn update(&mut self, answer: Answer) {
-        let is_answer = !matches!(answer, Answer::Silent);
+    fn update(&mut self, answer: ServerAnswer) {
+        let is_answer = !matches!(answer, ServerAnswer::Silent);
         match answer {
-            Answer::Met => self.problem = None,
-            Answer::Unmet(problem) => self.problem = Some(problem),
-            Answer::Hidden | Answer::Silent => {}
+            ServerAnswer::Met => self.problem = None,
+            ServerAnswer::Unmet(problem) => self.problem = Some(problem),
+            ServerAnswer::Hidden | ServerAnswer::Silent => {}
         }
         self.has_had_answer |= is_answer;
         self.ask_again_at =
@@ -59,39 +59,39 @@ impl Requirement {
     }
 
     pub(super) fn has_had_answer(&self) -> bool {
-        self.0.get().is_some_and(|verdict| verdict.lock().has_had_answer)
+        self.0.get().is_some_and(|last| last.lock().has_had_answer)
     }
 
     /// Only the first call waits for the servers. Later ones ask in the background when that is due.
     pub(super) async fn refresh<F>(self: &Arc<Self>, ask: impl Fn() -> F)
     where
-        F: Future<Output = Answer> + Send + 'static,
+        F: Future<Output = ServerAnswer> + Send + 'static,
     {
         let first = || {
             let answer = in_time(ask());
             Box::pin(async {
-                let mut verdict = Verdict { problem: None, has_had_answer: false, ask_again_at: Instant::now() };
-                verdict.update(answer.await);
-                Mutex::new(verdict)
+                let mut last = LastAnswer { problem: None, has_had_answer: false, ask_again_at: Instant::now() };
+                last.update(answer.await);
+                Mutex::new(last)
             })
         };
-        let mut verdict = self.0.get_or_init(first).await.lock();
-        if verdict.ask_again_at > Instant::now() {
+        let mut last = self.0.get_or_init(first).await.lock();
+        if last.ask_again_at > Instant::now() {
             return;
         }
-        verdict.ask_again_at = Instant::now() + RECHECK_AFTER;
+        last.ask_again_at = Instant::now() + RECHECK_AFTER;
         let requirement = self.clone();
         let answer = in_time(ask());
         let recheck = async move {
             let answer = answer.await;
-            if let Some(verdict) = requirement.0.get() {
-                verdict.lock().update(answer);
+            if let Some(last) = requirement.0.get() {
+                last.lock().update(answer);
             }
         };
         drop(background::runtime().map(|runtime| runtime.spawn(recheck)));
     }
 }
 
-async fn in_time(answer: impl Future<Output = Answer>) -> Answer {
-    tokio::time::timeout(TIMEOUT, answer).await.unwrap_or(Answer::Silent)
+async fn in_time(answer: impl Future<Output = ServerAnswer>) -> ServerAnswer {
+    tokio::time::timeout(TIMEOUT, answer).await.unwrap_or(ServerAnswer::Silent)
 }

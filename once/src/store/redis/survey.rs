@@ -4,7 +4,7 @@ use redis::aio::ConnectionLike;
 use redis::{RedisResult, Value, cmd};
 
 use super::link::is_refusal;
-use super::requirement::Answer;
+use super::requirement::ServerAnswer;
 use super::slots::Slots;
 use super::store::RedisStore;
 use crate::store::Finding;
@@ -50,9 +50,9 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             findings.push(Finding::new("replica", "this server is a replica; connect to the primary"));
         }
         match self.ask_permissions().await? {
-            Answer::Met => {}
-            Answer::Unmet(problem) => findings.push(Finding::new("permissions", problem)),
-            Answer::Hidden | Answer::Silent => {
+            ServerAnswer::Met => {}
+            ServerAnswer::Unmet(problem) => findings.push(Finding::new("permissions", problem)),
+            ServerAnswer::Hidden | ServerAnswer::Silent => {
                 let message = "the server did not say which commands this user may run; compare with docs/stores.md";
                 findings.push(Finding::new("unchecked", message));
             }

@@ -6,7 +6,7 @@
 use redis::Cmd;
 use redis::aio::ConnectionLike;
 
-use super::listing::Position;
+use super::listing::IndexPosition;
 use super::migrate::Scan;
 use super::scripts;
 use super::store::RedisStore;
@@ -18,7 +18,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     pub(super) async fn sweep_index(&self) -> StoreResult<()> {
         let name = [&self.prefix, "sweep"].concat();
         let saved: Option<Vec<u8>> = self.link.send(&Cmd::get(&name)).await.map_err(StoreError::new)?;
-        let mut after = saved.and_then(|cursor| Position::from_cursor(&cursor)).map(|(position, _)| position);
+        let mut after = saved.and_then(|cursor| IndexPosition::from_cursor(&cursor)).map(|(position, _)| position);
         let mut has_read_start = false;
         loop {
             has_read_start |= after.is_none();
@@ -31,7 +31,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         }
     }
 
-    async fn save_position(&self, name: &str, position: Option<&Position>) -> StoreResult<()> {
+    async fn save_position(&self, name: &str, position: Option<&IndexPosition>) -> StoreResult<()> {
         let saved = match position {
             Some(position) => {
                 let cursor = position.to_cursor(&Scan::new())?;

@@ -27,20 +27,24 @@ pub(super) const MAX_HEAD: usize = 68 + 255;
 pub(super) const NO_TTL: i64 = -1;
 
 /// When a key was inserted, in microseconds since 1970 on the server's clock. It tells a key's uses apart.
-pub(super) type Start = u64;
+pub(super) type StartTime = u64;
 /// Completed keys have none, nor those that earlier versions wrote.
-pub(super) const NO_START: Start = 0;
+pub(super) const NO_START: StartTime = 0;
 
 /// It has no start yet. The script that writes it fills that in.
 pub(super) fn unfinished(row: &Row, input: &[u8]) -> Vec<u8> {
-    let (fingerprint, owner) = (row.fingerprint.as_bytes(), row.owner.as_bytes());
-    let (slack, has_journal, length) = (slack(row.due_in, row.expires_in), [0], [row.status.len() as u8]);
+    let fingerprint = row.fingerprint.as_bytes();
+    let owner = row.owner.as_bytes();
+    let slack = slack(row.due_in, row.expires_in);
+    let has_journal = [0];
+    let length = [row.status.len() as u8];
     [&UNFINISHED[..], fingerprint, owner, &NO_START.to_be_bytes(), &has_journal, &slack, &length, &row.status, input]
         .concat()
 }
 
 pub(super) fn completed(row: &Row, record: &[u8]) -> Vec<u8> {
-    let (fingerprint, owner) = (row.fingerprint.as_bytes(), row.owner.as_bytes());
+    let fingerprint = row.fingerprint.as_bytes();
+    let owner = row.owner.as_bytes();
     match row.status.len() {
         0 => [&COMPLETED_WITHOUT_STATUS[..], fingerprint, owner, record].concat(),
         length => [&COMPLETED[..], fingerprint, owner, &[length as u8], &row.status, record].concat(),
@@ -57,16 +61,16 @@ pub(super) fn slack(due_in: Duration, expires_in: Duration) -> [u8; 8] {
 }
 
 /// A value, decoded.
-pub(super) struct Key {
+pub(super) struct StoredKey {
     pub(super) found: Found,
     pub(super) input: Bytes,
-    pub(super) start: Start,
+    pub(super) start: StartTime,
     pub(super) has_journal: bool,
     /// In milliseconds. It is negative for a key that is overdue.
     pub(super) due_in: i64,
 }
 
-impl Key {
+impl StoredKey {
     /// `now` is the server's time when it read the TTL, in microseconds since 1970.
     pub(super) fn decode(value: Vec<u8>, ttl: i64, now: u64) -> StoreResult<Self> {
         Self::parse(value.into(), ttl, now)
@@ -75,7 +79,8 @@ impl Key {
 
     fn parse(mut rest: Bytes, ttl: i64, now: u64) -> Option<Self> {
         let tag = take(&mut rest)?;
-        let (fingerprint, owner) = (Fingerprint::from_bytes(take(&mut rest)?), Owner::from_bytes(take(&mut rest)?));
+        let fingerprint = Fingerprint::from_bytes(take(&mut rest)?);
+        let owner = Owner::from_bytes(take(&mut rest)?);
         let (start, has_journal, slack) = match tag {
             UNFINISHED => (rest.try_get_u64().ok()?, rest.try_get_u8().ok()? == 1, rest.try_get_i64().ok()?),
             COMPLETED | COMPLETED_WITHOUT_STATUS => (NO_START, false, ttl),

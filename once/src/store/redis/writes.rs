@@ -8,11 +8,11 @@ use redis::aio::ConnectionLike;
 use redis::{Cmd, Value};
 
 use super::index_entry::IndexEntry;
-use super::keys::Keys;
+use super::keys::KeyNames;
 use super::link::{Reconnecting, failure};
 use super::scripts;
 use super::store::RedisStore;
-use super::value::{self, Key, MAX_HEAD, NO_START, Start};
+use super::value::{self, MAX_HEAD, NO_START, StartTime, StoredKey};
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
 use crate::store::{Change, Condition, Owner, Row, Write, WriteKind, Written, millis};
@@ -31,7 +31,9 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         if write.kind() == WriteKind::Takeover {
             Box::pin(self.require_permissions(&write.id)).await?;
         }
-        if let (Change::Renew { .. }, Some(link)) = (&write.change, &self.renewals) {
+        if let Change::Renew { .. } = write.change
+            && let Some(link) = &self.renewals
+        {
             let renewal = Box::pin(tokio::time::timeout(RENEWAL_CONNECTION_TIMEOUT, self.apply_on(link, write)));
             // If not, the server may take no new connection, or the two may lead to different servers after a failover.
             if let Ok(Ok(Written::Applied)) = renewal.await {
@@ -75,10 +77,10 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         let arguments = (bytes, number, (!is_own_completion).then_some((change, &owner.as_bytes()[..], condition)));
         // On Cluster a wrong guess stalls while the slot migrates, so there the script has to ask for the journal.
         let expects_journal = write.may_have_journal && link.is_one_server();
-        let mut keys = Keys::of(&self.prefix, &id, expects_journal || change == "append");
+        let mut keys = KeyNames::of(&self.prefix, &id, expects_journal || change == "append");
         let (old_start, start) = loop {
             match scripts::WRITE.run(link, keys.names(), &arguments).await.map_err(failure)? {
-                Value::Nil if keys.journal.is_none() => keys = Keys::of(&self.prefix, &id, true),
+                Value::Nil if keys.journal.is_none() => keys = KeyNames::of(&self.prefix, &id, true),
                 Value::BulkString(starts) => {
                     let mut starts = &starts[..];
                     let mut next = || starts.try_get_u64().unwrap_or(NO_START);
@@ -105,7 +107,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         let ((), permitted) = join(self.refresh_eviction(), self.require_permissions(&id)).await;
         permitted?;
         self.eviction_problem().map(StoreError::unsupported).map_or(Ok(()), Err)?;
-        let name = Keys::of(&self.prefix, &id, false).main;
+        let name = KeyNames::of(&self.prefix, &id, false).main;
         let key = match self.replays.read_if_expected(&self.link, &name).await {
             None => self.insert_if_absent(&name, id, row, input).await?,
             finished => finished,
@@ -115,7 +117,13 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 
     /// Returns the key that was there instead.
-    async fn insert_if_absent(&self, name: &str, id: RecordId, row: &Row, input: &[u8]) -> StoreResult<Option<Key>> {
+    async fn insert_if_absent(
+        &self,
+        name: &str,
+        id: RecordId,
+        row: &Row,
+        input: &[u8],
+    ) -> StoreResult<Option<StoredKey>> {
         let due_in = millis(row.due_in);
         let arguments = (value::unfinished(row, input), value::ttl(row.expires_in), due_in);
         loop {
@@ -124,7 +132,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             return match scripts::INSERT.run(&self.link, (name, index.as_deref()), &arguments).await {
                 Ok(Value::Int(_)) if index.is_some() => Ok(None),
                 Ok(Value::Int(start)) => {
-                    let entry = IndexEntry { id, start: start as Start };
+                    let entry = IndexEntry { id, start: start as StartTime };
                     Box::pin(self.index(&self.link, entry, due_in)).await.map(|()| None)
                 }
                 Ok(refusal) => key_of(refusal),
@@ -144,9 +152,9 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
 
     /// Indexes the key if the write that made it may have stopped before the index: an earlier try of `owner`'s, or on
     /// Cluster any claim with an input, whose duplicate is about to be told that the work will be done.
-    async fn refuse(&self, id: RecordId, key: Option<Key>, owner: &Owner) -> StoreResult<Written> {
+    async fn refuse(&self, id: RecordId, key: Option<StoredKey>, owner: &Owner) -> StoreResult<Written> {
         let may_be_unindexed =
-            |key: &Key| key.found.row.owner == *owner || !(self.link.is_one_server() || key.input.is_empty());
+            |key: &StoredKey| key.found.row.owner == *owner || !(self.link.is_one_server() || key.input.is_empty());
         if let Some(key) = key.as_ref().filter(|key| key.is_unfinished() && may_be_unindexed(key)) {
             Box::pin(self.index(&self.link, IndexEntry { id, start: key.start }, key.due_in)).await?;
         }
@@ -161,7 +169,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             Err(error) if error.is_corrupt() => (NO_START, true),
             Err(error) => return Err(error),
         };
-        let Keys { main, journal } = Keys::of(&self.prefix, &id, has_journal);
+        let KeyNames { main, journal } = KeyNames::of(&self.prefix, &id, has_journal);
         let existed = self.link.send_once(Cmd::del(main).arg(journal)).await.map_err(failure)?;
         self.unindex_soon(IndexEntry { id, start });
         Ok(if existed { Written::Applied } else { Written::Refused(None) })
@@ -169,7 +177,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
 }
 
 /// The key that made a script refuse a write, if there is one.
-fn key_of(refusal: Value) -> StoreResult<Option<Key>> {
+fn key_of(refusal: Value) -> StoreResult<Option<StoredKey>> {
     let (value, ttl, now): (Option<_>, _, _) = redis::from_redis_value(refusal).map_err(StoreError::new)?;
-    value.map(|value| Key::decode(value, ttl, now)).transpose()
+    value.map(|value| StoredKey::decode(value, ttl, now)).transpose()
 }

@@ -12,7 +12,7 @@ impl<D: Driver> Session<D> {
         let mut findings = Vec::new();
         if let Some(problem) = self.schema_problem().await.map_err(failure)? {
             findings.push(Finding::new("table", problem));
-        } else if !self.finds(&D::Dialect::select_due_index(&table)).await.map_err(failure)? {
+        } else if !self.gives_a_row(&D::Dialect::select_due_index(&table)).await.map_err(failure)? {
             let problem = format!(
                 "the index `{table}_due` is missing or unusable, so each search for unfinished keys reads the whole \
                  table; call `migrate()` on the store or run `once migrate`"

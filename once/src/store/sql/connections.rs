@@ -8,7 +8,7 @@ use futures_util::{FutureExt, TryFutureExt};
 
 use super::TableStore;
 use super::dialect::Dialect;
-use super::driver::{Driver, Row, Source};
+use super::driver::{Driver, ResultRow, Source};
 use super::error::failure;
 use super::heartbeat::Heartbeats;
 use super::session::{ConnectionState, Session};
@@ -29,7 +29,7 @@ pub(super) struct BackOff {
     replacements_left: u32,
 }
 
-fn is_ahead(time: Option<Instant>) -> bool {
+fn is_in_the_future(time: Option<Instant>) -> bool {
     time.is_some_and(|time| Instant::now() < time)
 }
 
@@ -38,7 +38,8 @@ fn is_ahead(time: Option<Instant>) -> bool {
 macro_rules! on_own_connection {
     ($store:ident, $source:ident, |$session:ident| $call:expr) => {
         async {
-            let (mut repeats_left, mut last_error) = (None, None);
+            let mut repeats_left = None;
+            let mut last_error = None;
             loop {
                 let mut $session = $store.own_session($crate::store::sql::driver::Source::$source).await?;
                 let error = match $call.await {
@@ -47,10 +48,11 @@ macro_rules! on_own_connection {
                     result => return result,
                 };
                 let left = repeats_left.get_or_insert_with(|| $store.open_connections());
-                if !$store.replaces(&mut $session).await || *left == 0 {
+                if !$store.marks_for_closing(&mut $session).await || *left == 0 {
                     return Err(error);
                 }
-                (*left, last_error) = (*left - 1, Some(error));
+                *left = *left - 1;
+                last_error = Some(error);
             }
         }
     };
@@ -59,7 +61,7 @@ pub(super) use on_own_connection;
 
 impl<D: Driver> TableStore<D> {
     /// A connection of the application's pool.
-    pub(super) async fn session(&self) -> Result<Session<D>, StoreError> {
+    pub(super) async fn application_session(&self) -> Result<Session<D>, StoreError> {
         let mut session = Session::checked(&self.local.driver, &self.statements).await?;
         if self.local.heartbeats.get().is_none() {
             let rows = session.fetch_text(D::Dialect::SELECT_FILE).await.map_err(failure)?;
@@ -72,21 +74,23 @@ impl<D: Driver> TableStore<D> {
     /// A connection of `own`, or of the application's pool if none comes soon: the server may allow no more.
     pub(super) async fn own_session(&self, own: Source) -> Result<Session<D>, StoreError> {
         if D::Dialect::IS_EMBEDDED && self.local.heartbeats.get().is_none() {
-            self.session().await?;
+            self.application_session().await?;
         }
         // Another connection to a database that is not a file may lead to another, empty one.
         if self.local.driver.is_closed() || (D::Dialect::IS_EMBEDDED && self.heartbeats().is_none()) {
-            return self.session().await;
+            return self.application_session().await;
         }
-        let first = if is_ahead(self.local.back_off.lock().pool_first_until) { Source::Application } else { own };
+        let first =
+            if is_in_the_future(self.local.back_off.lock().pool_first_until) { Source::Application } else { own };
         let others = || {
             // Renewals may borrow, but not lend: theirs must be opened on the background runtime.
             let sources = [Some(Source::Application), Some(Source::Own), (own != Source::Own).then_some(own)];
             select_ok(sources.into_iter().flatten().filter(|source| *source != first).map(|source| {
                 self.session_of(source)
                     .map_ok(move |session| {
-                        let stood_in = source == Source::Application && !D::Dialect::IS_EMBEDDED;
-                        self.local.back_off.lock().pool_first_until = stood_in.then(|| Instant::now() + POOL_FIRST_FOR);
+                        let is_fallback = source == Source::Application && !D::Dialect::IS_EMBEDDED;
+                        self.local.back_off.lock().pool_first_until =
+                            is_fallback.then(|| Instant::now() + POOL_FIRST_FOR);
                         session
                     })
                     .boxed()
@@ -103,33 +107,38 @@ impl<D: Driver> TableStore<D> {
 
     async fn session_of(&self, source: Source) -> Result<Session<D>, StoreError> {
         match source {
-            Source::Application => self.session().boxed().await,
+            Source::Application => self.application_session().boxed().await,
             own => Session::own(&self.local.driver, own, &self.statements).await,
         }
     }
 
     /// How many connections a call may have to go through before it gets a new one.
     pub(super) fn open_connections(&self) -> u32 {
-        let (driver, uses_pool) = (&self.local.driver, is_ahead(self.local.back_off.lock().pool_first_until));
+        let driver = &self.local.driver;
+        let uses_pool = is_in_the_future(self.local.back_off.lock().pool_first_until);
         driver.own_size().saturating_add(if uses_pool { driver.size() } else { 0 }).max(1)
     }
 
     /// Decides whether the connection of a failed call is closed. If new connections are refused like
     /// the old, the fault is the server's, so they are kept for the rest of the period.
-    pub(super) async fn replaces(&self, session: &mut Session<D>) -> bool {
+    pub(super) async fn marks_for_closing(&self, session: &mut Session<D>) -> bool {
         if session.may_be_stale {
-            let is_kept = self.take_replacement().is_none() && session.roll_back().await.is_ok();
+            let is_kept = !self.take_replacement() && session.roll_back().await.is_ok();
             session.state = if is_kept { ConnectionState::Ready } else { ConnectionState::Broken };
             session.in_transaction &= !is_kept;
         }
         session.state == ConnectionState::Broken
     }
 
-    fn take_replacement(&self) -> Option<()> {
-        let (open, mut back_off) = (self.open_connections(), self.local.back_off.lock());
-        if !is_ahead(back_off.period_ends) {
-            (back_off.period_ends, back_off.replacements_left) = (Some(Instant::now() + REPLACEMENT_PERIOD), open);
+    fn take_replacement(&self) -> bool {
+        let open = self.open_connections();
+        let mut back_off = self.local.back_off.lock();
+        if !is_in_the_future(back_off.period_ends) {
+            back_off.period_ends = Some(Instant::now() + REPLACEMENT_PERIOD);
+            back_off.replacements_left = open;
         }
-        back_off.replacements_left.checked_sub(1).map(|left| back_off.replacements_left = left)
+        let is_allowed = back_off.replacements_left > 0;
+        back_off.replacements_left = back_off.replacements_left.saturating_sub(1);
+        is_allowed
     }
 }

@@ -31,7 +31,7 @@ impl Heartbeats {
 
     /// Keeps the owners' leases alive, and gives `renewal` a part of a lease to get the write lock.
     /// If it does not, the engine tries again soon, with every lease that is due by then.
-    pub(super) async fn during<T>(
+    pub(super) async fn extend_during<T>(
         &self,
         leases: impl IntoIterator<Item = (Owner, Duration)>,
         renewal: impl Future<Output = StoreResult<T>>,

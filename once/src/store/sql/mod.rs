@@ -37,11 +37,11 @@ const MAX_TABLE_NAME: usize = 48;
 #[allow(missing_debug_implementations)]
 pub struct TableStore<D> {
     statements: Arc<Statements>,
-    local: Arc<Local<D>>,
+    local: Arc<LocalState<D>>,
 }
 
 /// What a store's clones share within their process.
-struct Local<D> {
+struct LocalState<D> {
     driver: D,
     back_off: Mutex<connections::BackOff>,
     /// Set by the first session, and `None` unless the database is a file.
@@ -62,7 +62,7 @@ impl<D: Driver> TableStore<D> {
     }
 
     fn with(driver: D, statements: Statements, unattended_connections: Arc<Semaphore>) -> Self {
-        let local = Local {
+        let local = LocalState {
             driver,
             back_off: Mutex::default(),
             heartbeats: OnceLock::new(),
@@ -84,7 +84,7 @@ impl<D: Driver> TableStore<D> {
             let problem = format!("{name:?} must be 1 to {MAX_TABLE_NAME} of a-z, 0-9 and _, and start with a letter");
             return Err(ConfigError::new("table", problem));
         }
-        Ok(self.with_statements(Statements::new::<D::Dialect>(name, self.statements.prepared)))
+        Ok(self.with_statements(Statements::new::<D::Dialect>(name, self.statements.are_prepared)))
     }
 
     #[cfg(any(feature = "postgres", feature = "tokio-postgres"))]

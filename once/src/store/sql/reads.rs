@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::dialect::{PAGE_ROWS, Values};
-use super::driver::{Driver, Reply, Row as SqlRow, RowOf};
+use super::driver::{Driver, QueryOutput, ResultRow, ResultRowOf};
 use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use super::session::Session;
 use crate::error::StoreResult;
@@ -21,7 +21,7 @@ impl<D: Driver> Session<D> {
         self.require_schema().await?;
         match self.run(&self.statements.clone().read, Values::id(id)).await {
             Ok(reply) => decode_stored(&reply.rows).map_err(failure),
-            Err(error) => Err(self.explain(error).await),
+            Err(error) => Err(self.diagnose(error).await),
         }
     }
 
@@ -35,7 +35,8 @@ impl<D: Driver> Session<D> {
         let max_overdue = max_overdue.unwrap_or(Duration::MAX);
         let bounds = Values { id: Some(id), number: due_at, due_in, max_overdue, ..Values::default() };
         let rows = self.select_page(bounds).await.map_err(failure)?.rows;
-        let (mut keys, mut cursor) = (Vec::new(), Bytes::new());
+        let mut keys = Vec::new();
+        let mut cursor = Bytes::new();
         for row in &rows {
             let id = row.bytes(ID_COLUMN).map_err(failure)?.unwrap_or_default();
             let due_at = row.integer(FOUND_COLUMNS).map_err(failure)?.unwrap_or_default();
@@ -47,7 +48,7 @@ impl<D: Driver> Session<D> {
     }
 
     /// Recovery must go on without the index too, as while a migration builds it.
-    async fn select_page(&mut self, bounds: Values<'_>) -> SqlResult<Reply<RowOf<D>>> {
+    async fn select_page(&mut self, bounds: Values<'_>) -> SqlResult<QueryOutput<ResultRowOf<D>>> {
         let statements = self.statements.clone();
         if let Some(by_index) = &statements.select_unfinished_by_index {
             match self.run(by_index, bounds).await {
@@ -60,8 +61,9 @@ impl<D: Driver> Session<D> {
 }
 
 /// Reads the rows of `Statements::read`. Only the key's own has an id.
-fn decode_stored(rows: &[impl SqlRow]) -> SqlResult<Option<Stored>> {
-    let (mut key, mut journal) = (None, Vec::new());
+fn decode_stored(rows: &[impl ResultRow]) -> SqlResult<Option<Stored>> {
+    let mut key = None;
+    let mut journal = Vec::new();
     for row in rows {
         let bytes = |column| row.bytes(column).map(|bytes| Bytes::from(bytes.unwrap_or_default()));
         if decode_id(row)?.is_some() {
@@ -73,16 +75,17 @@ fn decode_stored(rows: &[impl SqlRow]) -> SqlResult<Option<Stored>> {
     Ok(key.map(|(found, input)| Stored { found, input, journal }))
 }
 
-pub(super) fn decode_id(row: &impl SqlRow) -> SqlResult<Option<RecordId>> {
+pub(super) fn decode_id(row: &impl ResultRow) -> SqlResult<Option<RecordId>> {
     row.bytes(ID_COLUMN)?.map(|id| id[..].try_into().map(RecordId::from_bytes).map_err(damaged)).transpose()
 }
 
 /// Reads the columns that `Statements::lookup` selects.
-pub(super) fn decode_found(row: &impl SqlRow) -> SqlResult<Found> {
+pub(super) fn decode_found(row: &impl ResultRow) -> SqlResult<Found> {
     let bytes = |column| row.bytes(column).map(Option::unwrap_or_default);
     let millis = |column| row.integer(column).map(Option::unwrap_or_default);
     let time = |millis: i64| Duration::from_millis(millis.try_into().unwrap_or(0));
-    let (due_in, record) = (millis(2)?, row.bytes(3)?.map(Bytes::from));
+    let due_in = millis(2)?;
+    let record = row.bytes(3)?.map(Bytes::from);
     let elapsed = time(due_in.saturating_neg());
     let row = Row {
         fingerprint: Fingerprint::from_bytes(bytes(0)?[..].try_into().map_err(damaged)?),

@@ -10,7 +10,7 @@ use super::session::{ConnectionState, Session};
 use crate::error::{StoreError, StoreResult};
 
 impl<D: Driver> Session<D> {
-    pub(super) async fn finds(&mut self, select: &str) -> SqlResult<bool> {
+    pub(super) async fn gives_a_row(&mut self, select: &str) -> SqlResult<bool> {
         Ok(!self.fetch_text(select).await?.is_empty())
     }
 
@@ -21,7 +21,7 @@ impl<D: Driver> Session<D> {
         let records = (table.clone(), D::Dialect::select_column(&table, last_added));
         let journal = (journal_table(&table), D::Dialect::select_journal(&table));
         for (table, select) in [records, journal] {
-            if !self.finds(&select).await? {
+            if !self.gives_a_row(&select).await? {
                 return Ok(Some(format!(
                     "the table `{table}` is missing, out of date, or not granted to this user; call `migrate()` on the \
                      store or run `once migrate`, and grant SELECT, INSERT, UPDATE and DELETE"
@@ -45,7 +45,7 @@ impl<D: Driver> Session<D> {
     }
 
     /// A statement's error, or its cause if a table or a grant has gone since the schema was seen.
-    pub(super) async fn explain(&mut self, error: SqlError) -> StoreError {
+    pub(super) async fn diagnose(&mut self, error: SqlError) -> StoreError {
         if error.is_read_only() {
             return StoreError::not_applied(error.source);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use self::ConnectionState::{AwaitingReply, Broken, Ready};
 use super::dialect::{Dialect, Statement, Statements, Values};
-use super::driver::{Connection, Driver, Reply, Row, RowOf, Source, Sql};
+use super::driver::{Connection, Driver, QueryOutput, ResultRow, ResultRowOf, Source, Sql};
 use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use crate::background;
 use crate::error::{StoreError, StoreResult};
@@ -113,8 +113,9 @@ impl<D: Driver> Session<D> {
         begin: &str,
         statement: &Statement,
         values: Values<'_>,
-    ) -> SqlResult<Reply<RowOf<D>>> {
-        (self.in_transaction, self.state) = (true, AwaitingReply);
+    ) -> SqlResult<QueryOutput<ResultRowOf<D>>> {
+        self.in_transaction = true;
+        self.state = AwaitingReply;
         let sql = self.sql_of(statement, values);
         let result = self.connection().begin_work_and_run(begin, sql).await;
         self.note_reply(result)
@@ -132,7 +133,7 @@ impl<D: Driver> Session<D> {
     }
 
     /// Runs statements that have no parameters, and gives their rows. Empty text is not sent.
-    pub(super) async fn fetch_text(&mut self, sql: impl Into<String>) -> SqlResult<Vec<RowOf<D>>> {
+    pub(super) async fn fetch_text(&mut self, sql: impl Into<String>) -> SqlResult<Vec<ResultRowOf<D>>> {
         let sql = sql.into();
         if sql.is_empty() {
             return Ok(Vec::new());
@@ -145,7 +146,11 @@ impl<D: Driver> Session<D> {
         Ok(self.run(statement, values).await?.changed)
     }
 
-    pub(super) async fn run(&mut self, statement: &Statement, values: Values<'_>) -> SqlResult<Reply<RowOf<D>>> {
+    pub(super) async fn run(
+        &mut self,
+        statement: &Statement,
+        values: Values<'_>,
+    ) -> SqlResult<QueryOutput<ResultRowOf<D>>> {
         let mut tries = 1;
         loop {
             let result = match self.sql_of(statement, values) {
@@ -165,7 +170,7 @@ impl<D: Driver> Session<D> {
 
     /// Values may be written into the text, but never a record: libraries log the text.
     fn sql_of<'a>(&self, statement: &Statement, values: Values<'a>) -> Sql<'a> {
-        match self.statements.prepared {
+        match self.statements.are_prepared {
             false if !values.has_payload() => Sql::Text(statement.inlined::<D::Dialect>(values)),
             named => Sql::Prepared {
                 text: self.statements.text_to_prepare(statement),
@@ -175,15 +180,15 @@ impl<D: Driver> Session<D> {
         }
     }
 
-    async fn send_in_a_transaction(&mut self, sql: Sql<'_>) -> SqlResult<Reply<RowOf<D>>> {
-        self.begin(&format!("{}; {}", D::Dialect::BEGIN_SOON, D::Dialect::end_if_idle(LONGEST_IDLE))).await?;
+    async fn send_in_a_transaction(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<ResultRowOf<D>>> {
+        self.begin(&format!("{}; {}", D::Dialect::BEGIN_SHORT, D::Dialect::end_if_idle(LONGEST_IDLE))).await?;
         let reply = self.send(sql).await?;
         self.commit().await?;
         self.in_transaction = false;
         Ok(reply)
     }
 
-    async fn send(&mut self, sql: Sql<'_>) -> SqlResult<Reply<RowOf<D>>> {
+    async fn send(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<ResultRowOf<D>>> {
         self.state = AwaitingReply;
         let result = self.connection().run(sql).await;
         self.note_reply(result)
@@ -219,7 +224,9 @@ impl<D: Driver> Drop for Session<D> {
         let Some(mut connection) = self.connection.take() else { return };
         if self.in_transaction || self.is_altered || (self.state == Broken && !D::Dialect::IS_EMBEDDED) {
             connection.discard();
-        } else if let (AwaitingReply, false, Ok(runtime)) = (self.state, D::Dialect::IS_EMBEDDED, background::runtime())
+        } else if self.state == AwaitingReply
+            && !D::Dialect::IS_EMBEDDED
+            && let Ok(runtime) = background::runtime()
         {
             // A slow reply is no reason to lose the connection, but the pool would wait for it for ever.
             runtime.spawn(async move {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::TableStore;
 use super::connections::on_own_connection;
-use super::dialect::{Dialect, SWEEP_BATCH, Values, Writes};
+use super::dialect::{Dialect, SWEEP_BATCH, Values, WriteStatements};
 use super::driver::Driver;
 use super::error::failure;
 use crate::error::StoreError;
@@ -17,7 +17,7 @@ use crate::store::{
 impl<D: Driver> TableStore<D> {
     async fn write_of_one_kind(&self, kind: WriteKind, writes: &[Write]) -> StoreResult<Vec<Written>> {
         let mut answers = match (kind, self.heartbeats()) {
-            (WriteKind::Remove, _) => self.session().await?.write(kind, writes).await,
+            (WriteKind::Remove, _) => self.application_session().await?.write(kind, writes).await,
             (WriteKind::Renew, heartbeats) => {
                 let renewal = on_own_connection!(self, Renewals, |session| session.write(kind, writes));
                 let leases = writes.iter().filter_map(|write| match write.change {
@@ -25,7 +25,7 @@ impl<D: Driver> TableStore<D> {
                     _ => None,
                 });
                 match heartbeats {
-                    Some(heartbeats) => heartbeats.during(leases, renewal).await,
+                    Some(heartbeats) => heartbeats.extend_during(leases, renewal).await,
                     None => renewal.await,
                 }
             }
@@ -70,11 +70,11 @@ impl<D: Driver> Store for TableStore<D> {
     }
 
     async fn check(&self) -> StoreResult<Vec<Finding>> {
-        self.session().await?.check().await
+        self.application_session().await?.check().await
     }
 
     fn capabilities(&self) -> Capabilities {
-        let has_arrays = matches!(self.statements.writes, Writes::Batches(_));
+        let has_arrays = matches!(self.statements.writes, WriteStatements::Batches(_));
         Capabilities {
             batched: if has_arrays { &WriteKind::COMMON } else { &[WriteKind::Renew, WriteKind::Release] },
             // The first connection, which `migrate` takes, shows whether the database is a file.
@@ -92,7 +92,8 @@ impl<D: Driver> Store for TableStore<D> {
         let mut swept = 0;
         loop {
             let started = Instant::now();
-            let (mut session, values) = (self.session().await?, Values::default());
+            let mut session = self.application_session().await?;
+            let values = Values::default();
             session.require_schema().await?;
             let mut batch = session.execute(&self.statements.sweep, values).await.map_err(failure)?;
             swept += batch;

@@ -10,8 +10,8 @@ use futures_util::future::{Either, select};
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore};
 
 use super::TableStore;
-use super::dialect::{Dialect, Table, Values, keep_work_and, undo_work};
-use super::driver::{Connection, Driver, Reply, Row, RowOf, Source};
+use super::dialect::{Dialect, TableKind, Values, keep_work_and, undo_work};
+use super::driver::{Connection, Driver, QueryOutput, ResultRow, ResultRowOf, Source};
 use super::error::{SqlResult, failure};
 use super::reads::{FOUND_COLUMNS, decode_found};
 use super::session::{ConnectionState, Session};
@@ -23,6 +23,8 @@ use crate::store::{Found, Store, Write};
 
 /// How long a keyed transaction waits for a connection before it looks for a record on another.
 const POOL_WAIT: Duration = Duration::from_millis(100);
+/// One id in this many runs the full lookup even if its key is new, because that lookup reports the table's size.
+const FULL_LOOKUP_EVERY: u8 = 64;
 
 #[allow(missing_debug_implementations)]
 pub struct SqlTransaction<D: Driver> {
@@ -120,29 +122,29 @@ impl<D: Driver> TableStore<D> {
         &self,
         id: Option<RecordId>,
         options: BeginOptions,
-        unchecked: bool,
+        skips_connection_check: bool,
     ) -> StoreResult<(SqlTransaction<D>, bool, Option<Found>)> {
         let _writer = if D::Dialect::IS_EMBEDDED { Some(self.local.writer.clone().lock_owned().await) } else { None };
         let locks = Some(LocalLocks { store: self.clone(), running: None, _writer, _guard: None });
         if !self.statements.has_schema.load(Relaxed) {
-            self.session().await?.require_schema().await?;
+            self.application_session().await?.require_schema().await?;
         }
-        let session = if unchecked {
+        let session = if skips_connection_check {
             Session::open(&self.local.driver, Source::Work, &self.statements).await
         } else {
-            self.session().await
+            self.application_session().await
         };
         let session = Arc::new(Mutex::new(session?));
         let mut transaction = SqlTransaction { session, id, timeout: options.timeout, settings: None, locks };
         let begin = async move {
-            let (is_locked, entry) = lock_and_look_up(
+            let (is_locked, found) = lock_and_look_up(
                 &mut *transaction.session.lock().await,
                 id.as_ref(),
                 &options,
                 &mut transaction.settings,
             )
             .await?;
-            Ok((transaction, is_locked, entry))
+            Ok((transaction, is_locked, found))
         };
         let abandoned = async |begun: StoreResult<(SqlTransaction<D>, _, _)>| {
             if let Ok((transaction, ..)) = begun {
@@ -153,7 +155,7 @@ impl<D: Driver> TableStore<D> {
     }
 }
 
-/// Sends the dialect's [`Begin`](super::dialect::Begin). Returns whether the key is locked, and its entry.
+/// Sends the dialect's [`BeginMessages`](super::dialect::BeginMessages). Returns whether the key is locked, and its entry.
 async fn lock_and_look_up<D: Driver>(
     session: &mut Session<D>,
     id: Option<&RecordId>,
@@ -162,31 +164,36 @@ async fn lock_and_look_up<D: Driver>(
 ) -> StoreResult<(bool, Option<Found>)> {
     let statements = session.statements.clone();
     let key = id.map(|id| (id, || statements.lookup.inlined::<D::Dialect>(Values::id(id))));
-    let messages = D::Dialect::begin(&session.statements.table, key, options, D::SENDS_OWN_BEGIN);
-    let is_entry = |row: &&RowOf<D>| row.width() == FOUND_COLUMNS;
-    let entry = |rows: &[RowOf<D>]| rows.iter().find(is_entry).map(decode_found).transpose().map_err(failure);
+    let messages = D::Dialect::begin(&session.statements.table, key, options, D::LIBRARY_SENDS_BEGIN);
+    let is_key_row = |row: &&ResultRowOf<D>| row.width() == FOUND_COLUMNS;
+    let find_key =
+        |rows: &[ResultRowOf<D>]| rows.iter().find(is_key_row).map(decode_found).transpose().map_err(failure);
 
     session.in_transaction = true;
     let mut rows = session.fetch_text(messages.before).await.map_err(failure)?;
-    if let Some(entry @ Found { record: Some(_), .. }) = entry(&rows)? {
-        return Ok((false, Some(entry)));
+    if let Some(found @ Found { record: Some(_), .. }) = find_key(&rows)? {
+        return Ok((false, Some(found)));
     }
-    if let (true, Some(after_lock), Some(id)) = (messages.selects_after_lock, &statements.after_lock, id) {
+    if messages.selects_after_lock
+        && let Some(after_lock) = &statements.after_lock
+        && let Some(id) = id
+    {
         let values = Values { due_in: options.lease, ..Values::id(id) };
-        let only_row =
-            |mut reply: Reply<RowOf<D>>| reply.rows.pop().ok_or_else(|| StoreError::new("a lookup gave no row"));
-        let row =
-            only_row(session.begin_work_and_run(&messages.begin, &after_lock.check, values).await.map_err(failure)?)?;
+        let only_row = |mut reply: QueryOutput<ResultRowOf<D>>| {
+            reply.rows.pop().ok_or_else(|| StoreError::new("a lookup gave no row"))
+        };
+        let row = only_row(
+            session.begin_work_and_run(&messages.begin, &after_lock.is_new_key, values).await.map_err(failure)?,
+        )?;
         *settings = [1, 2].into_iter().map(|column| row.setting(column)).collect();
-        if row.integer(0).map_err(failure)? == Some(1) && id.as_bytes()[0] % 64 != 0 {
+        if row.integer(0).map_err(failure)? == Some(1) && id.as_bytes()[0] % FULL_LOOKUP_EVERY != 0 {
             return Ok((true, None));
         }
-        // One id in 64 comes here anyway, so that the table's size stays known.
-        let row = only_row(session.run(&after_lock.look_up, values).await.map_err(failure)?)?;
-        let [lease_left, is_locked, size] =
+        let row = only_row(session.run(&after_lock.full_lookup, values).await.map_err(failure)?)?;
+        let [due_in, is_locked, size] =
             [2, FOUND_COLUMNS, FOUND_COLUMNS + 1].map(|column| row.integer(column).map_err(failure));
-        statements.note_table_size(Table::Records, size?.unwrap_or_default());
-        return Ok((is_locked? == Some(1), lease_left?.map(|_| decode_found(&row)).transpose().map_err(failure)?));
+        statements.note_table_size(TableKind::Records, size?.unwrap_or_default());
+        return Ok((is_locked? == Some(1), due_in?.map(|_| decode_found(&row)).transpose().map_err(failure)?));
     }
     session.begin_work(&messages.begin).await.map_err(failure)?;
     // Some errors make SQLite end the whole transaction. The work's later writes must not commit by themselves.
@@ -196,8 +203,8 @@ async fn lock_and_look_up<D: Driver>(
         Err(error) if error.is_conflict() => {}
         after => rows.extend(after.map_err(failure)?),
     }
-    let passed = rows.iter().filter(|row| !is_entry(row) && matches!(row.integer(0), Ok(Some(1)))).count();
-    entry(&rows).map(|entry| (passed == messages.checks, entry))
+    let passed = rows.iter().filter(|row| !is_key_row(row) && matches!(row.integer(0), Ok(Some(1)))).count();
+    find_key(&rows).map(|found| (passed == messages.checks, found))
 }
 
 impl<D: Driver> OpenTransaction for SqlTransaction<D> {
@@ -227,7 +234,9 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
             let owner = replaces.as_ref().map(|owner| &owner.as_bytes()[..]);
             let values = Values { owner, record: Some(&record), ..Values::id(&id).with_row(&row) };
             // The primary key is the last guard. The second try is for an expired row that was swept in between.
-            if !(session.put(values).await.map_err(failure)? || session.put(values).await.map_err(failure)?) {
+            if !(session.insert_or_overwrite(values).await.map_err(failure)?
+                || session.insert_or_overwrite(values).await.map_err(failure)?)
+            {
                 return Err(StoreError::new("another attempt recorded this key first"));
             }
         }
@@ -261,9 +270,9 @@ async fn keep_work<D: Driver>(
     session: &mut Session<D>,
     writes_own_row: bool,
     settings: Option<&[String]>,
-    also: &str,
+    also_send: &str,
 ) -> StoreResult<bool> {
-    let release = |check| keep_work_and([also, check]);
+    let release = |check| keep_work_and([also_send, check]);
     let changes = match settings {
         _ if !writes_own_row => end_work(session, release("")).await?,
         None => end_work(session, release(D::Dialect::USE_STORE_SETTINGS)).await?,
@@ -279,7 +288,7 @@ async fn keep_work<D: Driver>(
 }
 
 /// Takes the transaction back from the work, and sends `sql`.
-async fn end_work<D: Driver>(session: &mut Session<D>, sql: String) -> StoreResult<Vec<RowOf<D>>> {
+async fn end_work<D: Driver>(session: &mut Session<D>, sql: String) -> StoreResult<Vec<ResultRowOf<D>>> {
     if D::Dialect::IS_EMBEDDED {
         // Waits for the connection's thread, which may still have to roll back a nested transaction.
         session.connection().ping().await.map_err(failure)?;
@@ -310,8 +319,10 @@ async fn roll_back_and_reset<D: Driver>(session: &Mutex<Session<D>>, id: Option<
 
 impl<D: Driver> Drop for SqlTransaction<D> {
     fn drop(&mut self) {
-        let (Some(locks), Ok(runtime)) = (self.locks.take(), background::runtime()) else { return };
-        let (session, id) = (self.session.clone(), self.id);
+        let Some(locks) = self.locks.take() else { return };
+        let Ok(runtime) = background::runtime() else { return };
+        let session = self.session.clone();
+        let id = self.id;
         runtime.spawn(async move {
             // A server's connection may be midway through a statement, so it is closed, which rolls back.
             if D::Dialect::IS_EMBEDDED {

@@ -5,8 +5,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::dialect::{Batches, Dialect, Singles, SliceSize, Statement, Table, Values, Writes};
-use super::driver::{Driver, Row, RowOf};
+use super::dialect::{
+    BatchStatements, Dialect, SingleStatements, SliceSize, Statement, TableKind, Values, WriteStatements,
+};
+use super::driver::{Driver, ResultRow, ResultRowOf};
 use super::error::{SqlError, SqlResult, failure};
 use super::reads::{decode_found, decode_id};
 use super::session::{ConnectionState, Session};
@@ -27,10 +29,10 @@ impl<D: Driver> Session<D> {
         }
         let answers = match self.apply(kind, writes).await {
             // The server undid the statement, perhaps because of one row. Single writes will show which.
-            Err(error) if error.is_locked() || (writes.len() > 1 && self.is_ready_after(&error)) => {
+            Err(error) if error.is_locked() || (writes.len() > 1 && self.can_retry_singly_after(&error)) => {
                 writes.iter().map(|_| Some(Written::Busy)).collect()
             }
-            Err(error) => return Err(self.explain(error).await),
+            Err(error) => return Err(self.diagnose(error).await),
             Ok(answers) => answers,
         };
         let mut written = Vec::with_capacity(writes.len());
@@ -46,30 +48,38 @@ impl<D: Driver> Session<D> {
         Ok(written)
     }
 
-    fn is_ready_after(&self, error: &SqlError) -> bool {
+    fn can_retry_singly_after(&self, error: &SqlError) -> bool {
         error.is_from_server() && !error.may_be_stale() && self.state == ConnectionState::Ready
     }
 
     async fn apply(&mut self, kind: WriteKind, writes: &[Write]) -> SqlResult<Answers> {
-        let (statements, mut answers) = (self.statements.clone(), Vec::new());
+        let statements = self.statements.clone();
+        let mut answers = Vec::new();
         match (&statements.writes, kind) {
             (_, WriteKind::Remove) => {
                 for write in writes {
                     answers.push(Some(self.remove(Values::of(write)).await?));
                 }
             }
-            (Writes::Batches(batches), _) => answers = self.apply_batch(batches, kind, writes).await?,
-            (Writes::Singles(singles), WriteKind::Claim | WriteKind::Append | WriteKind::Complete) => {
+            (WriteStatements::Batches(batches), _) => answers = self.apply_batch(batches, kind, writes).await?,
+            (WriteStatements::Singles(singles), WriteKind::Claim | WriteKind::Append | WriteKind::Complete) => {
                 for write in writes {
                     answers.push(self.apply_one(singles, write).await?);
                 }
             }
-            (Writes::Singles(singles), _) => answers = self.apply_in_one_message(singles, kind, writes).await?,
+            (WriteStatements::Singles(singles), _) => {
+                answers = self.apply_in_one_message(singles, kind, writes).await?
+            }
         }
         Ok(answers)
     }
 
-    async fn apply_batch(&mut self, batches: &[Batches; 2], kind: WriteKind, writes: &[Write]) -> SqlResult<Answers> {
+    async fn apply_batch(
+        &mut self,
+        batches: &[BatchStatements; 2],
+        kind: WriteKind,
+        writes: &[Write],
+    ) -> SqlResult<Answers> {
         let (batches, values) = match writes {
             [write] => (&batches[SliceSize::One as usize], Values::of(write)),
             _ => (&batches[SliceSize::Many as usize], Values { batch: Some(writes), ..Values::default() }),
@@ -90,16 +100,16 @@ impl<D: Driver> Session<D> {
         self.applied_at(rows, writes)
     }
 
-    /// Each row has the place of a write that applied, from 1, or else the size of the journal's table.
-    fn applied_at(&self, rows: Vec<RowOf<D>>, writes: &[Write]) -> SqlResult<Answers> {
+    /// Each row has the position of a write that applied, from 1, or else the size of the journal's table.
+    fn applied_at(&self, rows: Vec<ResultRowOf<D>>, writes: &[Write]) -> SqlResult<Answers> {
         let mut applied = HashSet::with_capacity(writes.len());
         for row in rows {
             match row.integer(0)? {
-                Some(place) => _ = applied.insert(place),
-                None => self.statements.note_table_size(Table::Journal, row.integer(1)?.unwrap_or_default()),
+                Some(position) => _ = applied.insert(position),
+                None => self.statements.note_table_size(TableKind::Journal, row.integer(1)?.unwrap_or_default()),
             }
         }
-        Ok((1..).zip(writes).map(|(place, _)| applied.contains(&place).then_some(Written::Applied)).collect())
+        Ok((1..).zip(writes).map(|(position, _)| applied.contains(&position).then_some(Written::Applied)).collect())
     }
 
     async fn insert_all(&mut self, insert: &Statement, values: Values<'_>, writes: &[Write]) -> SqlResult<Answers> {
@@ -107,7 +117,7 @@ impl<D: Driver> Session<D> {
         for row in self.run(insert, values).await?.rows {
             match decode_id(&row)? {
                 Some(id) => _ = rows.insert(id, row),
-                None => self.statements.note_table_size(Table::Records, row.integer(2)?.unwrap_or_default()),
+                None => self.statements.note_table_size(TableKind::Records, row.integer(2)?.unwrap_or_default()),
             }
         }
         let answer = |write: &Write| match (rows.get(&write.id).map(decode_found), &write.change) {
@@ -128,7 +138,7 @@ impl<D: Driver> Session<D> {
     /// For writes without a payload, which may be written into the text.
     async fn apply_in_one_message(
         &mut self,
-        singles: &Singles,
+        singles: &SingleStatements,
         kind: WriteKind,
         writes: &[Write],
     ) -> SqlResult<Answers> {
@@ -149,7 +159,7 @@ impl<D: Driver> Session<D> {
     }
 
     /// Runs statements as one transaction.
-    async fn send_one_message(&mut self, statements: String) -> SqlResult<Vec<RowOf<D>>> {
+    async fn send_one_message(&mut self, statements: String) -> SqlResult<Vec<ResultRowOf<D>>> {
         let (begin, commit) = D::Dialect::ONE_MESSAGE;
         self.in_transaction = !commit.is_empty();
         let rows = self.fetch_text(format!("{begin};{statements}{commit}")).await;
@@ -160,13 +170,14 @@ impl<D: Driver> Session<D> {
         rows
     }
 
-    async fn apply_one(&mut self, singles: &Singles, write: &Write) -> SqlResult<Option<Written>> {
-        let (statements, values) = (self.statements.clone(), Values::of(write));
+    async fn apply_one(&mut self, singles: &SingleStatements, write: &Write) -> SqlResult<Option<Written>> {
+        let statements = self.statements.clone();
+        let values = Values::of(write);
         let is_applied = match write.change {
             // A replay only reads.
             Change::Insert { .. } => match self.run(&statements.lookup, values).await?.rows.first() {
                 Some(row) => return Ok(Some(Written::Refused(Some(decode_found(row)?)))),
-                None => self.put(Values { owner: None, ..values }).await?,
+                None => self.insert_or_overwrite(Values { owner: None, ..values }).await?,
             },
             Change::Append { .. } => self.insert(&singles.append, values).await?,
             _ => {
@@ -189,7 +200,7 @@ impl<D: Driver> Session<D> {
     }
 
     /// Writes a row where there is none, an expired one, or an unfinished one of `values.owner` that is due.
-    pub(super) async fn put(&mut self, values: Values<'_>) -> SqlResult<bool> {
+    pub(super) async fn insert_or_overwrite(&mut self, values: Values<'_>) -> SqlResult<bool> {
         let statements = self.statements.clone();
         Ok(self.insert(&statements.insert, values).await? || self.execute(&statements.overwrite, values).await? > 0)
     }
@@ -198,7 +209,8 @@ impl<D: Driver> Session<D> {
     pub(super) async fn drop_orphans(&mut self, select: &Statement, values: Values<'_>) -> SqlResult<u64> {
         let mut dropped = 0;
         for row in self.run(select, values).await?.rows {
-            let (id, owner) = (row.bytes(0)?, row.bytes(1)?);
+            let id = row.bytes(0)?;
+            let owner = row.bytes(1)?;
             let values = Values { id: id.as_deref(), owner: owner.as_deref(), ..Values::default() };
             dropped += u64::from(self.execute(&self.statements.clone().delete_journal, values).await? > 0);
         }

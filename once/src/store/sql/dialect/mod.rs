@@ -13,9 +13,10 @@ mod statements;
 use std::time::Duration;
 
 pub(super) use self::listing::PAGE_ROWS;
-pub(super) use self::params::{Statement, Value, Values};
+pub(super) use self::params::{BoundValue, Statement, Values};
 pub(super) use self::statements::{
-    ADDED_COLUMNS, Batches, SWEEP_BATCH, Singles, SliceSize, Statements, Table, Writes, journal_table,
+    ADDED_COLUMNS, BatchStatements, SWEEP_BATCH, SingleStatements, SliceSize, Statements, TableKind, WriteStatements,
+    journal_table,
 };
 use crate::format::RecordId;
 use crate::store::Write;
@@ -42,21 +43,21 @@ pub trait Dialect {
     const QUOTE: char = '"';
     const GREATEST: &str = "GREATEST";
     /// Begins a transaction of the store's own, which neither waits long for a lock nor holds one for a stopped client.
-    const BEGIN_SOON: &str = "BEGIN";
+    const BEGIN_SHORT: &str = "BEGIN";
     /// What stands before and after statements that are one transaction and one message. Each must see what was
     /// committed before it began.
-    const ONE_MESSAGE: (&str, &str) = (Self::BEGIN_SOON, "COMMIT");
+    const ONE_MESSAGE: (&str, &str) = (Self::BEGIN_SHORT, "COMMIT");
     /// Follows [`unless_locked`](Self::unless_locked), and gives 1 if that changed the row. Without it, the key is read.
     const SELECT_APPLIED: &str = "";
     /// Lets the statement that follows lock a row that has been renewed since its transaction began.
-    const PAST_THE_SNAPSHOT: &str = "";
+    const IGNORE_SNAPSHOT: &str = "";
     /// Ends a `SELECT` so that its key cannot change hands until the transaction ends.
-    const KEEP_OWNER: &str = "";
+    const SHARE_LOCK: &str = "";
     /// The same, but it gives no row if another session has locked it.
-    const KEEP_OWNER_UNLESS_LOCKED: &str = "";
+    const SHARE_LOCK_OR_SKIP: &str = "";
     /// The types of `ADDED_COLUMNS`.
     const ADDED_TYPES: [&str; 3];
-    /// Whether [`Begin`] fails on a connection that is inside a transaction, which spares asking first.
+    /// Whether [`BeginMessages`] fails on a connection that is inside a transaction, which spares asking first.
     const BEGIN_CHECKS_CONNECTION: bool = false;
     /// Ends an `INSERT` so that an existing key is no error, where the database can say so.
     const SKIP_DUPLICATE: &str = " ON CONFLICT DO NOTHING";
@@ -168,7 +169,7 @@ pub trait Dialect {
         String::new()
     }
 
-    fn batches(_table: &str, _journal: &str) -> Option<[Batches; 2]> {
+    fn batches(_table: &str, _journal: &str) -> Option<[BatchStatements; 2]> {
         None
     }
 
@@ -186,7 +187,7 @@ pub trait Dialect {
         key: Option<(&RecordId, impl FnOnce() -> String)>,
         options: &BeginOptions,
         is_begun: bool,
-    ) -> Begin;
+    ) -> BeginMessages;
 
     /// Undoes what `begin` did to the connection, after its transaction has ended.
     fn reset(_table: &str, _id: Option<&RecordId>) -> String {
@@ -194,14 +195,14 @@ pub trait Dialect {
     }
 }
 
-/// What follows a [`Begin`] that has only tried the lock. Each gives one row.
+/// What follows a [`BeginMessages`] that has only tried the lock. Each gives one row.
 #[derive(Debug)]
 pub struct AfterLock {
     /// 1 if the key is locked and has no row, and the connection is watched; then the role and the schema.
     /// It is all that a first call runs, so it is kept short: the server sets up each expression anew for every call.
-    pub(crate) check: Statement,
+    pub(crate) is_new_key: Statement,
     /// The key's columns, null if there is none; 1 if it is locked; and the table's size. It has the connection watched.
-    pub(crate) look_up: Statement,
+    pub(crate) full_lookup: Statement,
 }
 
 /// A part of a change to the tables.
@@ -220,7 +221,7 @@ pub struct ConcurrentBuild {
     /// Turns them off for the rest of the session.
     pub lift_timeouts: &'static str,
     /// Gives the id of the server's session.
-    pub select_session: &'static str,
+    pub select_backend_pid: &'static str,
 }
 
 /// A finding, which holds if `select` gives a row.
@@ -242,7 +243,7 @@ impl Risk {
 /// Among the rows of `before` and `after`, one with several columns of a key is that key. Each other
 /// row is a check, which passes if it starts with 1. The key is locked if `checks` of them pass.
 #[derive(Debug, Default)]
-pub struct Begin {
+pub struct BeginMessages {
     pub before: String,
     pub begin: String,
     pub after: String,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::params::Param::Id;
 use super::statements::IS_UNFINISHED;
-use super::{Begin, BeginOptions, Ddl, Dialect, Risk, SAVEPOINT, Values, level, listing};
+use super::{BeginMessages, BeginOptions, Ddl, Dialect, Risk, SAVEPOINT, Values, level, listing};
 use crate::format::RecordId;
 use crate::store::{Write, millis};
 
@@ -22,10 +22,10 @@ impl Dialect for MySql {
     const NOW: &str = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)";
     const SELECT_APPLIED: &str = "SELECT CAST(@once_locked AS SIGNED);";
     // Only MariaDB reads this comment.
-    const PAST_THE_SNAPSHOT: &str = "/*M!101108 SET STATEMENT innodb_snapshot_isolation = OFF FOR */ ";
-    const KEEP_OWNER: &str = " LOCK IN SHARE MODE";
+    const IGNORE_SNAPSHOT: &str = "/*M!101108 SET STATEMENT innodb_snapshot_isolation = OFF FOR */ ";
+    const SHARE_LOCK: &str = " LOCK IN SHARE MODE";
     // MariaDB reads only the first comment, and MySQL only the second.
-    const KEEP_OWNER_UNLESS_LOCKED: &str = " /*M! LOCK IN SHARE MODE */ /*!80000 FOR SHARE */ SKIP LOCKED";
+    const SHARE_LOCK_OR_SKIP: &str = " /*M! LOCK IN SHARE MODE */ /*!80000 FOR SHARE */ SKIP LOCKED";
     const ADDED_TYPES: [&str; 3] = ["BIGINT", "VARBINARY(255)", "LONGBLOB"];
     // `wait_timeout` frees the lock of a client that has stopped.
     const KEEP_MIGRATION_LOCK: &str = "SET wait_timeout = 60 /*M! , max_statement_time = 0, idle_transaction_timeout = 0, \
@@ -161,7 +161,9 @@ impl Dialect for MySql {
             let [id, owner] = [id, owner].map(|bytes| hex::encode(bytes.unwrap_or_default()));
             format!(r#"["{id}","{owner}",{},{}]"#, millis(due_in), millis(expires_in))
         };
-        let (now, count, calls) = (Self::NOW, writes.len(), writes.iter().map(call).collect::<Vec<_>>().join(","));
+        let now = Self::NOW;
+        let count = writes.len();
+        let calls = writes.iter().map(call).collect::<Vec<_>>().join(",");
         let table = Self::quoted(table);
         let own = format!(
             "FROM JSON_TABLE(@once_calls, '$[*]' COLUMNS (_place FOR ORDINALITY, _id CHAR(64) PATH '$[0]', \
@@ -185,10 +187,15 @@ impl Dialect for MySql {
         format!("DELETE FROM {table} WHERE {batch}")
     }
 
-    fn begin(table: &str, key: Option<(&RecordId, impl FnOnce() -> String)>, options: &BeginOptions, _: bool) -> Begin {
+    fn begin(
+        table: &str,
+        key: Option<(&RecordId, impl FnOnce() -> String)>,
+        options: &BeginOptions,
+        _: bool,
+    ) -> BeginMessages {
         let level =
             options.isolation.map(|isolation| format!("SET TRANSACTION {};", level(isolation))).unwrap_or_default();
-        Begin {
+        BeginMessages {
             checks: usize::from(key.is_some()),
             // The lookup comes before the transaction, in which it would fix the snapshot or lock a gap.
             before: key
@@ -196,7 +203,7 @@ impl Dialect for MySql {
                 .unwrap_or_default(),
             // A deadlock ends the whole transaction. With autocommit off, the work's later writes do not commit either.
             begin: format!("SET autocommit = 0; {level} START TRANSACTION; {SAVEPOINT}"),
-            ..Begin::default()
+            ..BeginMessages::default()
         }
     }
 

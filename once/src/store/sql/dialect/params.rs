@@ -44,7 +44,7 @@ impl fmt::Display for Param {
 
 /// A parameter's value. None is ever a caller's text.
 #[derive(Debug, Clone)]
-pub enum Value<'a> {
+pub enum BoundValue<'a> {
     Bytes(Option<&'a [u8]>),
     Integer(i64),
     BytesArray(Vec<&'a [u8]>),
@@ -103,34 +103,35 @@ impl<'a> Values<'a> {
     }
 
     /// An element is never null: it is empty instead.
-    fn get_array(writes: &'a [Write], param: Param) -> Value<'a> {
-        let (mut bytes, mut numbers) = (Vec::new(), Vec::new());
+    fn get_array(writes: &'a [Write], param: Param) -> BoundValue<'a> {
+        let mut bytes = Vec::new();
+        let mut numbers = Vec::new();
         for write in writes {
             match Self::of(write).get(param) {
-                Value::Bytes(element) => bytes.push(element.unwrap_or_default()),
-                Value::Integer(element) => numbers.push(element),
-                Value::BytesArray(_) | Value::IntegerArray(_) => {}
+                BoundValue::Bytes(element) => bytes.push(element.unwrap_or_default()),
+                BoundValue::Integer(element) => numbers.push(element),
+                BoundValue::BytesArray(_) | BoundValue::IntegerArray(_) => {}
             }
         }
-        if numbers.is_empty() { Value::BytesArray(bytes) } else { Value::IntegerArray(numbers) }
+        if numbers.is_empty() { BoundValue::BytesArray(bytes) } else { BoundValue::IntegerArray(numbers) }
     }
 
-    fn get(self, param: Param) -> Value<'a> {
+    fn get(self, param: Param) -> BoundValue<'a> {
         if let Some(writes) = self.batch {
             return Self::get_array(writes, param);
         }
         match param {
-            Param::Id => Value::Bytes(self.id),
-            Param::Owner => Value::Bytes(self.owner),
-            Param::NewOwner => Value::Bytes(self.row.map(|row| &row.owner.as_bytes()[..])),
-            Param::Fingerprint => Value::Bytes(self.row.map(|row| &row.fingerprint.as_bytes()[..])),
-            Param::Status => Value::Bytes(self.row.map(|row| &row.status[..])),
-            Param::DueIn => Value::Integer(millis(self.due_in)),
-            Param::ExpiresIn => Value::Integer(millis(self.expires_in)),
-            Param::Record => Value::Bytes(self.record),
-            Param::Input => Value::Bytes(self.input),
-            Param::Number => Value::Integer(self.number),
-            Param::MaxOverdue => Value::Integer(millis(self.max_overdue)),
+            Param::Id => BoundValue::Bytes(self.id),
+            Param::Owner => BoundValue::Bytes(self.owner),
+            Param::NewOwner => BoundValue::Bytes(self.row.map(|row| &row.owner.as_bytes()[..])),
+            Param::Fingerprint => BoundValue::Bytes(self.row.map(|row| &row.fingerprint.as_bytes()[..])),
+            Param::Status => BoundValue::Bytes(self.row.map(|row| &row.status[..])),
+            Param::DueIn => BoundValue::Integer(millis(self.due_in)),
+            Param::ExpiresIn => BoundValue::Integer(millis(self.expires_in)),
+            Param::Record => BoundValue::Bytes(self.record),
+            Param::Input => BoundValue::Bytes(self.input),
+            Param::Number => BoundValue::Integer(self.number),
+            Param::MaxOverdue => BoundValue::Integer(millis(self.max_overdue)),
         }
     }
 }
@@ -139,19 +140,19 @@ impl<'a> Values<'a> {
 pub(crate) struct Statement {
     template: String,
     params: Vec<Param>,
-    /// With the database's placeholders.
-    pub(crate) prepared: Arc<str>,
+    /// The text to prepare, with the database's `$1` or `?` for each parameter.
+    pub(crate) with_placeholders: Arc<str>,
 }
 
 impl Statement {
     pub(super) fn new<D: Dialect>(template: String) -> Self {
         let param = |piece: &str| Param::ALL[usize::from(piece.as_bytes()[0] - b'a')];
         let params = template.split(MARK).skip(1).map(param).collect();
-        Self { prepared: fill(&template, (1..).map(D::placeholder)).into(), template, params }
+        Self { with_placeholders: fill(&template, (1..).map(D::placeholder)).into(), template, params }
     }
 
     /// The values in the order of the placeholders.
-    pub(crate) fn bind<'a>(&self, values: Values<'a>) -> Vec<Value<'a>> {
+    pub(crate) fn bind<'a>(&self, values: Values<'a>) -> Vec<BoundValue<'a>> {
         self.params.iter().map(|param| values.get(*param)).collect()
     }
 
@@ -161,16 +162,18 @@ impl Statement {
     }
 }
 
-fn literal<D: Dialect>(value: Value<'_>) -> String {
-    let array = |elements: Vec<Value<'_>>| {
+fn literal<D: Dialect>(value: BoundValue<'_>) -> String {
+    let array = |elements: Vec<BoundValue<'_>>| {
         format!("ARRAY[{}]", elements.into_iter().map(literal::<D>).collect::<Vec<_>>().join(","))
     };
     match value {
-        Value::Bytes(Some(bytes)) => D::bytes_literal(&hex::encode(bytes)),
-        Value::Bytes(None) => "NULL".to_owned(),
-        Value::Integer(number) => number.to_string(),
-        Value::BytesArray(elements) => array(elements.into_iter().map(|bytes| Value::Bytes(Some(bytes))).collect()),
-        Value::IntegerArray(elements) => array(elements.into_iter().map(Value::Integer).collect()),
+        BoundValue::Bytes(Some(bytes)) => D::bytes_literal(&hex::encode(bytes)),
+        BoundValue::Bytes(None) => "NULL".to_owned(),
+        BoundValue::Integer(number) => number.to_string(),
+        BoundValue::BytesArray(elements) => {
+            array(elements.into_iter().map(|bytes| BoundValue::Bytes(Some(bytes))).collect())
+        }
+        BoundValue::IntegerArray(elements) => array(elements.into_iter().map(BoundValue::Integer).collect()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! SQLite's dialect.
 
-use super::{Begin, BeginOptions, Ddl, Dialect, Risk, SAVEPOINT};
+use super::{BeginMessages, BeginOptions, Ddl, Dialect, Risk, SAVEPOINT};
 use crate::format::RecordId;
 
 #[derive(Debug)]
@@ -8,7 +8,7 @@ pub struct Sqlite;
 
 impl Dialect for Sqlite {
     // A plain `BEGIN` that has read does not wait for the write lock: it fails at once.
-    const BEGIN_SOON: &str = "BEGIN IMMEDIATE";
+    const BEGIN_SHORT: &str = "BEGIN IMMEDIATE";
     const SELECT_APPLIED: &str = "SELECT changes();";
     const ADDED_TYPES: [&str; 3] = ["INTEGER", "BLOB", "BLOB"];
     const SELECT_FILE: &str = "SELECT CAST(file AS BLOB) FROM pragma_database_list WHERE name = 'main' AND file <> ''";
@@ -85,9 +85,9 @@ CREATE INDEX IF NOT EXISTS "{table}_expires_at" ON "{table}" (expires_at);
         format!("DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE {batch})")
     }
 
-    fn begin(_: &str, key: Option<(&RecordId, impl FnOnce() -> String)>, _: &BeginOptions, _: bool) -> Begin {
+    fn begin(_: &str, key: Option<(&RecordId, impl FnOnce() -> String)>, _: &BeginOptions, _: bool) -> BeginMessages {
         let after = key.map(|(_, lookup)| lookup()).unwrap_or_default();
-        Begin { begin: format!("{}; {SAVEPOINT}", Self::BEGIN_SOON), after, ..Begin::default() }
+        BeginMessages { begin: format!("{}; {SAVEPOINT}", Self::BEGIN_SHORT), after, ..BeginMessages::default() }
     }
 }
 

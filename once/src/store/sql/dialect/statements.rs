@@ -23,7 +23,7 @@ pub(crate) fn journal_table(table: &str) -> String {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Table {
+pub(crate) enum TableKind {
     Records,
     Journal,
 }
@@ -40,7 +40,7 @@ pub(crate) enum SliceSize {
 /// `insert` gives each key as `lookup` does, and the others give the place in the slice, from 1, of each write that
 /// was applied. `append`, and `insert` for many, end with a row that has only the size of their table.
 #[derive(Debug)]
-pub struct Batches {
+pub struct BatchStatements {
     pub(crate) insert: Statement,
     /// Two statements for `Dialect::ONE_MESSAGE`, which give nothing. `select_replaced` then says which writes applied.
     pub(crate) replace: Statement,
@@ -54,7 +54,7 @@ pub struct Batches {
 
 /// Statements for one write each, where the database has no arrays.
 #[derive(Debug)]
-pub(crate) struct Singles {
+pub(crate) struct SingleStatements {
     pub(crate) complete: Statement,
     pub(crate) append: Statement,
     /// These three are several statements each, for `Dialect::ONE_MESSAGE`. They end with `Dialect::SELECT_APPLIED`.
@@ -64,10 +64,10 @@ pub(crate) struct Singles {
 }
 
 #[derive(Debug)]
-pub(crate) enum Writes {
+pub(crate) enum WriteStatements {
     /// By [`SliceSize`].
-    Batches(Box<[Batches; 2]>),
-    Singles(Box<Singles>),
+    Batches(Box<[BatchStatements; 2]>),
+    Singles(Box<SingleStatements>),
 }
 
 #[derive(Debug)]
@@ -75,7 +75,7 @@ pub(crate) struct Statements {
     /// Validated, and not yet quoted.
     pub(crate) table: String,
     /// Whether statements are prepared, or sent with their values written out.
-    pub(crate) prepared: bool,
+    pub(crate) are_prepared: bool,
     /// Gives the key's row, if it has one.
     pub(crate) lookup: Statement,
     /// Gives that with its input, and a row with the number and bytes of each entry.
@@ -88,7 +88,7 @@ pub(crate) struct Statements {
     pub(crate) insert: Statement,
     /// Replaces a row that has expired, or an unfinished one of `Owner` that is due.
     pub(crate) overwrite: Statement,
-    pub(crate) writes: Writes,
+    pub(crate) writes: WriteStatements,
     /// An append inside the work's transaction, where it waits for a locked row.
     pub(crate) append_in_work: Statement,
     pub(crate) remove: Statement,
@@ -99,7 +99,7 @@ pub(crate) struct Statements {
     pub(crate) select_orphans_of_id: Statement,
     /// Whether the tables have been seen to be up to date.
     pub(crate) has_schema: AtomicBool,
-    /// By [`Table`].
+    /// By [`TableKind`].
     size_classes: [AtomicU32; 2],
 }
 
@@ -115,10 +115,13 @@ pub(super) fn condition(number: impl std::fmt::Display, now: &str) -> String {
 
 impl Statements {
     pub(crate) fn new<D: Dialect>(name: &str, prepared: bool) -> Self {
-        let (table, journal) = (D::quoted(name), D::quoted(&journal_table(name)));
-        let (now, statement, found) = (D::NOW, Statement::new::<D>, found_columns(D::NOW));
+        let table = D::quoted(name);
+        let journal = D::quoted(&journal_table(name));
+        let now = D::NOW;
+        let statement = Statement::new::<D>;
+        let found = found_columns(D::NOW);
         let live = format!("id = {Id} AND expires_at > {now}");
-        let own = format!("{live} AND owner = {Owner} AND {IS_UNFINISHED}");
+        let is_owned = format!("{live} AND owner = {Owner} AND {IS_UNFINISHED}");
         let meets_condition = format!("{live} AND owner = {Owner} AND {}", condition(Number, now));
         let entries = format!("{journal} WHERE id = {Id} AND owner = {Owner}");
         let lookup = format!("SELECT {found} FROM {table} WHERE {live}");
@@ -131,32 +134,32 @@ impl Statements {
         let append = |lock: &str| {
             format!(
                 "INSERT INTO {journal} (id, owner, entry_number, entry) SELECT id, owner, {Number}, {Record} FROM {table} \
-                 WHERE {own}{lock}{}",
+                 WHERE {is_owned}{lock}{}",
                 D::SKIP_DUPLICATE
             )
         };
-        let if_free = |change: &str, condition: &str| D::unless_locked(&table, change, condition);
-        let (has_new_owner, applied) =
-            (D::was_changed(&table, &format!("id = {Id} AND owner = {NewOwner}")), D::SELECT_APPLIED);
-        let singles = || Singles {
+        let unless_locked = |change: &str, condition: &str| D::unless_locked(&table, change, condition);
+        let has_new_owner = D::was_changed(&table, &format!("id = {Id} AND owner = {NewOwner}"));
+        let applied = D::SELECT_APPLIED;
+        let singles = || SingleStatements {
             complete: statement(D::update_unless_locked(
                 &table,
                 &format!("{row}, record = {Record}, input = NULL"),
                 &meets_condition,
             )),
-            append: statement(append(D::KEEP_OWNER_UNLESS_LOCKED)),
-            renew: statement(if_free(&format!("UPDATE {table} SET {times}"), &own) + applied),
+            append: statement(append(D::SHARE_LOCK_OR_SKIP)),
+            renew: statement(unless_locked(&format!("UPDATE {table} SET {times}"), &is_owned) + applied),
             // The row is locked by then, so the last statement sees every entry of the last owner.
             replace: statement(format!(
                 "{}{applied}UPDATE {journal} SET owner = {NewOwner} \
                  WHERE id = {Id} AND owner = {Owner} AND owner <> {NewOwner} AND {has_new_owner};",
-                if_free(
+                unless_locked(
                     &format!("UPDATE {table} SET {row}, started_at = COALESCE(started_at, {now})"),
                     &meets_condition
                 ),
             )),
             delete: statement(
-                if_free(
+                unless_locked(
                     &format!("DELETE FROM {table}"),
                     &format!("{meets_condition} AND NOT EXISTS (SELECT 1 FROM {entries})"),
                 ) + applied,
@@ -164,7 +167,7 @@ impl Statements {
         };
         Self {
             table: name.to_owned(),
-            prepared,
+            are_prepared: prepared,
             after_lock: D::after_lock(&table, &lookup),
             lookup: statement(lookup),
             read: statement(format!(
@@ -185,8 +188,8 @@ impl Statements {
             )),
             writes: D::batches(&table, &journal)
                 .map(Box::new)
-                .map_or_else(|| Writes::Singles(Box::new(singles())), Writes::Batches),
-            append_in_work: statement(D::PAST_THE_SNAPSHOT.to_owned() + &append(D::KEEP_OWNER)),
+                .map_or_else(|| WriteStatements::Singles(Box::new(singles())), WriteStatements::Batches),
+            append_in_work: statement(D::IGNORE_SNAPSHOT.to_owned() + &append(D::SHARE_LOCK)),
             remove: statement(format!("DELETE FROM {table} WHERE {live}")),
             sweep: statement(D::sweep(&table, &format!("expires_at <= {now} ORDER BY expires_at LIMIT {SWEEP_BATCH}"))),
             delete_journal: statement(format!("DELETE FROM {entries}")),
@@ -199,16 +202,16 @@ impl Statements {
 
     /// PostgreSQL keeps a plan that it made for an empty table, which scans every row, until the next `ANALYZE`.
     /// So a statement is prepared anew for each class of size of its tables, from 16 KiB to 16 MiB in steps of four.
-    pub(crate) fn note_table_size(&self, table: Table, bytes: i64) {
+    pub(crate) fn note_table_size(&self, table: TableKind, bytes: i64) {
         self.size_classes[table as usize].store((bytes.clamp(16 << 10, 16 << 20) >> 14).ilog(4), Relaxed);
     }
 
     /// The text depends only on the present classes, so a table that shrinks and grows again adds no statements.
     pub(crate) fn text_to_prepare(&self, statement: &Statement) -> Arc<str> {
         let [records, journal] = self.size_classes.each_ref().map(|class| class.load(Relaxed));
-        match (records, if statement.prepared.contains("_journal") { journal } else { 0 }) {
-            (0, 0) => statement.prepared.clone(),
-            classes => format!("{} -- sizes {classes:?}", statement.prepared).into(),
+        match (records, if statement.with_placeholders.contains("_journal") { journal } else { 0 }) {
+            (0, 0) => statement.with_placeholders.clone(),
+            classes => format!("{} -- sizes {classes:?}", statement.with_placeholders).into(),
         }
     }
 }

@@ -9,11 +9,11 @@ use std::time::Duration;
 use deadpool::managed::{Manager, Metrics, Object, Pool, PoolError, RecycleError, RecycleResult};
 use tokio::sync::OnceCell;
 
-use super::queue::Queue;
-use super::{CONNECT_TIMEOUT, Connection, Driver, IDLE_TIMEOUT, RENEWAL_CONNECTIONS, Row, Source, Sql};
+use super::queue::PoolQueue;
+use super::{CONNECT_TIMEOUT, Connection, Driver, IDLE_TIMEOUT, RENEWAL_CONNECTIONS, ResultRow, Source, Sql};
 use crate::background;
 use crate::store::sql::dialect::Dialect;
-use crate::store::sql::dialect::postgres::{Postgres, SELECT_SESSION_SETTINGS, use_session_settings};
+use crate::store::sql::dialect::postgres::{Postgres, SELECT_ROLE_AND_PATH, use_role_and_path};
 use crate::store::sql::error::{SqlError, SqlResult};
 
 /// As in a sqlx pool, so that no session outlasts its credentials for long.
@@ -23,7 +23,7 @@ const IDLE_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// The application's pool of PostgreSQL clients.
 pub trait ClientPool: Clone + Send + Sync + 'static {
     const NAME: &'static str;
-    const SENDS_OWN_BEGIN: bool;
+    const LIBRARY_SENDS_BEGIN: bool;
     type Client: Send + Sync;
     type Connection: Connection + From<Box<dyn Pooled<Self::Client>>>;
 
@@ -54,16 +54,16 @@ impl<M: Manager<Type: Sync>> Pooled<M::Type> for Object<M> {
 #[allow(missing_debug_implementations)]
 pub struct Clients<P: ClientPool> {
     application: P,
-    queue: Queue,
+    queue: PoolQueue,
     /// Gives a connection the role and search path of the application's, which a hook of its pool may have set.
     setup: OnceCell<String>,
-    own: OnceLock<OwnPool<P>>,
-    renewals: OnceLock<OwnPool<P>>,
+    own: OnceLock<OwnClientPool<P>>,
+    renewals: OnceLock<OwnClientPool<P>>,
 }
 
 impl<P: ClientPool> Clients<P> {
     pub(crate) fn new(application: P) -> Self {
-        let queue = Queue::new(application.max_size());
+        let queue = PoolQueue::new(application.max_size());
         Self { application, queue, setup: OnceCell::new(), own: OnceLock::new(), renewals: OnceLock::new() }
     }
 
@@ -94,14 +94,14 @@ impl<P: ClientPool> Clients<P> {
 
 async fn read_setup(connection: &mut impl Connection) -> SqlResult<String> {
     connection.end_foreign_transaction().await?;
-    let row = connection.run(Sql::Text(SELECT_SESSION_SETTINGS.to_owned())).await?.rows.pop();
+    let row = connection.run(Sql::Text(SELECT_ROLE_AND_PATH.to_owned())).await?.rows.pop();
     let row = row.ok_or_else(|| SqlError::other("the server gave no role and search path"))?;
-    Ok(use_session_settings(&row.bytes(0)?.unwrap_or_default(), &row.bytes(1)?.unwrap_or_default()))
+    Ok(use_role_and_path(&row.bytes(0)?.unwrap_or_default(), &row.bytes(1)?.unwrap_or_default()))
 }
 
 impl<P: ClientPool> Driver for Clients<P> {
     const NAME: &'static str = P::NAME;
-    const SENDS_OWN_BEGIN: bool = P::SENDS_OWN_BEGIN;
+    const LIBRARY_SENDS_BEGIN: bool = P::LIBRARY_SENDS_BEGIN;
     type Dialect = Postgres;
     type Connection = P::Connection;
 
@@ -120,7 +120,7 @@ impl<P: ClientPool> Driver for Clients<P> {
         if let Some(own) = own.get() {
             return own.acquire().await;
         }
-        let new = OwnPool::new(OwnManager { application: self.application.clone(), setup: setup.clone() }, size)?;
+        let new = OwnClientPool::new(OwnManager { application: self.application.clone(), setup: setup.clone() }, size)?;
         own.get_or_init(|| new).acquire().await
     }
 
@@ -141,12 +141,12 @@ impl<P: ClientPool> Driver for Clients<P> {
     }
 }
 
-struct OwnPool<P: ClientPool> {
+struct OwnClientPool<P: ClientPool> {
     pool: Pool<OwnManager<P>>,
-    queue: Queue,
+    queue: PoolQueue,
 }
 
-impl<P: ClientPool> OwnPool<P> {
+impl<P: ClientPool> OwnClientPool<P> {
     fn new(manager: OwnManager<P>, size: u32) -> SqlResult<Self> {
         let pool: Pool<_> = Pool::builder(manager).max_size(size as usize).build().map_err(SqlError::other)?;
         let weak = pool.weak();
@@ -159,7 +159,7 @@ impl<P: ClientPool> OwnPool<P> {
             }
         };
         drop(background::runtime().map(|runtime| runtime.spawn(close_idle)));
-        Ok(Self { pool, queue: Queue::new(size as usize) })
+        Ok(Self { pool, queue: PoolQueue::new(size as usize) })
     }
 
     async fn acquire(&self) -> SqlResult<P::Connection> {

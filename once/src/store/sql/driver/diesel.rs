@@ -19,8 +19,8 @@ use diesel_async::{
 use futures_util::TryStreamExt;
 
 use super::clients::{ClientPool, Pooled};
-use super::{Connection, Reply, Row, Sql};
-use crate::store::sql::dialect::Value;
+use super::{Connection, QueryOutput, ResultRow, Sql};
+use crate::store::sql::dialect::BoundValue;
 use crate::store::sql::dialect::postgres::{FAIL_IN_A_TRANSACTION, each_statement, gives_rows};
 use crate::store::sql::error::{ErrorKind, SqlError, SqlResult};
 
@@ -46,7 +46,7 @@ impl From<bb8::Pool<AsyncPgConnection>> for DieselPool {
 
 impl ClientPool for DieselPool {
     const NAME: &'static str = "Diesel";
-    const SENDS_OWN_BEGIN: bool = false;
+    const LIBRARY_SENDS_BEGIN: bool = false;
     type Client = AsyncPgConnection;
     type Connection = DieselConnection;
 
@@ -100,7 +100,7 @@ impl DieselConnection {
         &mut self.0
     }
 
-    async fn run_one(&mut self, statement: Statement<'_>, reply: &mut Reply<DieselRow>) -> QueryResult<()> {
+    async fn run_one(&mut self, statement: DieselStatement<'_>, reply: &mut QueryOutput<DieselRow>) -> QueryResult<()> {
         if gives_rows(statement.text) {
             let mut rows = self.client().load(statement).await?;
             while let Some(row) = rows.try_next().await? {
@@ -123,21 +123,21 @@ impl DieselConnection {
 }
 
 impl Connection for DieselConnection {
-    type Row = DieselRow;
+    type ResultRow = DieselRow;
 
-    async fn run(&mut self, sql: Sql<'_>) -> SqlResult<Reply<DieselRow>> {
-        let mut reply = Reply::default();
+    async fn run(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<DieselRow>> {
+        let mut reply = QueryOutput::default();
         match sql {
             // One message, as a change of a key's owner needs.
             Sql::Text(sql) if !each_statement(&sql).any(gives_rows) => self.client().batch_execute(&sql).await?,
             Sql::Text(sql) => {
                 for text in each_statement(&sql) {
-                    self.run_one(Statement { text, values: Vec::new(), is_cached: false }, &mut reply).await?;
+                    self.run_one(DieselStatement { text, values: Vec::new(), is_cached: false }, &mut reply).await?;
                 }
             }
             Sql::Prepared { text, values, named } => {
                 let values = values.into_iter().map(Bind).collect();
-                self.run_one(Statement { text: &text, values, is_cached: named }, &mut reply).await?;
+                self.run_one(DieselStatement { text: &text, values, is_cached: named }, &mut reply).await?;
             }
         }
         Ok(reply)
@@ -184,13 +184,13 @@ impl Connection for DieselConnection {
 }
 
 /// Unlike `sql_query`, this can stay in the connection's cache of prepared statements.
-struct Statement<'a> {
+struct DieselStatement<'a> {
     text: &'a str,
     values: Vec<Bind<'a>>,
     is_cached: bool,
 }
 
-impl QueryFragment<Pg> for Statement<'_> {
+impl QueryFragment<Pg> for DieselStatement<'_> {
     fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, Pg>) -> QueryResult<()> {
         if !self.is_cached {
             out.unsafe_to_cache_prepared();
@@ -200,10 +200,10 @@ impl QueryFragment<Pg> for Statement<'_> {
         out.push_sql(pieces.next().unwrap_or_default());
         for (piece, value) in pieces.zip(&self.values) {
             match value.0 {
-                Value::Bytes(_) => out.push_bind_param::<Binary, _>(value)?,
-                Value::Integer(_) => out.push_bind_param::<BigInt, _>(value)?,
-                Value::BytesArray(_) => out.push_bind_param::<Array<Binary>, _>(value)?,
-                Value::IntegerArray(_) => out.push_bind_param::<Array<BigInt>, _>(value)?,
+                BoundValue::Bytes(_) => out.push_bind_param::<Binary, _>(value)?,
+                BoundValue::Integer(_) => out.push_bind_param::<BigInt, _>(value)?,
+                BoundValue::BytesArray(_) => out.push_bind_param::<Array<Binary>, _>(value)?,
+                BoundValue::IntegerArray(_) => out.push_bind_param::<Array<BigInt>, _>(value)?,
             }
             out.push_sql(piece.trim_start_matches(|letter: char| letter.is_ascii_digit()));
         }
@@ -211,17 +211,17 @@ impl QueryFragment<Pg> for Statement<'_> {
     }
 }
 
-impl QueryId for Statement<'_> {
+impl QueryId for DieselStatement<'_> {
     type QueryId = ();
     const HAS_STATIC_QUERY_ID: bool = false;
 }
 
-impl Query for Statement<'_> {
+impl Query for DieselStatement<'_> {
     type SqlType = Untyped;
 }
 
 /// Keeps records out of Diesel's instrumentation, which prints each parameter.
-struct Bind<'a>(Value<'a>);
+struct Bind<'a>(BoundValue<'a>);
 
 impl fmt::Debug for Bind<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -232,11 +232,11 @@ impl fmt::Debug for Bind<'_> {
 impl<T> ToSql<T, Pg> for Bind<'_> {
     fn to_sql<'b>(&'b self, out: &mut Output<'b, '_, Pg>) -> serialize::Result {
         match &self.0 {
-            Value::Bytes(None) => Ok(IsNull::Yes),
-            Value::Bytes(Some(bytes)) => ToSql::<Binary, Pg>::to_sql(bytes, out),
-            Value::Integer(number) => ToSql::<BigInt, Pg>::to_sql(number, out),
-            Value::BytesArray(elements) => ToSql::<Array<Binary>, Pg>::to_sql(elements, out),
-            Value::IntegerArray(elements) => ToSql::<Array<BigInt>, Pg>::to_sql(elements, out),
+            BoundValue::Bytes(None) => Ok(IsNull::Yes),
+            BoundValue::Bytes(Some(bytes)) => ToSql::<Binary, Pg>::to_sql(bytes, out),
+            BoundValue::Integer(number) => ToSql::<BigInt, Pg>::to_sql(number, out),
+            BoundValue::BytesArray(elements) => ToSql::<Array<Binary>, Pg>::to_sql(elements, out),
+            BoundValue::IntegerArray(elements) => ToSql::<Array<BigInt>, Pg>::to_sql(elements, out),
         }
     }
 }
@@ -251,7 +251,7 @@ impl DieselRow {
     }
 }
 
-impl Row for DieselRow {
+impl ResultRow for DieselRow {
     fn width(&self) -> usize {
         self.0.field_count()
     }

@@ -19,7 +19,7 @@ pub(crate) mod tokio_postgres_loan;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::dialect::{Dialect, Value};
+use super::dialect::{BoundValue, Dialect};
 use super::error::SqlResult;
 use crate::error::ConfigError;
 
@@ -50,7 +50,7 @@ pub trait Driver: Send + Sync + 'static {
     /// For messages.
     const NAME: &'static str;
     /// Whether `begin_work` sends a plain `BEGIN` before its text, as the only way to get the library's transaction.
-    const SENDS_OWN_BEGIN: bool = false;
+    const LIBRARY_SENDS_BEGIN: bool = false;
     type Dialect: Dialect;
     type Connection: Connection;
 
@@ -78,10 +78,10 @@ pub trait Driver: Send + Sync + 'static {
 
 /// Dropping it returns it to its pool.
 pub trait Connection: Send + Sized + 'static {
-    type Row: Row;
+    type ResultRow: ResultRow;
 
     /// Runs a statement to its end.
-    fn run(&mut self, sql: Sql<'_>) -> impl Future<Output = SqlResult<Reply<Self::Row>>> + Send;
+    fn run(&mut self, sql: Sql<'_>) -> impl Future<Output = SqlResult<QueryOutput<Self::ResultRow>>> + Send;
 
     /// Ends a transaction that the connection's last user left open, or fails if there is one.
     fn end_foreign_transaction(&mut self) -> impl Future<Output = SqlResult<()>> + Send;
@@ -99,7 +99,7 @@ pub trait Connection: Send + Sized + 'static {
         &mut self,
         begin: &str,
         sql: Sql<'_>,
-    ) -> impl Future<Output = SqlResult<Reply<Self::Row>>> + Send {
+    ) -> impl Future<Output = SqlResult<QueryOutput<Self::ResultRow>>> + Send {
         async {
             self.begin_work(begin).await?;
             self.run(sql).await
@@ -135,7 +135,7 @@ pub trait Connection: Send + Sized + 'static {
     }
 }
 
-pub trait Row: Send + Sync + 'static {
+pub trait ResultRow: Send + Sync + 'static {
     fn width(&self) -> usize;
 
     fn bytes(&self, column: usize) -> SqlResult<Option<Vec<u8>>>;
@@ -148,7 +148,7 @@ pub trait Row: Send + Sync + 'static {
     }
 }
 
-pub(super) type RowOf<D> = <<D as Driver>::Connection as Connection>::Row;
+pub(super) type ResultRowOf<D> = <<D as Driver>::Connection as Connection>::ResultRow;
 
 /// A statement's text comes from `dialect`: its own pieces, a validated table name, numbers and hex digits.
 #[derive(Debug)]
@@ -156,16 +156,16 @@ pub enum Sql<'a> {
     /// One or more statements with no parameters.
     Text(String),
     /// Unless it is `named`, it is prepared for this call only. Behind a pooler that needs a transaction.
-    Prepared { text: Arc<str>, values: Vec<Value<'a>>, named: bool },
+    Prepared { text: Arc<str>, values: Vec<BoundValue<'a>>, named: bool },
 }
 
 #[derive(Debug)]
-pub struct Reply<R> {
+pub struct QueryOutput<R> {
     pub(super) changed: u64,
     pub(super) rows: Vec<R>,
 }
 
-impl<R> Default for Reply<R> {
+impl<R> Default for QueryOutput<R> {
     fn default() -> Self {
         Self { changed: 0, rows: Vec::new() }
     }

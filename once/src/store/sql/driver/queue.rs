@@ -9,15 +9,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::background;
 
 #[derive(Debug)]
-pub(super) struct Queue(Arc<Semaphore>);
+pub(super) struct PoolQueue(Arc<Semaphore>);
 
-impl Queue {
+impl PoolQueue {
     pub(super) fn new(pool_size: usize) -> Self {
         Self(Arc::new(Semaphore::new(pool_size.clamp(1, Semaphore::MAX_PERMITS))))
     }
 
     /// The right to wait for the pool itself.
-    pub(super) async fn turn(&self) -> Option<OwnedSemaphorePermit> {
+    pub(super) async fn permit(&self) -> Option<OwnedSemaphorePermit> {
         self.0.clone().acquire_owned().await.ok()
     }
 
@@ -26,8 +26,8 @@ impl Queue {
     where
         F: Future<Output: Send + 'static> + Send + 'static,
     {
-        let turn = self.turn().await;
-        let acquire = acquire().map(|connection| (connection, drop(turn)).0);
+        let permit = self.permit().await;
+        let acquire = acquire().map(|connection| (connection, drop(permit)).0);
         background::finish_anyway(Duration::MAX, acquire, async |_| ()).await
     }
 }

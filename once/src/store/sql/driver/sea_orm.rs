@@ -11,10 +11,10 @@ use sqlx::postgres::PgRow;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::sqlx::{Sqlx, error_kind};
-use super::{Connection, Driver, Reply, Row, Source, Sql};
+use super::{Connection, Driver, QueryOutput, ResultRow, Source, Sql};
 use crate::background;
 use crate::error::ConfigError;
-use crate::store::sql::dialect::Value;
+use crate::store::sql::dialect::BoundValue;
 use crate::store::sql::dialect::postgres::{self, each_statement, gives_rows};
 use crate::store::sql::error::{ErrorKind, SqlError, SqlResult};
 
@@ -36,7 +36,7 @@ impl SeaOrm {
 
 impl Driver for SeaOrm {
     const NAME: &'static str = "SeaORM";
-    const SENDS_OWN_BEGIN: bool = true;
+    const LIBRARY_SENDS_BEGIN: bool = true;
     type Dialect = postgres::Postgres;
     type Connection = SeaOrmConnection;
 
@@ -46,15 +46,15 @@ impl Driver for SeaOrm {
 
     async fn acquire(&self, source: Source) -> SqlResult<SeaOrmConnection> {
         let pools = self.pools.as_ref().ok_or_else(|| SqlError::other(NOT_POSTGRES))?;
-        let (held, turn) = match source {
+        let (held, permit) = match source {
             // SeaORM takes the connection when it begins.
-            Source::Work => (Held::Nothing, pools.application.queue.turn().await),
+            Source::Work => (Held::Nothing, pools.application.queue.permit().await),
             _ => (Held::Pooled(pools.acquire(source).await?), None),
         };
         Ok(SeaOrmConnection {
             database: self.database.clone(),
             held,
-            turn,
+            permit,
             was_lent: false,
             lost_its_transaction: false,
         })
@@ -86,7 +86,7 @@ pub struct SeaOrmConnection {
     database: DatabaseConnection,
     held: Held,
     /// Kept until the work's transaction has its connection.
-    turn: Option<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
     was_lent: bool,
     lost_its_transaction: bool,
 }
@@ -120,18 +120,18 @@ impl SeaOrmConnection {
 }
 
 impl Connection for SeaOrmConnection {
-    type Row = SeaOrmRow;
+    type ResultRow = SeaOrmRow;
 
-    async fn run(&mut self, sql: Sql<'_>) -> SqlResult<Reply<SeaOrmRow>> {
+    async fn run(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<SeaOrmRow>> {
         if let Held::Transaction(transaction) = &self.held {
             return Ok(run_in(transaction, sql).await?);
         }
         // At the higher isolation levels, a lookup comes before the transaction.
-        if self.turn.is_some() && matches!(self.held, Held::Nothing) {
+        if self.permit.is_some() && matches!(self.held, Held::Nothing) {
             self.held = Held::Pooled(self.database.get_postgres_connection_pool().acquire().await?);
         }
-        let Reply { changed, rows } = self.pooled()?.run(sql).await?;
-        Ok(Reply { changed, rows: rows.into_iter().map(|row| SeaOrmRow(row.into())).collect() })
+        let QueryOutput { changed, rows } = self.pooled()?.run(sql).await?;
+        Ok(QueryOutput { changed, rows: rows.into_iter().map(|row| SeaOrmRow(row.into())).collect() })
     }
 
     async fn end_foreign_transaction(&mut self) -> SqlResult<()> {
@@ -145,7 +145,7 @@ impl Connection for SeaOrmConnection {
     async fn begin_work(&mut self, sql: &str) -> SqlResult<()> {
         self.held = Held::Nothing;
         let transaction = self.database.begin().await?;
-        self.turn = None;
+        self.permit = None;
         if let Err(error) = transaction.execute_unprepared(sql).await {
             // It may be a savepoint in a transaction that was left open, which dropping it would not end.
             // After this the drop's own rollback fails, and so the pool closes the connection.
@@ -229,8 +229,8 @@ async fn undo_every_level(transaction: &DatabaseTransaction) -> bool {
     state.is_some_and(|state| state == NO_ACTIVE_TRANSACTION) && transaction.begin().await.is_ok()
 }
 
-async fn run_in(transaction: &DatabaseTransaction, sql: Sql<'_>) -> Result<Reply<SeaOrmRow>, DbErr> {
-    let mut reply = Reply::default();
+async fn run_in(transaction: &DatabaseTransaction, sql: Sql<'_>) -> Result<QueryOutput<SeaOrmRow>, DbErr> {
+    let mut reply = QueryOutput::default();
     let statements = match sql {
         Sql::Text(sql) => each_statement(&sql).map(|text| Statement::from_string(DbBackend::Postgres, text)).collect(),
         Sql::Prepared { text, values, .. } => {
@@ -249,13 +249,13 @@ async fn run_in(transaction: &DatabaseTransaction, sql: Sql<'_>) -> Result<Reply
     Ok(reply)
 }
 
-fn bind(value: Value<'_>) -> OrmValue {
+fn bind(value: BoundValue<'_>) -> OrmValue {
     let array = |kind, elements| OrmValue::Array(kind, Some(Box::new(elements)));
     match value {
-        Value::Bytes(bytes) => bytes.map(<[u8]>::to_vec).into(),
-        Value::Integer(number) => number.into(),
-        Value::BytesArray(elements) => array(ArrayType::Bytes, elements.into_iter().map(Into::into).collect()),
-        Value::IntegerArray(elements) => array(ArrayType::BigInt, elements.into_iter().map(Into::into).collect()),
+        BoundValue::Bytes(bytes) => bytes.map(<[u8]>::to_vec).into(),
+        BoundValue::Integer(number) => number.into(),
+        BoundValue::BytesArray(elements) => array(ArrayType::Bytes, elements.into_iter().map(Into::into).collect()),
+        BoundValue::IntegerArray(elements) => array(ArrayType::BigInt, elements.into_iter().map(Into::into).collect()),
     }
 }
 
@@ -268,9 +268,9 @@ impl SeaOrmRow {
     }
 }
 
-impl Row for SeaOrmRow {
+impl ResultRow for SeaOrmRow {
     fn width(&self) -> usize {
-        self.row().map_or(0, Row::width)
+        self.row().map_or(0, ResultRow::width)
     }
 
     fn bytes(&self, column: usize) -> SqlResult<Option<Vec<u8>>> {

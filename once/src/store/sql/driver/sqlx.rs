@@ -5,17 +5,19 @@ use sqlx::pool::PoolConnection;
 use sqlx::{AssertSqlSafe, Database, Executor, Pool, SqlSafeStr, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
-use super::sqlx_pools::{OwnPool, QueuedPool};
-use super::{Connection, Driver, RENEWAL_CONNECTIONS, Reply, Row, Source, Sql};
-use crate::store::sql::dialect::{self, Dialect, Value};
+use super::sqlx_pools::{OwnSqlxPool, QueuedPool};
+use super::{Connection, Driver, QueryOutput, RENEWAL_CONNECTIONS, ResultRow, Source, Sql};
+use crate::store::sql::dialect::{self, BoundValue, Dialect};
 use crate::store::sql::error::{ErrorKind, SqlError, SqlResult};
 
 /// A database that [`SqlStore`](crate::store::SqlStore) supports. It cannot be implemented elsewhere.
-pub trait SqlxDatabase: Database<Row: Row> {
+pub trait SqlxDatabase: Database<Row: ResultRow> {
     type Dialect: Dialect;
 
-    fn run(connection: &mut Self::Connection, sql: Sql<'_>)
-    -> impl Future<Output = SqlResult<Reply<Self::Row>>> + Send;
+    fn run(
+        connection: &mut Self::Connection,
+        sql: Sql<'_>,
+    ) -> impl Future<Output = SqlResult<QueryOutput<Self::Row>>> + Send;
 
     fn block_commits(_: &mut Self::Connection, _block: bool) -> impl Future<Output = SqlResult<()>> + Send {
         async { Ok(()) }
@@ -25,16 +27,16 @@ pub trait SqlxDatabase: Database<Row: Row> {
 #[derive(Debug)]
 pub struct Sqlx<DB: Database> {
     pub(super) application: QueuedPool<DB>,
-    own: OwnPool<DB>,
-    renewals: OwnPool<DB>,
+    own: OwnSqlxPool<DB>,
+    renewals: OwnSqlxPool<DB>,
 }
 
 impl<DB: SqlxDatabase> Sqlx<DB> {
     pub(crate) fn new(pool: Pool<DB>) -> Self {
         Self {
             application: QueuedPool::new(pool),
-            own: OwnPool::new(DB::Dialect::CONNECTIONS),
-            renewals: OwnPool::new(RENEWAL_CONNECTIONS),
+            own: OwnSqlxPool::new(DB::Dialect::CONNECTIONS),
+            renewals: OwnSqlxPool::new(RENEWAL_CONNECTIONS),
         }
     }
 }
@@ -74,9 +76,9 @@ impl<DB: SqlxDatabase> Driver for Sqlx<DB> {
 }
 
 impl<DB: SqlxDatabase> Connection for PoolConnection<DB> {
-    type Row = DB::Row;
+    type ResultRow = DB::Row;
 
-    fn run(&mut self, sql: Sql<'_>) -> impl Future<Output = SqlResult<Reply<DB::Row>>> + Send {
+    fn run(&mut self, sql: Sql<'_>) -> impl Future<Output = SqlResult<QueryOutput<DB::Row>>> + Send {
         DB::run(self, sql)
     }
 
@@ -171,19 +173,19 @@ macro_rules! driver {
         impl SqlxDatabase for $database {
             type Dialect = $dialect;
 
-            async fn run(connection: &mut Self::Connection, sql: Sql<'_>) -> SqlResult<Reply<$row>> {
+            async fn run(connection: &mut Self::Connection, sql: Sql<'_>) -> SqlResult<QueryOutput<$row>> {
                 let mut results = match sql {
                     Sql::Text(sql) => connection.fetch_many(text(sql)),
                     Sql::Prepared { text, values, named } => {
                         let query = sqlx::query(AssertSqlSafe(text)).persistent(named);
                         connection.fetch_many(values.into_iter().fold(query, |query, value| match value {
-                            Value::Bytes(bytes) => query.bind(bytes),
-                            Value::Integer(number) => query.bind(number),
+                            BoundValue::Bytes(bytes) => query.bind(bytes),
+                            BoundValue::Integer(number) => query.bind(number),
                             array => $bind_array(query, array),
                         }))
                     }
                 };
-                let mut reply = Reply::default();
+                let mut reply = QueryOutput::default();
                 while let Some(result) = results.try_next().await? {
                     result.either(|done| reply.changed += done.rows_affected(), |row| reply.rows.push(row));
                 }
@@ -193,7 +195,7 @@ macro_rules! driver {
             $($($own_methods)*)?
         }
 
-        impl Row for $row {
+        impl ResultRow for $row {
             fn width(&self) -> usize {
                 sqlx::Row::len(self)
             }
@@ -220,11 +222,11 @@ driver!(sqlx::Postgres, sqlx::postgres::PgRow, dialect::postgres::Postgres, bind
 type Query<DB> = sqlx::query::Query<'static, DB, <DB as Database>::Arguments>;
 
 #[cfg(feature = "postgres")]
-fn bind_postgres_array(query: Query<sqlx::Postgres>, array: Value<'_>) -> Query<sqlx::Postgres> {
+fn bind_postgres_array(query: Query<sqlx::Postgres>, array: BoundValue<'_>) -> Query<sqlx::Postgres> {
     match array {
-        Value::BytesArray(elements) => query.bind(elements),
-        Value::IntegerArray(elements) => query.bind(elements),
-        Value::Bytes(_) | Value::Integer(_) => query,
+        BoundValue::BytesArray(elements) => query.bind(elements),
+        BoundValue::IntegerArray(elements) => query.bind(elements),
+        BoundValue::Bytes(_) | BoundValue::Integer(_) => query,
     }
 }
 

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use sqlx::pool::PoolConnection;
 use sqlx::{Database, Pool};
 
-use super::queue::Queue;
+use super::queue::PoolQueue;
 use super::sqlx::SqlxDatabase;
 use super::{CONNECT_TIMEOUT, Connection, IDLE_TIMEOUT, Sql};
 use crate::background;
@@ -16,12 +16,12 @@ use crate::store::sql::error::{SqlError, SqlResult};
 #[derive(Debug)]
 pub(super) struct QueuedPool<DB: Database> {
     pub(super) pool: Pool<DB>,
-    pub(super) queue: Queue,
+    pub(super) queue: PoolQueue,
 }
 
 impl<DB: Database> QueuedPool<DB> {
     pub(super) fn new(pool: Pool<DB>) -> Self {
-        Self { queue: Queue::new(pool.options().get_max_connections() as usize), pool }
+        Self { queue: PoolQueue::new(pool.options().get_max_connections() as usize), pool }
     }
 
     pub(super) async fn acquire(&self) -> sqlx::Result<PoolConnection<DB>> {
@@ -31,12 +31,12 @@ impl<DB: Database> QueuedPool<DB> {
 
 /// A pool with the application's settings and hooks, made at its first use.
 #[derive(Debug)]
-pub(super) struct OwnPool<DB: Database> {
+pub(super) struct OwnSqlxPool<DB: Database> {
     size: u32,
     pool: OnceLock<QueuedPool<DB>>,
 }
 
-impl<DB: SqlxDatabase> OwnPool<DB> {
+impl<DB: SqlxDatabase> OwnSqlxPool<DB> {
     pub(super) fn new(size: u32) -> Self {
         Self { size, pool: OnceLock::new() }
     }
@@ -47,7 +47,7 @@ impl<DB: SqlxDatabase> OwnPool<DB> {
 
     pub(super) async fn acquire(&self, application: &Pool<DB>) -> SqlResult<PoolConnection<DB>> {
         let own = self.get(application);
-        own.queue.acquire(|| answering(own.pool.clone())).await
+        own.queue.acquire(|| acquire_responsive(own.pool.clone())).await
     }
 
     fn get(&self, application: &Pool<DB>) -> &QueuedPool<DB> {
@@ -56,7 +56,8 @@ impl<DB: SqlxDatabase> OwnPool<DB> {
             // No ping: a call that meets a dead connection is repeated instead.
             let settings = application.options().clone().test_before_acquire(false).idle_timeout(IDLE_TIMEOUT);
             let pool = settings.min_connections(0).max_connections(self.size).connect_lazy_with(options());
-            let (closed, own) = (application.close_event(), pool.clone());
+            let closed = application.close_event();
+            let own = pool.clone();
             drop(background::runtime().map(|runtime| runtime.spawn(closed.then(async move |()| own.close().await))));
             QueuedPool::new(pool)
         });
@@ -70,7 +71,7 @@ impl<DB: SqlxDatabase> OwnPool<DB> {
 
 /// Hands out a new connection only once it has answered. sqlx does not say which are new, so this
 /// asks each one that was not idle and ready at once.
-async fn answering<DB: SqlxDatabase>(pool: Pool<DB>) -> SqlResult<PoolConnection<DB>> {
+async fn acquire_responsive<DB: SqlxDatabase>(pool: Pool<DB>) -> SqlResult<PoolConnection<DB>> {
     let mut acquire = pin!(pool.acquire());
     if pool.num_idle() > 0
         && let Some(idle) = acquire.as_mut().now_or_never()

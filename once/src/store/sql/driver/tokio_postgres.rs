@@ -10,15 +10,15 @@ use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Error, SimpleQueryMessage, SimpleQueryRow, Statement};
 
 use super::clients::{ClientPool, Pooled};
-use super::tokio_postgres_loan::{Loan, OpenTransaction};
-use super::{Connection, Reply, Row, Sql};
-use crate::store::sql::dialect::Value;
+use super::tokio_postgres_loan::{Loan, OwnedTransaction};
+use super::{Connection, QueryOutput, ResultRow, Sql};
+use crate::store::sql::dialect::BoundValue;
 use crate::store::sql::dialect::postgres::FAIL_IN_A_TRANSACTION;
 use crate::store::sql::error::{ErrorKind, SqlError, SqlResult};
 
 impl ClientPool for Pool {
     const NAME: &'static str = "tokio-postgres";
-    const SENDS_OWN_BEGIN: bool = true;
+    const LIBRARY_SENDS_BEGIN: bool = true;
     type Client = ClientWrapper;
     type Connection = TokioPostgresConnection;
 
@@ -76,7 +76,7 @@ impl TokioPostgresConnection {
     async fn open(&mut self) -> SqlResult<&deadpool_postgres::Transaction<'_>> {
         let client = self.client.take().ok_or_else(|| SqlError::other("a transaction is open already"))?;
         self.in_transaction = true;
-        Ok(self.work.insert(TokioPostgresTransaction(OpenTransaction::begin(client).await?)).get())
+        Ok(self.work.insert(TokioPostgresTransaction(OwnedTransaction::begin(client).await?)).get())
     }
 
     async fn end(&mut self, sql: &str) -> SqlResult<()> {
@@ -87,9 +87,9 @@ impl TokioPostgresConnection {
 }
 
 impl Connection for TokioPostgresConnection {
-    type Row = TokioPostgresRow;
+    type ResultRow = TokioPostgresRow;
 
-    async fn run(&mut self, sql: Sql<'_>) -> SqlResult<Reply<TokioPostgresRow>> {
+    async fn run(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<TokioPostgresRow>> {
         // Until the transaction has been lent, it must stay as it is.
         let (client, cache) = match self.work.as_ref().and_then(|work| work.0.get()) {
             Some(transaction) => (transaction.client(), &transaction.statement_cache),
@@ -111,7 +111,7 @@ impl Connection for TokioPostgresConnection {
         Ok(self.open().await?.batch_execute(sql).await?)
     }
 
-    async fn begin_work_and_run(&mut self, begin: &str, sql: Sql<'_>) -> SqlResult<Reply<TokioPostgresRow>> {
+    async fn begin_work_and_run(&mut self, begin: &str, sql: Sql<'_>) -> SqlResult<QueryOutput<TokioPostgresRow>> {
         let work = self.open().await?;
         // Each is sent at its first poll, and `join` polls them in this order.
         let (begun, reply) = join(work.batch_execute(begin), run(work.client(), &work.statement_cache, sql)).await;
@@ -143,8 +143,8 @@ impl Connection for TokioPostgresConnection {
     }
 }
 
-async fn run(client: &Client, cache: &StatementCache, sql: Sql<'_>) -> SqlResult<Reply<TokioPostgresRow>> {
-    let mut reply = Reply::default();
+async fn run(client: &Client, cache: &StatementCache, sql: Sql<'_>) -> SqlResult<QueryOutput<TokioPostgresRow>> {
+    let mut reply = QueryOutput::default();
     match sql {
         Sql::Text(sql) => {
             for message in client.simple_query(&sql).await? {
@@ -176,7 +176,7 @@ async fn run(client: &Client, cache: &StatementCache, sql: Sql<'_>) -> SqlResult
 ///
 /// It has the `&self` methods of [`Client`], and `&**tx` is a `GenericClient`.
 #[allow(missing_debug_implementations)]
-pub struct TokioPostgresTransaction(OpenTransaction);
+pub struct TokioPostgresTransaction(OwnedTransaction);
 
 impl TokioPostgresTransaction {
     /// Begins a nested transaction, which is a savepoint.
@@ -212,12 +212,12 @@ impl Deref for TokioPostgresTransaction {
     }
 }
 
-fn bind<'a>(value: &'a Value<'_>) -> (&'a (dyn ToSql + Sync), Type) {
+fn bind<'a>(value: &'a BoundValue<'_>) -> (&'a (dyn ToSql + Sync), Type) {
     match value {
-        Value::Bytes(bytes) => (bytes, Type::BYTEA),
-        Value::Integer(number) => (number, Type::INT8),
-        Value::BytesArray(elements) => (elements, Type::BYTEA_ARRAY),
-        Value::IntegerArray(elements) => (elements, Type::INT8_ARRAY),
+        BoundValue::Bytes(bytes) => (bytes, Type::BYTEA),
+        BoundValue::Integer(number) => (number, Type::INT8),
+        BoundValue::BytesArray(elements) => (elements, Type::BYTEA_ARRAY),
+        BoundValue::IntegerArray(elements) => (elements, Type::INT8_ARRAY),
     }
 }
 
@@ -231,7 +231,7 @@ fn undecodable(error: impl Into<crate::error::BoxError>) -> SqlError {
     SqlError::new(ErrorKind::Undecodable, error)
 }
 
-impl Row for TokioPostgresRow {
+impl ResultRow for TokioPostgresRow {
     fn width(&self) -> usize {
         match self {
             Self::Binary(row) => row.len(),

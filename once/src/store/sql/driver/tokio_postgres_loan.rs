@@ -19,19 +19,19 @@ const LENT_ONCE: &str = "a transaction is lent once";
 /// Named, since with a bare `dyn` the compiler cannot prove that `begin` is `Send`.
 struct PooledClient(Box<dyn Pooled<ClientWrapper>>);
 
-type Slot<'a> = Option<Transaction<'a>>;
+type UnlentTransaction<'a> = Option<Transaction<'a>>;
 
 self_cell! {
     struct Cell {
         owner: MutBorrow<PooledClient>,
         #[covariant, async_builder]
-        dependent: Slot,
+        dependent: UnlentTransaction,
     }
 }
 
-pub(super) struct OpenTransaction(Cell);
+pub(super) struct OwnedTransaction(Cell);
 
-impl OpenTransaction {
+impl OwnedTransaction {
     /// If this fails or is cancelled, tokio-postgres queues a rollback before the client returns to its pool.
     pub(super) async fn begin(client: Box<dyn Pooled<ClientWrapper>>) -> Result<Self, Error> {
         Cell::try_new(MutBorrow::new(PooledClient(client)), async |client| {
@@ -66,7 +66,7 @@ impl OpenTransaction {
 
 /// A transaction that does not roll back when it is dropped. The store ends it.
 #[derive(Debug)]
-pub struct Loan<'a>(Slot<'a>);
+pub struct Loan<'a>(UnlentTransaction<'a>);
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {

@@ -9,7 +9,7 @@ use futures_util::future::{Either, select};
 use crate::error::StoreResult;
 use crate::store::sql::TableStore;
 use crate::store::sql::dialect::Dialect;
-use crate::store::sql::driver::{Driver, Row, Source};
+use crate::store::sql::driver::{Driver, ResultRow, Source};
 use crate::store::sql::error::failure;
 use crate::store::sql::session::Session;
 

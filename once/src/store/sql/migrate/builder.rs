@@ -1,7 +1,7 @@
 //! The connection on which an index is built outside a transaction, where `SET LOCAL` cannot lift a timeout.
 
 use crate::store::sql::dialect::ConcurrentBuild;
-use crate::store::sql::driver::{Driver, Row};
+use crate::store::sql::driver::{Driver, ResultRow};
 use crate::store::sql::error::SqlResult;
 use crate::store::sql::session::Session;
 
@@ -17,7 +17,7 @@ pub(super) struct IndexBuilder<D: Driver> {
 impl<D: Driver> IndexBuilder<D> {
     /// `other` is another connection, outside a transaction.
     pub(super) async fn new(mut session: Session<D>, other: &mut Session<D>, sql: &ConcurrentBuild) -> SqlResult<Self> {
-        let has_timeouts = session.finds(sql.select_if_timeouts).await?;
+        let has_timeouts = session.gives_a_row(sql.select_if_timeouts).await?;
         let keeps_timeouts = has_timeouts && is_shared(&mut session, other, sql).await?;
         if has_timeouts && !keeps_timeouts {
             session.is_altered = true;
@@ -29,15 +29,15 @@ impl<D: Driver> IndexBuilder<D> {
 
 /// Whether a pooler shares out the server's sessions. If so, either a connection's changes or another gets it too.
 async fn is_shared<D: Driver>(own: &mut Session<D>, other: &mut Session<D>, sql: &ConcurrentBuild) -> SqlResult<bool> {
-    let first = session_id(own, sql).await?;
+    let first = backend_pid(own, sql).await?;
     for _ in 0..POOLER_PROBES {
-        if session_id(own, sql).await? != first || session_id(other, sql).await? == first {
+        if backend_pid(own, sql).await? != first || backend_pid(other, sql).await? == first {
             return Ok(true);
         }
     }
     Ok(false)
 }
 
-async fn session_id<D: Driver>(session: &mut Session<D>, sql: &ConcurrentBuild) -> SqlResult<Option<i64>> {
-    session.fetch_text(sql.select_session).await?.first().map_or(Ok(None), |row| row.integer(0))
+async fn backend_pid<D: Driver>(session: &mut Session<D>, sql: &ConcurrentBuild) -> SqlResult<Option<i64>> {
+    session.fetch_text(sql.select_backend_pid).await?.first().map_or(Ok(None), |row| row.integer(0))
 }

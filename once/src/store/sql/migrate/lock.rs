@@ -22,8 +22,8 @@ impl<D: Driver> Session<D> {
         let mut took_long = false;
         self.is_altered |= D::Dialect::MIGRATION_ALTERS_CONNECTION;
         loop {
-            self.begin(D::Dialect::BEGIN_SOON).await?;
-            if !self.finds(&D::Dialect::select_if_migrations_are_locked(&table)).await? {
+            self.begin(D::Dialect::BEGIN_SHORT).await?;
+            if !self.gives_a_row(&D::Dialect::select_if_migrations_are_locked(&table)).await? {
                 return Ok(took_long);
             }
             self.commit_migration().await?;

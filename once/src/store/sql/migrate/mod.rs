@@ -23,7 +23,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 
 /// How a try at an upgrade ended.
-enum Outcome {
+enum UpgradeOutcome {
     Done,
     /// It gave up waiting for another transaction.
     Blocked(SqlError),
@@ -36,9 +36,9 @@ enum Outcome {
 impl<D: Driver> TableStore<D> {
     /// Each upgrade checks whether it is needed, so a migration that was interrupted goes on where it stopped.
     pub(super) async fn migrate(&self) -> StoreResult<()> {
-        let mut session = self.session().await?;
+        let mut session = self.application_session().await?;
         for upgrade in Upgrade::all::<D::Dialect>(&self.statements.table) {
-            if !session.finds(&upgrade.is_done).await.map_err(failure)? {
+            if !session.gives_a_row(&upgrade.is_done).await.map_err(failure)? {
                 self.upgrade(&mut session, &upgrade).await?;
             }
         }
@@ -60,12 +60,12 @@ impl<D: Driver> TableStore<D> {
             }
             let outcome = self.try_upgrade(session, builder.as_mut(), upgrade, pause).await.map_err(failure)?;
             let ended = match outcome {
-                Outcome::Done => session.commit_migration().await,
+                UpgradeOutcome::Done => session.commit_migration().await,
                 _ => session.roll_back_migration().await,
             };
             match outcome {
-                Outcome::Done => return ended.map_err(failure),
-                Outcome::Blocked(error) => {
+                UpgradeOutcome::Done => return ended.map_err(failure),
+                UpgradeOutcome::Blocked(error) => {
                     ended.map_err(failure)?;
                     tracing::warn!(
                         adds,
@@ -73,16 +73,18 @@ impl<D: Driver> TableStore<D> {
                         "the migration waits for open transactions that use the table, and will try again"
                     );
                 }
-                Outcome::TooSlow => {
+                UpgradeOutcome::TooSlow => {
                     return Err(StoreError::unsupported(format!(
                         "the server stopped the build of `{adds}`, and behind a pooler its `statement_timeout` cannot \
                          be lifted; run `once migrate` on a direct connection"
                     )));
                 }
                 // An instance of an earlier release takes no lock on MySQL, and may have been first.
-                Outcome::Failed(_) if session.finds(&upgrade.is_done).await.unwrap_or(false) => return Ok(()),
-                Outcome::Failed(error) => return Err(failure(error)),
-                Outcome::NoEffect => return Err(StoreError::unsupported(upgrade.problem())),
+                UpgradeOutcome::Failed(_) if session.gives_a_row(&upgrade.is_done).await.unwrap_or(false) => {
+                    return Ok(());
+                }
+                UpgradeOutcome::Failed(error) => return Err(failure(error)),
+                UpgradeOutcome::NoEffect => return Err(StoreError::unsupported(upgrade.problem())),
             }
             pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         }
@@ -95,9 +97,9 @@ impl<D: Driver> TableStore<D> {
         builder: Option<&mut IndexBuilder<D>>,
         upgrade: &Upgrade,
         pause: Duration,
-    ) -> SqlResult<Outcome> {
-        if session.finds(&upgrade.is_done).await? {
-            return Ok(Outcome::Done);
+    ) -> SqlResult<UpgradeOutcome> {
+        if session.gives_a_row(&upgrade.is_done).await? {
+            return Ok(UpgradeOutcome::Done);
         }
         session.fetch_text(D::Dialect::KEEP_MIGRATION_LOCK).await?;
         tokio::time::sleep(pause).await;
@@ -111,13 +113,13 @@ impl<D: Driver> TableStore<D> {
         };
         let (result, has_waited) = self.logging_blockers(upgrade.apply(session)).await;
         Ok(match result {
-            Ok(()) if session.finds(&upgrade.is_done).await? => Outcome::Done,
-            Ok(()) => Outcome::NoEffect,
+            Ok(()) if session.gives_a_row(&upgrade.is_done).await? => UpgradeOutcome::Done,
+            Ok(()) => UpgradeOutcome::NoEffect,
             Err(error) => match error.kind {
-                ErrorKind::Locked | ErrorKind::Conflict => Outcome::Blocked(error),
-                ErrorKind::Cancelled if keeps_timeouts && has_waited => Outcome::Blocked(error),
-                ErrorKind::Cancelled if keeps_timeouts => Outcome::TooSlow,
-                _ => Outcome::Failed(error),
+                ErrorKind::Locked | ErrorKind::Conflict => UpgradeOutcome::Blocked(error),
+                ErrorKind::Cancelled if keeps_timeouts && has_waited => UpgradeOutcome::Blocked(error),
+                ErrorKind::Cancelled if keeps_timeouts => UpgradeOutcome::TooSlow,
+                _ => UpgradeOutcome::Failed(error),
             },
         })
     }

@@ -1,7 +1,7 @@
 //! The changes that bring the tables of any earlier release up to date.
 
 use crate::store::sql::dialect::{ADDED_COLUMNS, Ddl, Dialect, journal_table};
-use crate::store::sql::driver::{Driver, Row};
+use crate::store::sql::driver::{Driver, ResultRow};
 use crate::store::sql::error::SqlResult;
 use crate::store::sql::session::Session;
 

@@ -3,14 +3,16 @@
 use super::Postgres;
 use crate::store::sql::dialect::params::Param::{self, *};
 use crate::store::sql::dialect::statements::{IS_UNFINISHED, condition, found_columns};
-use crate::store::sql::dialect::{Batches, Dialect, SliceSize, Statement};
+use crate::store::sql::dialect::{BatchStatements, Dialect, SliceSize, Statement};
 
 /// A larger record is left out of a batch's reply, so that its replay slows no other claim.
 const MAX_BATCHED_REPLAY: usize = 64 << 10;
 
 /// No table name starts with an underscore, so the names here cannot hide one.
-pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> Batches {
-    let (now, found, statement) = (Postgres::NOW, found_columns(Postgres::NOW), Statement::new::<Postgres>);
+pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> BatchStatements {
+    let now = Postgres::NOW;
+    let found = found_columns(Postgres::NOW);
+    let statement = Statement::new::<Postgres>;
     // Always true. An insert cannot skip a row that another session is writing, so it gives up soon.
     let wait = if size == SliceSize::One { "200ms" } else { "20ms" };
     let short_wait = format!("(SELECT set_config('lock_timeout', '{wait}', true)) IS NOT NULL");
@@ -56,7 +58,7 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> Batches {
         format!("FROM {rows} {name}")
     };
     let has_new_owner = format!("(SELECT owner FROM {table} WHERE id = _id) = _new_owner");
-    Batches {
+    BatchStatements {
         // The rows are locked by then, so the second statement sees every entry of their last owners.
         replace: statement(format!(
             "UPDATE {table} SET owner = _new_owner, status = _status, {times}, started_at = COALESCE(started_at, {now}) \

@@ -19,7 +19,7 @@ pub(super) const CONCURRENT_BUILD: ConcurrentBuild = ConcurrentBuild {
         WHERE name IN ('statement_timeout', 'lock_timeout', 'transaction_timeout') AND setting <> '0'",
     lift_timeouts: "SELECT set_config(name, '0', false) FROM pg_settings \
         WHERE name IN ('statement_timeout', 'lock_timeout', 'transaction_timeout')",
-    select_session: "SELECT pg_backend_pid()::bigint",
+    select_backend_pid: "SELECT pg_backend_pid()::bigint",
 };
 
 fn oid(table: &str) -> String {

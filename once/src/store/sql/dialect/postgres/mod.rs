@@ -1,15 +1,15 @@
 //! PostgreSQL's dialect.
 
 mod batches;
+mod liveness;
 mod migration;
-mod watch;
 
 use std::time::Duration;
 
 use super::params::Param::{DueIn, Id};
 use super::{
-    AfterLock, Batches, Begin, BeginOptions, ConcurrentBuild, Ddl, Dialect, Risk, SAVEPOINT, SliceSize, Statement,
-    level,
+    AfterLock, BatchStatements, BeginMessages, BeginOptions, ConcurrentBuild, Ddl, Dialect, Risk, SAVEPOINT, SliceSize,
+    Statement, level,
 };
 use crate::format::{FramedHash, RecordId};
 use crate::store::millis;
@@ -28,11 +28,11 @@ impl Dialect for Postgres {
     const KEEP_MIGRATION_LOCK: &str = migration::KEEP_LOCK;
     const LIMIT_TABLE_LOCKS: &str = migration::LIMIT_TABLE_LOCKS;
     const CONCURRENT_BUILD: Option<ConcurrentBuild> = Some(migration::CONCURRENT_BUILD);
-    const BEGIN_SOON: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '2s'";
+    const BEGIN_SHORT: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '2s'";
     // The statements of one message are a transaction, which an error ends.
     const ONE_MESSAGE: (&str, &str) = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "");
     // It conflicts with `FOR UPDATE`, which every change of owner takes, and not with a renewal's lock.
-    const KEEP_OWNER: &str = " FOR KEY SHARE";
+    const SHARE_LOCK: &str = " FOR KEY SHARE";
     const ADDED_TYPES: [&str; 3] = ["BIGINT", "BYTEA", "BYTEA"];
     const CONNECTIONS: u32 = 12;
     const CONCURRENCY: usize = 4;
@@ -131,7 +131,7 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         format!("SET LOCAL idle_in_transaction_session_timeout = {}", millis(lease).clamp(1, 3_600_000))
     }
 
-    fn batches(table: &str, journal: &str) -> Option<[Batches; 2]> {
+    fn batches(table: &str, journal: &str) -> Option<[BatchStatements; 2]> {
         Some([SliceSize::One, SliceSize::Many].map(|size| batches::new(table, journal, size)))
     }
 
@@ -163,17 +163,20 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
     }
 
     fn after_lock(table: &str, lookup: &str) -> Option<AfterLock> {
-        let check = format!(
+        let is_new_key = format!(
             "SELECT CASE WHEN current_setting('once.locked') = 'true' AND {} \
              AND NOT EXISTS (SELECT FROM {table} WHERE id = {Id}) THEN 1::bigint END, {SAVE_SETTINGS}",
-            watch::resume(DueIn)
+            liveness::resume(DueIn)
         );
-        let look_up = format!(
+        let full_lookup = format!(
             "SELECT _entry.*, current_setting('once.locked')::bool::int::bigint, pg_relation_size('{table}'), {} \
              FROM (SELECT) _one LEFT JOIN ({lookup}) _entry ON true",
-            watch::connection(DueIn)
+            liveness::for_connection(DueIn)
         );
-        Some(AfterLock { check: Statement::new::<Self>(check), look_up: Statement::new::<Self>(look_up) })
+        Some(AfterLock {
+            is_new_key: Statement::new::<Self>(is_new_key),
+            full_lookup: Statement::new::<Self>(full_lookup),
+        })
     }
 
     fn begin(
@@ -181,25 +184,30 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         key: Option<(&RecordId, impl FnOnce() -> String)>,
         options: &BeginOptions,
         is_begun: bool,
-    ) -> Begin {
+    ) -> BeginMessages {
         let level = options.isolation.map_or("", level);
         // `NOT DEFERRABLE` is the default. Setting it fails in a savepoint or after a query, and so in a transaction
         // in which the connection's last user has done anything.
         let begin = format!("{} {level} NOT DEFERRABLE; SELECT", if is_begun { "SET TRANSACTION" } else { "BEGIN" });
-        let watching = || format!("{begin} {}", watch::transaction(format!("{}::bigint", millis(options.lease))));
+        let begin_with_liveness =
+            || format!("{begin} {}", liveness::for_transaction(format!("{}::bigint", millis(options.lease))));
         let Some((id, lookup)) = key else {
-            return Begin { begin: format!("{}, {SAVE_SETTINGS}; {SAVEPOINT}", watching()), ..Begin::default() };
+            return BeginMessages {
+                begin: format!("{}, {SAVE_SETTINGS}; {SAVEPOINT}", begin_with_liveness()),
+                ..BeginMessages::default()
+            };
         };
         let lock = lock(table, id);
         if matches!(options.isolation, None | Some(Isolation::ReadCommitted)) {
             // The lookup is a later statement, so that it sees what the lock's last holder committed.
             let begin = format!("{begin} set_config('once.locked', {lock}::text, true); {SAVEPOINT}");
-            return Begin { begin, selects_after_lock: true, ..Begin::default() };
+            return BeginMessages { begin, selects_after_lock: true, ..BeginMessages::default() };
         }
         // At higher levels a lookup in the transaction would use a snapshot from before the lock,
         // and its predicate lock would make unrelated keys fail each other. So the lookup comes
         // first, and a trial insert, which sees past the snapshot, confirms that the key is free.
-        let (now, id) = (Self::NOW, Self::bytes_literal(&id.to_string()));
+        let now = Self::NOW;
+        let id = Self::bytes_literal(&id.to_string());
         let after = format!(
             "SELECT {lock}::int::bigint, {SAVE_SETTINGS}; {SAVEPOINT}; \
              INSERT INTO \"{table}\" AS _old (id, fingerprint, owner, lease_until, expires_at) \
@@ -207,17 +215,17 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
              WHERE _old.expires_at <= {now} OR (_old.record IS NULL AND _old.lease_until <= {now}) RETURNING 1::bigint; \
              ROLLBACK TO {SAVEPOINT}"
         );
-        Begin { before: lookup(), begin: watching(), after, checks: 2, selects_after_lock: false }
+        BeginMessages { before: lookup(), begin: begin_with_liveness(), after, checks: 2, selects_after_lock: false }
     }
 }
 
 #[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
-pub(crate) const SELECT_SESSION_SETTINGS: &str =
+pub(crate) const SELECT_ROLE_AND_PATH: &str =
     "SELECT convert_to(current_setting('role'), 'UTF8'), convert_to(current_setting('search_path'), 'UTF8')";
 
-/// Sets what [`SELECT_SESSION_SETTINGS`] gave. Only what differs is set, since behind a pooler others would inherit it.
+/// Sets what [`SELECT_ROLE_AND_PATH`] gave. Only what differs is set, since behind a pooler others would inherit it.
 #[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
-pub(crate) fn use_session_settings(role: &[u8], search_path: &[u8]) -> String {
+pub(crate) fn use_role_and_path(role: &[u8], search_path: &[u8]) -> String {
     let set = |name: &str, value: &[u8]| {
         let value = format!("convert_from({}, 'UTF8')", Postgres::bytes_literal(&hex::encode(value)));
         format!("SELECT set_config('{name}', {value}, false) WHERE current_setting('{name}') <> {value};")

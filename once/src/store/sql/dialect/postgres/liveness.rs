@@ -10,12 +10,12 @@ const HAS_CHECK: &str =
     "current_setting('client_connection_check_interval', true) IS NOT NULL AND strpos(version(), 'linux') > 0";
 
 /// Watches until the transaction ends.
-pub(super) fn transaction(lease: impl Display) -> String {
+pub(super) fn for_transaction(lease: impl Display) -> String {
     settings(&lease, true)
 }
 
 /// Watches for as long as the connection lasts, so that later transactions need only [`resume`].
-pub(super) fn connection(lease: impl Display) -> String {
+pub(super) fn for_connection(lease: impl Display) -> String {
     format!(
         "{}, set_config('once.lease', {lease}::text, false), set_config('once.user_timeout', {}, false)",
         settings(&lease, false),
@@ -33,7 +33,8 @@ pub(super) fn resume(lease: impl Display) -> String {
 }
 
 fn settings(lease: &impl Display, is_local: bool) -> String {
-    let (seconds, user_timeout) = (seconds(lease), user_timeout(lease));
+    let seconds = seconds(lease);
+    let user_timeout = user_timeout(lease);
     format!(
         "set_config('tcp_keepalives_idle', {seconds}::text, {is_local}), \
          set_config('tcp_keepalives_interval', {seconds}::text, {is_local}), set_config('tcp_keepalives_count', '3', {is_local}), \
