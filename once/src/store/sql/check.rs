@@ -1,4 +1,4 @@
-//! What about a database could lose a record.
+//! Finding a missing table or index, and the settings of a database that could lose a record.
 
 use super::dialect::Dialect;
 use super::driver::Driver;

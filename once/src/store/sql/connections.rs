@@ -16,12 +16,13 @@ use crate::error::StoreError;
 
 /// How long a call waits for one source of connections before it asks the others too.
 const FIRST_CHOICE_WAIT: Duration = Duration::from_millis(250);
-/// How long the application's pool stays the first choice, once it has had to stand in.
+/// How long calls try the application's pool first, after it supplied a connection when the store's own pool did not.
 const POOL_FIRST_FOR: Duration = Duration::from_secs(30);
-/// While the server refuses statements, the store's connections are replaced no more often than this.
+/// While the server refuses statements as read-only or denied, each period allows only as many reconnections as there
+/// were open connections at its start.
 const REPLACEMENT_PERIOD: Duration = Duration::from_secs(2);
 
-/// Keeps the store from opening connections that the server has just shown to be of no use.
+/// Limits how often the store opens connections while the server refuses new ones, or refuses their statements.
 #[derive(Default)]
 pub(super) struct BackOff {
     pool_first_until: Option<Instant>,
@@ -33,8 +34,8 @@ fn is_in_the_future(time: Option<Instant>) -> bool {
     time.is_some_and(|time| Instant::now() < time)
 }
 
-/// Runs `$call`, which must be safe to repeat, on a connection of `$source`. If that had died or gone
-/// stale, the other open ones may have too, so it goes through them until it gets a new one.
+/// Runs `$call`, which must be safe to repeat, on a connection of `$source`. If that connection is dead or stale, the
+/// pool's others may be too. So the call is repeated up to once for each open connection, which reaches a new one.
 macro_rules! on_own_connection {
     ($store:ident, $source:ident, |$session:ident| $call:expr) => {
         async {
@@ -43,7 +44,8 @@ macro_rules! on_own_connection {
             loop {
                 let mut $session = $store.own_session($crate::store::sql::driver::Source::$source).await?;
                 let error = match $call.await {
-                    // A later refusal does not show that an earlier try changed nothing.
+                    // If an earlier try may have applied the write, keep that error: a later "not applied" says nothing
+                    // about the earlier try.
                     Err(error) => last_error.filter($crate::error::StoreError::may_have_applied).unwrap_or(error),
                     result => return result,
                 };
@@ -71,19 +73,22 @@ impl<D: Driver> TableStore<D> {
         Ok(session)
     }
 
-    /// A connection of `own`, or of the application's pool if none comes soon: the server may allow no more.
+    /// A connection from `own`, which is one of the store's own pools. If that fails or is slow, as when the server is
+    /// at its connection limit, the other sources are asked too and the first connection to arrive is used.
     pub(super) async fn own_session(&self, own: Source) -> Result<Session<D>, StoreError> {
         if D::Dialect::IS_EMBEDDED && self.local.heartbeats.get().is_none() {
             self.application_session().await?;
         }
-        // Another connection to a database that is not a file may lead to another, empty one.
+        // A second pool on an in-memory SQLite database may open a new, empty database, so the application's pool is
+        // used. A closed pool is asked too, so that the call fails as the application's would.
         if self.local.driver.is_closed() || (D::Dialect::IS_EMBEDDED && self.heartbeats().is_none()) {
             return self.application_session().await;
         }
         let first =
             if is_in_the_future(self.local.back_off.lock().pool_first_until) { Source::Application } else { own };
         let others = || {
-            // Renewals may borrow, but not lend: theirs must be opened on the background runtime.
+            // A renewal may use any pool. Other calls must not use the renewals' pool, whose connections must be opened
+            // on the background runtime.
             let sources = [Some(Source::Application), Some(Source::Own), (own != Source::Own).then_some(own)];
             select_ok(sources.into_iter().flatten().filter(|source| *source != first).map(|source| {
                 self.session_of(source)
@@ -112,15 +117,16 @@ impl<D: Driver> TableStore<D> {
         }
     }
 
-    /// How many connections a call may have to go through before it gets a new one.
+    /// How many open connections, all perhaps dead, a call may be handed before a pool opens a new one.
     pub(super) fn open_connections(&self) -> u32 {
         let driver = &self.local.driver;
         let uses_pool = is_in_the_future(self.local.back_off.lock().pool_first_until);
         driver.own_size().saturating_add(if uses_pool { driver.size() } else { 0 }).max(1)
     }
 
-    /// Decides whether the connection of a failed call is closed. If new connections are refused like
-    /// the old, the fault is the server's, so they are kept for the rest of the period.
+    /// After a failed call, decides whether its connection is closed, and returns that. A connection that may be stale
+    /// is closed only while this period has replacements left: if new connections are refused too, reconnecting does
+    /// not help.
     pub(super) async fn marks_for_closing(&self, session: &mut Session<D>) -> bool {
         if session.may_be_stale {
             let is_kept = !self.take_replacement() && session.roll_back().await.is_ok();
@@ -130,6 +136,7 @@ impl<D: Driver> TableStore<D> {
         session.state == ConnectionState::Broken
     }
 
+    /// Returns whether one more stale connection may be replaced in this period, and counts it.
     fn take_replacement(&self) -> bool {
         let open = self.open_connections();
         let mut back_off = self.local.back_off.lock();

@@ -16,16 +16,16 @@ pub struct SqlError {
 pub(super) enum ErrorKind {
     /// A serialization failure or a deadlock.
     Conflict,
-    /// A lock timeout: another session is writing the row.
+    /// A lock timeout: another transaction holds the lock.
     Locked,
     /// A statement timeout, or an operator, stopped the statement.
     Cancelled,
     Duplicate,
-    /// The server is ending the session.
+    /// The server is closing the connection, as when it shuts down.
     Unusable,
     /// The server is not the primary, as during a fail-over.
     ReadOnly,
-    /// The session's role may not use the table, or cannot see it.
+    /// SQLSTATE class 42: the connection's role may not use the table, or a table or an index is missing.
     Denied,
     /// Any other error that the server sent.
     Refused,
@@ -44,7 +44,7 @@ impl ErrorKind {
             "23505" => Self::Duplicate,
             "25006" => Self::ReadOnly,
             _ if state.starts_with("42") => Self::Denied,
-            // Poolers send these when they hang up, whether or not the statement has run.
+            // A pooler sends class 08 when it closes the connection, whether or not the statement has run.
             _ if state.starts_with("08") => Self::Disconnected,
             _ if state.starts_with("57P") => Self::Unusable,
             _ => Self::Refused,

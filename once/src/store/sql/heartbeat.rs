@@ -12,7 +12,8 @@ use crate::store::{Owner, StoreError, StoreResult};
 
 const TOUCHES_PER_LEASE: u32 = 3;
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
-/// Renewals that are queued behind this one have not touched their files, and their leases may be shorter.
+/// Caps the wait for the write lock. Renewals that are queued behind this one have not touched their files yet, and
+/// their leases may be shorter.
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
@@ -29,8 +30,8 @@ impl Heartbeats {
         is_in_the_future(fs::metadata(self.file(owner)))
     }
 
-    /// Keeps the owners' leases alive, and gives `renewal` a part of a lease to get the write lock.
-    /// If it does not, the engine tries again soon, with every lease that is due by then.
+    /// Extends each owner's heartbeat file, and then runs `renewal` with a timeout of a part of the shortest lease.
+    /// After a timeout the engine tries again soon, with every lease that needs renewing by then.
     pub(super) async fn extend_during<T>(
         &self,
         leases: impl IntoIterator<Item = (Owner, Duration)>,
@@ -56,7 +57,7 @@ impl Heartbeats {
         let _ = fs::remove_file(self.file(owner));
     }
 
-    /// Deletes the files of owners that died.
+    /// Deletes the files whose time has passed, which owners that died have left behind.
     pub(super) fn sweep(&self) {
         for file in fs::read_dir(&self.directory).into_iter().flatten().flatten() {
             if !is_in_the_future(file.metadata()) {
@@ -67,7 +68,7 @@ impl Heartbeats {
 
     fn touch(&self, owner: Owner, lease: Duration) -> std::io::Result<()> {
         fs::create_dir_all(&self.directory)?;
-        // Not truncated, which would set the time to now for a moment.
+        // Truncating would set the modification time to now, and for a moment the lease would look lapsed.
         let file = File::options().append(true).create(true).open(self.file(owner))?;
         file.set_modified(SystemTime::now().checked_add(lease).ok_or(std::io::ErrorKind::InvalidInput)?)
     }

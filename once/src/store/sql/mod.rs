@@ -1,4 +1,11 @@
-//! The SQL stores: one table and one set of steps, in three dialects and for several libraries.
+//! The SQL stores: a table of keys and a table of journals, in three dialects and for several libraries.
+//!
+//! `dialect/` writes statements, `driver/` runs them through one library each, and `public/` has the types that users
+//! name. `store.rs` serves leases, and `transaction.rs` serves work that runs in a transaction. Both send their
+//! statements through a `Session`, which is one connection taken from a pool.
+//!
+//! The *application's pool* is the one that the user gave to the store. The store's *own* connections are the few that
+//! it opens beside that pool. The *work* is the user's handler, function or step.
 
 mod check;
 mod connections;
@@ -30,7 +37,7 @@ use super::Found;
 use crate::error::ConfigError;
 use crate::format::RecordId;
 
-/// Leaves room for the index's suffix within PostgreSQL's 63 bytes.
+/// Leaves room for a suffix such as `_expires_at` within PostgreSQL's limit of 63 bytes for a name.
 const MAX_TABLE_NAME: usize = 48;
 
 /// What each public SQL store wraps.
@@ -44,11 +51,12 @@ pub struct TableStore<D> {
 struct LocalState<D> {
     driver: D,
     back_off: Mutex<connections::BackOff>,
-    /// Set by the first session, and `None` unless the database is a file.
+    /// Set when the first connection is taken from the application's pool. It holds `None` unless the database is a
+    /// SQLite file.
     heartbeats: OnceLock<Option<Heartbeats>>,
-    /// Keys in an open transaction, whose duplicates need no connection to be refused.
+    /// Keys that have an open transaction in this process. A duplicate of one is refused without taking a connection.
     running: Mutex<HashSet<RecordId>>,
-    /// Where the database has one writer, transactions queue here instead of polling for its lock.
+    /// On SQLite, transactions wait for this mutex instead of polling for the database's one write lock.
     writer: Arc<tokio::sync::Mutex<()>>,
     /// Limits the use of the application's pool, so it is also shared with the stores that are made from this one.
     unattended_connections: Arc<Semaphore>,
@@ -96,7 +104,8 @@ impl<D: Driver> TableStore<D> {
         self.local.heartbeats.get()?.as_ref()
     }
 
-    /// An owner whose renewal is only waiting for the write lock is still running.
+    /// Makes a lapsed lease count as running if its owner's heartbeat file is current. That owner is alive, and its
+    /// renewal is only waiting for SQLite's write lock.
     fn apply_heartbeat(&self, found: &mut Found) {
         if found.record.is_none()
             && found.is_due()

@@ -47,7 +47,8 @@ impl<D: Driver> Session<D> {
         Ok(Page::new(keys, (rows.len() == PAGE_ROWS).then_some(cursor)))
     }
 
-    /// Recovery must go on without the index too, as while a migration builds it.
+    /// Falls back to the plain query if the one that forces the index is refused. Recovery must go on while the index
+    /// is missing, as when a migration is building it.
     async fn select_page(&mut self, bounds: Values<'_>) -> SqlResult<QueryOutput<ResultRowOf<D>>> {
         let statements = self.statements.clone();
         if let Some(by_index) = &statements.select_unfinished_by_index {
@@ -60,7 +61,7 @@ impl<D: Driver> Session<D> {
     }
 }
 
-/// Reads the rows of `Statements::read`. Only the key's own has an id.
+/// Decodes the rows of `Statements::read`. The row that has an id is the key, and the others are its journal's entries.
 fn decode_stored(rows: &[impl ResultRow]) -> SqlResult<Option<Stored>> {
     let mut key = None;
     let mut journal = Vec::new();

@@ -1,4 +1,4 @@
-//! The one schema that the store uses, and the refusal of any other.
+//! Checking that the tables have the present schema, before the store uses them.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -31,7 +31,8 @@ impl<D: Driver> Session<D> {
         Ok(None)
     }
 
-    /// Asks each time until the schema is seen, since another instance may migrate it.
+    /// Fails unless the tables are up to date. Only success is remembered, since another instance may migrate them at
+    /// any time.
     pub(super) async fn require_schema(&mut self) -> StoreResult<()> {
         if !self.statements.has_schema.load(Relaxed) {
             if let Some(problem) = self.schema_problem().await.map_err(failure)? {
@@ -44,7 +45,8 @@ impl<D: Driver> Session<D> {
         Ok(())
     }
 
-    /// A statement's error, or its cause if a table or a grant has gone since the schema was seen.
+    /// Converts a statement's error. If the server sent it, the schema is checked again, so that a dropped table or a
+    /// revoked grant is reported with its fix.
     pub(super) async fn diagnose(&mut self, error: SqlError) -> StoreError {
         if error.is_read_only() {
             return StoreError::not_applied(error.source);

@@ -1,4 +1,5 @@
-//! One pooled connection, and the steps that leases and transactions share.
+//! A `Session`: one connection taken from a pool, with what the store knows of its state. Leases and transactions both
+//! send their statements through it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,26 +13,30 @@ use crate::error::{StoreError, StoreResult};
 
 /// Tries at a statement that fails with a deadlock or a serialization failure.
 const MAX_STATEMENT_TRIES: usize = 8;
-/// Within what every server takes in one statement.
+/// The largest record that the store writes. A MySQL server's `max_allowed_packet` may lower it.
 const MAX_RECORD: usize = 256 << 20;
 /// A record this small is sent without asking for the server's limit first.
 const ALWAYS_FITS: usize = 512 << 10;
 /// Room in a packet for the statement's other parameters.
 const PACKET_OVERHEAD: usize = 1024;
-/// How long a transaction of the store's own may hold its rows for a process that has stopped.
+/// How long a transaction of the store's own may sit idle before the server ends it. It bounds how long a stopped
+/// process keeps rows locked.
 const LONGEST_IDLE: Duration = Duration::from_secs(5);
+/// How long the connection of a cancelled call may take to deliver its reply, before it is closed.
 const LATE_REPLY_WAIT: Duration = Duration::from_secs(10);
 
 #[allow(missing_debug_implementations)]
 pub struct Session<D: Driver> {
-    /// `None` only while it is dropped.
+    /// `None` only inside `drop`.
     connection: Option<D::Connection>,
     pub(super) statements: Arc<Statements>,
     pub(super) state: ConnectionState,
     pub(super) in_transaction: bool,
-    /// Whether the last reply was a refusal that a new connection may not get.
+    /// Whether the last statement was refused for a reason that reconnecting may cure: a fail-over, or rotated
+    /// credentials.
     pub(super) may_be_stale: bool,
-    /// Whether it has settings or locks that the pool's next user must not get. If so, it is closed when dropped.
+    /// Whether the connection has settings or locks that the pool's next user must not inherit. If so, dropping the
+    /// session closes the connection.
     pub(super) is_altered: bool,
 }
 
@@ -39,7 +44,7 @@ pub struct Session<D: Driver> {
 pub(super) enum ConnectionState {
     Ready,
     AwaitingReply,
-    /// It has died, or leads to a server that is no longer the primary.
+    /// The connection has died, leads to a server that is no longer the primary, or is in an unknown state.
     Broken,
 }
 
@@ -56,13 +61,15 @@ impl<D: Driver> Session<D> {
         })
     }
 
-    /// Takes a connection that only the store has used.
+    /// Takes one of the store's own connections. Only the store has used it, so it cannot be inside a foreign
+    /// transaction.
     pub(super) async fn own(driver: &D, source: Source, statements: &Arc<Statements>) -> StoreResult<Self> {
         let mut session = Self::open(driver, source, statements).await?;
         session.check_autocommit().await.map(|()| session)
     }
 
-    /// Takes a connection that is alive and commits each statement, and discards those that do not.
+    /// Takes a connection from the application's pool that is alive, outside a transaction and in autocommit mode. Each
+    /// one that fails the check is discarded.
     pub(super) async fn checked(driver: &D, statements: &Arc<Statements>) -> StoreResult<Self> {
         let mut discards_left = driver.size();
         loop {
@@ -77,8 +84,8 @@ impl<D: Driver> Session<D> {
         self.connection.as_mut().expect("only `drop` takes the connection")
     }
 
-    /// Rolls back a transaction that the connection's last user left open, as a cancelled `begin()`
-    /// can. A claim written inside it would never commit, and the work would run again.
+    /// Rolls back a transaction that the connection's last user left open, as a cancelled `begin()` can, or fails if
+    /// the driver cannot. A claim written inside that transaction would never commit, and the work would run again.
     async fn end_foreign_transaction(&mut self) -> StoreResult<()> {
         self.state = AwaitingReply;
         self.connection().end_foreign_transaction().await.map_err(failure)?;
@@ -107,7 +114,8 @@ impl<D: Driver> Session<D> {
         self.note_reply(result)
     }
 
-    /// `values` must hold no payload.
+    /// Begins the work's transaction and runs `statement` in it, pipelined if the driver can. `values` must hold no
+    /// record or input.
     pub(super) async fn begin_work_and_run(
         &mut self,
         begin: &str,
@@ -168,7 +176,8 @@ impl<D: Driver> Session<D> {
         }
     }
 
-    /// Values may be written into the text, but never a record: libraries log the text.
+    /// With prepared statements turned off, values are written into the text. A record or an input is still bound as a
+    /// parameter, because libraries log the text.
     fn sql_of<'a>(&self, statement: &Statement, values: Values<'a>) -> Sql<'a> {
         match self.statements.are_prepared {
             false if !values.has_payload() => Sql::Text(statement.inlined::<D::Dialect>(values)),
@@ -180,6 +189,8 @@ impl<D: Driver> Session<D> {
         }
     }
 
+    /// An unnamed statement is prepared and executed in separate round trips. The transaction keeps a pooler from
+    /// sending the two to different server connections.
     async fn send_in_a_transaction(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<ResultRowOf<D>>> {
         self.begin(&format!("{}; {}", D::Dialect::BEGIN_SHORT, D::Dialect::end_if_idle(LONGEST_IDLE))).await?;
         let reply = self.send(sql).await?;
@@ -208,7 +219,7 @@ impl<D: Driver> Session<D> {
         }
     }
 
-    /// Whether the server takes this record. MySQL answers a larger one by dropping the connection.
+    /// Whether the server accepts a record of this size. MySQL drops the connection if a statement is too large.
     pub(super) async fn fits(&mut self, record: &[u8]) -> StoreResult<bool> {
         if record.len() <= ALWAYS_FITS {
             return Ok(true);
@@ -228,7 +239,8 @@ impl<D: Driver> Drop for Session<D> {
             && !D::Dialect::IS_EMBEDDED
             && let Ok(runtime) = background::runtime()
         {
-            // A slow reply is no reason to lose the connection, but the pool would wait for it for ever.
+            // The call was cancelled before its reply came. The pool would wait for that reply without a limit, so wait
+            // here, and close the connection only if the reply is too late.
             runtime.spawn(async move {
                 if !matches!(tokio::time::timeout(LATE_REPLY_WAIT, connection.ping()).await, Ok(Ok(()))) {
                     connection.discard();

@@ -77,10 +77,11 @@ impl<D: Driver> Store for TableStore<D> {
         let has_arrays = matches!(self.statements.writes, WriteStatements::Batches(_));
         Capabilities {
             batched: if has_arrays { &WriteKind::COMMON } else { &[WriteKind::Renew, WriteKind::Release] },
-            // The first connection, which `migrate` takes, shows whether the database is a file.
+            // Only a SQLite database in memory is in-process. `heartbeats` shows that once the first connection has
+            // been taken, usually by `migrate`.
             is_in_process: D::Dialect::IS_EMBEDDED && matches!(self.local.heartbeats.get(), Some(None)),
             concurrency: Some(D::Dialect::CONCURRENCY),
-            // A renewal may have to wait for the one writer, behind others that do.
+            // On SQLite a lease is at least a second, since a renewal may queue for the write lock behind other writes.
             shortest_lease: Duration::from_secs(D::Dialect::IS_EMBEDDED.into()),
             config_error: self.local.driver.config_error(),
             transactions: Some(Arc::new(self.clone())),
@@ -106,7 +107,7 @@ impl<D: Driver> Store for TableStore<D> {
                 return Ok(swept);
             }
             if D::Dialect::IS_EMBEDDED {
-                // Other writers poll for the lock, so leave it free long enough for them to get it.
+                // Other writers poll for SQLite's write lock. Leave the lock free for as long as this batch held it.
                 tokio::time::sleep(started.elapsed()).await;
             }
         }

@@ -32,7 +32,7 @@ pub struct SqlTransaction<D: Driver> {
     session: Arc<Mutex<Session<D>>>,
     id: Option<RecordId>,
     timeout: Duration,
-    /// The role and schema that it began with, if the driver can tell.
+    /// The role and search path that the transaction began with, if the driver can read them.
     settings: Option<Vec<String>>,
     /// `None` once the transaction has ended.
     locks: Option<LocalLocks<D>>,
@@ -56,7 +56,8 @@ impl<D: Driver> TransactionStore for TableStore<D> {
     const NAME: &'static str = D::NAME;
     type Open = SqlTransaction<D>;
 
-    // With `Send` stated, a user's crate need not prove it through the driver's futures, which can pass the recursion limit.
+    // This is no `async fn`, so that the signature states `Send`. A user's crate would otherwise have to prove `Send`
+    // through the driver's futures, which can exceed the compiler's recursion limit.
     fn begin(
         &self,
         id: Option<RecordId>,
@@ -81,16 +82,18 @@ impl<D: Driver> TableStore<D> {
         }
         let open = pin!(async {
             match self.open(id, options, D::Dialect::BEGIN_CHECKS_CONNECTION).await {
-                // The connection may have been dead, or inside a transaction. This time it is checked first.
+                // The connection may have been dead, or inside a transaction. Try again on one that is checked first.
                 Err(_) if D::Dialect::BEGIN_CHECKS_CONNECTION => Box::pin(self.open(id, options, false)).await,
                 opened => opened,
             }
         });
-        // A replay need not wait for the one writer, nor for a pool that slow work has filled.
+        // A replay should not wait for SQLite's write lock, nor for a pool that slow work has filled. So the key is
+        // also read on one of the store's own connections: at once on SQLite, and after a short wait elsewhere.
         let first = if D::Dialect::IS_EMBEDDED {
             Either::Right((self.finished_or_running(id).await, open))
         } else {
-            // The transaction goes on meanwhile. Behind a pooler, it may hold the connection that the read waits for.
+            // `open` is still polled during the read. Behind a pooler it may hold the server connection that the read
+            // is waiting for.
             let wait = tokio::time::sleep(POOL_WAIT.min(options.timeout / 4));
             match select(open, pin!(wait.then(|()| self.finished_or_running(id)))).await {
                 Either::Left((opened, _)) => Either::Left(opened),
@@ -117,7 +120,8 @@ impl<D: Driver> TableStore<D> {
         Ok(self.read(&id).await?.map(|stored| stored.found).filter(|found| found.record.is_some() || !found.is_due()))
     }
 
-    /// Takes a connection and begins. Also returns whether the key is locked, and its entry.
+    /// Takes a connection and begins a transaction. Also returns whether it got the key's lock, and the stored key if
+    /// there is one.
     async fn open(
         &self,
         id: Option<RecordId>,
@@ -155,7 +159,8 @@ impl<D: Driver> TableStore<D> {
     }
 }
 
-/// Sends the dialect's [`BeginMessages`](super::dialect::BeginMessages). Returns whether the key is locked, and its entry.
+/// Sends the dialect's [`BeginMessages`](super::dialect::BeginMessages). Returns whether the transaction got the key's
+/// lock, and the stored key if there is one.
 async fn lock_and_look_up<D: Driver>(
     session: &mut Session<D>,
     id: Option<&RecordId>,
@@ -199,7 +204,8 @@ async fn lock_and_look_up<D: Driver>(
     // Some errors make SQLite end the whole transaction. The work's later writes must not commit by themselves.
     session.connection().block_commits(true).await.map_err(failure)?;
     match session.fetch_text(messages.after).await {
-        // Another attempt has recorded the key meanwhile. No check passes.
+        // A serialization failure: another attempt has recorded the key since the snapshot. No check's row arrives, so
+        // the key counts as not locked.
         Err(error) if error.is_conflict() => {}
         after => rows.extend(after.map_err(failure)?),
     }
@@ -224,7 +230,7 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
         let session = &mut *self.session.lock().await;
         let changed_settings = match keep_writes {
             true => keep_work(session, key.is_some(), self.settings.as_deref(), "").await?,
-            // This undoes the work's settings too.
+            // Rolling back to the savepoint also undoes any change of role or search path.
             false => end_work(session, undo_work()).await.map(|_| false)?,
         };
         if let Some((id, Completion { row, mut record, replaces })) = self.id.zip(key) {
@@ -233,7 +239,8 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
             }
             let owner = replaces.as_ref().map(|owner| &owner.as_bytes()[..]);
             let values = Values { owner, record: Some(&record), ..Values::id(&id).with_row(&row) };
-            // The primary key is the last guard. The second try is for an expired row that was swept in between.
+            // The primary key stops a second record even if the lock has failed to. The write is tried twice, because a
+            // sweep can delete an expired row between the insert and the overwrite.
             if !(session.insert_or_overwrite(values).await.map_err(failure)?
                 || session.insert_or_overwrite(values).await.map_err(failure)?)
             {
@@ -246,7 +253,8 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
     async fn commit_step(&mut self, append: &Write, lease: Duration) -> StoreResult<bool> {
         let session = &mut *self.session.lock().await;
         let changed_settings = keep_work(session, true, None, &D::Dialect::end_if_idle(lease)).await?;
-        // An equal entry that is there already belongs to an earlier try, whose writes have committed.
+        // Unlike an append outside a transaction, this fails even if the existing journal entry is equal. An earlier
+        // try of the step has committed its writes, so these must not commit too.
         if !session.insert(&session.statements.clone().append_in_work, Values::of(append)).await.map_err(failure)? {
             return Ok(false);
         }
@@ -264,8 +272,8 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
     }
 }
 
-/// Keeps the work's writes. Before the store writes a row of its own, it returns to its role and schema.
-/// Returns whether the work had changed them.
+/// Keeps the work's writes, and sends `also_send`. If the store is about to write a row of its own, this restores the
+/// role and search path that the transaction began with. Returns whether the work had changed them.
 async fn keep_work<D: Driver>(
     session: &mut Session<D>,
     writes_own_row: bool,
@@ -324,9 +332,12 @@ impl<D: Driver> Drop for SqlTransaction<D> {
         let session = self.session.clone();
         let id = self.id;
         runtime.spawn(async move {
-            // A server's connection may be midway through a statement, so it is closed, which rolls back.
+            // A connection to a server may be midway through a statement. Dropping the session closes it, and the
+            // server rolls back. Closing a SQLite connection could lose an in-memory database, so it is rolled back
+            // here.
             if D::Dialect::IS_EMBEDDED {
-                // After a cancelled commit, sqlx expects this call, and would ignore the next user's.
+                // After a cancelled commit, sqlx ignores the next queued rollback. This call uses that up, so that the
+                // next user's rollback is not the one ignored.
                 session.lock().await.connection().start_rollback();
                 let _ = roll_back_and_reset(&session, id).await;
             }

@@ -1,7 +1,8 @@
 //! Conditional writes as statements.
 //!
-//! A write skips a row that another session has locked, and holds no lock while it waits for this process.
-//! One that changed nothing is explained by reading its key: if its condition holds, the row was busy.
+//! A write skips a row that another transaction has locked, and never holds a lock while the server waits for this
+//! process. If a write changed nothing, its key is read to find out why: if the write's condition holds, the row was
+//! locked and the answer is `Busy`.
 
 use std::collections::{HashMap, HashSet};
 
@@ -28,7 +29,8 @@ impl<D: Driver> Session<D> {
             return Err(StoreError::too_large("the record is larger than the database takes in one statement"));
         }
         let answers = match self.apply(kind, writes).await {
-            // The server undid the statement, perhaps because of one row. Single writes will show which.
+            // The server rolled the statement back, perhaps because of one row. `Busy` has the engine send the writes
+            // again, and a write that is sent alone gets its own error.
             Err(error) if error.is_locked() || (writes.len() > 1 && self.can_retry_singly_after(&error)) => {
                 writes.iter().map(|_| Some(Written::Busy)).collect()
             }
@@ -100,7 +102,8 @@ impl<D: Driver> Session<D> {
         self.applied_at(rows, writes)
     }
 
-    /// Each row has the position of a write that applied, from 1, or else the size of the journal's table.
+    /// Turns a statement's rows into answers. Each row has the position in `writes`, from 1, of a write that applied. A
+    /// row whose position is null has the size of the journal's table instead.
     fn applied_at(&self, rows: Vec<ResultRowOf<D>>, writes: &[Write]) -> SqlResult<Answers> {
         let mut applied = HashSet::with_capacity(writes.len());
         for row in rows {
@@ -121,7 +124,8 @@ impl<D: Driver> Session<D> {
             }
         }
         let answer = |write: &Write| match (rows.get(&write.id).map(decode_found), &write.change) {
-            // The row has a large record, or was written during the statement.
+            // The statement left this key out: its record is too large for a batch's reply, or another transaction
+            // wrote the row meanwhile. A lone write then reads the key.
             (None, _) => (writes.len() > 1).then_some(Written::Busy),
             (Some(Ok(found)), Change::Insert { row, .. })
                 if found.row.owner == row.owner && found.row.status == row.status =>
@@ -135,7 +139,8 @@ impl<D: Driver> Session<D> {
         Ok(writes.iter().map(answer).collect())
     }
 
-    /// For writes without a payload, which may be written into the text.
+    /// Sends the writes as one message, with their values in the text. They must have no record or input, since
+    /// libraries log the text.
     async fn apply_in_one_message(
         &mut self,
         singles: &SingleStatements,
@@ -164,7 +169,8 @@ impl<D: Driver> Session<D> {
         self.in_transaction = !commit.is_empty();
         let rows = self.fetch_text(format!("{begin};{statements}{commit}")).await;
         if self.in_transaction && self.state == ConnectionState::Ready {
-            // Where the error has ended the transaction already, the connection is closed to be sure.
+            // If `ROLLBACK` fails, as when the error has ended the transaction already, `in_transaction` stays set and
+            // the connection is closed on drop.
             self.in_transaction = rows.is_err() && self.fetch_text("ROLLBACK").await.is_err();
         }
         rows
@@ -174,7 +180,7 @@ impl<D: Driver> Session<D> {
         let statements = self.statements.clone();
         let values = Values::of(write);
         let is_applied = match write.change {
-            // A replay only reads.
+            // Look the key up first, so that a replay writes nothing.
             Change::Insert { .. } => match self.run(&statements.lookup, values).await?.rows.first() {
                 Some(row) => return Ok(Some(Written::Refused(Some(decode_found(row)?)))),
                 None => self.insert_or_overwrite(Values { owner: None, ..values }).await?,
@@ -183,7 +189,7 @@ impl<D: Driver> Session<D> {
             _ => {
                 let is_applied = self.execute(&singles.complete, values).await? > 0;
                 if is_applied && write.may_have_journal {
-                    // If this fails, a sweep does it.
+                    // If this fails, a later sweep deletes the journal.
                     let _ = self.execute(&statements.delete_journal, values).await;
                 }
                 is_applied
@@ -199,13 +205,15 @@ impl<D: Driver> Session<D> {
         Ok(if is_removed { Written::Applied } else { Written::Refused(None) })
     }
 
-    /// Writes a row where there is none, an expired one, or an unfinished one of `values.owner` that is due.
+    /// Inserts the key's row, or overwrites one that has expired or is an unfinished, due row of `values.owner`.
+    /// Returns whether it wrote.
     pub(super) async fn insert_or_overwrite(&mut self, values: Values<'_>) -> SqlResult<bool> {
         let statements = self.statements.clone();
         Ok(self.insert(&statements.insert, values).await? || self.execute(&statements.overwrite, values).await? > 0)
     }
 
-    /// Deletes the entries that `select` finds to count no longer. Returns how many keys they were of.
+    /// Deletes the orphans that `select` finds: journal entries whose key has gone, has finished or has another owner.
+    /// Returns how many journals it deleted.
     pub(super) async fn drop_orphans(&mut self, select: &Statement, values: Values<'_>) -> SqlResult<u64> {
         let mut dropped = 0;
         for row in self.run(select, values).await?.rows {

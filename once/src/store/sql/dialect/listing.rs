@@ -6,14 +6,14 @@ use super::statements::found_columns;
 
 pub(crate) const PAGE_ROWS: usize = 500;
 
-/// The due time after which a page starts: the cursor's, or the last that is beyond `MaxOverdue`.
-/// It is one bound, since of two the server may seek to the earlier.
+/// The due time after which a page starts: the cursor's, or the last one that is more than `MaxOverdue` ago, whichever
+/// is later. Given two separate bounds, the server may seek to the earlier one and scan from there.
 pub(super) fn start<D: Dialect>() -> String {
     format!("{}({Number}, {} - {MaxOverdue} - 1)", D::GREATEST, D::NOW)
 }
 
-/// Selects from `source` the keys that meet `after_start`, and are due within `DueIn`.
-/// Expiry is left to the reader, or the server might choose the index on it.
+/// Selects from `source` the keys that meet `after_start`, and are due within `DueIn`. Expired keys are included,
+/// because a condition on `expires_at` might make the server choose the index on that column.
 pub(super) fn select<D: Dialect>(source: &str, after_start: &str, order: &str) -> String {
     format!(
         "SELECT {}, lease_until FROM {source} WHERE record IS NULL AND {after_start} AND lease_until <= {} + {DueIn} \
@@ -24,7 +24,7 @@ pub(super) fn select<D: Dialect>(source: &str, after_start: &str, order: &str) -
     )
 }
 
-/// A page in standard SQL, which is right with any indexes.
+/// Selects a page in standard SQL, which gives the right rows whatever indexes exist.
 pub(super) fn page<D: Dialect>(table: &str) -> String {
     select::<D>(table, &format!("(lease_until, id) > ({}, {Id})", start::<D>()), "lease_until, id")
 }

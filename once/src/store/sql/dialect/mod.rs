@@ -22,15 +22,16 @@ use crate::format::RecordId;
 use crate::store::Write;
 use crate::store::transaction::BeginOptions;
 
-/// Set before the work, so that a final "no" can undo its writes and keep the lock.
+/// Set before the work runs. If the work ends in an error that is recorded, rolling back to it undoes the work's writes
+/// and keeps the key's lock.
 const SAVEPOINT: &str = "SAVEPOINT once_work";
 
 pub(super) fn undo_work() -> String {
     format!("ROLLBACK TO {SAVEPOINT}")
 }
 
-/// Keeps the work's writes, and then runs these statements. It fails if the transaction has ended or been aborted,
-/// where `COMMIT` would roll back and report success.
+/// Releases the savepoint, which keeps the work's writes, and then runs these statements. The release fails if the
+/// transaction has ended or been aborted, whereas `COMMIT` would roll back and report success.
 pub(super) fn keep_work_and(statements: [&str; 2]) -> String {
     let statements = statements.into_iter().filter(|statement| !statement.is_empty());
     statements.fold(format!("RELEASE {SAVEPOINT}"), |text, statement| text + "; " + statement)
@@ -42,38 +43,46 @@ pub trait Dialect {
     const NOW: &str;
     const QUOTE: char = '"';
     const GREATEST: &str = "GREATEST";
-    /// Begins a transaction of the store's own, which neither waits long for a lock nor holds one for a stopped client.
+    /// Begins a short transaction of the store's own, as opposed to the work's. It does not wait long for a lock.
     const BEGIN_SHORT: &str = "BEGIN";
-    /// What stands before and after statements that are one transaction and one message. Each must see what was
-    /// committed before it began.
+    /// The text before and after statements that are sent as one message and run as one transaction. Each statement
+    /// must see all that was committed before that statement began.
     const ONE_MESSAGE: (&str, &str) = (Self::BEGIN_SHORT, "COMMIT");
-    /// Follows [`unless_locked`](Self::unless_locked), and gives 1 if that changed the row. Without it, the key is read.
+    /// Follows [`unless_locked`](Self::unless_locked), and gives 1 if that changed the row. A write that gets no 1
+    /// reads its key to learn its answer.
     const SELECT_APPLIED: &str = "";
-    /// Lets the statement that follows lock a row that has been renewed since its transaction began.
+    /// A prefix that lets a statement lock a row that was renewed after the transaction's snapshot. MariaDB would
+    /// refuse that.
     const IGNORE_SNAPSHOT: &str = "";
-    /// Ends a `SELECT` so that its key cannot change hands until the transaction ends.
+    /// Ends a `SELECT` with a shared row lock, so that the key cannot get a new owner until the transaction ends.
     const SHARE_LOCK: &str = "";
-    /// The same, but it gives no row if another session has locked it.
+    /// Like `SHARE_LOCK`, but the `SELECT` gives no row if another transaction has locked the row.
     const SHARE_LOCK_OR_SKIP: &str = "";
     /// The types of `ADDED_COLUMNS`.
     const ADDED_TYPES: [&str; 3];
-    /// Whether [`BeginMessages`] fails on a connection that is inside a transaction, which spares asking first.
+    /// Whether [`BeginMessages`] fail on a connection that is already inside a transaction. If so, the connection needs
+    /// no separate check.
     const BEGIN_CHECKS_CONNECTION: bool = false;
     /// Ends an `INSERT` so that an existing key is no error, where the database can say so.
     const SKIP_DUPLICATE: &str = " ON CONFLICT DO NOTHING";
-    /// The database is in this process and has one writer. Closing a connection may lose it all.
+    /// True for SQLite, which runs in this process and has one writer. Closing its last connection loses an in-memory
+    /// database.
     const IS_EMBEDDED: bool = false;
     /// Connections of the store's own, beside those for renewals.
     const CONNECTIONS: u32 = 16;
-    /// Single calls of one kind at a time. Claims and completions together must leave room for batches.
+    /// How many unbatched calls of one kind run at a time. Claims and completions together must leave enough of
+    /// `CONNECTIONS` for batches.
     const CONCURRENCY: usize = 8;
-    /// Follows the lock on migrations, so that no timeout of the server's ends a pause or a long change.
+    /// Sent after the migration lock is taken. It lifts the server's timeouts, which would otherwise end a pause or a
+    /// long change.
     const KEEP_MIGRATION_LOCK: &str = "";
-    /// Limits how long a change waits for its table, since every other statement then waits behind it.
+    /// Limits how long a change waits for its table's lock, since every other statement on the table queues behind it.
     const LIMIT_TABLE_LOCKS: &str = "";
-    /// Whether that lock and those settings last as long as the connection, and not only the transaction.
+    /// Whether the migration lock and the two settings above outlast the transaction. If so, the connection is closed
+    /// after a migration.
     const MIGRATION_ALTERS_CONNECTION: bool = false;
-    /// Set where an index is built beside writes only outside a transaction, and so on a second connection.
+    /// Set if building an index without blocking writes must happen outside a transaction. The build then runs on a
+    /// second connection, while the first holds the migration lock.
     const CONCURRENT_BUILD: Option<ConcurrentBuild> = None;
     /// Gives a row if statements on this connection do not commit by themselves.
     const SELECT_IF_NO_AUTOCOMMIT: &str = "";
@@ -81,11 +90,11 @@ pub trait Dialect {
     const SELECT_MAX_PACKET: &str = "";
     /// Gives the database's path, if it is a file.
     const SELECT_FILE: &str = "";
-    /// Gives a row with the role, and one with the schema. Unlike a `SELECT`, it needs no plan.
+    /// Gives a row with the role, and one with the search path. Unlike a `SELECT`, it needs no query plan.
     const SHOW_SETTINGS: &str = "";
-    /// Returns to the role and schema that the transaction began with, and gives a row if they had changed.
+    /// Restores the role and search path that the transaction began with, and gives a row if the work had changed them.
     const USE_STORE_SETTINGS: &str = "";
-    /// Undoes that, for the triggers that run at the commit.
+    /// Undoes `USE_STORE_SETTINGS`, so that deferred triggers run at the commit with the work's role and search path.
     const USE_WORK_SETTINGS: &str = "";
 
     fn placeholder(_position: usize) -> String {
@@ -124,12 +133,14 @@ pub trait Dialect {
 
     fn add_due_index(table: &str) -> Vec<Ddl>;
 
-    /// Gives a row if another instance is migrating. If not, none can at least until this transaction ends.
+    /// Tries to take the migration lock, and gives a row if another instance has it. Once taken, it is held at least
+    /// until this transaction ends.
     fn select_if_migrations_are_locked(_table: &str) -> String {
         String::new()
     }
 
-    /// Describes each session that a change to the table is waiting for, where any user may see that.
+    /// Describes each transaction that a change to the table is waiting for. `None` unless the database shows that to
+    /// every user.
     fn select_blockers(_table: &str) -> Option<String> {
         None
     }
@@ -139,27 +150,32 @@ pub trait Dialect {
         format!("LIMIT {rows}")
     }
 
-    /// A page of unfinished keys, where the server must be told to use their index. It fails if there is none.
+    /// Selects a page of unfinished keys, for a server that must be told to use their index. The statement fails if the
+    /// index is missing.
     fn page_by_index(_table: &str) -> Option<String> {
         None
     }
 
-    /// Makes `change`, an `UPDATE` or a `DELETE`, to the row that meets `condition`, unless another session has locked it.
+    /// Makes `change`, an `UPDATE` or a `DELETE`, to the row that meets `condition`, unless another transaction has
+    /// locked the row. It may be several statements.
     fn unless_locked(_table: &str, change: &str, condition: &str) -> String {
         format!("{change} WHERE {condition};")
     }
 
-    /// An `UPDATE` like that in one statement, which can be prepared.
+    /// Like [`unless_locked`](Self::unless_locked) for an `UPDATE`, but always one statement, so that it can be
+    /// prepared.
     fn update_unless_locked(table: &str, assignments: &str, condition: &str) -> String {
         format!("UPDATE {table} SET {assignments} WHERE {condition}")
     }
 
-    /// A condition that holds if [`unless_locked`](Self::unless_locked) has left a row that meets `condition`.
+    /// A condition for a later statement of the same message: whether [`unless_locked`](Self::unless_locked) changed
+    /// its row. `condition` describes the row after the change.
     fn was_changed(table: &str, condition: &str) -> String {
         format!("EXISTS (SELECT 1 FROM {table} WHERE {condition})")
     }
 
-    /// Statements for [`ONE_MESSAGE`](Self::ONE_MESSAGE) that make all these renewals, and give the place of each that applied.
+    /// Statements for [`ONE_MESSAGE`](Self::ONE_MESSAGE) that make all these renewals, and give the position in the
+    /// slice of each that applied.
     fn renew_together(_table: &str, _writes: &[Write]) -> Option<String> {
         None
     }
@@ -180,8 +196,8 @@ pub trait Dialect {
         None
     }
 
-    /// `key` is the id, and what writes the statement that looks it up. If `is_begun`, the library has just sent a
-    /// plain `BEGIN`, which only those for PostgreSQL do.
+    /// The messages that begin the work's transaction. `key` has the id, and a closure that writes the statement to
+    /// look it up. `is_begun` says that the library has just sent a plain `BEGIN`, which happens only on PostgreSQL.
     fn begin(
         table: &str,
         key: Option<(&RecordId, impl FnOnce() -> String)>,
@@ -195,13 +211,16 @@ pub trait Dialect {
     }
 }
 
-/// What follows a [`BeginMessages`] that has only tried the lock. Each gives one row.
+/// The queries that follow [`BeginMessages`] which tried the key's lock and did not look the key up. Each gives one
+/// row.
 #[derive(Debug)]
 pub struct AfterLock {
-    /// 1 if the key is locked and has no row, and the connection is watched; then the role and the schema.
-    /// It is all that a first call runs, so it is kept short: the server sets up each expression anew for every call.
+    /// Gives 1 if this transaction has the lock, the key has no row, and the connection has its liveness settings; then
+    /// the role and the search path. A first call usually runs only this query, so it is kept short: the server sets up
+    /// each expression anew for every call.
     pub(crate) is_new_key: Statement,
-    /// The key's columns, null if there is none; 1 if it is locked; and the table's size. It has the connection watched.
+    /// Gives the key's columns, which are null if it has no row; 1 if this transaction has the lock; and the table's
+    /// size. It also gives the connection its liveness settings.
     pub(crate) full_lookup: Statement,
 }
 
@@ -216,11 +235,11 @@ pub enum Ddl {
 /// What prepares a connection for a long statement outside a transaction.
 #[derive(Debug)]
 pub struct ConcurrentBuild {
-    /// Gives a row if the session has a timeout that could stop the statement.
+    /// Gives a row if the connection has a timeout that could stop the statement.
     pub select_if_timeouts: &'static str,
-    /// Turns them off for the rest of the session.
+    /// Turns those timeouts off for as long as the connection lasts.
     pub lift_timeouts: &'static str,
-    /// Gives the id of the server's session.
+    /// Gives the id of the server process behind the connection.
     pub select_backend_pid: &'static str,
 }
 
@@ -240,15 +259,15 @@ impl Risk {
 
 /// The messages that lock a key, look it up, and leave a transaction open at [`SAVEPOINT`].
 ///
-/// Among the rows of `before` and `after`, one with several columns of a key is that key. Each other
-/// row is a check, which passes if it starts with 1. The key is locked if `checks` of them pass.
+/// Among the rows that `before` and `after` give, one that has a lookup's columns is the stored key. Every other row is
+/// a check, which passes if its first column is 1. The transaction has the key's lock if `checks` of them pass.
 #[derive(Debug, Default)]
 pub struct BeginMessages {
     pub before: String,
     pub begin: String,
     pub after: String,
     pub checks: usize,
-    /// Whether the statements of [`AfterLock`] stand in for `after`.
+    /// Whether the queries of [`AfterLock`] are run instead of `after`.
     pub selects_after_lock: bool,
 }
 

@@ -9,7 +9,8 @@ use super::{BeginMessages, BeginOptions, Ddl, Dialect, Risk, SAVEPOINT, Values, 
 use crate::format::RecordId;
 use crate::store::{Write, millis};
 
-/// An operator can hide an index from queries. MySQL reads only the first comment, and MariaDB only the second.
+/// A condition that the index has not been hidden from queries. MySQL executes only the first SQL comment, and MariaDB
+/// only the second.
 const INDEX_IS_VISIBLE: &str = "/*!80000 is_visible = 'YES' */ /*M! ignored = 'NO' */";
 
 #[derive(Debug)]
@@ -21,16 +22,16 @@ impl Dialect for MySql {
     // `UNIX_TIMESTAMP(NOW())` would be an hour off while the session's zone repeats an hour.
     const NOW: &str = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)";
     const SELECT_APPLIED: &str = "SELECT CAST(@once_locked AS SIGNED);";
-    // Only MariaDB reads this comment.
+    // Only MariaDB executes this SQL comment.
     const IGNORE_SNAPSHOT: &str = "/*M!101108 SET STATEMENT innodb_snapshot_isolation = OFF FOR */ ";
     const SHARE_LOCK: &str = " LOCK IN SHARE MODE";
-    // MariaDB reads only the first comment, and MySQL only the second.
+    // MariaDB executes only the first SQL comment, and MySQL only the second.
     const SHARE_LOCK_OR_SKIP: &str = " /*M! LOCK IN SHARE MODE */ /*!80000 FOR SHARE */ SKIP LOCKED";
     const ADDED_TYPES: [&str; 3] = ["BIGINT", "VARBINARY(255)", "LONGBLOB"];
-    // `wait_timeout` frees the lock of a client that has stopped.
+    // `wait_timeout` closes the connection of a client that has stopped, which frees the migration lock.
     const KEEP_MIGRATION_LOCK: &str = "SET wait_timeout = 60 /*M! , max_statement_time = 0, idle_transaction_timeout = 0, \
         idle_readonly_transaction_timeout = 0, idle_write_transaction_timeout = 0 */";
-    // The least that MySQL takes.
+    // One second is the shortest timeout that MySQL accepts.
     const LIMIT_TABLE_LOCKS: &str = "SET lock_wait_timeout = 1";
     const MIGRATION_ALTERS_CONNECTION: bool = true;
     const QUOTE: char = '`';
@@ -113,7 +114,8 @@ impl Dialect for MySql {
         format!("SELECT 1 {} AND {INDEX_IS_VISIBLE}", from_due_index(table))
     }
 
-    /// There are no partial indexes. One on the record's first byte keeps the unfinished keys together.
+    /// MySQL has no partial indexes. An index that starts with the record's first byte keeps together the unfinished
+    /// keys, whose record is null.
     fn add_due_index(table: &str) -> Vec<Ddl> {
         let show = format!("ALTER TABLE `{table}` ALTER INDEX `{table}_due` /*!80000 VISIBLE */ /*M! NOT IGNORED */");
         let add = format!("ALTER TABLE `{table}` ADD KEY `{table}_due` (record(1), lease_until), LOCK = NONE");
@@ -125,8 +127,9 @@ impl Dialect for MySql {
         format!("SELECT 1 FROM DUAL WHERE GET_LOCK({}, 0) = 0", lock_name(table, "migration"))
     }
 
-    /// MariaDB reads the index from its start unless it is forced, and sorts every row if the order names `id`.
-    /// InnoDB keeps entries of one due time in order of `id` anyway. Neither server seeks to a row of values.
+    /// MariaDB reads the index from its start unless the index is forced, and sorts every row if the order names `id`.
+    /// InnoDB keeps rows of one due time in order of `id` anyway. The bound is written with `OR`, because neither
+    /// server seeks on `(lease_until, id) > (..)`.
     fn page_by_index(table: &str) -> Option<String> {
         let source = format!("`{table}` FORCE INDEX (`{table}_due`)");
         let start = listing::start::<Self>();
@@ -149,12 +152,13 @@ impl Dialect for MySql {
         )
     }
 
-    /// A subquery would wait for the row that was skipped.
+    /// Reads the variable that `unless_locked` set. The default subquery would wait for the locked row that was
+    /// skipped.
     fn was_changed(_: &str, _: &str) -> String {
         "@once_locked".to_owned()
     }
 
-    /// The server takes a sixth of the time for this that it takes for statements of each key's own.
+    /// One joined `UPDATE` takes the server a sixth of the time of separate statements for each key.
     fn renew_together(table: &str, writes: &[Write]) -> Option<String> {
         let call = |write| {
             let Values { id, owner, due_in, expires_in, .. } = Values::of(write);
@@ -197,7 +201,8 @@ impl Dialect for MySql {
             options.isolation.map(|isolation| format!("SET TRANSACTION {};", level(isolation))).unwrap_or_default();
         BeginMessages {
             checks: usize::from(key.is_some()),
-            // The lookup comes before the transaction, in which it would fix the snapshot or lock a gap.
+            // The lookup comes before the transaction. Inside it, the lookup would start the work's snapshot early, or
+            // take a gap lock.
             before: key
                 .map(|(id, lookup)| format!("SELECT GET_LOCK({}, 0); {}", lock_name(table, id), lookup()))
                 .unwrap_or_default(),
@@ -222,13 +227,14 @@ fn from_due_index(table: &str) -> String {
     )
 }
 
-/// Lock names hold for the whole server, and have at most 64 characters.
+/// Lock names are shared by every database on the server and have at most 64 characters, so the name is a hash that
+/// includes the database.
 fn lock_name(table: &str, id: impl Display) -> String {
     format!("SHA2(CONCAT(DATABASE(), '.{table}.{id}'), 256)")
 }
 
-/// Updates the rows whose `_id` is selected, and can be locked at once. `select` must have a limit: the server would
-/// otherwise merge it into the update, which waits for a locked row.
+/// Updates the rows whose `_id` is selected, and skips those that are locked. `select` must have a `LIMIT`: the server
+/// would otherwise merge the subquery into the update, which waits for a locked row.
 fn update_locked(table: &str, select: &str, assignments: &str) -> String {
     // MySQL must be told not to lock a `JSON_TABLE`. MariaDB has no `OF`, and skips the comment.
     format!(

@@ -8,7 +8,7 @@ use super::Dialect;
 use crate::format::RecordId;
 use crate::store::{Change, Owner, Row, Write, millis};
 
-/// Comes before a parameter's number in a template. No SQL has it.
+/// Marks a parameter in a template, and is followed by a letter that says which. No SQL text contains it.
 const MARK: char = '\0';
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -24,7 +24,8 @@ pub(super) enum Param {
     /// A record, or a journal's entry.
     Record,
     Input,
-    /// An entry's number, a write's condition, or a listing's due time.
+    /// The statement's one plain integer: a journal entry's number, a write's `Condition`, or the due time in a
+    /// listing's cursor.
     Number,
     MaxOverdue,
 }
@@ -42,7 +43,7 @@ impl fmt::Display for Param {
     }
 }
 
-/// A parameter's value. None is ever a caller's text.
+/// A parameter's value. It is bytes or integers and never a string, so it can be written into SQL without escaping.
 #[derive(Debug, Clone)]
 pub enum BoundValue<'a> {
     Bytes(Option<&'a [u8]>),
@@ -51,7 +52,7 @@ pub enum BoundValue<'a> {
     IntegerArray(Vec<i64>),
 }
 
-/// The values of one statement. Bytes that it lacks are null.
+/// The values for one statement's parameters. A field that is `None` is bound as null.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Values<'a> {
     pub(crate) id: Option<&'a [u8]>,
@@ -96,13 +97,14 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Whether it holds a user's data.
+    /// Whether the values include a record, an input or a journal entry. Those are a user's data, and must stay out of
+    /// a statement's text.
     pub(crate) fn has_payload(self) -> bool {
         self.record.or(self.input).is_some()
             || self.batch.is_some_and(|writes| writes.iter().any(|write| !write.payload().is_empty()))
     }
 
-    /// An element is never null: it is empty instead.
+    /// The array of one parameter's values across `writes`. A missing value is an empty element, not a null.
     fn get_array(writes: &'a [Write], param: Param) -> BoundValue<'a> {
         let mut bytes = Vec::new();
         let mut numbers = Vec::new();

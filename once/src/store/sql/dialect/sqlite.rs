@@ -7,7 +7,8 @@ use crate::format::RecordId;
 pub struct Sqlite;
 
 impl Dialect for Sqlite {
-    // A plain `BEGIN` that has read does not wait for the write lock: it fails at once.
+    // Takes the write lock first. After a plain `BEGIN` and a read, a write would fail at once if the lock were taken,
+    // instead of waiting.
     const BEGIN_SHORT: &str = "BEGIN IMMEDIATE";
     const SELECT_APPLIED: &str = "SELECT changes();";
     const ADDED_TYPES: [&str; 3] = ["INTEGER", "BLOB", "BLOB"];

@@ -14,8 +14,8 @@ pub(crate) const SWEEP_BATCH: u64 = 1000;
 /// The columns that format 3 added, in the order in which they are added.
 pub(crate) const ADDED_COLUMNS: [&str; 3] = ["started_at", "status", "input"];
 
-/// `record IS NULL`, for a statement that names its key. Written so, it would let PostgreSQL choose the index of unfinished
-/// keys, which looks empty in its statistics, and scan all of that for each key.
+/// Means `record IS NULL`, in a statement that finds its row by id. The plain form would let PostgreSQL choose the
+/// partial index of unfinished keys, which looks empty in its statistics, and scan that whole index for each key.
 pub(super) const IS_UNFINISHED: &str = "length(record) IS NULL";
 
 pub(crate) fn journal_table(table: &str) -> String {
@@ -28,7 +28,8 @@ pub(crate) enum TableKind {
     Journal,
 }
 
-/// A lone write goes without arrays, which would take the server twice the time.
+/// How many writes a statement is for. A lone write has a statement without arrays, since arrays would double the
+/// server's time.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum SliceSize {
     One,
@@ -37,8 +38,8 @@ pub(crate) enum SliceSize {
 
 /// A statement for a whole slice of writes, where the database has arrays.
 ///
-/// `insert` gives each key as `lookup` does, and the others give the place in the slice, from 1, of each write that
-/// was applied. `append`, and `insert` for many, end with a row that has only the size of their table.
+/// `insert` gives each key as `lookup` does. The others give the position in the slice, from 1, of each write that was
+/// applied. `append`, and `insert` for many writes, end with a row that has only the size of their table.
 #[derive(Debug)]
 pub struct BatchStatements {
     pub(crate) insert: Statement,
@@ -65,7 +66,7 @@ pub(crate) struct SingleStatements {
 
 #[derive(Debug)]
 pub(crate) enum WriteStatements {
-    /// By [`SliceSize`].
+    /// Indexed by [`SliceSize`].
     Batches(Box<[BatchStatements; 2]>),
     Singles(Box<SingleStatements>),
 }
@@ -78,7 +79,7 @@ pub(crate) struct Statements {
     pub(crate) are_prepared: bool,
     /// Gives the key's row, if it has one.
     pub(crate) lookup: Statement,
-    /// Gives that with its input, and a row with the number and bytes of each entry.
+    /// Gives the columns of `lookup` and the input, and then a row with the number and bytes of each journal entry.
     pub(crate) read: Statement,
     /// Gives a page of the keys that are due within `DueIn`, each as `lookup` does and with its due time.
     pub(crate) select_unfinished: Statement,
@@ -89,17 +90,18 @@ pub(crate) struct Statements {
     /// Replaces a row that has expired, or an unfinished one of `Owner` that is due.
     pub(crate) overwrite: Statement,
     pub(crate) writes: WriteStatements,
-    /// An append inside the work's transaction, where it waits for a locked row.
+    /// Appends a journal entry inside the work's transaction. Unlike other appends, it waits if the key's row is
+    /// locked.
     pub(crate) append_in_work: Statement,
     pub(crate) remove: Statement,
     pub(crate) sweep: Statement,
     pub(crate) delete_journal: Statement,
-    /// Gives the id and owner of entries that no longer count.
+    /// Gives the id and owner of journal entries whose key has gone, has finished or has another owner.
     pub(crate) select_orphans: Statement,
     pub(crate) select_orphans_of_id: Statement,
     /// Whether the tables have been seen to be up to date.
     pub(crate) has_schema: AtomicBool,
-    /// By [`TableKind`].
+    /// The size class of each table, indexed by [`TableKind`]. See `note_table_size`.
     size_classes: [AtomicU32; 2],
 }
 
@@ -108,7 +110,7 @@ pub(super) fn found_columns(now: &str) -> String {
     format!("fingerprint, owner, lease_until - {now}, record, id, expires_at - {now}, {now} - started_at, status")
 }
 
-/// The `Condition` that has this number.
+/// SQL for the `Condition` whose discriminant is `number`: 0 for unfinished, 1 for unfinished and due, 2 for finished.
 pub(super) fn condition(number: impl std::fmt::Display, now: &str) -> String {
     format!("({IS_UNFINISHED}) = ({number} <> 2) AND ({number} <> 1 OR lease_until <= {now})")
 }
@@ -149,7 +151,8 @@ impl Statements {
             )),
             append: statement(append(D::SHARE_LOCK_OR_SKIP)),
             renew: statement(unless_locked(&format!("UPDATE {table} SET {times}"), &is_owned) + applied),
-            // The row is locked by then, so the last statement sees every entry of the last owner.
+            // The first statement locks the key's row, which stops appends. So the second sees every journal entry of
+            // the old owner, and moves them all to the new one.
             replace: statement(format!(
                 "{}{applied}UPDATE {journal} SET owner = {NewOwner} \
                  WHERE id = {Id} AND owner = {Owner} AND owner <> {NewOwner} AND {has_new_owner};",
@@ -206,7 +209,8 @@ impl Statements {
         self.size_classes[table as usize].store((bytes.clamp(16 << 10, 16 << 20) >> 14).ilog(4), Relaxed);
     }
 
-    /// The text depends only on the present classes, so a table that shrinks and grows again adds no statements.
+    /// Appends the size classes as a comment, so that the driver's cache takes the text for a new statement. The same
+    /// classes give the same text, so a table that shrinks and grows again adds nothing to the cache.
     pub(crate) fn text_to_prepare(&self, statement: &Statement) -> Arc<str> {
         let [records, journal] = self.size_classes.each_ref().map(|class| class.load(Relaxed));
         match (records, if statement.with_placeholders.contains("_journal") { journal } else { 0 }) {

@@ -16,7 +16,7 @@ use crate::store::sql::dialect::Dialect;
 use crate::store::sql::dialect::postgres::{Postgres, SELECT_ROLE_AND_PATH, use_role_and_path};
 use crate::store::sql::error::{SqlError, SqlResult};
 
-/// As in a sqlx pool, so that no session outlasts its credentials for long.
+/// A connection is replaced at this age, as in a sqlx pool, so that it does not long outlast rotated credentials.
 const MAX_AGE: Duration = Duration::from_secs(30 * 60);
 const IDLE_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
@@ -55,7 +55,8 @@ impl<M: Manager<Type: Sync>> Pooled<M::Type> for Object<M> {
 pub struct Clients<P: ClientPool> {
     application: P,
     queue: PoolQueue,
-    /// Gives a connection the role and search path of the application's, which a hook of its pool may have set.
+    /// SQL that gives one of the store's own connections the role and search path of the application's connections. A
+    /// hook of the application's pool may have set those, and does not run for the store's.
     setup: OnceCell<String>,
     own: OnceLock<OwnClientPool<P>>,
     renewals: OnceLock<OwnClientPool<P>>,
@@ -76,7 +77,8 @@ impl<P: ClientPool> Clients<P> {
         let mut discards_left = self.size();
         loop {
             let mut connection = self.pooled().await?;
-            // The check aborts a transaction that it finds, so that connection must not return to the pool.
+            // `end_foreign_transaction` leaves a transaction that it finds open or aborted, so after an error the
+            // connection must not return to the pool.
             let read = async move {
                 let setup = read_setup(&mut connection).await;
                 if setup.is_err() {
@@ -110,7 +112,8 @@ impl<P: ClientPool> Driver for Clients<P> {
     }
 
     async fn acquire(&self, source: Source) -> SqlResult<P::Connection> {
-        // Whatever comes first reads it, usually `migrate`. Later the application's pool may be full.
+        // The first call, usually from `migrate`, reads `setup` even if it needs none. Reading it takes a connection
+        // from the application's pool, which may be full later.
         let setup = self.setup.get_or_try_init(|| Box::pin(self.read_setup())).await?;
         let (own, size) = match source {
             Source::Application | Source::Work => return self.pooled().await,

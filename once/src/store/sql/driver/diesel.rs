@@ -81,7 +81,7 @@ impl ClientPool for DieselPool {
 
 impl Pooled<AsyncPgConnection> for bb8::PooledConnection<'static, AsyncPgConnection> {
     fn discard(mut self: Box<Self>) {
-        // bb8 gives up a connection only if its manager calls it broken.
+        // bb8 closes a connection only if its manager reports it broken, which this status makes Diesel's manager do.
         AnsiTransactionManager::transaction_manager_status_mut(&mut **self).set_in_error();
     }
 }
@@ -114,7 +114,8 @@ impl DieselConnection {
         Ok(())
     }
 
-    /// Diesel's manager would end only the innermost level, and can panic after work that cancelled a nested one.
+    /// Sends `COMMIT` or `ROLLBACK` directly, and resets Diesel's transaction manager. The manager would end only the
+    /// innermost level, and can panic if the work cancelled a nested transaction.
     async fn end(&mut self, sql: &str) -> SqlResult<()> {
         self.client().batch_execute(sql).await?;
         *self.client().transaction_state() = AnsiTransactionManager::default();
@@ -128,7 +129,8 @@ impl Connection for DieselConnection {
     async fn run(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<DieselRow>> {
         let mut reply = QueryOutput::default();
         match sql {
-            // One message, as a change of a key's owner needs.
+            // Statements that give no rows go in one message, which makes them one transaction. A takeover relies on
+            // that to change the owner of a key and of its journal together.
             Sql::Text(sql) if !each_statement(&sql).any(gives_rows) => self.client().batch_execute(&sql).await?,
             Sql::Text(sql) => {
                 for text in each_statement(&sql) {

@@ -23,13 +23,13 @@ use super::dialect::{BoundValue, Dialect};
 use super::error::SqlResult;
 use crate::error::ConfigError;
 
-/// Batches of renewals have their own, which only the background runtime opens. They go on while
-/// the application's threads are blocked.
+/// The size of the renewals' pool. Only the background runtime opens its connections, so renewals go on while the
+/// application's threads are blocked.
 const RENEWAL_CONNECTIONS: u32 = 2;
-/// Closes a connection of the store's own.
+/// One of the store's own connections is closed after it has been idle for this long.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// A pooler may accept a login and queue its first statement. Left in that queue, a connection of
-/// the store's own would take the place of the application's next one.
+/// How long a new connection of the store's own may take to answer. A pooler may accept a login and then queue the
+/// first statement, which would later take a server connection ahead of the application's.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where a connection comes from.
@@ -39,9 +39,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Source {
     Application,
-    /// The application's pool, for a transaction that the work will be lent.
+    /// The application's pool, for a transaction that is handed to the work.
     Work,
+    /// The store's own pool, for reads and for writes other than renewals.
     Own,
+    /// The store's own pool for renewals.
     Renewals,
 }
 
@@ -49,7 +51,8 @@ pub enum Source {
 pub trait Driver: Send + Sync + 'static {
     /// For messages.
     const NAME: &'static str;
-    /// Whether `begin_work` sends a plain `BEGIN` before its text, as the only way to get the library's transaction.
+    /// Whether the library sends a plain `BEGIN` before the text given to `begin_work`. Some libraries offer no other
+    /// way to get their transaction type.
     const LIBRARY_SENDS_BEGIN: bool = false;
     type Dialect: Dialect;
     type Connection: Connection;
@@ -59,7 +62,8 @@ pub trait Driver: Send + Sync + 'static {
 
     fn acquire(&self, source: Source) -> impl Future<Output = SqlResult<Self::Connection>> + Send;
 
-    /// How many connections the application's pool may hold now.
+    /// An upper bound on the connections that the application's pool has open now. It limits how many dead ones a call
+    /// discards.
     fn size(&self) -> u32;
 
     /// The configured maximum of the application's pool.
@@ -76,7 +80,7 @@ pub trait Driver: Send + Sync + 'static {
     }
 }
 
-/// Dropping it returns it to its pool.
+/// A pooled connection in some library. Dropping it returns it to its pool.
 pub trait Connection: Send + Sized + 'static {
     type ResultRow: ResultRow;
 
@@ -89,7 +93,8 @@ pub trait Connection: Send + Sized + 'static {
     /// Sends `sql`, which opens a transaction.
     fn begin(&mut self, sql: &str) -> impl Future<Output = SqlResult<()>> + Send;
 
-    /// Like `begin`. The library must know of this transaction, so that one nested in it is a savepoint.
+    /// Like `begin`, for the transaction that the work gets. It must go through the library's own bookkeeping, so that
+    /// the library makes a savepoint when the work nests a transaction.
     fn begin_work(&mut self, sql: &str) -> impl Future<Output = SqlResult<()>> + Send {
         self.begin(sql)
     }
@@ -126,7 +131,7 @@ pub trait Connection: Send + Sized + 'static {
         false
     }
 
-    /// Queues a rollback. Only SQLite needs it.
+    /// Queues a rollback without waiting for it. Only SQLite needs it, after a commit that may have been cancelled.
     fn start_rollback(&mut self) {}
 
     /// Makes every commit on this connection fail, or undoes that. Only SQLite needs it.
@@ -135,6 +140,7 @@ pub trait Connection: Send + Sized + 'static {
     }
 }
 
+/// One row that a query returned, in some library.
 pub trait ResultRow: Send + Sync + 'static {
     fn width(&self) -> usize;
 
@@ -142,7 +148,8 @@ pub trait ResultRow: Send + Sync + 'static {
 
     fn integer(&self, column: usize) -> SqlResult<Option<i64>>;
 
-    /// A setting's text. `None` in a library that needs a message for each statement, where comparing would save nothing.
+    /// A text column that holds the role or the search path, which the store compares to see whether the work changed
+    /// them. It is `None` in libraries that need a round trip for each statement, where comparing would save nothing.
     fn setting(&self, _column: usize) -> Option<String> {
         None
     }
@@ -150,12 +157,14 @@ pub trait ResultRow: Send + Sync + 'static {
 
 pub(super) type ResultRowOf<D> = <<D as Driver>::Connection as Connection>::ResultRow;
 
-/// A statement's text comes from `dialect`: its own pieces, a validated table name, numbers and hex digits.
+/// What a connection is asked to run. The text comes from `dialect`, and holds only fixed SQL, a validated table name,
+/// numbers and hex digits, so a caller cannot inject any.
 #[derive(Debug)]
 pub enum Sql<'a> {
     /// One or more statements with no parameters.
     Text(String),
-    /// Unless it is `named`, it is prepared for this call only. Behind a pooler that needs a transaction.
+    /// One statement with parameters. A `named` one is cached on the connection. Any other is prepared for this call
+    /// only, and behind a pooler must run inside a transaction.
     Prepared { text: Arc<str>, values: Vec<BoundValue<'a>>, named: bool },
 }
 

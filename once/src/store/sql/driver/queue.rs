@@ -1,4 +1,7 @@
-//! A queue before a pool, which callers can leave at no cost.
+//! A semaphore in front of a pool, with a permit for each of the pool's connections.
+//!
+//! A call to the pool is never cancelled, since that could lose a connection that is being opened. Callers beyond the
+//! pool's size wait here instead, where cancelling costs nothing.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,12 +19,13 @@ impl PoolQueue {
         Self(Arc::new(Semaphore::new(pool_size.clamp(1, Semaphore::MAX_PERMITS))))
     }
 
-    /// The right to wait for the pool itself.
+    /// A permit to call the pool's own `acquire`.
     pub(super) async fn permit(&self) -> Option<OwnedSemaphorePermit> {
         self.0.clone().acquire_owned().await.ok()
     }
 
-    /// A caller that leaves while a connection is being opened for it leaves that connection to the pool.
+    /// Runs `acquire` under a permit. If the caller is cancelled meanwhile, `acquire` finishes in the background and
+    /// its connection returns to the pool.
     pub(super) async fn acquire<F>(&self, acquire: impl FnOnce() -> F) -> F::Output
     where
         F: Future<Output: Send + 'static> + Send + 'static,

@@ -47,7 +47,7 @@ impl Driver for SeaOrm {
     async fn acquire(&self, source: Source) -> SqlResult<SeaOrmConnection> {
         let pools = self.pools.as_ref().ok_or_else(|| SqlError::other(NOT_POSTGRES))?;
         let (held, permit) = match source {
-            // SeaORM takes the connection when it begins.
+            // SeaORM takes a connection itself in `begin_work`, so only the permit is taken here.
             Source::Work => (Held::Nothing, pools.application.queue.permit().await),
             _ => (Held::Pooled(pools.acquire(source).await?), None),
         };
@@ -85,7 +85,7 @@ impl Driver for SeaOrm {
 pub struct SeaOrmConnection {
     database: DatabaseConnection,
     held: Held,
-    /// Kept until the work's transaction has its connection.
+    /// The permit of the pool's queue, held until the work's transaction has its connection.
     permit: Option<OwnedSemaphorePermit>,
     was_lent: bool,
     lost_its_transaction: bool,
@@ -147,8 +147,9 @@ impl Connection for SeaOrmConnection {
         let transaction = self.database.begin().await?;
         self.permit = None;
         if let Err(error) = transaction.execute_unprepared(sql).await {
-            // It may be a savepoint in a transaction that was left open, which dropping it would not end.
-            // After this the drop's own rollback fails, and so the pool closes the connection.
+            // The connection's last user may have left a transaction open. SeaORM has then only made a savepoint, and
+            // dropping `transaction` would not end the outer one. After a plain `ROLLBACK` the drop's own rollback
+            // fails, so the pool closes the connection.
             let _ = transaction.execute_unprepared("ROLLBACK").await;
             return Err(error.into());
         }
@@ -181,7 +182,8 @@ impl Connection for SeaOrmConnection {
         self.lost_its_transaction
     }
 
-    /// SeaORM does not tell. If a nested transaction is open, the commit fails: its savepoint has gone with the work's.
+    /// SeaORM does not expose its depth, so its transaction counts as 1. A nested one that the work left open still
+    /// fails the commit, because releasing the store's savepoint has removed the nested one's too.
     fn transaction_depth(&mut self) -> usize {
         match &mut self.held {
             Held::Nothing => 0,
@@ -194,7 +196,8 @@ impl Connection for SeaOrmConnection {
         self.pooled()?.ping().await
     }
 
-    /// A transaction's connection cannot be closed, so its rollback waits for any statement that is running.
+    /// SeaORM has no way to close a transaction's connection. So the transaction is rolled back in the background,
+    /// after any statement that is still running.
     fn discard(self) {
         match self.held {
             Held::Nothing => {}
@@ -212,20 +215,22 @@ impl Connection for SeaOrmConnection {
     }
 }
 
-/// A nested transaction can outlive the work. SeaORM would then undo only that level, and its owner could
-/// still commit the rest.
+/// Rolls back every level of the transaction. If a nested transaction outlives the work, SeaORM's rollback undoes only
+/// that level, and whoever holds the nested one could still commit the rest.
 ///
 /// Returns whether statements may have committed by themselves. When a nested `begin` fails or is
 /// cancelled, SeaORM rolls back the whole transaction, and nothing stops the work's later statements.
 async fn undo_every_level(transaction: &DatabaseTransaction) -> bool {
     const NO_ACTIVE_TRANSACTION: &str = "25P01";
-    // The first statement after a failed `begin` gets that rollback's error instead. If this one does, the work sent none.
+    // After a failed nested `begin`, the next statement gets the error of the rollback that SeaORM queued. If that
+    // statement is this one, the work sent nothing in between, so nothing has committed by itself.
     let Err(DbErr::Exec(RuntimeErr::SqlxError(error))) = transaction.execute_unprepared("ROLLBACK AND CHAIN").await
     else {
         return false;
     };
     let state = error.as_database_error().and_then(|error| error.code());
-    // If the work itself ended the transaction, sqlx still counts it as open, and this fails as a savepoint.
+    // The server has no transaction. If the work sent its own `COMMIT` or `ROLLBACK`, sqlx still counts one as open, so
+    // `begin` sends `SAVEPOINT` and fails. If `begin` succeeds, it was SeaORM that ended the transaction.
     state.is_some_and(|state| state == NO_ACTIVE_TRANSACTION) && transaction.begin().await.is_ok()
 }
 

@@ -83,7 +83,8 @@ impl<DB: SqlxDatabase> Connection for PoolConnection<DB> {
     }
 
     async fn end_foreign_transaction(&mut self) -> SqlResult<()> {
-        // sqlx shows the server's transaction status in one way only: `begin` fails if none is open afterwards.
+        // sqlx exposes the server's transaction status only through `begin`, which fails if no transaction is open
+        // after its statement. So `BeginFailed` after `SELECT 1` means that the connection was outside a transaction.
         match DB::TransactionManager::begin(self, Some(text("SELECT 1"))).await {
             Err(sqlx::Error::BeginFailed) => Ok(()),
             Ok(()) | Err(sqlx::Error::InvalidSavePointStatement) => {

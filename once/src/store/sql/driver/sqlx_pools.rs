@@ -69,8 +69,8 @@ impl<DB: SqlxDatabase> OwnSqlxPool<DB> {
     }
 }
 
-/// Hands out a new connection only once it has answered. sqlx does not say which are new, so this
-/// asks each one that was not idle and ready at once.
+/// Takes a connection, and checks that a new one answers within `CONNECT_TIMEOUT`. sqlx does not say which are new, so
+/// every connection that was not available at once is checked.
 async fn acquire_responsive<DB: SqlxDatabase>(pool: Pool<DB>) -> SqlResult<PoolConnection<DB>> {
     let mut acquire = pin!(pool.acquire());
     if pool.num_idle() > 0

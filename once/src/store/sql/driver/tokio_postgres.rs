@@ -90,7 +90,8 @@ impl Connection for TokioPostgresConnection {
     type ResultRow = TokioPostgresRow;
 
     async fn run(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<TokioPostgresRow>> {
-        // Until the transaction has been lent, it must stay as it is.
+        // `self.client()` gives up the `Transaction` value, which the work still needs until it has been lent. So go
+        // through that value while it exists.
         let (client, cache) = match self.work.as_ref().and_then(|work| work.0.get()) {
             Some(transaction) => (transaction.client(), &transaction.statement_cache),
             None => self.client().map(|client| (&**client, &client.statement_cache))?,

@@ -1,7 +1,7 @@
 //! Keeps a tokio-postgres `Transaction` together with the client that it borrows, and lends it to the work.
 //!
-//! The work needs the real type, whose `transaction()` is a savepoint. On a `Client`, that method's
-//! commit would commit everything.
+//! The work needs a real `Transaction`, on which `transaction()` makes a savepoint. On a bare `Client` that method
+//! would send `BEGIN`, and its commit would commit the store's transaction too.
 
 use std::mem;
 use std::ops::{Deref, DerefMut};
@@ -16,7 +16,7 @@ use super::clients::Pooled;
 
 const LENT_ONCE: &str = "a transaction is lent once";
 
-/// Named, since with a bare `dyn` the compiler cannot prove that `begin` is `Send`.
+/// A newtype, because with a bare `dyn` the compiler cannot prove that the future of `begin` is `Send`.
 struct PooledClient(Box<dyn Pooled<ClientWrapper>>);
 
 type UnlentTransaction<'a> = Option<Transaction<'a>>;
@@ -52,12 +52,13 @@ impl OwnedTransaction {
         })
     }
 
-    /// The transaction moves out, since behind `&mut` its lifetime could not be named.
+    /// Moves the transaction out of the cell. A `&mut` to it would need the cell's inner lifetime, which cannot be
+    /// named.
     pub(super) fn lend(&mut self) -> Loan<'_> {
         self.0.with_dependent_mut(|_, slot| Loan(slot.take()))
     }
 
-    /// The transaction stays open on the server.
+    /// Gives the client back without a rollback, so the transaction stays open on the server.
     pub(super) fn into_client(mut self) -> Box<dyn Pooled<ClientWrapper>> {
         drop(self.lend());
         self.0.into_owner().into_inner().0
@@ -70,7 +71,8 @@ pub struct Loan<'a>(UnlentTransaction<'a>);
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        // A forgotten transaction leaks only its share of a statement cache. All leak the same one, so the others are freed.
+        // `mem::forget` prevents the rollback, and leaks the transaction's `Arc` of its connection's statement cache.
+        // That `Arc` is first swapped for a shared one, so that the process leaks one cache in all.
         static LEAKED: OnceLock<Arc<StatementCache>> = OnceLock::new();
         if let Some(mut transaction) = self.0.take() {
             transaction.statement_cache = LEAKED.get_or_init(|| transaction.statement_cache.clone()).clone();

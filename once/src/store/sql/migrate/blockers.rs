@@ -1,4 +1,4 @@
-//! Logs the sessions that a change to the table is waiting for.
+//! Logs the transactions that a change to the table is waiting for.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -16,7 +16,7 @@ use crate::store::sql::session::Session;
 const POLL: Duration = Duration::from_millis(250);
 
 impl<D: Driver> TableStore<D> {
-    /// Runs `change`, and also returns whether it was seen to wait for another session.
+    /// Runs `change`, and also returns whether it was seen to wait for another transaction.
     pub(super) async fn logging_blockers<T>(&self, change: impl Future<Output = T>) -> (T, bool) {
         let Some(query) = D::Dialect::select_blockers(&self.statements.table) else { return (change.await, false) };
         let mut logged = None;
@@ -42,7 +42,8 @@ impl<D: Driver> TableStore<D> {
         }
     }
 
-    /// It must not ask in the transaction that holds the lock: a build that saw its snapshot would wait for its end.
+    /// This uses another connection. In the transaction that holds the migration lock the query would take a snapshot,
+    /// and a concurrent index build would then wait for that transaction to end.
     async fn blockers(&self, query: &str) -> StoreResult<String> {
         let mut session = Session::own(&self.local.driver, Source::Own, &self.statements).await?;
         let mut blockers = Vec::new();

@@ -5,12 +5,14 @@ use crate::store::sql::driver::{Driver, ResultRow};
 use crate::store::sql::error::SqlResult;
 use crate::store::sql::session::Session;
 
-/// A busy pooler may by chance give a client the same session a few times, but hardly this often.
+/// How often `is_shared` asks. A pooler may by chance use the same server process a few times in a row, but hardly this
+/// often.
 const POOLER_PROBES: usize = 16;
 
 pub(super) struct IndexBuilder<D: Driver> {
     pub(super) session: Session<D>,
-    /// Behind a transaction-mode pooler, other clients would get a session's settings, and the build might not.
+    /// Whether the server's timeouts still apply. They are not lifted behind a transaction-mode pooler, where the
+    /// setting could reach other clients and miss the build.
     pub(super) keeps_timeouts: bool,
 }
 
@@ -27,7 +29,8 @@ impl<D: Driver> IndexBuilder<D> {
     }
 }
 
-/// Whether a pooler shares out the server's sessions. If so, either a connection's changes or another gets it too.
+/// Whether a pooler shares the server's processes among its clients. If it does, the process behind `own` changes, or
+/// `other` reaches the same one.
 async fn is_shared<D: Driver>(own: &mut Session<D>, other: &mut Session<D>, sql: &ConcurrentBuild) -> SqlResult<bool> {
     let first = backend_pid(own, sql).await?;
     for _ in 0..POOLER_PROBES {

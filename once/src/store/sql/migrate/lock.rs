@@ -10,12 +10,13 @@ use crate::store::sql::error::SqlResult;
 use crate::store::sql::session::Session;
 
 const POLL: Duration = Duration::from_millis(25);
-/// Instances that start together wait less than this for each other.
+/// A longer wait for the lock is logged. Instances that merely start together wait less than this.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
 impl<D: Driver> Session<D> {
-    /// Begins a transaction in which no other instance migrates, and returns whether that took long. It polls, because
-    /// a statement that waited for the lock would in turn hold up the index that the lock's holder is building.
+    /// Begins a transaction that holds the migration lock, and returns whether that took longer than `LONG_WAIT`. It
+    /// polls, because the lock's holder may be running `CREATE INDEX CONCURRENTLY`, which would wait for a statement
+    /// that is blocked on the lock.
     pub(super) async fn lock_migrations(&mut self) -> SqlResult<bool> {
         let table = self.statements.table.clone();
         let started = Instant::now();

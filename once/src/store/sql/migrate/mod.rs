@@ -1,7 +1,8 @@
 //! Changing the tables while other instances use them.
 //!
-//! Every statement waits behind a change that waits for its table. So a change gives up soon, and is tried again
-//! after a pause. The pause is made under the lock on migrations, so that no other instance fills it with a try.
+//! While an `ALTER TABLE` waits for its table's lock, every other statement on the table queues behind it. So a change
+//! has a short lock timeout, and is tried again after a pause. The migration lock is held during the pause, so that no
+//! other instance blocks the table with a try of its own.
 
 mod blockers;
 mod builder;
@@ -27,9 +28,11 @@ enum UpgradeOutcome {
     Done,
     /// It gave up waiting for another transaction.
     Blocked(SqlError),
-    /// A timeout that cannot be lifted stopped it, though it waited for nothing.
+    /// The index build hit a timeout that cannot be lifted behind a pooler, without having waited for another
+    /// transaction.
     TooSlow,
     Failed(SqlError),
+    /// Its statements succeeded, but the table, column or index is still missing.
     NoEffect,
 }
 
@@ -79,7 +82,8 @@ impl<D: Driver> TableStore<D> {
                          be lifted; run `once migrate` on a direct connection"
                     )));
                 }
-                // An instance of an earlier release takes no lock on MySQL, and may have been first.
+                // On MySQL an instance of an earlier release takes no migration lock, and may have made this change
+                // first.
                 UpgradeOutcome::Failed(_) if session.gives_a_row(&upgrade.is_done).await.unwrap_or(false) => {
                     return Ok(());
                 }

@@ -46,7 +46,8 @@ impl Upgrade {
         Ok(())
     }
 
-    /// Why statements that succeeded may have added nothing. What is another's must be left as it is.
+    /// The error for statements that succeeded and added nothing. The name may belong to something that is not the
+    /// store's, which a migration must not drop.
     pub(super) fn problem(&self) -> String {
         if self.is_index {
             format!("another table has an index named `{}`; drop or rename that index", self.adds)

@@ -8,16 +8,17 @@ use crate::store::sql::dialect::{BatchStatements, Dialect, SliceSize, Statement}
 /// A larger record is left out of a batch's reply, so that its replay slows no other claim.
 const MAX_BATCHED_REPLAY: usize = 64 << 10;
 
-/// No table name starts with an underscore, so the names here cannot hide one.
+/// Every alias here starts with an underscore. No table's name may, so an alias cannot shadow a table.
 pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> BatchStatements {
     let now = Postgres::NOW;
     let found = found_columns(Postgres::NOW);
     let statement = Statement::new::<Postgres>;
-    // Always true. An insert cannot skip a row that another session is writing, so it gives up soon.
+    // `short_wait` is a condition that is always true, and sets `lock_timeout` as its side effect. An insert cannot
+    // skip a row that another transaction is writing, so it times out quickly instead.
     let wait = if size == SliceSize::One { "200ms" } else { "20ms" };
     let short_wait = format!("(SELECT set_config('lock_timeout', '{wait}', true)) IS NOT NULL");
     let calls = |params: &[Param]| calls(params, size);
-    // Skipping locked rows means that no batch waits for another session, so none can deadlock.
+    // A batch that skips locked rows never waits for another transaction, so it cannot deadlock.
     let lock = |condition: &str, lock: &str| {
         format!(
             ", LATERAL (SELECT FROM {table} WHERE id = _id AND owner = _owner AND expires_at > {now} AND {condition} \
@@ -40,7 +41,8 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> BatchStatement
     let new_rows = format!(
         "_id, _fingerprint, _new_owner, {now} + _due_in, {now} + _expires_in, {now}, _status, NULLIF(_input, '')"
     );
-    // A key that is there is only read: the upsert would lock its row even when it changes nothing.
+    // A live key is selected in `_found` and left out of the insert, because `ON CONFLICT DO UPDATE` locks the row even
+    // when it changes nothing.
     let insert = |is_wanted: &str, new_rows: String| {
         format!(
             "{claims}, _found AS (SELECT {found} FROM {table} WHERE id = {is_wanted} AND expires_at > {now}), \
@@ -52,14 +54,16 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> BatchStatement
              SELECT * FROM _won UNION ALL SELECT * FROM _found"
         )
     };
-    // Without `WITH`, which Diesel would take for a statement with rows, and send by itself.
+    // `replace` must be sent as one message, so it uses a subquery instead of `WITH`. The Diesel driver takes a
+    // statement that starts with `WITH` for one that gives rows, and sends it alone.
     let from = |params: &[Param]| {
         let (name, rows) = call_table(params, size);
         format!("FROM {rows} {name}")
     };
     let has_new_owner = format!("(SELECT owner FROM {table} WHERE id = _id) = _new_owner");
     BatchStatements {
-        // The rows are locked by then, so the second statement sees every entry of their last owners.
+        // The first statement locks the keys' rows, which stops appends. So the second sees every journal entry of the
+        // old owners, and moves them all to the new ones.
         replace: statement(format!(
             "UPDATE {table} SET owner = _new_owner, status = _status, {times}, started_at = COALESCE(started_at, {now}) \
              {}{} WHERE id = _id; \
@@ -117,19 +121,21 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> BatchStatement
     }
 }
 
-/// Makes the slice a table `_call`, with `_id`, a column for each of `params`, and `_place`.
+/// A `WITH` clause that turns the slice into a table `_call`, with a row for each write. Its columns are `_id`, one for
+/// each of `params`, and `_place`, the write's position from 1.
 fn calls(params: &[Param], size: SliceSize) -> String {
     let (name, rows) = call_table(params, size);
     format!("WITH {name} AS {}{rows}", if size == SliceSize::One { "NOT MATERIALIZED " } else { "" })
 }
 
-/// That table's name with its columns, and its rows.
+/// The two halves of `_call`: its name with its columns, and the query that gives its rows.
 fn call_table(params: &[Param], size: SliceSize) -> (String, String) {
     let params = || std::iter::once(&Id).chain(params);
     let list = |text: &dyn Fn(&Param) -> String| params().map(text).collect::<Vec<_>>().join(", ");
     let rows = match size {
         SliceSize::One => format!("(SELECT {}, 1::bigint)", list(&|param| format!("{param}::{}", column(*param).1))),
-        // Subqueries hide the arrays' lengths, so that the server settles on one plan for all.
+        // Subqueries hide the arrays' lengths from the planner, so that it keeps one generic plan instead of planning
+        // each batch anew.
         SliceSize::Many => {
             format!("(SELECT * FROM unnest({}) WITH ORDINALITY)", list(&|param| format!("(SELECT {param})")))
         }

@@ -1,20 +1,22 @@
-//! Has the server notice a client that is gone in about a lease. By default it holds a transaction's lock for hours
-//! after a host vanishes, and to the end of the statement after a process dies.
+//! Settings that make the server notice a dead client within about one lease, and so free the key's lock. By default
+//! the server keeps a transaction open for hours after the client's host vanishes, and until the running statement ends
+//! after the client's process dies.
 //!
 //! Each function takes the lease in milliseconds, and gives expressions for a `SELECT`.
 
 use std::fmt::Display;
 
-/// Servers before version 14 lack the check, and those on some other systems refuse it.
+/// Whether the server supports `client_connection_check_interval`. Versions before 14 lack it, and some systems other
+/// than Linux refuse it.
 const HAS_CHECK: &str =
     "current_setting('client_connection_check_interval', true) IS NOT NULL AND strpos(version(), 'linux') > 0";
 
-/// Watches until the transaction ends.
+/// Applies the settings until the transaction ends.
 pub(super) fn for_transaction(lease: impl Display) -> String {
     settings(&lease, true)
 }
 
-/// Watches for as long as the connection lasts, so that later transactions need only [`resume`].
+/// Applies the settings for as long as the connection lasts, so that later transactions need only [`resume`].
 pub(super) fn for_connection(lease: impl Display) -> String {
     format!(
         "{}, set_config('once.lease', {lease}::text, false), set_config('once.user_timeout', {}, false)",
@@ -23,8 +25,9 @@ pub(super) fn for_connection(lease: impl Display) -> String {
     )
 }
 
-/// A condition that holds if [`connection`] has run with this lease. It then sets the one setting that must not
-/// outlast a transaction, since it would also drop an application that is slow to read a large result.
+/// A condition that holds if [`for_connection`] has run with this lease. If so, it also sets `tcp_user_timeout` for
+/// this transaction. That setting must not last longer, since it would disconnect an application that is slow to read a
+/// large result.
 pub(super) fn resume(lease: impl Display) -> String {
     format!(
         "CASE WHEN current_setting('once.lease', true) = {lease}::text \

@@ -1,16 +1,17 @@
-//! PostgreSQL's changes to the tables. A bare name may lead to any schema on the search path, so each of these
-//! starts from the table of records.
+//! PostgreSQL's changes to the tables. An unqualified name can resolve to any schema on the search path, so each
+//! statement first finds the table of records, and works in that table's schema.
 
 use super::{DUE_INDEX, Postgres};
 use crate::store::sql::dialect::{ConcurrentBuild, Ddl, Dialect, journal_table};
 
-/// Servers before version 17 lack `transaction_timeout`. The query comes first: Diesel's keeps its snapshot until
-/// the next statement, and a build would wait for that for ever.
+/// Lifts the timeouts in the transaction that holds the migration lock. `transaction_timeout` is set through
+/// `pg_settings`, since servers before version 17 lack it. That `SELECT` must not come last: as Diesel sends it, it
+/// keeps its snapshot until the next statement, and a concurrent index build would wait for that snapshot for ever.
 pub(super) const KEEP_LOCK: &str = "SELECT set_config(name, '0', true) FROM pg_settings WHERE name = 'transaction_timeout'; \
     SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0";
 
-/// Autovacuum gives way only to a statement that has waited for `deadlock_timeout`, which is 1 s by default.
-/// The second setting frees the table from a client that has stopped.
+/// The lock timeout is just over the default `deadlock_timeout` of 1 s, because autovacuum yields only to a statement
+/// that has waited that long. The second setting frees the table's lock if this client stops.
 pub(super) const LIMIT_TABLE_LOCKS: &str =
     "SET LOCAL lock_timeout = '1200ms'; SET LOCAL idle_in_transaction_session_timeout = '10s'";
 
@@ -26,7 +27,8 @@ fn oid(table: &str) -> String {
     format!("to_regclass('\"{table}\"')")
 }
 
-/// A journal beside another table of records is that table's, whose sweeps would delete this one's entries.
+/// Gives a row if the table has a usable journal. A journal in a schema with another table of records of this name does
+/// not count: it belongs to that table, whose sweeps would delete this table's entries.
 pub(super) fn select_journal(table: &str) -> String {
     format!(
         "{} AND NOT EXISTS (SELECT FROM pg_class _journal JOIN pg_class _other USING (relnamespace) \
@@ -36,7 +38,8 @@ pub(super) fn select_journal(table: &str) -> String {
     )
 }
 
-/// Creates it in the table's schema, with the entries that its keys have in a journal that they shared until now.
+/// Creates the journal in the table's schema. Then it copies this table's entries from any journal of the same name in
+/// another schema on the search path, which the table may have been using.
 pub(super) fn add_journal(table: &str) -> Vec<Ddl> {
     let journal = journal_table(table);
     let use_schema = format!(
@@ -56,7 +59,8 @@ pub(super) fn add_journal(table: &str) -> Vec<Ddl> {
     vec![Ddl::Text(use_schema), Ddl::Text(Postgres::journal_schema(&journal)), Ddl::Selected(select_copies)]
 }
 
-/// A session's statement is left out, since it may hold a user's data.
+/// Describes the server processes that block a change to the table. Their query text is left out, since it may hold a
+/// user's data.
 pub(super) fn select_blockers(table: &str) -> String {
     format!(
         "SELECT convert_to(format('process %s (user %L, application %L, transaction since %L)', \
@@ -79,7 +83,7 @@ pub(super) fn select_due_index(table: &str) -> String {
     format!("SELECT 1 {} AND indisvalid", from_due_index(table))
 }
 
-/// A build that was interrupted leaves an invalid index behind.
+/// First drops the invalid index that an interrupted build leaves behind.
 pub(super) fn add_due_index(table: &str) -> Vec<Ddl> {
     let drop = "format('DROP INDEX CONCURRENTLY IF EXISTS %s.%I', relnamespace::regnamespace, relname)";
     vec![

@@ -15,7 +15,8 @@ use crate::format::{FramedHash, RecordId};
 use crate::store::millis;
 use crate::store::transaction::Isolation;
 
-/// The work may change these with `SET LOCAL`, as row-level security does.
+/// Saves the role and the search path, which the work may change with `SET LOCAL`, as for row-level security.
+/// `USE_STORE_SETTINGS` restores them.
 const SAVE_SETTINGS: &str = "set_config('once.role', current_setting('role'), true), \
     set_config('once.path', current_setting('search_path'), true)";
 
@@ -29,9 +30,10 @@ impl Dialect for Postgres {
     const LIMIT_TABLE_LOCKS: &str = migration::LIMIT_TABLE_LOCKS;
     const CONCURRENT_BUILD: Option<ConcurrentBuild> = Some(migration::CONCURRENT_BUILD);
     const BEGIN_SHORT: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '2s'";
-    // The statements of one message are a transaction, which an error ends.
+    // PostgreSQL runs the statements of one message as an implicit transaction, so no `BEGIN` or `COMMIT` is needed.
     const ONE_MESSAGE: (&str, &str) = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "");
-    // It conflicts with `FOR UPDATE`, which every change of owner takes, and not with a renewal's lock.
+    // This lock blocks a change of owner, which takes `FOR UPDATE`. It does not block a renewal, which takes `FOR NO
+    // KEY UPDATE`.
     const SHARE_LOCK: &str = " FOR KEY SHARE";
     const ADDED_TYPES: [&str; 3] = ["BIGINT", "BYTEA", "BYTEA"];
     const CONNECTIONS: u32 = 12;
@@ -113,7 +115,8 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         migration::add_due_index(table)
     }
 
-    /// `IF NOT EXISTS` alone fails when two sessions race. The number is "once" in ASCII.
+    /// A lock is needed because `CREATE .. IF NOT EXISTS` can fail when two instances race. The lock's number is "once"
+    /// in ASCII.
     fn select_if_migrations_are_locked(_: &str) -> String {
         "SELECT 1 WHERE NOT pg_try_advisory_xact_lock(1869505381)".to_owned()
     }
@@ -122,7 +125,8 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         Some(migration::select_blockers(table))
     }
 
-    /// With a limit that it can see and statistics that expect fewer rows, the planner would read and sort them all.
+    /// The subquery hides the limit from the planner. If it saw a limit above the number of rows that its statistics
+    /// expect, it would read and sort every matching row.
     fn limit(rows: usize) -> String {
         format!("LIMIT (SELECT {rows})")
     }
@@ -186,8 +190,8 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         is_begun: bool,
     ) -> BeginMessages {
         let level = options.isolation.map_or("", level);
-        // `NOT DEFERRABLE` is the default. Setting it fails in a savepoint or after a query, and so in a transaction
-        // in which the connection's last user has done anything.
+        // `NOT DEFERRABLE` is the default, and is set only as a check. Setting it fails in a savepoint or after a
+        // query, so it fails if the connection's last user left a transaction open and did anything in it.
         let begin = format!("{} {level} NOT DEFERRABLE; SELECT", if is_begun { "SET TRANSACTION" } else { "BEGIN" });
         let begin_with_liveness =
             || format!("{begin} {}", liveness::for_transaction(format!("{}::bigint", millis(options.lease))));
@@ -223,7 +227,8 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
 pub(crate) const SELECT_ROLE_AND_PATH: &str =
     "SELECT convert_to(current_setting('role'), 'UTF8'), convert_to(current_setting('search_path'), 'UTF8')";
 
-/// Sets what [`SELECT_ROLE_AND_PATH`] gave. Only what differs is set, since behind a pooler others would inherit it.
+/// Sets the role and search path that [`SELECT_ROLE_AND_PATH`] gave. A setting that is already right is not set, since
+/// behind a pooler other clients would inherit it.
 #[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
 pub(crate) fn use_role_and_path(role: &[u8], search_path: &[u8]) -> String {
     let set = |name: &str, value: &[u8]| {
@@ -237,19 +242,22 @@ pub(crate) fn use_role_and_path(role: &[u8], search_path: &[u8]) -> String {
 #[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
 pub(crate) const FAIL_IN_A_TRANSACTION: &str = "SELECT 1 / (statement_timestamp() = transaction_timestamp())::int";
 
-/// For libraries that give rows only for a lone statement. No literal of this dialect has a semicolon.
+/// Splits text into statements, for libraries that give rows only for a lone statement. No literal of this dialect has
+/// a semicolon.
 #[cfg(any(feature = "diesel-async", feature = "sea-orm"))]
 pub(crate) fn each_statement(text: &str) -> impl Iterator<Item = &str> + Send {
     text.split(';').map(str::trim).filter(|statement| !statement.is_empty())
 }
 
-/// For libraries that give either a statement's rows or its count. The store never reads both.
+/// Whether to ask for a statement's rows or for its count of changes, in libraries that give only one of them. The
+/// store never reads both.
 #[cfg(any(feature = "diesel-async", feature = "sea-orm"))]
 pub(crate) fn gives_rows(statement: &str) -> bool {
     statement.starts_with("SELECT ") || statement.starts_with("WITH ") || statement.contains(" RETURNING ")
 }
 
-/// Tries the key's lock. Advisory locks hold for the whole database, so the table's OID is mixed in.
+/// An expression that tries the key's advisory lock. Advisory locks are shared by the whole database, so the table's
+/// OID is mixed in to keep tables of one name in different schemas apart.
 fn lock(table: &str, id: &RecordId) -> String {
     let digest = FramedHash::default().field(table).fixed(*id.as_bytes()).finish();
     let key = i64::from_be_bytes(std::array::from_fn(|at| digest[at]));
