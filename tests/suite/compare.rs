@@ -145,7 +145,11 @@ async fn records_made_under_earlier_rules_still_replay(front: Front) {
 
 async fn a_store_failure_after_a_mismatch_does_not_fail_open(front: Front) {
     let store = Faulty::default();
-    post("/").key("k").json("[1]").to(&front.app(Once::builder().store(store.clone()))).await;
+    let suspends = async |_, _| {
+        once::step("charge", async |_| Ok::<_, once::Error>(())).await.unwrap();
+        axum::http::StatusCode::BAD_GATEWAY
+    };
+    post("/").key("k").json("[1]").to(&front.scripted(Once::builder().store(store.clone()), suspends)).await;
     let (app, mut faults) =
         (front.app(content().store(store.clone()).fail_open(true)), [None, Some(Fault::Refuse)].into_iter());
     store.plan(move |_| faults.next().flatten());

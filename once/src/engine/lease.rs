@@ -1,154 +1,129 @@
 //! The ticket of work that runs under a lease.
 
-use std::pin::pin;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::time::Instant;
 
-use super::attempt::Attempt;
-use super::ending::Ending;
-use super::key::{Cause, FinalWrite};
-use super::settings::CallSettings;
-use super::ticket::{Admitted, ClaimRequest, StepMode, Ticket, WorkResult};
-use super::{Engine, detached_limit};
+use super::attempt::{ActiveAttempt, detached_limit};
+use super::io::answer::Answer;
+use super::key::Cause;
+use super::request::ClaimRequest;
+use super::run::{Mode, Ownership, Run, Task};
+use super::settings::{CallSettings, OnInterrupt};
+use super::stored_keys::INPUT_NUMBER;
+use super::ticket::{AbandonedKey, Bid, BidResult, Ticket, WorkResult};
 use crate::error::Error;
-use crate::format::record;
-use crate::observe::Incident;
+use crate::format::journal::{self, NewEntry};
+use crate::format::sealing::Place;
+use crate::store::Write;
 
-/// A claim on a key, or none for unguarded work. However it is dropped, the claim is ended.
-pub struct Lease {
-    attempt: Option<Arc<Attempt>>,
-    /// What a drop writes, if that is already decided.
-    ending: Option<Box<Ending>>,
-}
-
-impl Lease {
-    pub(crate) const KEYLESS: Self = Self { attempt: None, ending: None };
-
-    /// Makes a claim that was won ready for its work. If that fails or is cancelled, it ends with `undo`.
-    pub(super) async fn begin(attempt: Arc<Attempt>, undo: FinalWrite) -> Result<Self, Error> {
-        attempt.engine.renewals.start(&attempt);
-        let mut lease = Self { attempt: Some(attempt), ending: None };
-        let Some(attempt) = &lease.attempt else { return Ok(lease) };
-        // If the answer was slow, the lease may have lapsed and been taken over.
-        let is_slow = || attempt.claimed_at.is_some_and(|at| at.elapsed() > attempt.claim.lease / 2);
-        if attempt.number() > 1 || is_slow() {
-            lease.ending = Some(Box::new(undo.into()));
-            if attempt.number() > 1 {
-                Box::pin(attempt.load_journal()).await?;
-            }
-            if is_slow() {
-                let sent = Instant::now();
-                if !attempt.write(attempt.claim.renew()).await?.is_applied() || sent.elapsed() >= attempt.claim.lease {
-                    return Err(Error::InProgress);
-                }
-            }
-            lease.ending = None;
-        }
-        Ok(lease)
-    }
-
-    /// Whether the store has the work's input, so that any instance can finish it.
-    #[cfg(all(feature = "recovery", feature = "axum"))]
-    pub(crate) fn recovers(&self) -> bool {
-        self.attempt.as_ref().is_some_and(|attempt| attempt.claim.status.recovers())
-    }
-
-    /// How long this attempt may go on without a caller and without progress.
-    #[cfg(feature = "recovery")]
-    pub(crate) fn detached_limit(&self, settings: &CallSettings) -> std::time::Duration {
-        let first = settings.detached_limit;
-        self.attempt.as_ref().map_or(first, |attempt| attempt.claim.detached_limit(first))
-    }
-
-    /// Ends the attempt. If the store does not take the write now, it is retried in the background.
-    ///
-    /// Returns whether the work's result may be delivered.
-    pub(crate) async fn end(mut self, result: WorkResult) -> bool {
-        let Some(attempt) = &self.attempt else { return true };
-        let (engine, timeout) = (&attempt.engine, attempt.engine.monitor.store_timeout);
-        let result = match result {
-            WorkResult::Succeeded(record) | WorkResult::Declined(record) => Ok(record),
-            WorkResult::Failed => Err(Cause::Failure),
-        };
-        let (has_record, mut ending) = (result.is_ok(), attempt.ending(result));
-        let is_premature = has_record && !matches!(ending.end, FinalWrite::Complete(_));
-        let may_deliver = if engine.dispatcher.is_none() {
-            pin!(attempt.end(&mut ending, timeout)).now_or_never().and_then(Result::ok).unwrap_or(true)
-        } else {
-            // Noted first, so that dropping `self` makes the write if this future is cancelled.
-            let ending = self.ending.insert(Box::new(ending));
-            let Ok(may_deliver) = Box::pin(attempt.end(ending, timeout)).await else {
-                if matches!(ending.end, FinalWrite::Complete(_)) {
-                    engine.monitor.incident(Incident::CompletionFailed, attempt.id);
-                    return attempt.may_answer();
-                }
-                return !attempt.is_lost() && !is_premature;
-            };
-            may_deliver
-        };
-        self.attempt = None;
-        may_deliver && !is_premature
-    }
-}
+/// However it is dropped, its attempt is ended.
+pub struct Lease(Arc<ActiveAttempt>);
 
 impl Ticket for Lease {
     type Connection = ();
 
-    async fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Admitted<Self> {
-        // The claim's future is large. It stays out of the caller's, which an inline store's speed depends on.
-        if engine.dispatcher.is_none() {
-            return pin!(engine.claim_lease(request, None)).now_or_never().unwrap_or(Err(Error::InProgress));
+    const MODE: Mode = Mode::Steps;
+
+    async fn bid(bid: &Bid<'_>) -> Result<BidResult<Self>, Error> {
+        let Bid { engine, request, id, abandoned } = bid;
+        // The owner is a fencing token, so no two bids share one: a delayed copy of a takeover must not match twice.
+        let (owner, lease, sent_at) = engine.transport.new_lease(request.settings.lease);
+        let first = bid.first_claim(owner, lease);
+        let input = sealed_input(bid);
+        let (claim, change, undo) = match abandoned {
+            Some(abandoned) => first.take_over(&abandoned.key),
+            None => (first, first.insert(input.clone()), first.not_begun()),
+        };
+        let new_attempt = |input| {
+            let mut ownership = Ownership::new(claim, input, undo.clone(), sent_at.map(Into::into));
+            if let Some(AbandonedKey { key, read_at }) = abandoned.as_deref() {
+                ownership.resume(key, read_at.into_std());
+            }
+            let run = Run::leased(ownership, request.origin, engine.is_shared());
+            ActiveAttempt::leased(engine, *id, request.name.clone(), run)
+        };
+        // An undo needs no input, and may be kept for as long as the store is down.
+        let undo_claim = || {
+            let attempt = new_attempt(Bytes::new());
+            attempt.run().interrupt(Cause::Cancellation);
+            attempt.end_with_retries().boxed()
+        };
+        let write = Write { id: *id, change, may_have_journal: abandoned.is_some() };
+        match engine.transport.write_claim(write, lease, undo_claim).await {
+            Ok(Some(Answer::Applied)) => {}
+            // The write was sent twice, and has met its own first copy.
+            Ok(Some(Answer::Refused(Some(found)))) if found.row.owner == owner => {}
+            Ok(Some(Answer::Refused(found))) => return Ok(BidResult::Lost(found)),
+            Ok(None) => return Err(Error::InProgress),
+            // An input that the store can never hold is no reason to retry.
+            Err(error) if error.is_too_large() => return Err(Error::InputTooLarge),
+            Err(error) => return Err(error.into()),
         }
-        Box::pin(engine.claim_lease(request, None)).await
+        if claim.status.is_queued() {
+            return Ok(BidResult::Queued);
+        }
+        let ticket = Self(new_attempt(input));
+        if let Some(sent_at) = sent_at {
+            ticket.0.start_renewals(lease, sent_at);
+        }
+        ticket.0.perform(Task::prepare()).await?;
+        Ok(BidResult::Won(ticket))
     }
 
-    async fn keyless(_: &Arc<Engine>, _: &CallSettings) -> Result<Self, Error> {
-        Ok(Self::KEYLESS)
+    async fn unclaimed(attempt: Arc<ActiveAttempt>, _: &CallSettings) -> Result<Self, Error> {
+        Ok(Self(attempt))
+    }
+
+    fn connection_without_ticket() -> Option<()> {
+        Some(())
+    }
+
+    fn attempt(&self) -> &Arc<ActiveAttempt> {
+        &self.0
     }
 
     fn has_key(&self) -> bool {
-        self.attempt.is_some()
-    }
-
-    fn step_mode(&self) -> StepMode {
-        self.attempt.clone().map_or(StepMode::Unguarded, StepMode::Journaled)
+        self.0.has_lease()
     }
 
     async fn lend_connection(&self) {}
 
-    fn work_done(&mut self) {
-        self.attempt.iter().for_each(|attempt| attempt.note_over());
-    }
-
+    /// If the store does not take the final write now, dropping `self` retries it in the background.
     async fn settle(self, result: WorkResult) -> Result<(), Error> {
-        self.end(result).await.then_some(()).ok_or(Error::InProgress)
+        let attempt = &self.0;
+        let result = match result {
+            WorkResult::Succeeded(record) | WorkResult::Declined(record) => Ok(attempt.seal_record(record)),
+            WorkResult::Failed => Err(Cause::Failure),
+        };
+        attempt.run().end(result);
+        attempt.engine.transport.run(|| attempt.end_once()).await
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(attempt) = self.attempt.take() else { return };
-        let engine = attempt.engine.clone();
-        let mut ending = match self.ending.take() {
-            Some(ending) => *ending,
-            // The work is done, but its record was never made.
-            None if attempt.is_over() => attempt.ending(Ok(record::not_replayable())),
-            None => {
-                engine.monitor.incident(Incident::Interrupted, attempt.id);
-                attempt.ending(Err(match (std::thread::panicking(), detached_limit::is_exceeded()) {
-                    (true, _) => Cause::Panic,
-                    (false, true) => Cause::Timeout,
-                    (false, false) => Cause::Cancellation,
-                }))
-            }
+        let cause = match (std::thread::panicking(), detached_limit::is_exceeded()) {
+            (true, _) => Cause::Panic,
+            (false, true) => Cause::Timeout,
+            (false, false) => Cause::Cancellation,
         };
-        attempt.note_over();
-        if engine.dispatcher.is_some() {
-            engine.spawn(attempt.end_with_retries(ending));
-        } else {
-            attempt.end(&mut ending, engine.monitor.store_timeout).now_or_never();
+        let mut run = self.0.run();
+        if run.interrupt(cause) {
+            self.0.report_incidents(run);
+            self.0.engine.transport.run_in_background(self.0.clone().end_with_retries());
         }
     }
+}
+
+/// Work with `recover` saves its arguments, and held work its name, for the operator. Other work has no input.
+fn sealed_input(bid: &Bid<'_>) -> Bytes {
+    let ClaimRequest { recovery, settings, name, .. } = bid.request;
+    let entry = match (recovery, settings.on_interrupt) {
+        (Some(recovery), _) => journal::encode(&recovery.header, NewEntry::Input(&recovery.arguments)),
+        (None, OnInterrupt::Hold) => journal::encode(&name.first_header(), NewEntry::Attempt),
+        (None, OnInterrupt::Retry) => return Bytes::new(),
+    };
+    bid.engine.sealing.seal(Place::JournalEntry(bid.id, INPUT_NUMBER), entry).into()
 }

@@ -1,7 +1,7 @@
-//! An operator's changes to a key. Each gives the key a new owner, so its last one can write nothing more.
+//! An operator's changes to a key. Each gives the key a new owner, which fences off the last attempt's writes.
 
-use super::Engine;
-use super::dispatch::Answer;
+use super::core::Engine;
+use super::io::answer::Answer;
 use super::key::{Claim, StoredKey};
 use super::settings::CallSettings;
 use crate::error::Error;
@@ -19,7 +19,7 @@ impl Engine {
         let (key, journal) = self.read(id).await?.ok_or(Error::NotFound("key"))?;
         match key.state().ok_or(Error::NotFound("key"))? {
             State::Completed(_) => Err(Error::AlreadyComplete),
-            _ if !key.is_abandoned() || self.renewals.runs_here(id) => Err(Error::InProgress),
+            _ if !key.is_abandoned() || self.transport.is_renewing(id) => Err(Error::InProgress),
             _ => Ok((key, journal?)),
         }
     }
@@ -31,7 +31,7 @@ impl Engine {
 
     /// Makes an operator's change, unless the key has changed since it was read.
     async fn intervene(&self, id: RecordId, claim: &Claim, change: Change) -> Result<(), Error> {
-        let answer = self.write(&Write::new(id, change)).await?;
+        let answer = self.transport.write(&Write::new(id, change)).await?;
         self.waiters.wake(&id);
         match answer {
             Answer::Applied => Ok(()),
@@ -44,7 +44,8 @@ impl Engine {
     }
 
     pub(crate) async fn resolve(&self, id: RecordId, key: &StoredKey, record: Vec<u8>) -> Result<(), Error> {
-        let (claim, record) = (self.operators_claim(key), self.sealing.seal(Place::Record(id), record));
+        let claim = self.operators_claim(key);
+        let record = self.sealing.seal(Place::Record(id), record);
         self.intervene(id, &claim, claim.resolve(key, record.into(), self.defaults.ttl)).await
     }
 
@@ -64,7 +65,8 @@ impl Engine {
         let own = self.read(id).await?.filter(|(key, _)| key.found.row.owner == claim.owner);
         let (key, journal) = own.ok_or(Error::InProgress)?;
         let mut journal = journal?;
-        let (header, path) = (journal.header.take().ok_or(Error::NotFound("step"))?, std::mem::take(&mut journal.path));
+        let header = journal.header.take().ok_or(Error::NotFound("step"))?;
+        let path = std::mem::take(&mut journal.path);
         let others: Vec<_> = path.iter().filter(|(step, _)| **step != *name).cloned().collect();
         let new_path = (others.len() < path.len()).then_some(NewEntry::Path { start: 0, items: &others });
         for entry in std::iter::once(NewEntry::Step(name, &progress)).chain(new_path) {
@@ -77,7 +79,7 @@ impl Engine {
 
     /// Deletes a key in any state. Returns whether there was one.
     pub(crate) async fn remove(&self, id: RecordId) -> Result<bool, Error> {
-        let answer = self.write(&Write::new(id, Change::Remove)).await?;
+        let answer = self.transport.write(&Write::new(id, Change::Remove)).await?;
         self.waiters.wake(&id);
         Ok(answer.is_applied())
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 
-use super::Engine;
-use super::monitor::within;
+use super::core::Engine;
+use super::io::monitor::within;
 use crate::error::{Error, StoreResult};
 use crate::store::{Finding, Listed, Listing, Page};
 

@@ -2,133 +2,54 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
+use tokio::time::Instant;
 
-use super::key::Claim;
-use super::{Attempt, CallSettings, Engine};
+use super::attempt::ActiveAttempt;
+use super::core::Engine;
+use super::key::{Claim, StoredKey};
+use super::request::{ClaimRequest, Start};
+use super::run::Mode;
+use super::settings::CallSettings;
 use crate::error::Error;
-use crate::format::journal::Header;
-use crate::format::{AfterMismatch, Fingerprint, Fingerprints, RecordId};
-use crate::observe::Outcome;
-use crate::store::Found;
+use crate::format::RecordId;
+use crate::format::status::NameTag;
+use crate::store::{Found, Owner};
 
-/// What a call asks the engine for.
-#[derive(Debug)]
-pub struct ClaimRequest {
-    pub(crate) id: RecordId,
-    pub(crate) fingerprint: Fingerprint,
-    pub(crate) settings: CallSettings,
-    pub(super) name: WorkName,
-    /// How this same call may have been stored under earlier rules.
-    pub(super) older_id: Option<Box<RecordId>>,
-    pub(super) after_mismatch: AfterMismatch,
-    /// The key's fingerprint, once it is known to be an older one of this call. It tells fewer callers apart, so no
-    /// new key gets it.
-    pub(super) older_fingerprint: Option<Fingerprint>,
-    /// Whether the call is part of work that is running already, which a shutdown lets finish.
-    pub(crate) is_under_way: bool,
-    pub(crate) recovery: Option<Box<RecoveryRequest>>,
+/// A key that a claim may take over.
+pub(crate) struct AbandonedKey {
+    pub(crate) key: StoredKey,
+    /// From before it was read, so that a slow reply cannot extend its `resume_within`.
+    pub(crate) read_at: Instant,
 }
 
-/// What a call with `recover` adds to its claim.
-pub(crate) struct RecoveryRequest {
-    pub(crate) header: Header,
-    pub(crate) arguments: Bytes,
-    pub(crate) start: Start,
-    pub(crate) would_drop: WouldDrop,
+/// One try at getting a key.
+pub struct Bid<'a> {
+    pub(super) engine: &'a Arc<Engine>,
+    pub(super) request: &'a ClaimRequest,
+    /// The request's id, or its older one.
+    pub(super) id: RecordId,
+    /// The key to take over, as it was read. With `None` there must be no key.
+    pub(super) abandoned: Option<Box<AbandonedKey>>,
 }
 
-/// Leaves out the arguments, which are users' data.
-impl std::fmt::Debug for RecoveryRequest {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("RecoveryRequest")
-            .field("header", &self.header)
-            .field("start", &self.start)
-            .finish_non_exhaustive()
+impl Bid<'_> {
+    /// The claim that the request would have on a new key.
+    pub(super) fn first_claim(&self, owner: Owner, lease: std::time::Duration) -> Claim {
+        let ClaimRequest { fingerprint, settings, recovery, .. } = self.request;
+        let claim = Claim::first(*fingerprint, owner, &CallSettings { lease, ..*settings });
+        let Some(recovery) = recovery else { return claim };
+        let name = NameTag::of(&recovery.header.operation);
+        let claim = claim.with_recovery(name, recovery.start != Start::Foreground, self.id.as_bytes()[31]);
+        if recovery.start == Start::Queued { claim.queued() } else { claim }
     }
 }
 
-/// Given a key's saved arguments and the call's own, whether the call would run without a part of the saved ones.
-type WouldDrop = Box<dyn Fn(&Bytes, &Bytes) -> bool + Send + Sync>;
-
-/// When the first attempt at work with `recover` begins.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[cfg_attr(not(all(feature = "recovery", feature = "axum")), allow(dead_code))]
-pub(crate) enum Start {
-    /// Now, and its caller waits for the result.
-    Foreground,
-    /// Now, and its caller is only told that it was accepted.
-    Background,
-    /// When any instance's recovery has a free slot.
+pub enum BidResult<K> {
+    Won(K),
+    /// The key is saved, and recovery will make its first attempt.
     Queued,
-}
-
-/// What a journal calls the work. It becomes text only if a journal is written.
-#[derive(Debug, Clone)]
-pub(crate) enum WorkName {
-    Function(&'static str),
-    Operation(Arc<str>),
-    /// Never the path itself, which may hold a user's data.
-    #[cfg(feature = "axum")]
-    Route(axum::http::Method, Option<axum::extract::MatchedPath>),
-}
-
-impl WorkName {
-    pub(super) fn first_header(&self) -> Header {
-        match self {
-            Self::Function(name) => Header::first(false, (*name).to_owned()),
-            Self::Operation(name) => Header::first(false, (**name).to_owned()),
-            #[cfg(feature = "axum")]
-            Self::Route(method, pattern) => {
-                Header::first(true, format!("{method} {}", pattern.as_ref().map_or("*", |pattern| pattern.as_str())))
-            }
-        }
-    }
-}
-
-impl ClaimRequest {
-    pub(super) fn would_drop_part_of(&self, saved_input: &Bytes) -> bool {
-        self.recovery.as_ref().is_some_and(|recovery| (recovery.would_drop)(saved_input, &recovery.arguments))
-    }
-
-    pub(crate) fn new(
-        id: RecordId,
-        older_id: Option<RecordId>,
-        fingerprints: Fingerprints,
-        settings: CallSettings,
-        name: WorkName,
-    ) -> Self {
-        Self {
-            id,
-            fingerprint: fingerprints.current,
-            settings,
-            name,
-            older_id: older_id.map(Box::new),
-            after_mismatch: fingerprints.after_mismatch,
-            older_fingerprint: None,
-            is_under_way: false,
-            recovery: None,
-        }
-    }
-
-    /// `claim` as it stands against a key that is in its way.
-    pub(super) fn against(&self, claim: Claim, found: &Found) -> Claim {
-        let older = self.older_fingerprint.filter(|older| *older == found.row.fingerprint);
-        claim.with_fingerprint(older.unwrap_or(self.fingerprint))
-    }
-}
-
-/// A claim's result: an admission, or a refusal.
-pub(crate) type Admitted<K> = Result<Admission<K>, Error>;
-
-/// What a claim that was not refused leads to.
-pub enum Admission<K> {
-    /// Run the work, and count it as this outcome.
-    Run(K, Outcome),
-    /// Answer from this record.
-    Replay(Bytes),
-    /// The store has the input of this background work, which recovery will finish. Count the call as this outcome.
-    Accepted(Outcome),
+    /// The store has this for the key, which is not what the bid expected.
+    Lost(Option<Found>),
 }
 
 /// How the work ended.
@@ -141,40 +62,31 @@ pub enum WorkResult {
     Failed,
 }
 
-/// What becomes of a step.
-#[derive(Clone)]
-pub enum StepMode {
-    Journaled(Arc<Attempt>),
-    /// There is no key, so it just runs.
-    Unguarded,
-    /// Refused: the work is one transaction.
-    InTransaction,
-    /// Refused: this is no guarded work.
-    Outside,
-}
-
 /// Held while the work runs. Dropping it unsettled is an interruption.
 pub trait Ticket: Sized + Send + Sync + 'static {
     /// What the work is lent: the connection of a transaction, or `()`.
     type Connection: Send + 'static;
 
-    /// Makes one attempt at the key.
-    fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> impl Future<Output = Admitted<Self>> + Send;
+    const MODE: Mode;
 
-    /// A ticket for work that runs unguarded. It records nothing.
-    fn keyless(engine: &Arc<Engine>, settings: &CallSettings) -> impl Future<Output = Result<Self, Error>> + Send;
+    fn bid(bid: &Bid<'_>) -> impl Future<Output = Result<BidResult<Self>, Error>> + Send;
+
+    /// A ticket that claims no key and stores no record.
+    fn unclaimed(
+        attempt: Arc<ActiveAttempt>,
+        settings: &CallSettings,
+    ) -> impl Future<Output = Result<Self, Error>> + Send;
+
+    /// What work without a key is lent, if it needs no ticket for that.
+    fn connection_without_ticket() -> Option<Self::Connection>;
+
+    fn attempt(&self) -> &Arc<ActiveAttempt>;
 
     /// Whether a record will be stored.
     fn has_key(&self) -> bool;
 
-    /// How steps run in this ticket's work.
-    fn step_mode(&self) -> StepMode;
-
     /// What this gives must be dropped before [`settle`](Self::settle).
     fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send;
-
-    /// Notes that the work is done. Dropping the ticket then stores "not replayable" instead of freeing the key.
-    fn work_done(&mut self);
 
     /// Ends the attempt. An error means that the work's result must not be delivered.
     fn settle(self, result: WorkResult) -> impl Future<Output = Result<(), Error>> + Send;

@@ -1,42 +1,45 @@
 //! The ticket of work whose writes commit together with its record.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use bytes::Bytes;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::claiming::MAX_CLAIM_WRITES;
-use super::key::{Claim, FinalWrite, StoredKey, Verdict};
-use super::{Admission, Attempt, CallSettings, ClaimRequest, Engine, StepMode, Ticket, WorkResult};
+use super::attempt::ActiveAttempt;
+use super::core::Engine;
+use super::key::Claim;
+use super::request::WorkName;
+use super::run::{Mode, Run, Task};
+use super::settings::CallSettings;
+use super::ticket::{Bid, BidResult, Ticket, WorkResult};
 use crate::error::{ConfigError, Error};
-use crate::format::sealing::Place;
-use crate::format::{RecordId, record};
-use crate::observe::{Incident, Outcome};
+use crate::format::RecordId;
+use crate::observe::Incident;
 use crate::store::transaction::{BeginOptions, Begun, Completion, Ended, OpenTransaction, TransactionStore};
-use crate::store::{Owner, Write};
+use crate::store::{Found, Owner, Write};
 
 /// An open transaction on the store `S`.
 pub struct Transaction<S: TransactionStore> {
     open: S::Open,
-    /// `None` for work without a key. The claim is written only with its record.
-    attempt: Option<Arc<Attempt>>,
+    attempt: Arc<ActiveAttempt>,
+    /// `None` for a step, and for work without a key.
+    key: Option<Box<LockedKey>>,
+}
+
+/// A key that the transaction has locked. Its row is written only with its record.
+struct LockedKey {
+    engine: Arc<Engine>,
+    id: RecordId,
+    claim: Claim,
     /// The owner of the unfinished key that the record replaces.
     replaces: Option<Owner>,
-    interrupt_guard: InterruptGuard,
+    is_settled: bool,
 }
 
-/// Reports an interruption if it is dropped while it still has an id.
-struct InterruptGuard {
-    engine: Arc<Engine>,
-    id: Option<RecordId>,
-}
-
-impl Drop for InterruptGuard {
+impl Drop for LockedKey {
     fn drop(&mut self) {
-        if let Some(id) = self.id {
-            self.engine.monitor.incident(Incident::Interrupted, id);
+        if !self.is_settled {
+            self.engine.monitor.incident(Incident::Interrupted, self.id);
         }
     }
 }
@@ -67,110 +70,97 @@ impl<S: TransactionStore> Transaction<S> {
         })?;
         let timeout = engine.monitor.store_timeout;
         let begin = store.begin(id, BeginOptions { isolation: settings.isolation, lease: settings.lease, timeout });
-        let (found, mut open) =
-            engine.monitor.call(if id.is_some() { "claim" } else { "begin" }, Box::pin(begin)).await?;
+        let name = if id.is_some() { "claim" } else { "begin" };
+        let (found, mut open) = engine.monitor.call(name, Box::pin(begin)).await?;
         if let Some(open) = &mut open {
-            open.keep_until_ended(Box::new(WakeOnDrop {
-                engine: engine.clone(),
-                id,
-                _drain_token: engine.tasks.token(),
-            }));
+            let _drain_token = engine.tasks.token();
+            open.keep_until_ended(Box::new(WakeOnDrop { engine: engine.clone(), id, _drain_token }));
         }
         Ok((found, open))
-    }
-
-    fn new(engine: &Arc<Engine>, open: S::Open, attempt: Option<Attempt>, replaces: Option<Owner>) -> Self {
-        let interrupt_guard = InterruptGuard { engine: engine.clone(), id: attempt.as_ref().map(|attempt| attempt.id) };
-        Self { open, attempt: attempt.map(Arc::new), replaces, interrupt_guard }
-    }
-
-    async fn claim_key(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Result<Admission<Self>, Error> {
-        let claim = Claim::first(request.fingerprint, Owner::random(), &request.settings);
-        let mut left_key: Option<StoredKey> = None;
-        for _ in 0..MAX_CLAIM_WRITES {
-            let (found, open) = Self::begin(engine, Some(request.id), &request.settings).await?;
-            let replaces = left_key.as_ref().map(|key| key.found.row.owner);
-            let in_the_way =
-                found.filter(|found| found.record.is_some() || Some(found.row.owner) != replaces || !found.is_due());
-            let Some(found) = in_the_way else {
-                let open = open.ok_or(Error::InProgress)?;
-                let claim = left_key.as_ref().map_or(claim, |key| request.against(claim, &key.found));
-                let attempt = Attempt::new(engine.clone(), request, claim, Bytes::new(), None);
-                left_key.inspect(|key| engine.note_takeover(request, key));
-                return Ok(Admission::Run(Self::new(engine, open, Some(attempt), replaces), Outcome::Acquired));
-            };
-            // Judging may need another connection.
-            if let Some(open) = open {
-                open.end().await;
-            }
-            left_key = match engine.judge(request, &claim, found).await? {
-                (Verdict::Replay(record), _) => return engine.replay(request, record),
-                (verdict, key) => (verdict == Verdict::TakeOver).then_some(key),
-            };
-        }
-        Err(Error::InProgress)
     }
 }
 
 impl<S: TransactionStore> Ticket for Transaction<S> {
     type Connection = <S::Open as OpenTransaction>::Connection;
 
-    async fn claim(engine: &Arc<Engine>, request: &mut ClaimRequest) -> Result<Admission<Self>, Error> {
-        Box::pin(Self::claim_key(engine, request)).await
+    const MODE: Mode = Mode::Transaction;
+
+    async fn bid(bid: &Bid<'_>) -> Result<BidResult<Self>, Error> {
+        let Bid { engine, request, id, .. } = *bid;
+        let abandoned = bid.abandoned.as_ref().map(|abandoned| &abandoned.key.found.row);
+        let replaces = abandoned.map(|row| row.owner);
+        let (found, open) = Self::begin(engine, Some(id), &request.settings).await?;
+        let is_as_judged =
+            |found: &Found| found.record.is_none() && Some(found.row.owner) == replaces && found.is_due();
+        if let Some(found) = found.filter(|found| !is_as_judged(found)) {
+            // Judging the key may need another connection.
+            if let Some(open) = open {
+                open.end().await;
+            }
+            return Ok(BidResult::Lost(Some(found)));
+        }
+        let open = open.ok_or(Error::InProgress)?;
+        let fingerprint = abandoned.map_or(request.fingerprint, |row| row.fingerprint);
+        let claim = Claim::first(fingerprint, Owner::random(), &request.settings);
+        let key = LockedKey { engine: engine.clone(), id, claim, replaces, is_settled: false };
+        let attempt = ActiveAttempt::unclaimed(engine, Some((id, fingerprint)), Self::MODE, request.origin);
+        Ok(BidResult::Won(Self { open, attempt, key: Some(Box::new(key)) }))
     }
 
-    async fn keyless(engine: &Arc<Engine>, settings: &CallSettings) -> Result<Self, Error> {
-        Ok(Self::new(engine, Self::begin(engine, None, settings).await?.1.ok_or(Error::InProgress)?, None, None))
+    async fn unclaimed(attempt: Arc<ActiveAttempt>, settings: &CallSettings) -> Result<Self, Error> {
+        let (_, open) = Self::begin(&attempt.engine, None, settings).await?;
+        Ok(Self { open: open.ok_or(Error::InProgress)?, attempt, key: None })
+    }
+
+    fn connection_without_ticket() -> Option<Self::Connection> {
+        None
+    }
+
+    fn attempt(&self) -> &Arc<ActiveAttempt> {
+        &self.attempt
     }
 
     fn has_key(&self) -> bool {
-        self.interrupt_guard.id.is_some()
-    }
-
-    fn step_mode(&self) -> StepMode {
-        StepMode::InTransaction
+        self.key.is_some()
     }
 
     fn lend_connection(&self) -> impl Future<Output = Self::Connection> + Send {
         self.open.lend_connection()
     }
 
-    // Until the commit, losing the result undoes the work too, so there is nothing to note.
-    fn work_done(&mut self) {}
-
     async fn settle(self, result: WorkResult) -> Result<(), Error> {
-        let Self { mut open, attempt, replaces, mut interrupt_guard } = self;
-        let (id, Engine { monitor, sealing, .. }) = (interrupt_guard.id.take(), &*interrupt_guard.engine);
+        let Self { mut open, attempt, mut key } = self;
+        let monitor = &attempt.engine.monitor;
+        key.iter_mut().for_each(|key| key.is_settled = true);
         let keep_writes = matches!(result, WorkResult::Succeeded(_));
         let mut committed = Ok(());
         if let WorkResult::Succeeded(record) | WorkResult::Declined(record) = result {
-            let key = attempt.as_ref().map(|attempt| {
-                let record = sealing.seal(Place::Record(attempt.id), record).into();
-                Completion { row: attempt.claim.completed_row(), record, replaces }
+            let completion = key.as_ref().map(|key| Completion {
+                row: key.claim.completed_row(),
+                record: attempt.seal_record(record),
+                replaces: key.replaces,
             });
-            committed = monitor.call("commit", Box::pin(open.commit(key, keep_writes))).await;
+            committed = monitor.call("commit", Box::pin(open.commit(completion, keep_writes))).await;
         }
         if Box::pin(open.end()).await == Ended::Early {
-            if let Some(attempt) = attempt {
-                Box::pin(refuse_retries(attempt)).await;
+            if let Some(key) = key {
+                Box::pin(refuse_retries(&key)).await;
             }
             return Err(Error::OutcomeUnknown);
         }
-        if let (Err(_), Some(id)) = (&committed, id) {
-            monitor.incident(Incident::CompletionFailed, id);
+        if let (Err(_), Some(key)) = (&committed, key) {
+            monitor.incident(Incident::CompletionFailed, key.id);
         }
         committed.map_err(Error::Commit)
     }
 }
 
 /// Some of the work's writes may have committed, so it must not run again.
-async fn refuse_retries(attempt: Arc<Attempt>) {
-    tracing::error!(id = %attempt.id, "a transaction ended while its work went on; check which of its writes were made");
-    // The key was never written, so the completion claims it first. That is no lost lease.
-    attempt.is_loss_reported.store(true, Relaxed);
-    let (engine, mut ending) = (attempt.engine.clone(), FinalWrite::Complete(record::not_replayable().into()).into());
-    if attempt.end(&mut ending, engine.monitor.store_timeout).await.is_err() {
-        engine.spawn(attempt.end_with_retries(ending));
+async fn refuse_retries(LockedKey { engine, id, claim, .. }: &LockedKey) {
+    tracing::error!(%id, "a transaction ended while its work went on; check which of its writes were made");
+    let attempt = ActiveAttempt::leased(engine, *id, WorkName::Function(""), Run::refusing_retries(*claim));
+    if attempt.perform(Task::end()).await.is_err() {
+        engine.transport.run_in_background(attempt.end_with_retries());
     }
 }
 
@@ -182,9 +172,8 @@ pub trait StepTransaction: Ticket {
 
 impl<S: TransactionStore> StepTransaction for Transaction<S> {
     async fn commit_step(self, append: &Write, lease: Duration) -> Result<bool, Error> {
-        let Self { mut open, interrupt_guard, .. } = self;
-        let commit = Box::pin(open.commit_step(append, lease));
-        let committed = interrupt_guard.engine.monitor.call("commit", commit).await;
+        let Self { mut open, attempt, .. } = self;
+        let committed = attempt.engine.monitor.call("commit", Box::pin(open.commit_step(append, lease))).await;
         match Box::pin(open.end()).await {
             Ended::Whole => committed.map_err(Error::Commit),
             Ended::Early => Err(Error::OutcomeUnknown),

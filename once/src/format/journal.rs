@@ -133,7 +133,6 @@ pub(crate) struct Journal {
     /// The arguments of work with `recover`.
     pub(crate) input: Option<Bytes>,
     steps: HashMap<String, JournaledStep>,
-    saved_bytes: usize,
     next_number: u32,
 }
 
@@ -177,8 +176,9 @@ impl Journal {
             }
             _ => return None,
         };
-        self.set(&name, progress);
-        self.step(&name).number = number;
+        let step = self.step(&name);
+        step.progress = progress;
+        step.number = number;
         Some(())
     }
 
@@ -208,12 +208,6 @@ impl Journal {
         self.steps.get(name).map(|step| &step.progress)
     }
 
-    pub(crate) fn set(&mut self, name: &str, progress: Progress) {
-        let size = |progress: &Progress| if let Progress::Saved(value) = progress { value.len() } else { 0 };
-        self.saved_bytes += size(&progress);
-        self.saved_bytes -= size(&std::mem::replace(&mut self.step(name).progress, progress));
-    }
-
     /// In order of first mention, each with the number of the entry that it was read from.
     pub(crate) fn steps(&self) -> impl Iterator<Item = (&str, &Progress, u32)> {
         let mut steps: Vec<_> = self.steps.iter().collect();
@@ -221,17 +215,13 @@ impl Journal {
         steps.into_iter().map(|(name, step)| (name.as_str(), &step.progress, step.number))
     }
 
-    pub(crate) fn step_count(&self) -> usize {
-        self.steps.len()
-    }
-
     pub(crate) fn saved_steps(&self) -> u16 {
         let saved = self.steps.values().filter(|step| matches!(step.progress, Progress::Saved(_)));
         saved.count().try_into().unwrap_or(u16::MAX)
     }
 
-    pub(crate) fn saved_bytes(&self) -> usize {
-        self.saved_bytes
+    pub(crate) fn next_number(&self) -> u32 {
+        self.next_number
     }
 
     pub(crate) fn take_number(&mut self) -> u32 {
@@ -280,7 +270,7 @@ mod tests {
                 journal.read(0, encode(&header, NewEntry::Step(&name, &progress)).into()).unwrap();
                 prop_assert_eq!((journal.header.as_ref(), journal.get(&name)), (Some(&header), Some(&progress)));
             }
-            prop_assert_eq!((journal.step_count(), journal.saved_bytes()), (1, 0));
+            prop_assert_eq!(journal.steps().count(), 1);
         }
 
         #[test]

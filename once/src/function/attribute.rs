@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::call::{PreparedCall, run};
 use super::codec::{Codec, ErrorPolicy, KeepErrors};
+use super::errors::CarriesRefusal;
 use crate::engine::{Options, Ticket, WorkName};
 use crate::error::{ConfigError, Error};
 use crate::format::input::Text;
 use crate::format::{Compare, Fingerprints};
 use crate::instance::Once;
-use crate::instance::detach::{DetachHandle, Detachable};
+use crate::instance::detach::Detachable;
 
 /// One annotated function, or one handler with `key_from`.
 pub struct AnnotatedFunction {
@@ -95,24 +97,6 @@ impl<T, E> Fallible for Result<T, E> {
     }
 }
 
-/// The error type of a guarded function.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot carry a `once::Error`",
-    label = "a refused call is reported through this error type",
-    note = "implement `From<once::Error>` for `{Self}`, for example with a `#[from] once::Error` variant",
-    note = "in an axum handler whose key is in its arguments, write `key_from` in place of `key`"
-)]
-pub trait CarriesRefusal {
-    fn from_refusal(error: Error) -> Self;
-}
-
-#[diagnostic::do_not_recommend]
-impl<E: From<Error>> CarriesRefusal for E {
-    fn from_refusal(error: Error) -> Self {
-        error.into()
-    }
-}
-
 /// Gives the closure of `store_err` the type of its argument.
 pub fn error_filter<R: Fallible, P: Fn(&R::Failure) -> bool>(predicate: P) -> KeepErrors<P> {
     KeepErrors(predicate)
@@ -139,19 +123,19 @@ where
 }
 
 /// Lets a call go on if its caller drops it.
-pub struct Detach(Option<DetachHandle>);
+pub struct Detach(Option<(Once, Duration)>);
 
 impl Detach {
     /// A recovered call has a task already, and must end with it.
     pub fn new<K>(call: &Result<PreparedCall, Error>, recovered: &Option<K>) -> Self {
         let call = call.as_ref().ok().filter(|_| recovered.is_none());
-        Self(call.map(|call| DetachHandle::new(&call.once, &call.request.settings)))
+        Self(call.map(|call| (call.once.clone(), call.request.settings.detached_limit)))
     }
 
     pub async fn run<F: Future + Send + 'static>(self, call: F) -> F::Output {
         let call = Box::pin(call);
         match self.0 {
-            Some(detach_handle) => Detachable::new(detach_handle, None, call).await,
+            Some((once, limit)) => Detachable::new(&once, limit, None, call).await,
             None => call.await,
         }
     }

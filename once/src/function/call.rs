@@ -2,15 +2,15 @@
 
 use bytes::Bytes;
 
-use super::attribute::CarriesRefusal;
-use super::codec::{Codec, ErrorPolicy};
-use crate::engine::{Admission, ClaimRequest, Options, OutcomeCounter, Ticket, WorkName, WorkResult, detached_limit};
+use super::caller::ReportOnDrop;
+use super::codec::contract::Codec;
+use super::errors::{CarriesRefusal, ErrorPolicy};
+use crate::engine::{ClaimRequest, Options, Ticket, WorkName, WorkResult};
 use crate::error::{BoxError, Error};
 use crate::format::input::Text;
 use crate::format::record::{self, Kind};
 use crate::format::{Fingerprints, Namespace, RecordId, check_key_length};
-use crate::instance::unsettled::{self, Call};
-use crate::instance::{Context, Once};
+use crate::instance::{NotRun, Once, Runner, unsettled};
 use crate::observe::Outcome;
 
 /// A call's result, and whether it was a replay. Returned by [`Operation::attempt`](crate::Operation::attempt).
@@ -73,61 +73,43 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
         Ok(call) => call,
         Err(error) => return Execution::refused(None, error),
     };
-    let (engine, id) = (once.engine(), request.id);
-    let _drain_token = engine.tasks.token();
-    let _progress = NoteProgressOnDrop;
-    let mut counter = OutcomeCounter::new(&engine.monitor, None);
-    request.is_under_way = Context::is_in_work();
-    let admission = match recovered {
-        Some(ticket) => Ok(Admission::Run(ticket, Outcome::Recovered)),
-        None => engine.admit::<K>(&mut request).await,
+    let (mut report, origin) = ReportOnDrop::begin(request.id);
+    request.origin = origin;
+    let admitted = match recovered {
+        Some(ticket) => Ok(Runner::recovered(&once, ticket)),
+        None => Runner::<K>::admit(&once, &request).await,
     };
-    Context::note_call(Call::Function(id), admission.as_ref().is_err_and(Error::is_retryable));
-    let mut ticket = match admission {
-        Ok(Admission::Run(ticket, outcome)) => {
-            counter.outcome = Some(outcome);
-            ticket
-        }
-        Ok(Admission::Replay(record)) => {
-            counter.outcome = Some(Outcome::Replayed);
-            return match replay(record, codec, errors) {
-                Ok(result) => Execution { result, replayed: true },
-                Err(error) => Execution::refused(Some(id), counter.refuse(error)),
+    let id = request.id;
+    drop(request);
+    let runner = match admitted {
+        Ok(runner) => runner,
+        Err(not_run) => {
+            let result = match not_run {
+                NotRun::Replay(_, record) => replay(record, codec, errors),
+                NotRun::Accepted(_) => Err(Error::InProgress),
+                NotRun::Refused(_, error) => Err(error),
             };
+            once.engine().monitor.count(result.as_ref().map_or_else(Error::outcome, |_| Outcome::Replayed));
+            report.end.is_unfinished = result.as_ref().is_err_and(Error::is_retryable);
+            return result.map_or_else(
+                |error| Execution::refused(Some(id), error),
+                |result| Execution { result, replayed: true },
+            );
         }
-        Ok(Admission::Accepted(_)) => return Execution::refused(Some(id), counter.refuse(Error::InProgress)),
-        Err(error) => return Execution::refused(Some(id), counter.refuse(error)),
     };
-    let connection = ticket.lend_connection().await;
-    let work = async { (work(connection).await, Context::take_refusals()) };
-    let (result, refusals) = Context::of_work(once.clone(), &request, &ticket).over(work).await;
-    let has_refused_call = refusals.as_ref().is_some_and(|refusals| refusals.has_call_to_retry());
-    refusals.into_iter().for_each(|refusals| refusals.pass_records_up());
-    ticket.work_done();
-    let work_result = match &result {
-        Ok(value) => WorkResult::Succeeded(encode(id, Kind::Value, codec.encode(value))),
-        Err(_) if has_refused_call => {
-            Context::note_call(Call::Function(id), true);
-            WorkResult::Failed
-        }
-        Err(error) => errors
-            .encode(error)
-            .map_or(WorkResult::Failed, |bytes| WorkResult::Declined(encode(id, Kind::Error, bytes))),
-    };
-    if let Err(error) = ticket.settle(work_result).await {
-        Context::note_call(Call::Function(id), true);
-        return Execution::refused(Some(id), counter.refuse(error));
+    let connection = runner.lend_connection().await;
+    let result = runner.context().over(async { work(connection).await }).await;
+    runner.note_work_done();
+    let work_result = runner.keep(result.is_ok()).and_then(|keep| match &result {
+        Ok(value) => Some(keep(encode(id, Kind::Value, codec.encode(value)))),
+        Err(error) => errors.encode(error).map(|bytes| keep(encode(id, Kind::Error, bytes))),
+    });
+    report.end.is_unfinished = result.is_err() && runner.attempt().run().is_unfinished();
+    if let Err(error) = runner.settle(work_result.unwrap_or(WorkResult::Failed)).await {
+        report.end.is_unfinished = true;
+        return Execution::refused(Some(id), error);
     }
     Execution { result, replayed: false }
-}
-
-/// The end of a guarded call is progress for the work that made it.
-struct NoteProgressOnDrop;
-
-impl Drop for NoteProgressOnDrop {
-    fn drop(&mut self) {
-        detached_limit::note_progress();
-    }
 }
 
 fn encode(id: RecordId, kind: Kind, encoded: Result<Vec<u8>, BoxError>) -> Vec<u8> {

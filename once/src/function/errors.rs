@@ -1,10 +1,29 @@
-//! Which of a function's errors are stored.
+//! A function's error type: how it carries a refusal, and which of its errors are stored.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::codec::{Codec, MessagePack};
+use super::codec::contract::Codec;
+use super::codec::message_pack::MessagePack;
 use crate::error::{BoxError, Error};
-use crate::instance::unsettled;
+
+/// The error type of a guarded function.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot carry a `once::Error`",
+    label = "a refused call is reported through this error type",
+    note = "implement `From<once::Error>` for `{Self}`, for example with a `#[from] once::Error` variant",
+    note = "in an axum handler whose key is in its arguments, write `key_from` in place of `key`"
+)]
+pub trait CarriesRefusal {
+    #[doc(hidden)]
+    fn from_refusal(error: Error) -> Self;
+}
+
+#[diagnostic::do_not_recommend]
+impl<E: From<Error>> CarriesRefusal for E {
+    fn from_refusal(error: Error) -> Self {
+        error.into()
+    }
+}
 
 /// Which errors are final: [`ReleaseErrors`] or [`KeepErrors`]. It is not for implementing elsewhere.
 pub trait ErrorPolicy<E> {
@@ -80,8 +99,6 @@ impl<'de> Deserialize<'de> for Error {
         [Self::InProgress, Self::Mismatch, Self::OutcomeUnknown, Self::InvalidScope]
             .into_iter()
             .find(|error| error.name() == name)
-            // Its record is not stored, and a response must not name another in its place.
-            .inspect(|error| unsettled::note_record(error.outcome(), None))
             .or_else(|| name.strip_prefix(STEP_FAILED).map(|step| Self::StepFailed(step.into())))
             .ok_or_else(|| serde::de::Error::custom("this `once::Error` cannot be restored without its cause"))
     }

@@ -7,10 +7,10 @@ use axum::response::{IntoResponse, Response};
 use super::request::key::{self, Key};
 use super::response::replay;
 use super::{Rejection, grpc};
-use crate::engine::{Admission, Admitted, CallSettings, Options};
+use crate::engine::{CallSettings, Options};
 use crate::error::Error;
-use crate::format::{Compare, RecordId};
-use crate::instance::Once;
+use crate::format::Compare;
+use crate::instance::{NotRun, Once};
 use crate::observe::Outcome;
 
 /// A handler's overrides, as its attribute writes them.
@@ -81,25 +81,27 @@ impl<'a> Guard<'a> {
         }
     }
 
-    /// The ticket to run with, or the response to give instead.
-    pub(crate) fn ticket_or_response<K>(&self, id: RecordId, admission: Admitted<K>) -> Result<(K, Outcome), Response> {
-        let replay = match admission {
-            Ok(Admission::Run(ticket, outcome)) => return Ok((ticket, outcome)),
-            Ok(Admission::Replay(record)) => replay::replay(record, self.once.http()),
-            Ok(Admission::Accepted(outcome)) => {
-                self.once.engine().monitor.count(outcome);
-                return Err(StatusCode::ACCEPTED.into_response());
+    /// The response to a request whose handler does not run.
+    pub(crate) fn answer(&self, not_run: NotRun) -> Response {
+        let monitor = &self.once.engine().monitor;
+        let (id, rejection) = match not_run {
+            NotRun::Replay(id, record) => match replay::replay(record, self.once.http()) {
+                Ok(response) => {
+                    monitor.count(Outcome::Replayed);
+                    return response;
+                }
+                Err(rejection) => (id, rejection),
+            },
+            NotRun::Accepted(outcome) => {
+                monitor.count(outcome);
+                return StatusCode::ACCEPTED.into_response();
             }
-            Err(Error::Mismatch) if self.settings().compare == Compare::Bytes => Err(Rejection::bytes_differ()),
-            Err(error) => Err(error.into()),
+            NotRun::Refused(id, Error::Mismatch) if self.settings().compare == Compare::Bytes => {
+                (id, Rejection::bytes_differ())
+            }
+            NotRun::Refused(id, error) => (id, error.into()),
         };
-        Err(match replay {
-            Ok(response) => {
-                self.once.engine().monitor.count(Outcome::Replayed);
-                response
-            }
-            Err(rejection) => self.reject(rejection.of_record(id)),
-        })
+        self.reject(rejection.of_record(id))
     }
 
     pub(crate) fn reject(&self, rejection: impl Into<Rejection>) -> Response {

@@ -5,8 +5,8 @@ use super::Context;
 /// One attempt at a key. Returned by [`attempt`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Attempt {
-    pub(super) number: u32,
-    pub(super) is_last: bool,
+    number: u32,
+    is_last: bool,
 }
 
 impl Attempt {
@@ -39,5 +39,31 @@ impl Attempt {
 /// # Ok(()) }
 /// ```
 pub fn attempt() -> Attempt {
-    Context::attempt().unwrap_or(Attempt { number: 1, is_last: false })
+    let read = |context: &Context| {
+        let run = context.attempt_if_made()?.run();
+        run.claim().map(|claim| Attempt { number: claim.status.attempts, is_last: claim.is_last() })
+    };
+    Context::with_work(read).flatten().unwrap_or(Attempt { number: 1, is_last: false })
+}
+
+/// An idempotency key to hand to another service, for the call that `label` names.
+///
+/// It is the same on every attempt under one scope and key, and differs across scopes, keys and
+/// labels. It is shaped as a UUID, which most APIs accept. `None` outside guarded work, and in
+/// a request that sent no key.
+///
+/// ```
+/// #[once::idempotent(key = order)]
+/// async fn pay(order: u64) -> Result<Option<String>, once::Error> {
+///     let key_for_the_bank = once::derived_key("capture");
+///     Ok(key_for_the_bank)
+/// }
+///
+/// # #[tokio::main] async fn main() -> Result<(), once::Error> {
+/// assert_ne!(pay(1).await?, pay(2).await?);
+/// assert_eq!(once::derived_key("capture"), None);
+/// # Ok(()) }
+/// ```
+pub fn derived_key(label: &str) -> Option<String> {
+    Context::record_id().map(|id| id.derived_key(label))
 }

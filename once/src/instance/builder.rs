@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Once, Shared, context};
-use crate::engine::{Config, Engine, OnInterrupt};
+use super::{Once, Shared, current};
+use crate::engine::{Engine, EngineConfig, OnInterrupt};
 use crate::error::ConfigError;
 use crate::format::Compare;
 use crate::observe::Observer;
@@ -22,7 +22,7 @@ use crate::store::{Capabilities, ErasedStore, MemoryStore, Store};
 #[derive(Default)]
 #[must_use]
 pub struct OnceBuilder {
-    config: Config,
+    config: EngineConfig,
     store: Option<(Capabilities, Arc<dyn ErasedStore>)>,
     /// An invalid value that a setter was given, which `build` reports.
     pub(super) config_error: Option<ConfigError>,
@@ -174,7 +174,7 @@ impl OnceBuilder {
             engine: Arc::new(Engine::new(self.config, store, capabilities)?),
         }));
         if once.engine().is_shared() {
-            context::forbid_default();
+            current::forbid_default();
         }
         Ok(once)
     }

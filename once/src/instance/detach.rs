@@ -9,46 +9,36 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, Span};
 
 use super::Once;
-use crate::engine::{CallSettings, detached_limit};
+use crate::engine::detached_limit;
 
-/// What work takes along to its own task.
-pub(crate) struct DetachHandle {
-    span: Span,
-    drain_token: TaskTrackerToken,
-    pub(crate) limit: Duration,
-}
-
-impl DetachHandle {
-    /// Make it before the claim. A shutdown must wait for work that has been let in, even while its claim is in flight.
-    pub(crate) fn new(once: &Once, settings: &CallSettings) -> Self {
-        Self { span: Span::current(), drain_token: once.engine().tasks.token(), limit: settings.detached_limit }
-    }
-
-    /// Runs `work` under its `detached_limit`. Without a runtime it is dropped, as an interruption.
-    pub(crate) fn detach(self, work: impl Future + Send + 'static) {
-        let Ok(runtime) = Handle::try_current() else { return };
-        let task = async move {
-            detached_limit::enforce(self.limit, work).await;
-            drop(self.drain_token);
-        };
-        runtime.spawn(task.instrument(self.span));
+/// Runs `work` in a task, under this `detached_limit`. Without a runtime it is dropped, as an interruption.
+pub(crate) fn detach(once: &Once, span: Span, limit: Duration, work: impl Future + Send + 'static) {
+    if let Ok(runtime) = Handle::try_current() {
+        once.engine().tasks.spawn_on(detached_limit::enforce(limit, work).instrument(span), &runtime);
     }
 }
 
 pub(crate) struct Detachable<'a, F: Future + Send + 'static> {
     work: Option<Pin<Box<F>>>,
-    detach_handle: Option<DetachHandle>,
+    once: &'a Once,
+    limit: Duration,
+    /// The span that the work ran in. `None` until it first waits.
+    span: Option<Span>,
     /// Once an annotated handler has taken a request over, the layer must not detach it.
     is_handed_over: Option<&'a AtomicBool>,
 }
 
 impl<'a, F: Future + Send + 'static> Detachable<'a, F> {
-    pub(crate) fn new(detach_handle: DetachHandle, is_handed_over: Option<&'a AtomicBool>, work: Pin<Box<F>>) -> Self {
-        Self { work: Some(work), detach_handle: Some(detach_handle), is_handed_over }
+    pub(crate) fn new(
+        once: &'a Once,
+        limit: Duration,
+        is_handed_over: Option<&'a AtomicBool>,
+        work: Pin<Box<F>>,
+    ) -> Self {
+        Self { work: Some(work), once, limit, span: None, is_handed_over }
     }
 }
 
@@ -61,9 +51,7 @@ impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
         let poll = work.as_mut().poll(cx);
         if poll.is_pending() {
             self.work = Some(work);
-            if self.is_handed_over.is_some_and(|flag| flag.load(Ordering::Relaxed)) {
-                self.detach_handle = None;
-            }
+            self.span.get_or_insert_with(Span::current);
         }
         poll
     }
@@ -71,8 +59,10 @@ impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
 
 impl<F: Future + Send + 'static> Drop for Detachable<'_, F> {
     fn drop(&mut self) {
-        if let (Some(work), Some(detach_handle)) = (self.work.take(), self.detach_handle.take()) {
-            detach_handle.detach(work);
+        if let (Some(work), Some(span)) = (self.work.take(), self.span.take())
+            && !self.is_handed_over.is_some_and(|flag| flag.load(Ordering::Relaxed))
+        {
+            detach(self.once, span, self.limit, work);
         }
     }
 }

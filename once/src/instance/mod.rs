@@ -5,21 +5,23 @@ mod builder;
 #[cfg(any(feature = "axum", feature = "tonic"))]
 mod caller_settings;
 mod context;
+mod current;
 pub(crate) mod detach;
-mod step_names;
+mod runner;
 mod sweeper;
 pub(crate) mod unsettled;
 
 use std::fmt;
 use std::sync::Arc;
 
-pub use self::attempt::{Attempt, attempt};
+pub use self::attempt::{Attempt, attempt, derived_key};
 pub use self::builder::OnceBuilder;
 #[cfg(feature = "axum")]
 pub(crate) use self::context::InContext;
-pub use self::context::derived_key;
-pub(crate) use self::context::{Context, StepContext};
-pub(crate) use self::step_names::{NameInUse, StepNames};
+pub(crate) use self::context::{Context, Extent};
+#[cfg(feature = "axum")]
+pub(crate) use self::runner::Keep;
+pub(crate) use self::runner::{NotRun, Runner};
 pub use self::sweeper::Sweeper;
 use crate::engine::Engine;
 use crate::error::Error;

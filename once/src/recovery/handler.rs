@@ -6,19 +6,18 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Form, Json};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tracing::Instrument;
 
 use super::arguments::{Saved, Saving};
+use super::recovered::Recovered;
 use super::registry::Registry;
-use super::takeover::{self, Recovered};
-use crate::engine::{ClaimRequest, Lease, OutcomeCounter, Start};
+use super::takeover;
+use crate::engine::{ClaimRequest, Lease, Start};
 use crate::format::arguments::Extractor;
-use crate::http::axum::{Handler, HandlerOptions, HandlerOutput, KeySource, Reply, instance_of};
+use crate::http::axum::{Handler, HandlerOutput, KeySource, Reply, instance_of};
 use crate::http::guard::Guard;
 use crate::http::request::key::Key;
-use crate::instance::detach::{DetachHandle, Detachable};
-use crate::instance::{Context, Once};
-use crate::observe::Outcome;
+use crate::instance::detach::{Detachable, detach};
+use crate::instance::{NotRun, Runner};
 
 /// The marker of an extractor whose content is saved.
 pub struct Content;
@@ -102,15 +101,16 @@ where
     F: Future<Output = R> + Send + 'static,
 {
     let Handler { options, once, store_if, overridden, evaluate, key_from, heads, mut last, .. } = handler;
-    let work = move |heads, last| async move { work(heads, last, ()).await.respond() };
+    let work = move |heads, last| async move { Ok(work(heads, last, ()).await.respond()) };
     async move {
         let mut saving = Saving::for_handler(name);
-        if let Some(Recovered { once, request, lease }) = saving.take_recovered() {
-            let work = work(heads, last.run().await?);
-            return Ok(attempt(once, options, store_if, &request, (lease, Outcome::Recovered), work).await.into());
+        if let Some(Recovered { once, lease, .. }) = saving.take_recovered() {
+            let guard = Guard { once: &once, options, store_if, is_grpc: false };
+            let last = last.run().await?;
+            return Ok(guard.run(Runner::recovered(&once, lease), |()| work(heads, last)).await.into());
         }
         let once = once.map_or_else(|| instance_of(&last.request), Ok)?;
-        let (guard, engine) = (Guard { once: &once, options, store_if, is_grpc: false }, once.engine());
+        let guard = Guard { once: &once, options, store_if, is_grpc: false };
         let mut given_key = None;
         let source = KeySource::of(key_from, &guard, &last.request)?.unwrap_or_else(|| {
             let key = given_key.insert(uuid::Uuid::new_v4().to_string());
@@ -120,7 +120,7 @@ where
             guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
         let last = last.run().await?;
         let supplied = evaluate.over_all(&heads, &last, guard.settings().compare);
-        let request = source.key(&heads, &last, engine.max_key_len);
+        let request = source.key(&heads, &last, once.engine().max_key_len);
         let request = request.and_then(|(namespace, key)| identity.finish(namespace, &key, supplied));
         let mut request = request.map_err(|error| guard.reject(error))?;
         let (heads, last) = save(heads, last, &mut saving);
@@ -140,35 +140,18 @@ where
         let given_key = given_key.and_then(|key| HeaderValue::try_from(key).ok());
         let given_key = given_key.map(|key| [(guard.key_header().clone(), key)]);
 
-        let mut detach_handle = DetachHandle::new(&once, &request.settings);
-        let (lease, outcome) = match guard.ticket_or_response(request.id, engine.admit::<Lease>(&mut request).await) {
-            Ok(admitted) => admitted,
-            Err(answer) if answer.status() == StatusCode::ACCEPTED => return Err((given_key, answer).into_response()),
-            Err(answer) => return Err(answer),
+        let runner = match Runner::<Lease>::admit(&once, &request).await {
+            Ok(runner) => runner,
+            Err(accepted @ NotRun::Accepted(_)) => return Err((given_key, guard.answer(accepted)).into_response()),
+            Err(not_run) => return Err(guard.answer(not_run)),
         };
-        detach_handle.limit = lease.detached_limit(&request.settings);
+        let ClaimRequest { id, settings, .. } = { request };
+        let limit = takeover::detached_limit(runner.attempt(), &settings);
         // Without a saved input, as in a key from before the handler had `background`, the caller has to wait.
-        let slot = slot.filter(|_| lease.recovers());
-        let attempt = attempt(once.clone(), options, store_if, &request, (lease, outcome), work(heads, last));
-        let Some(slot) = slot else { return Ok(Detachable::new(detach_handle, None, Box::pin(attempt)).await.into()) };
-        let attempt = attempt.instrument(takeover::span(name, request.id, 1));
-        detach_handle.detach(async { (attempt.await, slot) });
+        let slot = slot.filter(|_| runner.attempt().run().claim().is_some_and(|claim| claim.status.recovers()));
+        let attempt = guard.run(runner, move |()| work(heads, last));
+        let Some(slot) = slot else { return Ok(Detachable::new(&once, limit, None, Box::pin(attempt)).await.into()) };
+        detach(&once, takeover::span(name, id, 1), limit, async { (attempt.await, slot) });
         Err((StatusCode::ACCEPTED, given_key, ()).into_response())
     }
-}
-
-/// Runs the handler under its lease, and records its response.
-fn attempt<F: Future<Output = Response>>(
-    once: Once,
-    options: &'static HandlerOptions,
-    store_if: Option<fn(&Response) -> bool>,
-    request: &ClaimRequest,
-    (lease, outcome): (Lease, Outcome),
-    work: F,
-) -> impl Future<Output = Response> + use<F> {
-    Context::of_work(once.clone(), request, &lease).over(async move {
-        let mut counter = OutcomeCounter::new(&once.engine().monitor, Some(outcome));
-        let response = work.await;
-        Guard { once: &once, options, store_if, is_grpc: false }.record(lease, response, &mut counter).await
-    })
 }

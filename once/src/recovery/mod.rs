@@ -35,6 +35,7 @@ pub(crate) mod item;
 #[cfg(feature = "testing")]
 mod manual;
 mod operation;
+mod recovered;
 mod registry;
 mod relevance;
 mod search;

@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 
 use super::arguments::{Parameter, Saving};
 use super::item::loader;
+use super::recovered::Recovered;
 use super::registry::Registry;
-use super::takeover::Recovered;
 use crate::error::{ConfigError, Error};
 use crate::function::call::{PreparedCall, run};
 use crate::function::codec::{Codec, ErrorPolicy, MessagePack, ReleaseErrors};

@@ -11,8 +11,11 @@ use tracing::{Instrument, Span};
 
 use super::arguments::{Loading, Unloadable};
 use super::item::{LINK_IT, LoadedWork, Loader};
+use super::recovered::{RECOVERED, Recovered};
 use super::registry::Registry;
-use crate::engine::{AbandonedKey, Admission, ClaimRequest, Lease, RecoveryRequest, Start, WorkName};
+use crate::engine::{
+    AbandonedKey, ActiveAttempt, Admission, CallSettings, ClaimRequest, Lease, RecoveryRequest, Start, Ticket, WorkName,
+};
 use crate::error::Error;
 use crate::format::journal::Journal;
 use crate::format::status::Phase;
@@ -22,32 +25,6 @@ use crate::instance::Once;
 /// After this many deaths in a row, a key runs beside no other such key. So an input that kills the process does not
 /// get the keys that were recovered with it parked.
 const SUSPECT_DEATHS: u8 = 3;
-
-tokio::task_local! {
-    /// Recovery calls the annotated item itself, so that its other attributes apply. The item takes its claim from here.
-    static RECOVERED: Cell<Option<Recovered>>;
-}
-
-/// A key that recovery has claimed.
-pub(crate) struct Recovered {
-    pub(super) once: Once,
-    pub(super) request: ClaimRequest,
-    pub(super) lease: Lease,
-}
-
-impl Recovered {
-    /// The claim that the call of `name` in this task is to use, if recovery is making it.
-    pub(super) fn take(name: &str) -> Option<Self> {
-        let take = |slot: &Cell<Option<Self>>| {
-            let mut recovered = slot.take();
-            let is_own = |it: &mut Self| it.request.recovery.as_ref().is_some_and(|it| it.header.operation == name);
-            let own = recovered.take_if(is_own);
-            slot.set(recovered);
-            own
-        };
-        RECOVERED.try_with(take).ok().flatten()
-    }
-}
 
 /// Why a key was not taken.
 pub(super) enum Skip {
@@ -111,23 +88,29 @@ pub(super) async fn take(
     let turn = is_suspect.then(|| suspects.clone().try_acquire_owned()).transpose().map_err(|_| Skip::Later)?;
 
     let span = span(&name, id, key.status.attempts.saturating_add(1));
-    let (fingerprints, settings) = (Fingerprints::new(key.found.row.fingerprint, []), engine.defaults.with(&options));
+    let fingerprints = Fingerprints::new(key.found.row.fingerprint, []);
+    let settings = engine.defaults.with(&options);
     let mut request = ClaimRequest::new(id, None, fingerprints, settings, WorkName::Operation(name));
     let would_drop = Box::new(|_: &_, _: &_| false);
     request.recovery = Some(Box::new(RecoveryRequest { header, arguments, start: Start::Foreground, would_drop }));
-    let claim = Box::pin(engine.claim_lease(&mut request, Some(Box::new(AbandonedKey { key, read_at }))));
+    let claim = Box::pin(engine.take_over::<Lease>(&request, AbandonedKey { key, read_at }));
     let lease = match claim.instrument(span.clone()).await {
         Ok(Admission::Run(lease, _)) => lease,
         Err(Error::Store(_)) => return Err(Skip::Later),
         _ => return Err(Skip::Changed),
     };
-    let limit = lease.detached_limit(&request.settings);
+    let limit = detached_limit(lease.attempt(), &request.settings);
     let recovered = Cell::new(Some(Recovered { once: once.clone(), request, lease }));
     let work = async {
         let _turn = turn;
         work.await;
     };
     Ok((RECOVERED.scope(recovered, work).instrument(span), limit))
+}
+
+/// How long this attempt may go on without a caller and without progress.
+pub(super) fn detached_limit(attempt: &ActiveAttempt, settings: &CallSettings) -> Duration {
+    attempt.run().claim().map_or(settings.detached_limit, |claim| claim.detached_limit(settings.detached_limit))
 }
 
 fn decline(id: RecordId, name: Option<&str>, Unloadable(reason): Unloadable) -> Skip {

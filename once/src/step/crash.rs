@@ -1,7 +1,8 @@
 //! The points in a step at which a test can make the work die, or the step fail.
 
-use super::call::StepCall;
+use super::handle::Step;
 use crate::error::Error;
+use crate::instance::Once;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Moment {
@@ -11,13 +12,12 @@ pub(crate) enum Moment {
 }
 
 #[cfg(not(feature = "testing"))]
-pub(super) fn point(_: &StepCall, _: Moment) -> Result<(), Error> {
+pub(super) fn point(_: &Once, _: (&str, &Step), _: Moment) -> Result<(), Error> {
     Ok(())
 }
 
 #[cfg(feature = "testing")]
-pub(crate) type Hook =
-    Box<dyn Fn(&crate::instance::Once, (&str, &super::Step), Moment) -> Result<(), Error> + Send + Sync>;
+pub(crate) type Hook = Box<dyn Fn(&Once, (&str, &Step), Moment) -> Result<(), Error> + Send + Sync>;
 
 #[cfg(feature = "testing")]
 tokio::task_local! {
@@ -26,6 +26,6 @@ tokio::task_local! {
 }
 
 #[cfg(feature = "testing")]
-pub(super) fn point(call: &StepCall, moment: Moment) -> Result<(), Error> {
-    HOOK.try_with(|hook| hook(&call.context.once, (&call.name.name, &call.step), moment)).unwrap_or(Ok(()))
+pub(super) fn point(once: &Once, step: (&str, &Step), moment: Moment) -> Result<(), Error> {
+    HOOK.try_with(|hook| hook(once, step, moment)).unwrap_or(Ok(()))
 }

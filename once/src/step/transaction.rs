@@ -6,9 +6,10 @@ use std::marker::PhantomData;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::call::{Guarantee, StepCall};
-use crate::engine::{StepMode, StepTransaction, Ticket, WorkResult};
-use crate::error::Error;
+use super::call::StepCall;
+use crate::engine::run::{StepKind, Task};
+use crate::engine::{StepTransaction, Ticket, WorkResult};
+use crate::error::{Error, StoreError};
 use crate::format::journal::Progress;
 use crate::transaction::TransactionConnection;
 
@@ -130,21 +131,17 @@ where
     E: From<Error>,
     W: TransactionWork<X, T, E>,
 {
-    let mut call = StepCall::new(&name, Guarantee::AtLeastOnce)?;
+    let mut call = StepCall::new(&name, StepKind::Transactional)?;
     if let Some(replay) = Box::pin(call.start::<E>()).await? {
         return call.replay(replay);
     }
-    let engine = match &call.context.mode {
-        StepMode::Journaled(attempt) => &attempt.engine,
-        _ => call.context.once.engine(),
-    };
-    let transaction =
-        Box::pin(W::Ticket::keyless(engine, &engine.defaults)).await.map_err(|error| call.refuse::<E>(error))?;
+    let begin = W::Ticket::unclaimed(call.attempt.clone(), &call.attempt.engine.defaults);
+    let transaction = Box::pin(begin).await.map_err(|error| call.refuse::<E>(error))?;
     let lent = transaction.lend_connection().await;
     let ended = match call.effect(|_| work.run(lent)).await {
         Ok(value) => {
             let progress = call.encode(&value);
-            match Box::pin(commit(&mut call, transaction, progress.clone())).await {
+            match Box::pin(commit(&call, transaction, progress.clone())).await {
                 Err(error @ Error::OutcomeUnknown) => error,
                 saved => return call.finish(saved, progress, value),
             }
@@ -162,11 +159,21 @@ where
     Err(call.refuse(ended))
 }
 
-async fn commit(call: &mut StepCall, transaction: impl StepTransaction, progress: Progress) -> Result<(), Error> {
-    let StepMode::Journaled(attempt) = &call.context.mode else {
+/// Commits the step's writes together with its journal entry.
+async fn commit(call: &StepCall, transaction: impl StepTransaction, progress: Progress) -> Result<(), Error> {
+    let attempt = &call.attempt;
+    let Some(lease) = attempt.run().claim().map(|claim| claim.lease) else {
         return transaction.settle(WorkResult::Succeeded(Vec::new())).await;
     };
-    let journal = attempt.writer();
-    let number = *call.name.commit_number.get_or_insert_with(|| journal.take_number());
-    journal.save_in(transaction, number, (&call.name.name, progress)).await
+    let entry = attempt.run().entry_to_commit(call.id, progress.clone());
+    let append = match entry {
+        Ok((number, entry)) => attempt.write_of(attempt.append(number, &entry)),
+        Err(lost) => return transaction.settle(WorkResult::Failed).await.and(Err(lost)),
+    };
+    if !transaction.commit_step(&append, lease).await? {
+        attempt.perform(Task::confirm_ownership()).await?;
+        return Err(Error::Commit(StoreError::new("the step's entry was refused, so its writes were undone")));
+    }
+    attempt.run().note_commit(call.id, progress);
+    Ok(())
 }

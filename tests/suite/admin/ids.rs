@@ -71,9 +71,13 @@ async fn for_a_function_that_a_guarded_handler_calls() {
     post("/plain").to(&app).await;
     assert_eq!(post("/plain").to(&app).await.json().get("instance"), None);
     let id = RecordId::new(Namespace::Function("notify"), None, "message");
-    for path in ["/layered", "/annotated"] {
-        for call in [post(path), post(path).key("k")] {
-            assert_names(call, &app, "idempotency_outcome_unknown", id).await;
+    for (path, front) in [("/layered", Front::Layer), ("/annotated", Front::Attribute)] {
+        for (call, own) in [(post(path), None), (post(path).key("k"), Some(front.id("k").to_string()))] {
+            let logs = Logs::default();
+            let answer = logs.capture(call.to(&app)).await;
+            answer.assert_problem(500, "idempotency_outcome_unknown");
+            assert_eq!(answer.json()["instance"].as_str(), own.as_deref());
+            assert_eq!(logs.count(&format!("needs an operator id={id}")), 1, "{}", logs.text());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! An error that becomes a response later names its own record or none, and never another call's.
+//! An error that becomes a response inside guarded work names that work's record, and the log names the callee's.
 
 use futures_util::FutureExt;
 use once::http::Rejection;
@@ -6,7 +6,7 @@ use once::{Error, Namespace, Once, RecordId, step_at_most_once};
 use once_tests::{Front, Logs, on_both_fronts, post};
 
 on_both_fronts! {
-    a_handler_that_returns_the_first_of_two_refusals_names_neither,
+    a_handler_that_returns_a_callees_refusal_names_its_own_record,
 }
 
 fn id(key: &str) -> RecordId {
@@ -43,13 +43,23 @@ async fn outside_work_only_the_log_names_a_bare_error() {
 }
 
 #[tokio::test]
-async fn work_that_was_refused_over_two_records_names_neither() {
+async fn inside_work_every_error_names_that_works_record_and_the_log_each_callee() {
     let once = Once::builder().build().unwrap();
-    let work = async { assert_eq!([unknown(&once, "a").await, unknown(&once, "b").await].map(named), [None, None]) };
-    in_work(&once, work).await;
+    let logs = Logs::default();
+    let outer = RecordId::new(Namespace::Function("outer"), None, "k");
+    let work = async {
+        let errors =
+            [unknown(&once, "a").await, once.task_scope(unknown(&once, "b")).await, undecodable(&once, "c").await];
+        assert_eq!(errors.map(named), [Some(outer); 3]);
+        assert_eq!(unknown::<Rejection>(&once, "d").await.record_id(), Some(outer));
+        assert_eq!(named(Error::Mismatch), None);
+    };
+    logs.capture(in_work(&once, work)).await;
+    assert_eq!(["a", "b", "c"].map(|key| logs.count(&format!("needs an operator id={}", id(key)))), [1; 3]);
+    assert_eq!(logs.count(&format!("id={} caller={outer}", id("c"))), 1, "{}", logs.text());
 }
 
-async fn a_handler_that_returns_the_first_of_two_refusals_names_neither(front: Front) {
+async fn a_handler_that_returns_a_callees_refusal_names_its_own_record(front: Front) {
     let app = front.scripted(Once::builder(), async |_, _| {
         let once = Once::current().unwrap();
         let [first, _]: [Error; 2] = [unknown(&once, "a").await, unknown(&once, "b").await];
@@ -57,48 +67,18 @@ async fn a_handler_that_returns_the_first_of_two_refusals_names_neither(front: F
     });
     let answer = post("/").key("k").to(&app).await;
     answer.assert_problem(500, "idempotency_outcome_unknown");
-    assert_eq!(answer.json().get("instance"), None);
+    assert_eq!(answer.json()["instance"], front.id("k").to_string());
 }
 
 #[tokio::test]
-async fn work_that_was_refused_over_one_record_names_it_each_time() {
-    let once = Once::builder().build().unwrap();
-    let work = async {
-        let errors = [unknown(&once, "a").await, once.task_scope(unknown(&once, "a")).await, Error::RecordUnreadable];
-        assert_eq!(errors.map(named), [Some(id("a")), Some(id("a")), None]);
-    };
-    in_work(&once, work).await;
-}
-
-#[tokio::test]
-async fn an_error_with_a_cause_carries_its_record_anywhere() {
+async fn outside_work_an_error_with_a_cause_carries_its_record_to_any_thread() {
     let once = Once::builder().build().unwrap();
     let errors = [undecodable(&once, "a").await, undecodable(&once, "b").await];
     assert_eq!(std::thread::spawn(|| errors.map(named)).join().unwrap(), [Some(id("a")), Some(id("b"))]);
-    let work = async {
-        let errors = [undecodable(&once, "c").await, unknown(&once, "d").await, undecodable(&once, "e").await];
-        assert_eq!(errors.map(named), ["c", "d", "e"].map(|key| Some(id(key))));
-    };
-    in_work(&once, work).await;
 }
 
 #[tokio::test]
-async fn a_call_whose_error_type_is_a_rejection_names_its_record() {
+async fn outside_work_a_call_whose_error_type_is_a_rejection_names_its_record() {
     let once = Once::builder().build().unwrap();
-    let check = async |key| assert_eq!(unknown::<Rejection>(&once, key).await.record_id(), Some(id(key)));
-    check("a").await;
-    in_work(&once, async {
-        check("b").await;
-        check("c").await;
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn a_replayed_error_does_not_take_the_record_of_a_new_one() {
-    let once = Once::builder().build().unwrap();
-    let stored = once.operation("stored").store_err(|_: &Error| true);
-    let call = async || stored.execute("k", &(), async || Err::<(), _>(unknown(&once, "a").await)).await.unwrap_err();
-    call().await;
-    in_work(&once, async { assert_eq!([call().await, unknown(&once, "b").await].map(named), [None, None]) }).await;
+    assert_eq!(unknown::<Rejection>(&once, "a").await.record_id(), Some(id("a")));
 }

@@ -8,7 +8,6 @@ use once_tests::{App, Call, Faulty, Front, Logs, Planted, lose, on_both_fronts, 
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-use crate::HOUR;
 
 const CREDENTIALS: &str = "Authorization Proxy-Authorization X-Forwarded-Authorization Api-Key apikey X-API-KEY x_api_key
     X-Goog-Api-Key X-RapidAPI-Key DD-APPLICATION-KEY Ocp-Apim-Subscription-Key X-Auth-Token X-AuthToken Private-Token
@@ -164,16 +163,15 @@ async fn the_keys_own_header_is_no_credential(front: Front) {
     post("/").header("x-client-token", r#""k""#).to(&app).await.assert_replay("run 1");
 }
 
-/// An entry of format version 2 is released just when a request is about to claim it by its old fingerprint.
+/// An entry of format version 2 is released just when a request is about to take it over by its old fingerprint.
 async fn an_older_fingerprint_never_makes_a_new_entry(front: Front) {
     let golden = include_str!("../../golden/v2/callers.txt").split(' ').nth(1).unwrap();
     let old = Planted::new(front.id("k"), Fingerprint::from_bytes(hex::FromHex::from_hex(golden).unwrap()));
-    let (store, mut claims) = (Faulty::default(), 0);
-    old.running(&store, HOUR).await;
+    let store = Faulty::default();
+    old.running(&store, std::time::Duration::ZERO).await;
     let inner = store.inner.clone();
     store.plan(move |call| {
-        claims += usize::from(call == "claim");
-        if claims == 2 {
+        if call == "take_over" {
             futures_util::FutureExt::now_or_never(lose(&inner, old.id)).unwrap();
         }
         None

@@ -9,7 +9,7 @@ use crate::engine::settings::{CallSettings, OnInterrupt};
 use crate::error::Error;
 use crate::format::Fingerprint;
 use crate::format::status::{MAX_TIMEOUTS, NameTag, ParkReason, Phase, Retries, Status};
-use crate::store::{Change, Condition, Found, Owner, Row, State};
+use crate::store::{Change, Condition, Owner, Row, State};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(300);
@@ -20,8 +20,6 @@ const LAST_ATTEMPT_MARGIN: Duration = Duration::from_secs(600);
 #[derive(Debug, PartialEq)]
 pub(crate) enum Verdict {
     Replay(Bytes),
-    /// The key is this claim's already: its write was sent twice, or the reply was lost.
-    Own,
     TakeOver,
     /// The key has expired, so the claim frees it and starts again.
     Free,
@@ -51,41 +49,6 @@ pub(crate) enum Cause {
     /// It was cancelled by `detached_limit`.
     Timeout,
     Panic,
-}
-
-/// What the work's steps have met.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(crate) enum Obstacle {
-    #[default]
-    None,
-    /// Work usually handles one, so it counts only until the next step is called.
-    SavedFailure,
-    /// It counts until a step runs, or is told to retry.
-    UnsettledStep,
-    Shutdown,
-}
-
-impl Obstacle {
-    /// What the work's result counts as. If it is a failure, this obstacle is taken for the reason.
-    pub(crate) fn decide<Record>(self, result: Result<Record, Cause>) -> Result<Record, Cause> {
-        match (self, result) {
-            // Work may ignore a step's error. If a shutdown refused that step, completing the key would lose it.
-            (Self::Shutdown, _) => Err(Cause::Shutdown),
-            (Self::SavedFailure | Self::UnsettledStep, Err(Cause::Failure)) => Err(Cause::UnsettledStep),
-            (_, result) => result,
-        }
-    }
-}
-
-/// What follows a refused [`FinalWrite`].
-#[derive(Debug, PartialEq)]
-pub(crate) enum Sequel {
-    Done,
-    Instead(FinalWrite),
-    /// The store has lost the key. The record is written again if the key can be taken back.
-    Reclaim,
-    /// The record is not stored, because the key is another's.
-    Lost,
 }
 
 /// One owner's hold on a key, from the write that asks for it to the one that ends it.
@@ -140,15 +103,11 @@ impl Claim {
         }
     }
 
-    /// The same, for work whose input is saved. In the background nobody is told of a failure, so none frees the key.
+    /// Makes it a claim for work with `recover`. Nobody is told when background work fails, so no failure frees its key.
     pub(crate) fn with_recovery(self, name: NameTag, is_background: bool, jitter: u8) -> Self {
         let retries = Retries { recovers_as: Some(name), ..self.status.retries };
         let status = Status { has_input: true, was_suspended: is_background, retries, ..self.status };
         Self { status, is_background, jitter, ..self }
-    }
-
-    pub(crate) fn with_fingerprint(self, fingerprint: Fingerprint) -> Self {
-        Self { fingerprint, ..self }
     }
 
     /// Whether no attempt follows this one, unless an operator says so.
@@ -162,22 +121,15 @@ impl Claim {
         first.saturating_mul(1 << self.status.timeouts)
     }
 
-    /// What a key that has a record gives this claim. Its status plays no part, so a replay need not decode it.
-    pub(crate) fn replay(&self, found: &Found) -> Option<Result<Bytes, Error>> {
-        let record = found.record.as_ref()?;
-        Some(if found.row.fingerprint == self.fingerprint { Ok(record.clone()) } else { Err(Error::Mismatch) })
-    }
-
-    /// `runs_here` is whether this instance is working on the key. That work is alive, even if its renewals
-    /// are not getting through.
-    pub(crate) fn judge(&self, key: &StoredKey, runs_here: bool) -> Result<Verdict, Error> {
-        if let Some(record) = self.replay(&key.found) {
-            return record.map(Verdict::Replay);
-        }
+    /// What a new claim may do about the key that is in its way.
+    ///
+    /// `is_same_call` is whether the key's fingerprint is one that the call accepts. `runs_here` is whether this instance
+    /// is working on the key: that work is alive, even if its renewals are not getting through.
+    pub(crate) fn judge(&self, key: &StoredKey, is_same_call: bool, runs_here: bool) -> Result<Verdict, Error> {
         match key.state() {
             None if !runs_here => Ok(Verdict::Free),
-            _ if key.found.row.fingerprint != self.fingerprint => Err(Error::Mismatch),
-            _ if key.found.row.owner == self.owner => Ok(Verdict::Own),
+            _ if !is_same_call => Err(Error::Mismatch),
+            Some(State::Completed(record)) => Ok(Verdict::Replay(record)),
             _ if self.is_background && key.recovered_in().is_some() => Ok(Verdict::Accepted),
             Some(State::Running(_)) => Err(Error::InProgress),
             _ if runs_here => Err(Error::InProgress),
@@ -198,13 +150,13 @@ impl Claim {
         Self { status: Status { attempts: 0, retries, ..suspended(self.status) }, ..self }
     }
 
-    /// The end of a first claim whose work does not begin here. A duplicate of background work may have been told
-    /// that it will be done, so that is left for recovery.
+    /// Undoes a first claim whose work does not begin. Background work is queued instead of freed, because a duplicate
+    /// request may have got a 202 meanwhile.
     pub(crate) fn not_begun(&self) -> FinalWrite {
         if self.is_background { FinalWrite::Leave(self.queued().status, Duration::ZERO) } else { FinalWrite::Release }
     }
 
-    /// The next attempt at `key`, its write, and the end that puts the key back if the work does not begin.
+    /// The next attempt at `key`, its write, and the write that puts the key back if the work does not begin.
     pub(crate) fn take_over(&self, key: &StoredKey) -> (Self, Change, FinalWrite) {
         let Status { ttl, resume_within, .. } = self.status;
         let attempts = key.status.attempts.saturating_add(1);
@@ -214,13 +166,14 @@ impl Claim {
         let until_last_attempt = until_last_attempt(&status, key.found.age);
         if status.recovers() {
             let parks_for = until_last_attempt.is_zero().then_some(ParkReason::ResumeWithin);
-            let (deaths, saved_steps) = (key.deaths(), key.saved_steps.unwrap_or_default());
-            status.retries = Retries { parks_for, deaths, saved_steps, ..status.retries };
+            let saved_steps = key.saved_steps.unwrap_or_default();
+            status.retries = Retries { parks_for, deaths: key.deaths(), saved_steps, ..status.retries };
         }
         if status.counted_attempts() >= self.max_attempts {
             status.retries.parks_for = Some(ParkReason::MaxAttempts);
         }
-        let claim = Self { status, until_last_attempt, ..*self };
+        // The key may have an older fingerprint of this call. It keeps that, since its steps' keys are derived from it.
+        let claim = Self { fingerprint: key.found.row.fingerprint, status, until_last_attempt, ..*self };
         let phase = if key.status.phase == Phase::Suspended { Phase::Suspended } else { Phase::Interrupted };
         (claim, claim.acquire(key), FinalWrite::Leave(Status { phase, ..key.status }, Duration::ZERO))
     }
@@ -233,9 +186,12 @@ impl Claim {
         Change::Append { owner: self.owner, number, entry }
     }
 
+    /// The final write of an attempt that has no record.
+    ///
     /// The key is freed, unless that would let a step run again or with other input, or lose work that recovery must finish.
     pub(crate) fn after(&self, cause: Cause, has_steps: bool) -> FinalWrite {
-        let (Status { was_suspended, attempts, retries, .. }, recovers) = (self.status, self.status.recovers());
+        let Status { was_suspended, attempts, retries, .. } = self.status;
+        let recovers = self.status.recovers();
         let interrupted = Status { phase: Phase::Interrupted, ..self.status };
         let suspended_with = |retries| Status { retries, ..suspended(self.status) };
         let status = match cause {
@@ -254,7 +210,7 @@ impl Claim {
             Cause::Cancellation | Cause::Panic if self.on_interrupt == OnInterrupt::Hold => interrupted,
             Cause::Panic if recovers => interrupted,
             _ if has_steps || was_suspended => suspended(self.status),
-            // Only a first attempt that fails tells its caller, and knows that nothing has happened.
+            // Work with `recover` is freed only if its first attempt fails: its caller sees that, and nothing has happened.
             _ if recovers && (attempts > 1 || cause == Cause::Cancellation) => suspended(self.status),
             _ => return FinalWrite::Release,
         };
@@ -282,20 +238,9 @@ impl Claim {
         Change::Replace { owner: self.owner, when: Condition::Unfinished, row, record }
     }
 
-    pub(crate) fn after_refusal(&self, end: &FinalWrite, found: Option<&Found>) -> Sequel {
-        let is_own = found.is_some_and(|found| found.row.owner == self.owner);
-        match end {
-            FinalWrite::Release if is_own => Sequel::Instead(self.after(Cause::Failure, true)),
-            FinalWrite::Complete(_) if found.is_none() => Sequel::Reclaim,
-            FinalWrite::Complete(_) if !is_own => Sequel::Lost,
-            // An earlier try got through, or the key is no longer this claim's to end.
-            _ => Sequel::Done,
-        }
-    }
-
     pub(crate) fn completed_row(&self) -> Row {
-        let (fingerprint, owner, expires_in) = (self.fingerprint, self.owner, self.status.ttl);
-        Row { fingerprint, owner, status: Bytes::new(), due_in: Duration::ZERO, expires_in }
+        let Self { fingerprint, owner, .. } = *self;
+        Row { fingerprint, owner, status: Bytes::new(), due_in: Duration::ZERO, expires_in: self.status.ttl }
     }
 
     /// An operator's claim on `key`, which is no attempt. Whatever follows, the key expires no sooner than it would have.
@@ -306,7 +251,7 @@ impl Claim {
         Self { status, keep: first.keep.max(left), ..first }
     }
 
-    /// Makes `key` this claim's. Its last owner can then write nothing more.
+    /// Makes `key` this claim's. The owner is a fencing token, so the last owner can then write nothing more.
     pub(crate) fn acquire(&self, key: &StoredKey) -> Change {
         key.replace(self.row(self.status, self.lease), None)
     }
@@ -330,7 +275,8 @@ impl Claim {
     }
 
     fn row(&self, status: Status, due_in: Duration) -> Row {
-        let (fingerprint, owner, expires_in) = (self.fingerprint, self.owner, due_in.saturating_add(self.keep));
+        let Self { fingerprint, owner, .. } = *self;
+        let expires_in = due_in.saturating_add(self.keep);
         Row { fingerprint, owner, status: status.encode(owner.as_bytes()), due_in, expires_in }
     }
 }

@@ -7,5 +7,5 @@ mod stored;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::claim::{Cause, Claim, FinalWrite, Obstacle, Sequel, Verdict};
+pub(crate) use self::claim::{Cause, Claim, FinalWrite, Verdict};
 pub(crate) use self::stored::StoredKey;

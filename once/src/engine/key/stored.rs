@@ -15,7 +15,7 @@ const MAX_DEATHS: u8 = 10;
 pub(crate) struct StoredKey {
     pub(crate) found: Found,
     pub(crate) status: Status,
-    /// It matters only once the key [is left](Self::is_abandoned), so nobody reads the journal before that.
+    /// False until the journal has been read. It matters only for a key that [is abandoned](Self::is_abandoned).
     pub(crate) has_journal: bool,
     /// `None` until the journal has been read.
     pub(crate) saved_steps: Option<u16>,
@@ -44,8 +44,8 @@ impl StoredKey {
         self.found.record.is_some() && self.status.phase == Phase::Resolved
     }
 
-    /// Every unfinished key is stored for `keep_unfinished`, since it may gain a journal at any moment.
-    /// One that has not ends a TTL after its lease.
+    /// The store holds every unfinished key for `keep_unfinished`, since it may gain a journal at any moment.
+    /// A key that [is not kept](Self::is_kept) counts as expired a TTL after its lease ends.
     pub(super) fn expires_in(&self) -> Duration {
         let Found { row, elapsed, record, .. } = &self.found;
         if record.is_some() || self.is_kept() {
@@ -89,14 +89,14 @@ impl StoredKey {
         }
     }
 
-    /// Why a key that is left has no further attempt.
+    /// Why an abandoned key has no further attempt.
     pub(crate) fn park_reason(&self) -> Option<ParkReason> {
         let keeps_dying = (self.deaths() >= MAX_DEATHS).then_some(ParkReason::KeepsDying);
         let is_too_old = (self.is_kept() && self.resumable_for().is_zero()).then_some(ParkReason::ResumeWithin);
         self.status.retries.parks_for.or(keeps_dying).or(is_too_old)
     }
 
-    /// How many of the latest attempts at a key that is left died in a row, without saving a step.
+    /// How many of the latest attempts at an abandoned key died in a row, without saving a step.
     pub(crate) fn deaths(&self) -> u8 {
         let Retries { deaths, saved_steps, .. } = self.status.retries;
         let has_died = self.status.recovers() && self.status.phase != Phase::Suspended;
@@ -114,7 +114,7 @@ impl StoredKey {
         self.found.elapsed.saturating_sub(self.found.row.due_in)
     }
 
-    /// Whether a key from a listing, which has no journals, must be read to know if it is parked. Few must.
+    /// Whether the key's journal must be read to know if it is parked. A listing has no journals.
     pub(crate) fn may_be_parked_by_its_journal(&self) -> bool {
         let is_of_an_earlier_release = self.found.row.status.is_empty();
         let is_old = self.resumable_for().is_zero() || is_of_an_earlier_release;
@@ -129,7 +129,7 @@ impl StoredKey {
         is_parked.then(|| self.annotate(Status { phase, retries, ..self.status }, self.expires_in()))
     }
 
-    /// Writes down that an instance cannot run the key, unless one has. The key stays due for the others.
+    /// Writes down that an instance cannot run the key, unless that is noted already. The key stays due for other instances.
     #[cfg(any(feature = "recovery", test))]
     pub(crate) fn decline(&self) -> Option<Change> {
         let is_due = self.recovered_in() == Some(Duration::ZERO);
@@ -137,7 +137,7 @@ impl StoredKey {
             .then(|| self.annotate(Status { is_declined: true, ..self.status }, Duration::ZERO))
     }
 
-    /// The key keeps its owner, which may only be slow and can then still complete it.
+    /// Changes the status and keeps the owner, who may only be slow and can then still complete the key.
     fn annotate(&self, status: Status, due_in: Duration) -> Change {
         let Row { fingerprint, owner, .. } = self.found.row;
         let row =
@@ -145,7 +145,8 @@ impl StoredKey {
         Change::Replace { owner, when: Condition::Due, row, record: None }
     }
 
-    /// What a write must require, so that it applies only if the key is as it was read. Only a lease can come back to life.
+    /// The condition under which a write applies only to the key as it was read. A lapsed lease can still be renewed,
+    /// so a write to a running key must check that it is due.
     pub(super) fn unchanged(&self) -> Condition {
         match self.status.phase {
             _ if self.found.record.is_some() => Condition::Finished,

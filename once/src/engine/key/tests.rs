@@ -116,8 +116,7 @@ fn time_moves_a_key_on_by_what_it_holds() {
 #[test]
 fn a_claim_is_judged_by_the_keys_state() {
     let first = claim(OnInterrupt::Retry);
-    let (running, other_input) =
-        (StoredKey::of(&first), Claim { fingerprint: Fingerprint::from_bytes([2; 32]), ..first });
+    let running = StoredKey::of(&first);
     let suspended = running.then(first.end(&first.after(Cause::Failure, true)));
     let (busy, unknown, take_over, replay) =
         ("Err(InProgress)", "Err(OutcomeUnknown)", "Ok(TakeOver)", r#"Ok(Replay(b"abc"))"#);
@@ -130,15 +129,14 @@ fn a_claim_is_judged_by_the_keys_state() {
         (running.then(first.end(&FinalWrite::Complete("abc".into()))), [replay, replay, replay, "Err(Mismatch)"]),
     ] {
         let (retry, hold) = (claim(OnInterrupt::Retry), claim(OnInterrupt::Hold));
-        let claims = [(retry, false), (hold, false), (retry, true), (other_input, false)];
+        let claims = [(retry, true, false), (hold, true, false), (retry, true, true), (retry, false, false)];
         assert_eq!(
-            claims.map(|(claim, runs_here)| format!("{:?}", claim.judge(&key, runs_here))),
+            claims.map(|(claim, is_same_call, runs_here)| format!("{:?}", claim.judge(&key, is_same_call, runs_here))),
             verdicts,
             "{}",
             key.name()
         );
     }
-    assert_eq!(first.judge(&running, false).unwrap(), Verdict::Own);
     assert!(applies(running.later(110).free(), &running.later(110)) && !applies(running.later(110).free(), &running));
 }
 
@@ -162,20 +160,6 @@ fn a_takeover_counts_its_attempt_keeps_the_first_start_and_can_be_undone() {
         assert_eq!((undone.name(), undone.status.attempts), (key.name(), 1));
         assert!(!applies(heir.take_over(&undone).1, &key) && undone.then(heir.renew()).is_abandoned());
     }
-}
-
-#[test]
-fn a_refused_end_has_its_sequel() {
-    let (own, other) = (claim(OnInterrupt::Retry), claim(OnInterrupt::Retry));
-    let (suspend, keys) =
-        (own.after(Cause::Panic, true), [Some(StoredKey::of(&own).found), Some(StoredKey::of(&other).found), None]);
-    let sequels = |end: &FinalWrite| keys.each_ref().map(|found| own.after_refusal(end, found.as_ref()));
-    assert_eq!(
-        sequels(&own.after(Cause::Panic, false)),
-        [Sequel::Instead(suspend.clone()), Sequel::Done, Sequel::Done]
-    );
-    assert_eq!(sequels(&suspend), [Sequel::Done, Sequel::Done, Sequel::Done]);
-    assert_eq!(sequels(&FinalWrite::Complete("abc".into())), [Sequel::Done, Sequel::Lost, Sequel::Reclaim]);
 }
 
 #[test]
@@ -303,11 +287,14 @@ fn background_work_is_accepted_while_it_is_unfinished_and_is_queued_if_it_does_n
     let (first, waiting) = (recoverable(1, true, 0), recoverable(1, false, 0));
     let (duplicate, queued) = (recoverable(1, true, 0), StoredKey::of(&first).then(first.end(&first.not_begun())));
     assert_eq!((queued.status.attempts, queued.recovered_in()), (0, Some(Duration::ZERO)));
-    assert_eq!((waiting.not_begun(), waiting.judge(&queued, false).unwrap()), (FinalWrite::Release, Verdict::TakeOver));
+    assert_eq!(
+        (waiting.not_begun(), waiting.judge(&queued, true, false).unwrap()),
+        (FinalWrite::Release, Verdict::TakeOver)
+    );
     for key in [&StoredKey::of(&first), &queued] {
-        assert_eq!(duplicate.judge(key, false).unwrap(), Verdict::Accepted);
+        assert_eq!(duplicate.judge(key, true, false).unwrap(), Verdict::Accepted);
     }
-    assert!(matches!(duplicate.judge(&StoredKey::of(&first).later(10), false), Err(Error::OutcomeUnknown)));
+    assert!(matches!(duplicate.judge(&StoredKey::of(&first).later(10), true, false), Err(Error::OutcomeUnknown)));
 }
 
 #[test]
@@ -329,17 +316,6 @@ fn an_unsettled_step_parks_a_key_that_recovers_at_once() {
 fn a_shutdown_during_the_last_attempt_does_not_park_its_key() {
     let claim = recoverable(1, false, 0);
     assert_eq!(StoredKey::of(&claim).ended(&claim, Cause::Shutdown).recovered_in(), Some(Duration::ZERO));
-}
-
-#[test]
-fn a_shutdown_replaces_any_result_and_another_obstacle_only_explains_a_failure() {
-    use Cause::{Cancellation, Failure, Shutdown, UnsettledStep};
-    let decide = |obstacle: Obstacle| [Ok(()), Err(Failure), Err(Cancellation)].map(|result| obstacle.decide(result));
-    assert_eq!(decide(Obstacle::None), [Ok(()), Err(Failure), Err(Cancellation)]);
-    for obstacle in [Obstacle::SavedFailure, Obstacle::UnsettledStep] {
-        assert_eq!(decide(obstacle), [Ok(()), Err(UnsettledStep), Err(Cancellation)]);
-    }
-    assert_eq!(decide(Obstacle::Shutdown), [Err(Shutdown); 3]);
 }
 
 #[test]

@@ -10,10 +10,9 @@ use axum::{Form, Json};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use crate::engine::StepMode;
 use crate::http::layer::handover::Handover;
 use crate::http::request::BoxedRequest;
-use crate::instance::{Context, Once};
+use crate::instance::{Context, Extent, Once};
 use crate::observe::Outcome;
 
 /// Runs before a guarded handler's own extractors, and takes the request over from the layer.
@@ -48,7 +47,7 @@ impl OptedOut {
     /// Runs the handler, whose calls to guarded functions still use its router's instance.
     pub async fn run<F: Future>(self, handler: F) -> F::Output {
         match self.0 {
-            Some(once) => Context::new(once, StepMode::Outside).within(handler).await,
+            Some(once) => Context::new(once, Extent::Outside).over(handler).await,
             None => handler.await,
         }
     }

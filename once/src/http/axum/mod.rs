@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 
 pub use self::extract::{Annotated, ExtractedFirst, Guarded, MayCheck, OnlyParses, OptedOut, Probe};
-use crate::engine::{OutcomeCounter, Ticket, WorkResult};
+use crate::engine::Ticket;
 use crate::error::Error;
 use crate::format::input::Text;
 use crate::format::{Compare, Namespace};
@@ -20,8 +20,8 @@ pub use crate::http::guard::HandlerOptions;
 use crate::http::request::BoxedRequest;
 pub use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
-use crate::instance::detach::{DetachHandle, Detachable};
-use crate::instance::{Context, Once};
+use crate::instance::detach::Detachable;
+use crate::instance::{Context, Extent, Once, Runner};
 use crate::observe::Outcome;
 
 /// A guarded handler's response. A replay is no `R`, but OpenAPI tools can still read `R` here.
@@ -154,22 +154,18 @@ where
 
         let Some(source) = KeySource::of(key_from, &guard, &last.request)? else {
             let last = last.run().await?;
-            let ticket = K::keyless(engine, &guard.settings()).await.map_err(|error| guard.reject(error))?;
-            let mut counter = OutcomeCounter::new(&engine.monitor, Some(Outcome::Bypassed));
-            let connection = ticket.lend_connection().await;
-            let response = Context::new(once.clone(), ticket.step_mode())
-                .over(pin!(work(heads, last, connection)).map(R::respond))
-                .await;
-            let response = if options.common.transaction {
-                Box::pin(guard.record(ticket, response, &mut counter)).await
-            } else {
-                response
+            let Some(connection) = K::connection_without_ticket() else {
+                let runner = Runner::<K>::without_key(&once, &guard.settings()).await;
+                let work = |connection| work(heads, last, connection).map(|output| Ok(output.respond()));
+                return Ok(Box::pin(guard.run(runner.map_err(|error| guard.reject(error))?, work)).await.into());
             };
-            return Ok(response.into());
+            engine.monitor.count(Outcome::Bypassed);
+            let work = pin!(work(heads, last, connection));
+            return Ok(Context::new(once.clone(), Extent::WholeWork).over(work.map(R::respond)).await.into());
         };
 
         // In a block, so that what it needs takes no room in this future afterwards.
-        let (mut claim, last) = {
+        let (claim, last) = {
             let identity =
                 guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
             let compare = guard.settings().compare;
@@ -187,30 +183,42 @@ where
             };
             (claim.map_err(|error| guard.reject(error))?, last)
         };
-        let detach_handle = DetachHandle::new(&once, &claim.settings);
-        let admission = engine.admit::<K>(&mut claim).await;
-        let (ticket, outcome) = guard.ticket_or_response(claim.id, admission)?;
+        let runner = Runner::<K>::admit(&once, &claim).await.map_err(|not_run| guard.answer(not_run))?;
+        let limit = claim.settings.detached_limit;
+        // It holds the request's body, which the work may not need for long.
+        drop(claim);
 
-        let (owned, context) = (once.clone(), Context::of_work(once.clone(), &claim, &ticket));
-        let work = async move {
-            let mut counter = OutcomeCounter::new(&owned.engine().monitor, Some(outcome));
+        let work = move |connection| async move {
             let last = match last {
-                Last::Extracted(last) => Ok(last),
-                Last::Deferred(last) => last.run().await,
+                Last::Extracted(last) => last,
+                Last::Deferred(last) => last.run().await?,
             };
-            let response = match last {
-                Ok(last) => {
-                    let connection = ticket.lend_connection().await;
-                    work(heads, last, connection).await.respond()
-                }
+            Ok(work(heads, last, connection).await.respond())
+        };
+        Ok(Detachable::new(&once, limit, None, Box::pin(guard.run(runner, work))).await.into())
+    }
+}
+
+impl Guard<'_> {
+    /// Runs a handler in its context, and records its response. `Err` from `work` is an extractor's rejection.
+    pub(crate) fn run<K, W, F>(&self, runner: Runner<K>, work: W) -> impl Future<Output = Response> + use<K, W, F>
+    where
+        K: Ticket,
+        W: FnOnce(K::Connection) -> F,
+        F: Future<Output = Result<Response, Response>>,
+    {
+        let Self { options, store_if, .. } = *self;
+        runner.context().over(async move {
+            let connection = runner.lend_connection().await;
+            let response = match work(connection).await {
+                Ok(response) => response,
                 Err(rejection) => {
-                    counter.outcome = None;
-                    let _ = Box::pin(ticket.settle(WorkResult::Failed)).await;
+                    Box::pin(runner.withdraw()).await;
                     return rejection;
                 }
             };
-            Guard { once: &owned, options, store_if, is_grpc: false }.record(ticket, response, &mut counter).await
-        };
-        Ok(Detachable::new(detach_handle, None, Box::pin(context.over(work))).await.into())
+            let once = runner.once().clone();
+            Guard { once: &once, options, store_if, is_grpc: false }.record(runner, response).await
+        })
     }
 }

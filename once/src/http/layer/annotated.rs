@@ -11,13 +11,14 @@ use tower_service::Service;
 
 use super::routes::Route;
 use super::{Config, guarded};
-use crate::engine::{Admission, Lease, OutcomeCounter};
+use crate::engine::Lease;
 use crate::format::Namespace;
 use crate::http::buffer::known_length;
 use crate::http::guard::Guard;
 use crate::http::request::BoxedRequest;
 use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
+use crate::instance::Runner;
 
 /// Whether the body can be read first, without holding up a stream or refusing what the handler allows.
 pub(super) fn can_watch(config: &Config, BoxedRequest { head, body }: &BoxedRequest) -> bool {
@@ -34,7 +35,7 @@ pub(super) async fn watched<S>(
 where
     S: Service<Request, Response: IntoResponse, Error: Send, Future: Send> + Send + 'static,
 {
-    let (guard, engine) = (Guard::plain(&config.once), config.once.engine());
+    let guard = Guard::plain(&config.once);
     let identity = match guard.identity(&mut request, OverriddenParts::default()).await {
         Ok(_) if route.is_plain() => return Box::pin(guarded(inner, config, Some(route), key, request)).await,
         Ok(identity) => identity,
@@ -47,10 +48,11 @@ where
         && handover.is_some_and(|handover| !handover.is_accepted())
         && let Ok(mut claim) = identity.finish(Namespace::Layer, &key, ScopeAndFingerprint::default())
     {
-        let _drain_token = engine.tasks.token();
-        claim.is_under_way = true;
-        if let Ok(Admission::Run(lease, _)) = engine.admit::<Lease>(&mut claim).await {
-            return Ok(guard.record(lease, response, &mut OutcomeCounter::new(&engine.monitor, None)).await);
+        // The work has run, so a shutdown must let its record in. The request is counted already.
+        claim.origin.is_part_of_running_work = true;
+        if let Ok(mut runner) = Runner::<Lease>::admit(&config.once, &claim).await {
+            runner.count_as(None);
+            return Ok(guard.record(runner, response).await);
         }
     }
     Ok(response)

@@ -11,15 +11,16 @@ use axum::http::request::Parts;
 use parking_lot::Mutex;
 
 use super::routes::{Route, Routes};
-use crate::engine::{Lease, Monitor, Ticket, WorkResult};
-use crate::observe::Outcome;
+use crate::engine::Lease;
+use crate::instance::Runner;
 
 /// The layer's claim on a request, as an extension.
 #[derive(Clone)]
 pub(crate) struct Handover(Arc<Slot>);
 
 struct Slot {
-    lease: Mutex<Option<Lease>>,
+    /// `None` if the layer has no claim, or it has been taken.
+    runner: Mutex<Option<Runner<Lease>>>,
     accepted: AtomicBool,
     /// `None` for a request that the layer was told to leave alone.
     routes: Option<Arc<Routes>>,
@@ -27,8 +28,8 @@ struct Slot {
 }
 
 impl Handover {
-    pub(crate) fn new(lease: Lease, routes: Option<Arc<Routes>>, route: Option<Arc<Route>>) -> Self {
-        Self(Arc::new(Slot { lease: Mutex::new(Some(lease)), accepted: AtomicBool::new(false), routes, route }))
+    pub(crate) fn new(runner: Option<Runner<Lease>>, routes: Option<Arc<Routes>>, route: Option<Arc<Route>>) -> Self {
+        Self(Arc::new(Slot { runner: Mutex::new(runner), accepted: AtomicBool::new(false), routes, route }))
     }
 
     /// Takes the request over for an annotated handler, and frees the layer's claim on it.
@@ -47,13 +48,13 @@ impl Handover {
     pub(crate) async fn free(head: &mut Parts) {
         let Some(handover) = head.extensions.remove::<Self>() else { return };
         handover.0.accepted.store(true, Ordering::Relaxed);
-        if let Some(lease) = handover.take().filter(Lease::has_key) {
-            Box::pin(lease.end(WorkResult::Failed)).await;
+        if let Some(runner) = handover.take() {
+            Box::pin(runner.withdraw()).await;
         }
     }
 
-    pub(crate) fn take(&self) -> Option<Lease> {
-        self.0.lease.lock().take()
+    pub(crate) fn take(&self) -> Option<Runner<Lease>> {
+        self.0.runner.lock().take()
     }
 
     pub(crate) fn is_accepted(&self) -> bool {
@@ -77,19 +78,11 @@ impl Handover {
     }
 }
 
-/// Drops the lease left in a [`Handover`], which ends the claim even if a copy of the request's
-/// extensions lives on somewhere.
-pub(crate) struct HandoverGuard<'a> {
-    pub(crate) handover: &'a Handover,
-    pub(crate) monitor: &'a Monitor,
-    pub(crate) outcome: Outcome,
-}
+/// Ends the claim of interrupted work, even if a copy of the request's extensions lives on somewhere.
+pub(crate) struct EndClaimOnDrop<'a>(pub(crate) &'a Handover);
 
-impl Drop for HandoverGuard<'_> {
+impl Drop for EndClaimOnDrop<'_> {
     fn drop(&mut self) {
-        // Only interrupted work leaves its claim here.
-        if self.handover.take().is_some() {
-            self.monitor.count(self.outcome);
-        }
+        self.0.take();
     }
 }

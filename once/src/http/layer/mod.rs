@@ -22,10 +22,10 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use self::exceptions::Exceptions;
-use self::handover::{Handover, HandoverGuard};
+use self::handover::{EndClaimOnDrop, Handover};
 use self::routes::{Route, Routes};
 use self::unrouted::Unrouted;
-use crate::engine::{Admission, Lease, OutcomeCounter, StepMode, WorkResult};
+use crate::engine::{Lease, WorkResult};
 use crate::error::BoxError;
 use crate::format::Namespace;
 use crate::http::grpc;
@@ -33,8 +33,8 @@ use crate::http::guard::Guard;
 use crate::http::request::BoxedRequest;
 use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
-use crate::instance::detach::{DetachHandle, Detachable};
-use crate::instance::{Context, InContext, Once};
+use crate::instance::detach::Detachable;
+use crate::instance::{Context, Extent, InContext, Once, Runner};
 use crate::observe::Outcome;
 
 /// Guards every route under it.
@@ -105,14 +105,14 @@ impl Config {
         let can_learn = route.as_ref().is_some_and(|route| !route.is_plain());
         let is_watched =
             (can_learn || self.once.engine().monitor.observer.is_some()) && head.extensions.get::<Handover>().is_none();
-        let watched = is_watched.then(|| (Handover::new(Lease::KEYLESS, routes.cloned(), route), self.once.clone()));
+        let watched = is_watched.then(|| (Handover::new(None, routes.cloned(), route), self.once.clone()));
         if let Some((handover, _)) = &watched {
             head.extensions.insert(handover.clone());
         }
         // An excepted route ignores keys, so steps there would silently run again.
         let is_excepted = routes.is_none() && self.exceptions.contain(&head);
-        let steps = if is_excepted { StepMode::Outside } else { StepMode::Unguarded };
-        let call = Context::within_task(self.once.clone(), steps).over(inner.call(Request::from_parts(head, body)));
+        let extent = if is_excepted { Extent::Outside } else { Extent::WholeWork };
+        let call = Context::within_task(self.once.clone(), extent).over(inner.call(Request::from_parts(head, body)));
         Unguarded { call, watched }
     }
 }
@@ -215,7 +215,7 @@ async fn guarded<S>(
 where
     S: Service<Request, Response: IntoResponse, Error: Send, Future: Send> + Send + 'static,
 {
-    let (guard, engine) = (Guard::for_request(&config.once, &request.head), config.once.engine());
+    let guard = Guard::for_request(&config.once, &request.head);
     // Under another layer, the one nearest the handler decides.
     Handover::free(&mut request.head).await;
     let is_grpc = guard.is_grpc;
@@ -227,37 +227,40 @@ where
     }
     let identity = guard.identity(&mut request, OverriddenParts::default()).await;
     let no_overrides = ScopeAndFingerprint::default();
-    let mut claim = match identity.and_then(|identity| Ok(identity.finish(Namespace::Layer, &key, no_overrides)?)) {
+    let claim = match identity.and_then(|identity| Ok(identity.finish(Namespace::Layer, &key, no_overrides)?)) {
         Ok(claim) => claim,
         Err(rejection) => return Ok(guard.reject(rejection)),
     };
     let mut first_request = route.as_ref().and_then(Route::first_request);
-    let detach_handle = DetachHandle::new(&config.once, &claim.settings);
-    let admission = engine.admit::<Lease>(&mut claim).await;
-    if let Some(known) = route.as_ref().filter(|_| !matches!(admission, Ok(Admission::Run(..)))) {
+    let admitted = Runner::<Lease>::admit(&config.once, &claim).await;
+    let limit = claim.settings.detached_limit;
+    // It holds the request's body, which the work may not need for long.
+    drop(claim);
+    if let Some(known) = route.as_ref().filter(|_| admitted.is_err()) {
         // The claim in the way may be one that an annotated handler is about to free.
         if first_request.take().is_some() {
-            Box::pin(known.settled(engine.monitor.store_timeout)).await;
+            Box::pin(known.settled(config.once.engine().monitor.store_timeout)).await;
         }
         if known.is_annotated() {
-            drop(detach_handle);
             let BoxedRequest { head, body } = *request;
             return Box::pin(config.pass(&mut inner, head, body, Some(&config.routes), route)).await;
         }
     }
-    let (lease, outcome) = match guard.ticket_or_response(claim.id, admission) {
-        Ok(admitted) => admitted,
-        Err(response) => return Ok(response),
+    let runner = match admitted {
+        Ok(runner) => runner,
+        Err(not_run) => return Ok(guard.answer(not_run)),
     };
 
-    let (unrouted, context) = (Unrouted::of(&request.head), Context::of_work(config.once.clone(), &claim, &lease));
-    let handover = Handover::new(lease, Some(config.routes.clone()), route);
+    let unrouted = Unrouted::of(&request.head);
+    let context = runner.context();
+    let handover = Handover::new(Some(runner), Some(config.routes.clone()), route);
     request.head.extensions.insert(config.once.clone());
     request.head.extensions.insert(handover.clone());
     ask_for_no_compression(&mut request.head.headers, is_grpc);
-    let (sent, once) = (handover.clone(), config.once.clone());
+    let sent = handover.clone();
+    let once = config.once.clone();
     let work = async move {
-        let handover_guard = HandoverGuard { handover: &sent, monitor: &once.engine().monitor, outcome };
+        let _end_claim = EndClaimOnDrop(&sent);
         // In a block, so that the call and the recording share their place in this future.
         let result = {
             let mut call = pin!(inner.call(request.into_request()));
@@ -270,8 +273,7 @@ where
             })
             .await
         };
-        let Some(lease) = handover_guard.handover.take() else { return result };
-        let mut counter = OutcomeCounter::new(handover_guard.monitor, Some(outcome));
+        let Some(runner) = sent.take() else { return result };
         let reached_a_handler = match (&result, unrouted) {
             (Err(_), _) => false,
             (Ok(response), None) => !sent.note_unannotated_answer(response.status()),
@@ -280,15 +282,15 @@ where
         let guard = Guard { is_grpc, ..Guard::plain(&once) };
         match result {
             Ok(response) if reached_a_handler && is_grpc && grpc::is_grpc_response(&response) => {
-                Ok(Box::pin(guard.record_grpc(lease, response, &mut counter)).await)
+                Ok(Box::pin(guard.record_grpc(runner, response)).await)
             }
-            Ok(response) if reached_a_handler => Ok(guard.record(lease, response, &mut counter).await),
+            Ok(response) if reached_a_handler => Ok(guard.record(runner, response).await),
             result => {
-                Box::pin(lease.end(WorkResult::Failed)).await;
+                let _ = Box::pin(runner.settle(WorkResult::Failed)).await;
                 result
             }
         }
     };
     let work = Box::pin(context.over(work));
-    Detachable::new(detach_handle, Some(handover.accepted()), work).await
+    Detachable::new(&config.once, limit, Some(handover.accepted()), work).await
 }

@@ -8,39 +8,29 @@ use axum::response::Response;
 use super::rejection::close_connection;
 use super::replay;
 use super::tee::Tee;
-use crate::engine::{OutcomeCounter, Ticket, WorkResult};
+use crate::engine::{Ticket, WorkResult};
 use crate::format::record;
 use crate::http::OnOversize;
 use crate::http::Rejection;
 use crate::http::buffer::{Buffer, ReadError, known_length};
 use crate::http::guard::Guard;
-use crate::instance::Context;
+use crate::instance::Runner;
 
 impl Guard<'_> {
-    /// Settles `ticket` with the handler's response, and returns what the client gets.
-    pub(crate) async fn record<K: Ticket>(
-        &self,
-        mut ticket: K,
-        mut response: Response,
-        counter: &mut OutcomeCounter<'_>,
-    ) -> Response {
+    /// Settles the call with the handler's response, and returns what the client gets.
+    pub(crate) async fn record<K: Ticket>(&self, mut runner: Runner<K>, mut response: Response) -> Response {
         let settings = self.once.http();
         let status = response.status();
         let limit = self.options.max_response.unwrap_or(settings.max_response);
-        let keep = if succeeded(status) { WorkResult::Succeeded } else { WorkResult::Declined };
-        let is_final = match succeeded(status) {
-            // A success must commit, whatever `store_if` says: the client is told that its writes were made.
-            true if self.options.common.transaction => true,
-            false if Context::has_refused_call() => false,
-            _ => self.is_final(&response),
-        };
-        if is_final {
-            ticket.work_done();
-        }
+        // A success must commit, whatever `store_if` says: the client is told that its writes were made.
+        let must_commit = succeeded(status) && self.options.common.transaction;
+        let keep = runner.keep(succeeded(status)).filter(|_| must_commit || self.is_final(&response));
+        let Some(keep) = keep else { return self.settle(runner, WorkResult::Failed, response).await };
+        runner.note_work_done();
 
         let result = match known_length(response.headers(), response.body()) {
-            _ if !ticket.has_key() && succeeded(status) => WorkResult::Succeeded(Vec::new()),
-            _ if !ticket.has_key() || !is_final => WorkResult::Failed,
+            _ if !runner.has_key() && succeeded(status) => WorkResult::Succeeded(Vec::new()),
+            _ if !runner.has_key() => WorkResult::Failed,
             _ if is_live(&response) => keep(record::not_replayable()),
             Some(length) if length <= limit as u64 => {
                 let mut buffer = Buffer::default();
@@ -57,7 +47,7 @@ impl Guard<'_> {
                 keep(record)
             }
             Some(_) if settings.on_oversize == OnOversize::Reject => {
-                response = self.replace(Rejection::response_refused(), counter);
+                response = self.refuse_oversize(&mut runner);
                 WorkResult::Failed
             }
             Some(_) => keep(replay::too_large(status)),
@@ -65,15 +55,25 @@ impl Guard<'_> {
             None if self.options.common.transaction => keep(record::not_replayable()),
             None => {
                 let (head, body) = response.into_parts();
-                let tee = Tee::new(self, ticket, &head, body, limit);
+                let tee = Tee::new(self, runner, &head, body, limit);
                 return Response::from_parts(head, Body::new(tee));
             }
         };
-        let settled = ticket.settle(result).await;
-        let is_retried = !is_final || settled.is_err();
-        if let Err(error) = settled {
-            response = self.replace(error.into(), counter);
-        }
+        self.settle(runner, result, response).await
+    }
+
+    /// Returns `response`, or a rejection if the client must not have it.
+    pub(crate) async fn settle<K: Ticket>(
+        &self,
+        runner: Runner<K>,
+        result: WorkResult,
+        response: Response,
+    ) -> Response {
+        let is_failure = matches!(result, WorkResult::Failed);
+        let (mut response, is_retried) = match runner.settle(result).await {
+            Ok(()) => (response, is_failure),
+            Err(error) => (self.render(&error.into()), true),
+        };
         if is_retried && self.once.engine().shutdown.initialized() {
             close_connection(&mut response);
         }
@@ -89,11 +89,11 @@ impl Guard<'_> {
         }
     }
 
-    /// Answers with `rejection` in place of the handler's response.
-    pub(crate) fn replace(&self, rejection: Rejection, counter: &mut OutcomeCounter<'_>) -> Response {
-        counter.outcome = Some(rejection.outcome());
-        // Any record that it picked up from the handler's context is that of a call which the handler made.
-        self.render(&rejection.without_record())
+    /// The answer in place of a response that is over `max_response`, under `OnOversize::Reject`.
+    pub(crate) fn refuse_oversize(&self, runner: &mut Runner<impl Ticket>) -> Response {
+        let rejection = Rejection::response_refused();
+        runner.count_as(Some(rejection.outcome()));
+        self.render(&rejection)
     }
 }
 

@@ -70,7 +70,7 @@ impl Rejection {
     /// The record that an operator must look at, if retries get this rejection until one does.
     /// It is the problem's `instance`.
     ///
-    /// An [`Error`] that you convert yourself names none if its record is in doubt.
+    /// An [`Error`] that is converted inside guarded work names that work's record, even if a call of that work gave it.
     pub fn record_id(&self) -> Option<RecordId> {
         self.record.as_deref().copied()
     }
@@ -82,10 +82,6 @@ impl Rejection {
             self.record = Some(Box::new(id));
         }
         self
-    }
-
-    pub(crate) fn without_record(self) -> Self {
-        Self { record: None, ..self }
     }
 
     fn new(outcome: Outcome, detail: impl Into<Cow<'static, str>>) -> Self {

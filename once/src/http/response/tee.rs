@@ -16,19 +16,20 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Span;
 
 use super::replay;
 use crate::engine::{Ticket, WorkResult};
 use crate::format::record;
 use crate::http::buffer::Buffer;
 use crate::http::guard::Guard;
-use crate::instance::Once;
-use crate::instance::detach::DetachHandle;
+use crate::instance::detach::detach;
+use crate::instance::{Once, Runner};
 
 type Next = Option<Result<Frame<Bytes>, axum::Error>>;
 /// Fails if the response must not be delivered.
 type Recording = BoxFuture<'static, Result<(), crate::error::Error>>;
-type SharedCopy = Arc<Mutex<Option<(Box<ResponseCopy>, DetachHandle)>>>;
+type SharedCopy = Arc<Mutex<Option<Box<ResponseCopy>>>>;
 
 /// Reads its source only when it is read itself, so the client's pace reaches the handler.
 pub(crate) struct Tee {
@@ -42,7 +43,9 @@ pub(crate) struct Tee {
 
 struct ResponseCopy {
     once: Once,
-    /// Owns the ticket, whatever its type.
+    span: Span,
+    detached_limit: Duration,
+    /// Owns the runner, whatever its type.
     store_record: Box<dyn FnOnce(Vec<u8>) -> Recording + Send>,
     head: (StatusCode, HeaderMap),
     buffer: Buffer,
@@ -83,14 +86,27 @@ impl ResponseCopy {
 }
 
 impl Tee {
-    pub(crate) fn new(guard: &Guard, ticket: impl Ticket, head: &Parts, source: Body, limit: usize) -> Self {
-        let once = guard.once.clone();
-        let detach_handle = DetachHandle::new(&once, &guard.settings());
-        let idle_limit = detach_handle.limit;
-        let store_record = Box::new(|record| ticket.settle(WorkResult::Succeeded(record)).boxed());
-        let (head, unread_since) = ((head.status, head.headers.clone()), Some(Instant::now()));
-        let copy = ResponseCopy { once, store_record, head, buffer: Buffer::default(), limit, unread_since };
-        let copying = Arc::new(Mutex::new(Some((Box::new(copy), detach_handle))));
+    pub(crate) fn new(
+        guard: &Guard,
+        mut runner: Runner<impl Ticket>,
+        head: &Parts,
+        source: Body,
+        limit: usize,
+    ) -> Self {
+        // The call is counted with its response, not with the end of its body.
+        runner.count_as(None).inspect(|outcome| guard.once.engine().monitor.count(*outcome));
+        let idle_limit = guard.settings().detached_limit;
+        let copy = ResponseCopy {
+            once: guard.once.clone(),
+            span: Span::current(),
+            detached_limit: idle_limit,
+            store_record: Box::new(|record| runner.settle(WorkResult::Succeeded(record)).boxed()),
+            head: (head.status, head.headers.clone()),
+            buffer: Buffer::default(),
+            limit,
+            unread_since: Some(Instant::now()),
+        };
+        let copying = Arc::new(Mutex::new(Some(Box::new(copy))));
         let timer = Handle::try_current().map(|runtime| runtime.spawn(end_when_unread(copying.clone(), idle_limit)));
         Self { source, copying, recording: None, _idle_timer: timer.ok().map(AbortOnDropHandle::new) }
     }
@@ -99,10 +115,10 @@ impl Tee {
 /// A client that stays connected and reads nothing would keep its key in progress for ever.
 async fn end_when_unread(copying: SharedCopy, limit: Duration) {
     let mut pause = limit;
-    let (copy, _detach_handle) = loop {
+    let copy = loop {
         tokio::time::sleep(pause).await;
         let mut copying = copying.lock();
-        let Some((copy, _)) = &*copying else { return };
+        let Some(copy) = &*copying else { return };
         pause = limit.saturating_sub(copy.unread_since.map_or(Duration::ZERO, |since| since.elapsed()));
         if let Some(unread) = copying.take_if(|_| pause.is_zero()) {
             break unread;
@@ -121,19 +137,15 @@ impl http_body::Body for Tee {
         if recording.is_none() {
             let mut copying = copying.lock();
             // Taken out, so that a source that panics drops the ticket and is not polled again.
-            let Some((mut copy, detach_handle)) = copying.take() else { return Pin::new(source).poll_frame(cx) };
+            let Some(mut copy) = copying.take() else { return Pin::new(source).poll_frame(cx) };
             let poll = Pin::new(source).poll_frame(cx);
             let record = if let Poll::Ready(next) = &poll { copy.see(next) } else { None };
             let Some(record) = record else {
                 copy.unread_since = poll.is_ready().then(Instant::now);
-                *copying = Some((copy, detach_handle));
+                *copying = Some(copy);
                 return poll;
             };
-            let write = async move {
-                let _detach_handle = detach_handle;
-                (copy.store_record)(record).await
-            };
-            *recording = Some((write.boxed(), ready!(poll)));
+            *recording = Some(((copy.store_record)(record), ready!(poll)));
         }
         if let Some((write, next)) = recording
             && let Err(refusal) = ready!(write.poll_unpin(cx))
@@ -147,8 +159,13 @@ impl http_body::Body for Tee {
 
 impl Drop for Tee {
     fn drop(&mut self) {
-        if let Some((copy, detach_handle)) = self.copying.lock().take() {
-            detach_handle.detach(copy.finish_alone(std::mem::take(&mut self.source)));
+        if let Some(copy) = self.copying.lock().take() {
+            detach(
+                &copy.once.clone(),
+                copy.span.clone(),
+                copy.detached_limit,
+                copy.finish_alone(std::mem::take(&mut self.source)),
+            );
         }
     }
 }

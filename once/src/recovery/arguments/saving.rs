@@ -12,8 +12,8 @@ use crate::format::journal::Header;
 use crate::function::call::PreparedCall;
 use crate::function::codec::{Codec, MessagePack};
 use crate::instance::Once;
+use crate::recovery::recovered::Recovered;
 use crate::recovery::registry::Registry;
-use crate::recovery::takeover::Recovered;
 
 const MAX_FUNCTION_INPUT: usize = 1 << 20;
 const CHANGED: &str = "it comes back from its own serde as another value, as one with a skipped or masked field does";

@@ -53,7 +53,7 @@ macro_rules! on_own_connection {
                 if !$store.marks_for_closing(&mut $session).await || *left == 0 {
                     return Err(error);
                 }
-                *left = *left - 1;
+                *left -= 1;
                 last_error = Some(error);
             }
         }

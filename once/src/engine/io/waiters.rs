@@ -20,12 +20,12 @@ pub(crate) struct Waiters {
 }
 
 impl Waiters {
-    pub(super) fn new(max: usize) -> Self {
+    pub(crate) fn new(max: usize) -> Self {
         Self { max, total: AtomicUsize::new(0), by_id: Mutex::default() }
     }
 
     /// Adds a waiter, unless there are `max` already.
-    pub(super) fn register(&self, id: RecordId) -> Option<Waiter<'_>> {
+    pub(crate) fn register(&self, id: RecordId) -> Option<Waiter<'_>> {
         let mut by_id = self.by_id.lock();
         if self.total.load(SeqCst) >= self.max {
             return None;
@@ -45,7 +45,7 @@ impl Waiters {
     }
 }
 
-pub(super) struct Waiter<'a> {
+pub(crate) struct Waiter<'a> {
     waiters: &'a Waiters,
     id: RecordId,
     ended: Arc<Notify>,
@@ -53,7 +53,7 @@ pub(super) struct Waiter<'a> {
 
 impl Waiter<'_> {
     /// Resolves at any wake after this call, even one before its first poll.
-    pub(super) fn ended(&self) -> Notified<'_> {
+    pub(crate) fn ended(&self) -> Notified<'_> {
         self.ended.notified()
     }
 }

@@ -2,23 +2,25 @@
 //!
 //! A write joins a batch if the store takes batches of its kind. Otherwise, or if the batch leaves it
 //! busy, it goes alone. Each kind has its own limit on single writes.
-
-mod queue;
+//!
+//! A batch has no timer, so a lone caller waits for nothing. It runs on the background runtime, so a caller that gives
+//! up cannot cancel it, which would close a connection.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use self::queue::Queue;
+use super::answer::Answer;
+use super::batch_queue::{AnswerSender, BatchQueue, Unsent};
+use super::monitor::within;
+use super::renewals::Renewals;
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
-use crate::store::{Capabilities, ErasedStore, Found, Stored, Write, WriteKind, Written};
+use crate::store::{Capabilities, ErasedStore, Stored, Write, WriteKind};
 
 /// Single calls of one kind at a time, for a store that names no limit.
 const DEFAULT_CONCURRENCY: usize = 256;
@@ -30,49 +32,17 @@ const MAX_RETRYING: usize = 128;
 const MAX_BATCHED_PAYLOAD: usize = 64 << 10;
 const FIRST_BUSY_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_BUSY_PAUSE: Duration = Duration::from_millis(250);
-
-/// A store's verdict on a write's condition.
-#[derive(Debug)]
-pub(super) enum Answer {
-    Applied,
-    Refused(Option<Found>),
-}
-
-impl Answer {
-    /// `None` if the store was busy.
-    pub(super) fn of(written: Option<Written>) -> StoreResult<Option<Self>> {
-        match written.ok_or_else(|| StoreError::new("the store gave fewer answers than it was sent writes"))? {
-            Written::Applied => Ok(Some(Self::Applied)),
-            Written::Refused(found) => Ok(Some(Self::Refused(found))),
-            Written::Busy => Ok(None),
-            Written::Failed(error) => Err(error),
-        }
-    }
-
-    pub(super) fn is_applied(&self) -> bool {
-        matches!(self, Self::Applied)
-    }
-}
-
-/// Decides whether a write is sent or withdrawn: whichever side takes it first.
-#[derive(Clone, Default)]
-pub(super) struct Unsent(Arc<AtomicBool>);
-
-impl Unsent {
-    pub(super) fn take(&self) -> bool {
-        !self.0.swap(true, SeqCst)
-    }
-}
+/// A batch's reply is awaited long after its callers have left, so that no release overtakes its claim.
+const LATE_REPLY_WAIT: Duration = Duration::from_secs(30);
 
 pub(super) struct Dispatcher {
     store: Arc<dyn ErasedStore>,
     store_timeout: Duration,
     pub(super) runtime: Handle,
     tasks: TaskTracker,
-    /// How many attempts hold a lease.
-    pub(super) running: AtomicUsize,
+    renewals: Arc<Renewals>,
     open_claims: Arc<Semaphore>,
-    /// Batches other than renewals take turns. Each is then larger, and a statement costs little more for it.
+    /// One batch at a time is in flight, apart from renewals. Batches are then larger, which costs the store less for each write.
     batch_turn: tokio::sync::Mutex<()>,
     lanes: [Lane; WriteKind::COUNT],
     reads: Semaphore,
@@ -80,7 +50,7 @@ pub(super) struct Dispatcher {
 
 /// The limits of one kind of write.
 struct Lane {
-    queue: Queue,
+    queue: BatchQueue,
     takes_batches: bool,
     singles: Semaphore,
     retries: Semaphore,
@@ -93,46 +63,50 @@ impl Dispatcher {
         store_timeout: Duration,
         runtime: Handle,
         tasks: TaskTracker,
+        renewals: Arc<Renewals>,
     ) -> Self {
         let limit = || Semaphore::new(capabilities.concurrency.unwrap_or(DEFAULT_CONCURRENCY));
         let lanes = std::array::from_fn(|lane| Lane {
-            queue: Queue::default(),
+            queue: BatchQueue::default(),
             takes_batches: capabilities.batched.iter().any(|kind| *kind as usize == lane),
             singles: limit(),
             retries: Semaphore::new(MAX_RETRYING),
         });
-        let (open_claims, running) = (Arc::new(Semaphore::new(MAX_OPEN_CLAIMS)), AtomicUsize::new(0));
         Self {
             store,
             store_timeout,
             runtime,
             tasks,
-            running,
-            open_claims,
+            renewals,
+            open_claims: Arc::new(Semaphore::new(MAX_OPEN_CLAIMS)),
             batch_turn: Default::default(),
             lanes,
             reads: limit(),
         }
     }
 
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn_on(task, &self.runtime);
+    }
+
     fn lane(&self, kind: WriteKind) -> &Lane {
         &self.lanes[kind as usize]
     }
 
-    /// Kept until a claim is answered or undone. Clean-up is bounded by refusing claims, never by forgetting one.
+    /// A permit to hold until the claim is answered or undone. It bounds the undos that an outage can pile up.
     pub(super) fn open_claim(&self) -> StoreResult<OwnedSemaphorePermit> {
         let too_many = |_| StoreError::not_applied("too many claims are waiting for the store");
         self.open_claims.clone().try_acquire_owned().map_err(too_many)
     }
 
-    pub(super) fn retries(&self, kind: WriteKind) -> &Semaphore {
+    pub(super) fn retry_limit(&self, kind: WriteKind) -> &Semaphore {
         &self.lane(kind).retries
     }
 
-    /// The instance's only claim has nothing to share a batch with, so its caller's task makes its writes,
-    /// which spares two changes of thread. A renewal must not depend on that task's runtime.
+    /// If the instance has only one attempt, there is nothing to share a batch with. The caller's task then makes the write,
+    /// which spares two changes of thread. Renewals and releases always join one, so that they do not depend on the caller's runtime.
     fn joins_a_batch(&self, write: &Write) -> bool {
-        let is_alone = || MAX_OPEN_CLAIMS - self.open_claims.available_permits() + self.running.load(Relaxed) <= 1;
+        let is_alone = || MAX_OPEN_CLAIMS - self.open_claims.available_permits() + self.renewals.count() <= 1;
         self.lane(write.kind()).takes_batches
             && write.payload().len() <= MAX_BATCHED_PAYLOAD
             && (matches!(write.kind(), WriteKind::Renew | WriteKind::Release) || !is_alone())
@@ -160,7 +134,8 @@ impl Dispatcher {
         mut unsent: Option<Unsent>,
         patience: Duration,
     ) -> StoreResult<Option<Answer>> {
-        let (mut pause, mut busy_since) = (FIRST_BUSY_PAUSE, None);
+        let mut pause = FIRST_BUSY_PAUSE;
+        let mut busy_since = None;
         loop {
             let answer = self.send_once(write, unsent.take()).await?;
             if answer.is_some() || busy_since.get_or_insert_with(Instant::now).elapsed() >= patience {
@@ -174,5 +149,41 @@ impl Dispatcher {
     pub(super) async fn read(&self, id: &RecordId) -> StoreResult<Option<Stored>> {
         let _turn = self.reads.acquire().await.map_err(StoreError::new)?;
         self.store.read(id).await
+    }
+
+    async fn enqueue(self: &Arc<Self>, write: Write, unsent: Option<Unsent>) -> StoreResult<Option<Answer>> {
+        let kind = write.kind();
+        let (reply, replied) = oneshot::channel();
+        if self.lane(kind).queue.push(write, reply, unsent) {
+            self.spawn(self.clone().work_through(kind));
+        }
+        replied.await.map_err(StoreError::new)?
+    }
+
+    async fn work_through(self: Arc<Self>, kind: WriteKind) {
+        loop {
+            for more_urgent in &self.lanes[..kind as usize] {
+                more_urgent.queue.has_no_backlog().await;
+            }
+            let _turn = if kind == WriteKind::Renew { None } else { Some(self.batch_turn.lock().await) };
+            let (writes, replies) = self.lane(kind).queue.take();
+            if writes.is_empty() {
+                return;
+            }
+            // An overdue batch goes on, but no longer holds up the next: its connection may be dead.
+            let batch = self.tasks.spawn(self.clone().send_batch(writes, replies));
+            let _ = tokio::time::timeout(self.store_timeout, batch).await;
+        }
+    }
+
+    async fn send_batch(self: Arc<Self>, writes: Vec<Write>, replies: Vec<AnswerSender>) {
+        let written = within(LATE_REPLY_WAIT.max(self.store_timeout), self.store.write(&writes)).await;
+        let mut written = written.map(Vec::into_iter).map_err(Arc::new);
+        for reply in replies {
+            let _ = reply.send(match &mut written {
+                Ok(written) => Answer::of(written.next()),
+                Err(error) => Err(StoreError::shared(error.clone())),
+            });
+        }
     }
 }

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::error::Error;
 use crate::format::RecordId;
 use crate::observe::{Action, Event, Incident, Observer, Outcome};
 use crate::store::{StoreError, StoreResult};
 
 /// The name of a store call, in logs and metrics.
-type Name = &'static str;
+type CallName = &'static str;
 
 #[derive(Clone)]
 pub(crate) struct Monitor {
@@ -50,12 +49,13 @@ impl Monitor {
     }
 
     /// Makes a store call under `store_timeout`.
-    pub(crate) async fn call<T>(&self, name: Name, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
+    pub(crate) async fn call<T>(&self, name: CallName, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
         self.timed(name, within(self.store_timeout, call)).await
     }
 
-    pub(crate) async fn timed<T>(&self, name: Name, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
-        let (started, result) = (self.start(), call.await);
+    pub(crate) async fn timed<T>(&self, name: CallName, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
+        let started = self.start();
+        let result = call.await;
         self.stop(name, started, result.as_ref().err());
         result
     }
@@ -65,7 +65,7 @@ impl Monitor {
         self.observer.as_ref().map(|_| Instant::now())
     }
 
-    pub(super) fn stop(&self, name: Name, started: Option<Instant>, failure: Option<&StoreError>) {
+    pub(super) fn stop(&self, name: CallName, started: Option<Instant>, failure: Option<&StoreError>) {
         if let Some(started) = started {
             self.emit(|| Event::StoreCall { operation: name, elapsed: started.elapsed(), failed: failure.is_some() });
         }
@@ -77,29 +77,4 @@ impl Monitor {
 
 pub(crate) async fn within<T>(deadline: Duration, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
     tokio::time::timeout(deadline, call).await.map_err(StoreError::new)?
-}
-
-/// Counts a call when it is dropped, so that a panic or a cancellation is counted too.
-pub(crate) struct OutcomeCounter<'a> {
-    monitor: &'a Monitor,
-    pub(crate) outcome: Option<Outcome>,
-}
-
-impl<'a> OutcomeCounter<'a> {
-    pub(crate) fn new(monitor: &'a Monitor, outcome: Option<Outcome>) -> Self {
-        Self { monitor, outcome }
-    }
-
-    pub(crate) fn refuse(&mut self, error: Error) -> Error {
-        self.outcome = Some(error.outcome());
-        error
-    }
-}
-
-impl Drop for OutcomeCounter<'_> {
-    fn drop(&mut self) {
-        if let Some(outcome) = self.outcome {
-            self.monitor.count(outcome);
-        }
-    }
 }

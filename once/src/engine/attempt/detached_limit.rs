@@ -38,6 +38,6 @@ pub(crate) fn note_progress() {
 }
 
 /// Whether this task's work is being dropped for its limit.
-pub(super) fn is_exceeded() -> bool {
+pub(crate) fn is_exceeded() -> bool {
     TIMER.try_with(|timer| timer.is_exceeded.get()).unwrap_or(false)
 }

@@ -1,0 +1,188 @@
+//! How an attempt ends: which result counts, its last writes, and what its caller may be told.
+
+use bytes::Bytes;
+
+use super::ownership::Ownership;
+use super::path::missed_step;
+use super::state::{Ending, FinalWriteState, Mode, Obstacle, Origin, Run, RunPhase};
+use super::task::{Action, Holder, OwnershipCheck, Sent, Task};
+use crate::engine::key::{Cause, Claim, FinalWrite};
+use crate::format::record;
+use crate::observe::Incident;
+use crate::store::Change;
+
+impl Run {
+    /// An attempt that only stores "not replayable", for a key that has no row yet.
+    pub(crate) fn refusing_retries(claim: Claim) -> Self {
+        let mut ownership = Ownership::new(claim, Bytes::new(), FinalWrite::Release, None);
+        // The completion will find no key, and insert it first. That is no lost lease.
+        ownership.is_loss_reported = true;
+        let mut run = Self { ownership: Some(ownership), ..Self::unclaimed(Mode::Transaction, Origin::CALLER) };
+        run.end(Ok(record::not_replayable().into()));
+        run
+    }
+
+    /// Whether an error of the work may be stored as its result. It may not if it can come from a step or a call that
+    /// has to be made again.
+    pub(crate) fn may_store_error(&self) -> bool {
+        !self.must_retry()
+    }
+
+    /// Notes that the work has its final result. An interruption then stores "not replayable", and does not free the key.
+    pub(crate) fn note_work_done(&mut self) {
+        self.phase = RunPhase::WorkDone;
+    }
+
+    /// Decides the last writes of work that came to this record, or to none for this cause.
+    pub(crate) fn end(&mut self, result: Result<Bytes, Cause>) {
+        let has_record = result.is_ok();
+        let result = match (self.obstacle, result) {
+            // Work may ignore a step's error. If a shutdown refused that step, completing the key would lose it.
+            (Obstacle::Shutdown, _) => Err(Cause::Shutdown),
+            (Obstacle::SavedFailure | Obstacle::UnsettledStep, Err(Cause::Failure)) => Err(Cause::UnsettledStep),
+            (_, result) => result,
+        };
+        let mut ending = Ending::of(FinalWrite::Release);
+        ending.is_premature = has_record && result.is_err();
+        let has_steps = self.has_steps();
+        match (&mut self.ownership, result) {
+            (None, _) => ending.state = FinalWriteState::Confirmed,
+            (Some(ownership), Ok(record)) => {
+                let missed = self.steps.as_ref().and_then(|steps| missed_step(&steps.table));
+                ownership.incidents.extend(missed.map(|step| (Incident::Diverged, Some(step.to_owned()))));
+                ending.write = FinalWrite::Complete(record);
+            }
+            (Some(ownership), Err(cause)) => {
+                if let Some(steps) = &mut self.steps {
+                    ending
+                        .entries
+                        .extend(steps.table.take_unconfirmed().into_iter().map(|step| steps.step_entry(step)));
+                    ending.entries.extend(steps.path.unconfirmed().map(|items| steps.path_entry(items)));
+                }
+                ending.cause = Some(cause);
+                ending.write = ownership.leave_or_release(cause, has_steps);
+            }
+        }
+        self.phase = RunPhase::Ending(ending);
+    }
+
+    /// Notes that the attempt was dropped, for this cause if its work was running. Returns whether it has writes left.
+    pub(crate) fn interrupt(&mut self, cause: Cause) -> bool {
+        match (&self.phase, &mut self.ownership) {
+            (RunPhase::Ending(_), _) => {}
+            (RunPhase::Preparing, Some(ownership)) => self.phase = RunPhase::Ending(Ending::of(ownership.undo.clone())),
+            (RunPhase::WorkDone, _) => self.end(Ok(record::not_replayable().into())),
+            (_, ownership) => {
+                ownership.iter_mut().for_each(|ownership| ownership.report(Incident::Interrupted));
+                self.end(Err(cause));
+            }
+        }
+        self.ending().is_some_and(|ending| ending.state == FinalWriteState::Unconfirmed)
+    }
+
+    fn ending(&self) -> Option<&Ending> {
+        if let RunPhase::Ending(ending) = &self.phase { Some(ending) } else { None }
+    }
+
+    pub(crate) fn final_write(&self) -> Option<&FinalWrite> {
+        self.ending().map(|ending| &ending.write)
+    }
+
+    /// Puts "not replayable" in place of a record that the store does not take. Returns whether that changed anything.
+    pub(crate) fn give_up_record(&mut self) -> bool {
+        let RunPhase::Ending(Ending { write: FinalWrite::Complete(record), .. }) = &mut self.phase else {
+            return false;
+        };
+        std::mem::replace(record, record::not_replayable().into()) != *record
+    }
+
+    pub(super) fn next_last_write(&mut self, task: &mut Task) -> Option<Action> {
+        let (RunPhase::Ending(ending), Some(ownership)) = (&self.phase, &mut self.ownership) else { return None };
+        if let Some((number, entry)) = ending.entries.last() {
+            task.sent = Sent::LastEntry;
+            return Some(Action::Append(*number, entry.clone()));
+        }
+        let is_unconfirmed = ending.state == FinalWriteState::Unconfirmed;
+        // A lease is renewed for as long as its record cannot be written.
+        let needs_lease = is_unconfirmed && matches!(ending.write, FinalWrite::Complete(_));
+        if !needs_lease && std::mem::take(&mut ownership.is_renewed) {
+            return Some(Action::StopRenewals);
+        }
+        task.sent = Sent::FinalWrite;
+        is_unconfirmed.then(|| Action::Write(ownership.claim.end(&ending.write)))
+    }
+
+    /// An entry that is refused is not sent again: the key is another's, or an earlier try got through.
+    pub(super) fn note_last_entry(&mut self) {
+        if let RunPhase::Ending(ending) = &mut self.phase {
+            ending.entries.pop();
+        }
+    }
+
+    pub(super) fn note_final_answer(&mut self, task: &mut Task, answer: Result<(), Option<Holder>>) {
+        let (RunPhase::Ending(ending), Some(ownership)) = (&mut self.phase, &mut self.ownership) else { return };
+        match (&ending.write, answer) {
+            // The store refuses to free a key that has a journal.
+            (FinalWrite::Release, Err(Some(Holder::ThisAttempt))) => {
+                ending.write = ownership.leave_or_release(ending.cause.unwrap_or(Cause::Failure), true);
+            }
+            // An earlier try got through.
+            (_, Ok(()) | Err(Some(Holder::ThisAttempt))) => ending.state = FinalWriteState::Confirmed,
+            (FinalWrite::Complete(_), Err(None)) if !task.has_retried => {
+                task.has_retried = true;
+                task.check = Some(OwnershipCheck::Reclaim);
+            }
+            (FinalWrite::Complete(_), Err(holder)) => {
+                ownership.holder = holder.unwrap_or(Holder::Another);
+                ownership.report_loss();
+                ending.state = FinalWriteState::Refused;
+            }
+            (_, Err(None)) => ending.state = FinalWriteState::Confirmed,
+            (_, Err(Some(_))) => ending.state = FinalWriteState::Refused,
+        }
+    }
+
+    /// A renewal may have inserted the key again while the attempt ended, and nobody else would free it.
+    pub(super) fn release_of_reclaimed_key(&self) -> Option<Change> {
+        let leaves_key = matches!(self.final_write(), Some(FinalWrite::Leave(..)));
+        let ownership = self.ownership.as_ref().filter(|ownership| ownership.is_loss_reported && !leaves_key)?;
+        Some(ownership.claim.end(&FinalWrite::Release))
+    }
+
+    /// After a try at the last writes: whether the caller may have the work's result.
+    ///
+    /// Once its key is another's, work with steps has no result of its own. Nor has work whose key an operator has
+    /// settled: its caller must get the same answer as every retry.
+    pub(crate) fn may_deliver(&self) -> bool {
+        let Some(ending) = self.ending().filter(|ending| !ending.is_premature) else { return false };
+        let Some(ownership) = self.ownership.as_ref().filter(|_| ending.state != FinalWriteState::Confirmed) else {
+            return true;
+        };
+        match (&ending.write, ownership.holder) {
+            (FinalWrite::Complete(_), Holder::Another) => !self.has_steps() && !ownership.is_lost,
+            (FinalWrite::Complete(_), Holder::Operator) => false,
+            _ => !ownership.is_lost || ending.state == FinalWriteState::Refused,
+        }
+    }
+
+    /// After the attempt has ended without a value: whether its work may still succeed.
+    pub(crate) fn is_unfinished(&self) -> bool {
+        self.must_retry()
+    }
+}
+
+impl Ending {
+    fn of(write: FinalWrite) -> Self {
+        Self { entries: Vec::new(), write, cause: None, is_premature: false, state: FinalWriteState::Unconfirmed }
+    }
+}
+
+impl Ownership {
+    fn leave_or_release(&mut self, cause: Cause, has_effects: bool) -> FinalWrite {
+        let write = self.claim.after(cause, has_effects);
+        if matches!(write, FinalWrite::Leave(status, _) if status.says_parked()) && !self.is_lost {
+            self.report(Incident::Parked);
+        }
+        write
+    }
+}

@@ -1,0 +1,157 @@
+//! The state of one attempt.
+
+use std::collections::BTreeSet;
+
+use super::ownership::Ownership;
+use super::path::Path;
+use super::step_table::{StepId, StepTable};
+use super::task::EntryToWrite;
+use crate::engine::key::{Cause, Claim, FinalWrite};
+use crate::format::RecordId;
+use crate::observe::Incident;
+
+pub(crate) struct Run {
+    /// `None` for work that has no lease: it has no key, or a transaction holds the key.
+    pub(super) ownership: Option<Ownership>,
+    pub(super) mode: Mode,
+    /// Whether a shutdown hands the work to another instance at its next step.
+    pub(super) hands_over: bool,
+    pub(super) phase: RunPhase,
+    /// Made by the first step or by a takeover, so that other work does not pay for it.
+    pub(super) steps: Option<Box<Steps>>,
+    /// The guarded calls that may still succeed.
+    pub(super) unfinished_calls: BTreeSet<RecordId>,
+    pub(super) obstacle: Obstacle,
+}
+
+#[derive(Default)]
+pub(super) struct Steps {
+    pub(super) table: StepTable,
+    pub(super) path: Path,
+    /// The steps whose last call was told to retry.
+    pub(super) refused: BTreeSet<StepId>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mode {
+    Steps,
+    /// The work is one transaction, so it can have no steps.
+    Transaction,
+}
+
+/// Who makes a call.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Origin {
+    /// A shutdown lets such a call claim its key.
+    pub(crate) is_part_of_running_work: bool,
+}
+
+impl Origin {
+    /// A client, or code that is no guarded work.
+    pub(crate) const CALLER: Self = Self { is_part_of_running_work: false };
+}
+
+pub(super) enum RunPhase {
+    /// The claim is won, and the work has not begun.
+    Preparing,
+    Working,
+    /// The work has returned, and its record is being made.
+    WorkDone,
+    Ending(Ending),
+}
+
+/// An attempt's last writes.
+pub(super) struct Ending {
+    /// The journal entries that the store has not confirmed. They are written from the back.
+    pub(super) entries: Vec<(u32, EntryToWrite)>,
+    pub(super) write: FinalWrite,
+    /// Why there is no record, if there is none.
+    pub(super) cause: Option<Cause>,
+    /// Whether the work gave a result, which does not count because the work has steps left.
+    pub(super) is_premature: bool,
+    pub(super) state: FinalWriteState,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum FinalWriteState {
+    Unconfirmed,
+    Confirmed,
+    /// The key is another's.
+    Refused,
+}
+
+/// What the work's steps have met.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Obstacle {
+    None,
+    /// Work usually handles one, so it counts only until the next step is called.
+    SavedFailure,
+    /// An error that only an operator can clear. It counts until a step runs, or is told to retry.
+    UnsettledStep,
+    /// It counts to the end.
+    Shutdown,
+}
+
+impl Run {
+    /// An attempt at work that has no lease.
+    pub(crate) fn unclaimed(mode: Mode, _: Origin) -> Self {
+        Self {
+            ownership: None,
+            mode,
+            hands_over: false,
+            phase: RunPhase::Working,
+            steps: None,
+            unfinished_calls: BTreeSet::new(),
+            obstacle: Obstacle::None,
+        }
+    }
+
+    /// Work is handed over only if another process can finish it, and no caller in this one waits for it.
+    pub(crate) fn leased(ownership: Ownership, origin: Origin, is_store_shared: bool) -> Self {
+        Self {
+            hands_over: ownership.claim.status.recovers() && is_store_shared && !origin.is_part_of_running_work,
+            ownership: Some(ownership),
+            phase: RunPhase::Preparing,
+            ..Self::unclaimed(Mode::Steps, origin)
+        }
+    }
+
+    /// `None` for work that has no lease.
+    pub(crate) fn claim(&self) -> Option<&Claim> {
+        self.ownership.as_ref().map(|ownership| &ownership.claim)
+    }
+
+    /// False if the store is sure to have no journal for the key, which spares it a look.
+    pub(crate) fn may_have_journal(&self) -> bool {
+        self.steps.is_some() || self.claim().is_some_and(|claim| claim.status.attempts > 1)
+    }
+
+    /// Notes that the work waits for something, during which its key can pass to another owner.
+    pub(crate) fn note_wait(&mut self) {
+        self.ownership.iter_mut().for_each(|ownership| ownership.has_waited = true);
+    }
+
+    /// The incidents since the last call, each with the step that it is about.
+    pub(crate) fn take_incidents(&mut self) -> Vec<(Incident, Option<String>)> {
+        self.ownership.as_mut().map(|ownership| std::mem::take(&mut ownership.incidents)).unwrap_or_default()
+    }
+
+    pub(super) fn has_steps(&self) -> bool {
+        self.steps.as_ref().is_some_and(|steps| steps.table.begun() > 0)
+    }
+
+    pub(super) fn steps_mut(&mut self) -> &mut Steps {
+        self.steps.get_or_insert_default()
+    }
+
+    pub(super) fn set_obstacle(&mut self, obstacle: Obstacle) {
+        if self.obstacle != Obstacle::Shutdown {
+            self.obstacle = obstacle;
+        }
+    }
+
+    /// Whether a step or a guarded call has to be made again before the work can know its result.
+    pub(super) fn must_retry(&self) -> bool {
+        !self.unfinished_calls.is_empty() || self.steps.as_ref().is_some_and(|steps| !steps.refused.is_empty())
+    }
+}
