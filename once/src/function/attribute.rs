@@ -7,12 +7,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::call::{PreparedCall, run};
+use super::caller::ReportOnDrop;
 use super::codec::{Codec, ErrorPolicy, KeepErrors};
 use super::errors::CarriesRefusal;
 use crate::engine::{Options, Ticket, WorkName};
 use crate::error::{ConfigError, Error};
 use crate::format::input::Text;
-use crate::format::{Compare, Fingerprints};
+use crate::format::{Compare, Fingerprints, RecordId};
 use crate::instance::Once;
 use crate::instance::detach::Detachable;
 
@@ -123,20 +124,22 @@ where
 }
 
 /// Lets a call go on if its caller drops it.
-pub struct Detach(Option<(Once, Duration)>);
+pub struct Detach(Option<(Once, RecordId, Duration)>);
 
 impl Detach {
     /// A recovered call has a task already, and must end with it.
     pub fn new<K>(call: &Result<PreparedCall, Error>, recovered: &Option<K>) -> Self {
         let call = call.as_ref().ok().filter(|_| recovered.is_none());
-        Self(call.map(|call| (call.once.clone(), call.request.settings.detached_limit)))
+        Self(call.map(|PreparedCall { once, request }| (once.clone(), request.id, request.settings.detached_limit)))
     }
 
     pub async fn run<F: Future + Send + 'static>(self, call: F) -> F::Output {
         let call = Box::pin(call);
-        match self.0 {
-            Some((once, limit)) => Detachable::new(&once, limit, None, call).await,
-            None => call.await,
-        }
+        let Some((once, id, limit)) = self.0 else { return call.await };
+        // A call that moves to another task may still succeed, and cannot tell its caller that from there.
+        let report = ReportOnDrop::new(id);
+        let output = Detachable::new(&once, limit, None, call).await;
+        report.dismiss();
+        output
     }
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::caller::ReportOnDrop;
+use super::caller::{CallState, ReportOnDrop, begin_call};
 use super::codec::contract::Codec;
 use super::errors::{CarriesRefusal, ErrorPolicy};
 use crate::engine::{ClaimRequest, Options, Ticket, WorkName, WorkResult};
@@ -73,13 +73,17 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
         Ok(call) => call,
         Err(error) => return Execution::refused(None, error),
     };
-    let (mut report, origin) = ReportOnDrop::begin(request.id);
-    request.origin = origin;
-    let admitted = match recovered {
-        Some(ticket) => Ok(Runner::recovered(&once, ticket)),
-        None => Runner::<K>::admit(&once, &request).await,
-    };
     let id = request.id;
+    // Before the runner, so that an attempt which is dropped has ended when this asks how.
+    let mut report = ReportOnDrop::new(id);
+    let admitted = match (recovered, begin_call()) {
+        (Some(ticket), _) => Ok(Runner::recovered(&once, ticket)),
+        (None, Ok(origin)) => {
+            request.origin = origin;
+            Runner::<K>::admit(&once, &request).await
+        }
+        (None, Err(error)) => Err(NotRun::Refused(id, error)),
+    };
     drop(request);
     let runner = match admitted {
         Ok(runner) => runner,
@@ -90,13 +94,17 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
                 NotRun::Refused(_, error) => Err(error),
             };
             once.engine().monitor.count(result.as_ref().map_or_else(Error::outcome, |_| Outcome::Replayed));
-            report.end.is_unfinished = result.as_ref().is_err_and(Error::is_retryable);
+            if !result.as_ref().is_err_and(Error::is_retryable) {
+                report.state = CallState::Finished;
+            }
             return result.map_or_else(
                 |error| Execution::refused(Some(id), error),
                 |result| Execution { result, replayed: true },
             );
         }
     };
+    report.attempt = Some(runner.attempt().clone());
+    report.state = CallState::AsItsAttemptEnds;
     let connection = runner.lend_connection().await;
     let result = runner.context().over(async { work(connection).await }).await;
     runner.note_work_done();
@@ -104,11 +112,11 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
         Ok(value) => Some(keep(encode(id, Kind::Value, codec.encode(value)))),
         Err(error) => errors.encode(error).map(|bytes| keep(encode(id, Kind::Error, bytes))),
     });
-    report.end.is_unfinished = result.is_err() && runner.attempt().run().is_unfinished();
+    report.state = CallState::Unfinished;
     if let Err(error) = runner.settle(work_result.unwrap_or(WorkResult::Failed)).await {
-        report.end.is_unfinished = true;
         return Execution::refused(Some(id), error);
     }
+    report.state = if result.is_ok() { CallState::Finished } else { CallState::AsItsAttemptEnds };
     Execution { result, replayed: false }
 }
 

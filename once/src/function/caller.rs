@@ -1,27 +1,63 @@
 //! What a guarded call tells the guarded work that made it.
 
-use crate::engine::detached_limit;
+use std::sync::Arc;
+
 use crate::engine::run::{CallEnd, Origin};
+use crate::engine::{ActiveAttempt, detached_limit};
+use crate::error::Error;
 use crate::format::RecordId;
 use crate::instance::Context;
+
+/// Asks the work that the task is running, if there is any, whether it may make a call.
+pub(super) fn begin_call() -> Result<Origin, Error> {
+    let begin = |context: &Context| {
+        let caller = context.attempt();
+        caller.run().begin_call(context.step(), caller.engine.shutdown.initialized())
+    };
+    Context::with_work(begin).unwrap_or(Ok(Origin::CALLER))
+}
 
 /// Tells the work that the task is running how a call ended. It does so when it is dropped, so that a panic or a
 /// cancellation is seen too.
 pub(super) struct ReportOnDrop {
     callee: RecordId,
-    pub(super) end: CallEnd,
+    /// The callee's, once its work has begun.
+    pub(super) attempt: Option<Arc<ActiveAttempt>>,
+    pub(super) state: CallState,
+}
+
+#[derive(PartialEq)]
+pub(super) enum CallState {
+    /// A write is in flight, or the call was told to retry.
+    Unfinished,
+    /// Its work is running or has failed, so only its attempt can say.
+    AsItsAttemptEnds,
+    Finished,
 }
 
 impl ReportOnDrop {
-    pub(super) fn begin(callee: RecordId) -> (Self, Origin) {
-        let origin = Context::with_work(|context| context.attempt().run().begin_call());
-        (Self { callee, end: CallEnd { is_unfinished: false } }, origin.unwrap_or(Origin::CALLER))
+    pub(super) fn new(callee: RecordId) -> Self {
+        Self { callee, attempt: None, state: CallState::Unfinished }
+    }
+
+    /// Reports nothing, because another has reported this call.
+    pub(super) fn dismiss(mut self) {
+        self.attempt = None;
+        std::mem::forget(self);
     }
 }
 
 impl Drop for ReportOnDrop {
     fn drop(&mut self) {
-        Context::with_work(|context| context.attempt().run().end_call(self.callee, self.end));
+        Context::with_work(|context| {
+            let is_unfinished = match (&self.state, &self.attempt) {
+                (CallState::AsItsAttemptEnds, Some(attempt)) => attempt.run().is_unfinished(),
+                (state, _) => *state != CallState::Finished,
+            };
+            let end = CallEnd { has_run: self.attempt.is_some(), is_unfinished };
+            let caller = context.attempt();
+            caller.run().end_call(context.step(), self.callee, end, caller.engine.shutdown.initialized());
+        });
         detached_limit::note_progress();
     }
 }

@@ -99,7 +99,9 @@ impl StepCall {
         let context = Context::of_step(self.once.clone(), self.attempt.clone(), self.id);
         let output = RUNNING.scope(self.handle.clone(), context.over(work)).instrument(self.span.clone()).await;
         self.crash_point(Moment::BeforeSave)?;
-        output
+        let value = output?;
+        let checked = self.attempt.run().check_value(self.id, self.handle.always_retries());
+        checked.map(|()| value).map_err(|error| self.refuse(error))
     }
 
     fn crash_point(&self, moment: Moment) -> Result<(), Error> {

@@ -189,7 +189,7 @@ impl Claim {
     /// The final write of an attempt that has no record.
     ///
     /// The key is freed, unless that would let a step run again or with other input, or lose work that recovery must finish.
-    pub(crate) fn after(&self, cause: Cause, has_steps: bool) -> FinalWrite {
+    pub(crate) fn after(&self, cause: Cause, has_effects: bool) -> FinalWrite {
         let Status { was_suspended, attempts, retries, .. } = self.status;
         let recovers = self.status.recovers();
         let interrupted = Status { phase: Phase::Interrupted, ..self.status };
@@ -198,7 +198,7 @@ impl Claim {
             Cause::Timeout => {
                 let timeouts = MAX_TIMEOUTS.min(self.status.timeouts + u8::from(recovers));
                 return Self { status: Status { timeouts, ..self.status }, ..*self }
-                    .after(Cause::Cancellation, has_steps);
+                    .after(Cause::Cancellation, has_effects);
             }
             Cause::Shutdown => {
                 let retries = Retries { parks_for: None, uncounted: retries.uncounted.saturating_add(1), ..retries };
@@ -209,7 +209,7 @@ impl Claim {
             }
             Cause::Cancellation | Cause::Panic if self.on_interrupt == OnInterrupt::Hold => interrupted,
             Cause::Panic if recovers => interrupted,
-            _ if has_steps || was_suspended => suspended(self.status),
+            _ if has_effects || was_suspended => suspended(self.status),
             // Work with `recover` is freed only if its first attempt fails: its caller sees that, and nothing has happened.
             _ if recovers && (attempts > 1 || cause == Cause::Cancellation) => suspended(self.status),
             _ => return FinalWrite::Release,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::ownership::Ownership;
 use super::path::Path;
 use super::state::{Obstacle, Run, RunPhase, Steps};
-use super::step_table::{CallPhase, OpenCall, Plan, StepId, StepKind, StepTable};
+use super::step_table::{CallPhase, OpenCall, Plan, Refusal, StepId, StepKind, StepTable};
 use super::steps::MAX_SAVED_BYTES;
 use super::task::{Action, Goal, Holder, Now, OwnershipCheck, Reply, Sent, StartStage, Task};
 use crate::error::{ConfigError, Error, StoreError};
@@ -133,6 +133,9 @@ impl Run {
     fn start_unsaved_step(&mut self, step: StepId) -> Next {
         let steps = self.steps_mut();
         let Some(call) = steps.table[step].call else { return DONE };
+        if call.blocked_by.is_some() {
+            return Err(call.refusal());
+        }
         steps.check_limits(step, call)?;
         steps.table.set_progress(step, Progress::Failed);
         DONE
@@ -180,9 +183,7 @@ impl Run {
             }
             StartStage::SaveEarlierSteps => match steps.write_again(task) {
                 Some(append) => act(append),
-                None if call.follows_a_refusal => {
-                    Err(StoreError::new("an earlier step was told to retry, so no other starts in this attempt").into())
-                }
+                None if call.blocked_by.is_some() => Err(call.refusal()),
                 None if steps.path.len() >= MAX_PATH_LEN => {
                     Err(steps.past_limit(step, &format!("{MAX_PATH_LEN} results and failures")))
                 }
@@ -255,6 +256,16 @@ fn check_ownership(
             ownership.report_loss();
             Err(Error::InProgress)
         }
+    }
+}
+
+impl OpenCall {
+    /// What a step gets that is blocked.
+    fn refusal(self) -> Error {
+        if self.blocked_by == Some(Refusal::Store) {
+            return StoreError::new("an earlier step was told to retry, so no other starts in this attempt").into();
+        }
+        Error::InProgress
     }
 }
 

@@ -5,6 +5,7 @@ use bytes::Bytes;
 use super::ownership::Ownership;
 use super::path::missed_step;
 use super::state::{Ending, FinalWriteState, Mode, Obstacle, Origin, Run, RunPhase};
+use super::step_table::Refusal;
 use super::task::{Action, Holder, OwnershipCheck, Sent, Task};
 use crate::engine::key::{Cause, Claim, FinalWrite};
 use crate::format::record;
@@ -37,14 +38,16 @@ impl Run {
     pub(crate) fn end(&mut self, result: Result<Bytes, Cause>) {
         let has_record = result.is_ok();
         let result = match (self.obstacle, result) {
-            // Work may ignore a step's error. If a shutdown refused that step, completing the key would lose it.
+            // Work may ignore a step's error. If that step is still to run, completing the key would lose it.
             (Obstacle::Shutdown, _) => Err(Cause::Shutdown),
+            (_, Ok(_)) if self.has_skipped_a_step() => Err(Cause::Failure),
+            (_, Err(Cause::Failure)) if self.must_retry() => Err(Cause::Failure),
             (Obstacle::SavedFailure | Obstacle::UnsettledStep, Err(Cause::Failure)) => Err(Cause::UnsettledStep),
             (_, result) => result,
         };
         let mut ending = Ending::of(FinalWrite::Release);
         ending.is_premature = has_record && result.is_err();
-        let has_steps = self.has_steps();
+        let has_effects = self.has_effects();
         match (&mut self.ownership, result) {
             (None, _) => ending.state = FinalWriteState::Confirmed,
             (Some(ownership), Ok(record)) => {
@@ -60,10 +63,20 @@ impl Run {
                     ending.entries.extend(steps.path.unconfirmed().map(|items| steps.path_entry(items)));
                 }
                 ending.cause = Some(cause);
-                ending.write = ownership.leave_or_release(cause, has_steps);
+                ending.write = ownership.leave_or_release(cause, has_effects);
             }
         }
         self.phase = RunPhase::Ending(ending);
+    }
+
+    fn has_skipped_a_step(&self) -> bool {
+        self.steps.as_ref().is_some_and(|steps| steps.refused.values().any(|refusal| *refusal == Refusal::Skipped))
+    }
+
+    /// Whether the work has begun something that the rest of it must follow. For a guarded call, only recovery sees to that.
+    fn has_effects(&self) -> bool {
+        let has_called = self.has_run_a_call || !self.unfinished_calls.is_empty();
+        self.has_steps() || (has_called && self.claim().is_some_and(|claim| claim.status.recovers()))
     }
 
     /// Notes that the attempt was dropped, for this cause if its work was running. Returns whether it has writes left.
@@ -167,7 +180,17 @@ impl Run {
 
     /// After the attempt has ended without a value: whether its work may still succeed.
     pub(crate) fn is_unfinished(&self) -> bool {
-        self.must_retry()
+        let may_go_on = |(ownership, ending): (&Ownership, &Ending)| match (ending.state, &ending.write) {
+            (FinalWriteState::Confirmed, FinalWrite::Leave(status, _)) => status.recovers() && !status.says_parked(),
+            (FinalWriteState::Confirmed, _) => false,
+            (FinalWriteState::Refused, _) => true,
+            // Nobody waits for the last write of work that was dropped. Without `recover`, nothing runs that work again.
+            (FinalWriteState::Unconfirmed, _) => {
+                let was_dropped = matches!(ending.cause, Some(Cause::Cancellation | Cause::Timeout | Cause::Panic));
+                !was_dropped || ownership.claim.status.recovers() || ownership.holder != Holder::ThisAttempt
+            }
+        };
+        self.must_retry() || self.ownership.as_ref().zip(self.ending()).is_some_and(may_go_on)
     }
 }
 

@@ -1,10 +1,10 @@
 //! The state of one attempt.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::ownership::Ownership;
 use super::path::Path;
-use super::step_table::{StepId, StepTable};
+use super::step_table::{Refusal, StepId, StepTable};
 use super::task::EntryToWrite;
 use crate::engine::key::{Cause, Claim, FinalWrite};
 use crate::format::RecordId;
@@ -14,13 +14,15 @@ pub(crate) struct Run {
     /// `None` for work that has no lease: it has no key, or a transaction holds the key.
     pub(super) ownership: Option<Ownership>,
     pub(super) mode: Mode,
-    /// Whether a shutdown hands the work to another instance at its next step.
+    /// Whether a shutdown hands the work to another instance at its next step or guarded call.
     pub(super) hands_over: bool,
     pub(super) phase: RunPhase,
     /// Made by the first step or by a takeover, so that other work does not pay for it.
     pub(super) steps: Option<Box<Steps>>,
-    /// The guarded calls that may still succeed.
-    pub(super) unfinished_calls: BTreeSet<RecordId>,
+    /// The guarded calls that may still succeed, each with the step that it was made in.
+    pub(super) unfinished_calls: BTreeSet<(Option<StepId>, RecordId)>,
+    /// Whether a guarded call has run its work.
+    pub(super) has_run_a_call: bool,
     pub(super) obstacle: Obstacle,
 }
 
@@ -28,8 +30,8 @@ pub(crate) struct Run {
 pub(super) struct Steps {
     pub(super) table: StepTable,
     pub(super) path: Path,
-    /// The steps whose last call was told to retry.
-    pub(super) refused: BTreeSet<StepId>,
+    /// The steps whose last call did not tell the work their result.
+    pub(super) refused: BTreeMap<StepId, Refusal>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -44,11 +46,13 @@ pub enum Mode {
 pub(crate) struct Origin {
     /// A shutdown lets such a call claim its key.
     pub(crate) is_part_of_running_work: bool,
+    /// False inside work that a shutdown lets finish, which needs the call's result for that.
+    pub(crate) may_hand_over: bool,
 }
 
 impl Origin {
     /// A client, or code that is no guarded work.
-    pub(crate) const CALLER: Self = Self { is_part_of_running_work: false };
+    pub(crate) const CALLER: Self = Self { is_part_of_running_work: false, may_hand_over: true };
 }
 
 pub(super) enum RunPhase {
@@ -102,14 +106,15 @@ impl Run {
             phase: RunPhase::Working,
             steps: None,
             unfinished_calls: BTreeSet::new(),
+            has_run_a_call: false,
             obstacle: Obstacle::None,
         }
     }
 
-    /// Work is handed over only if another process can finish it, and no caller in this one waits for it.
+    /// Work is handed over only if another process can finish it.
     pub(crate) fn leased(ownership: Ownership, origin: Origin, is_store_shared: bool) -> Self {
         Self {
-            hands_over: ownership.claim.status.recovers() && is_store_shared && !origin.is_part_of_running_work,
+            hands_over: ownership.claim.status.recovers() && is_store_shared && origin.may_hand_over,
             ownership: Some(ownership),
             phase: RunPhase::Preparing,
             ..Self::unclaimed(Mode::Steps, origin)

@@ -55,11 +55,22 @@ pub(super) struct OpenCall {
     pub(super) plan: Plan,
     pub(super) order: u64,
     pub(super) called_at: Instant,
-    /// Whether it comes after a step that was told to retry. It may be undoing one that has succeeded.
-    pub(super) follows_a_refusal: bool,
+    /// Why it must not run, if it comes after something that may still succeed. It could be undoing that.
+    pub(super) blocked_by: Option<Refusal>,
     /// Whether the step had begun before this call.
     pub(super) was_known: bool,
     pub(super) phase: CallPhase,
+}
+
+/// Why the work has not learnt a step's result. Each also blocks the steps that follow it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Refusal {
+    /// The store failed, or gave another error to retry.
+    Store,
+    /// A guarded call in the step is unfinished.
+    UnfinishedCall,
+    /// An unfinished call kept the step from running, or from saving its value. The work cannot complete without it.
+    Skipped,
 }
 
 /// What a call of a step gets.

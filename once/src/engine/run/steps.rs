@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::path::goes_on_from;
 use super::state::{Mode, Obstacle, Run, RunPhase, Steps};
-use super::step_table::{CallPhase, OpenCall, Plan, StepId, StepKind};
+use super::step_table::{CallPhase, OpenCall, Plan, Refusal, StepId, StepKind};
 use super::task::EntryToWrite;
 use crate::error::{Error, StoreError};
 use crate::format::journal::{Progress, StepEnd};
@@ -48,19 +48,21 @@ impl Run {
             return Err("is under `transaction`; remove that option, and make those writes in `step_in_transaction`");
         }
         let has_journal = self.ownership.is_some();
+        let unfinished_call = self.has_unfinished_call(None).then_some(Refusal::UnfinishedCall);
         let Steps { table, path, refused } = self.steps_mut();
         let step = table.find_or_add(name);
         if table[step].call.is_some() || table[step].has_succeeded {
             return Err("has already run, or is running; give each step its own name");
         }
         let (plan, order) = path.call(table, step);
-        let follows_a_refusal = refused.iter().any(|other| goes_on_from(table, *other, step));
-        if plan == Plan::Run && has_journal {
+        let refusals = refused.iter().filter(|(other, _)| goes_on_from(table, **other, step));
+        let blocked_by = refusals.map(|(_, refusal)| *refusal).chain(unfinished_call).max();
+        if plan == Plan::Run && has_journal && blocked_by.is_none() {
             path.lead_to(table, step);
         }
         let was_known = table[step].progress.is_some();
         let phase = CallPhase::Starting;
-        table[step].call = Some(OpenCall { kind, plan, order, called_at: now, follows_a_refusal, was_known, phase });
+        table[step].call = Some(OpenCall { kind, plan, order, called_at: now, blocked_by, was_known, phase });
         if self.obstacle == Obstacle::SavedFailure {
             self.obstacle = Obstacle::None;
         }
@@ -136,6 +138,7 @@ impl Run {
     /// `always_retries` is whether the step called `always_retry`.
     pub(crate) fn end_step(&mut self, step: StepId, result: StepResult, always_retries: bool, now: Instant) {
         let has_journal = self.ownership.is_some();
+        let has_unfinished_call = self.has_unfinished_call(Some(step));
         let Steps { table, path, refused } = self.steps_mut();
         let Some(call) = table[step].call.take() else { return };
         if call.phase == CallPhase::Beginning {
@@ -143,17 +146,19 @@ impl Run {
             table.set_unconfirmed_progress(step, Progress::Failed);
         }
         table[step].has_succeeded = result == StepResult::Value;
-        if result == StepResult::Refusal {
-            refused.insert(step);
-        } else {
-            refused.remove(&step);
-        }
+        let refusal = match call.blocked_by {
+            Some(Refusal::UnfinishedCall | Refusal::Skipped) if call.plan == Plan::Run => Some(Refusal::Skipped),
+            _ if has_unfinished_call && !always_retries => Some(Refusal::UnfinishedCall),
+            _ => (result == StepResult::Refusal).then_some(Refusal::Store),
+        };
+        refused.remove(&step);
+        refused.extend(refusal.map(|refusal| (step, refusal)));
         let end = match result {
             // A saved failure is on the path already.
             _ if !has_journal || matches!(call.plan, Plan::Fail | Plan::Stall(_)) => None,
             StepResult::Value => Some(StepEnd::Value),
             StepResult::Refusal | StepResult::Misuse => None,
-            _ if always_retries => None,
+            _ if always_retries || refusal.is_some() => None,
             StepResult::Nothing => Some(StepEnd::Cancelled(now.saturating_duration_since(call.called_at))),
             StepResult::Failure | StepResult::SavedFailure | StepResult::Unsettled => Some(StepEnd::Failure),
         };
