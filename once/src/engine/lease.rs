@@ -93,11 +93,14 @@ impl Ticket for Lease {
     /// If the store does not take the final write now, dropping `self` retries it in the background.
     async fn settle(self, result: WorkResult) -> Result<(), Error> {
         let attempt = &self.0;
-        let result = match result {
-            WorkResult::Succeeded(record) | WorkResult::Declined(record) => Ok(attempt.seal_record(record)),
-            WorkResult::Failed => Err(Cause::Failure),
-        };
-        attempt.run().end(result);
+        match result {
+            WorkResult::Succeeded(record) | WorkResult::Declined(record) => {
+                let record = attempt.seal_record(record);
+                attempt.run().end(Ok(record));
+            }
+            WorkResult::Failed => attempt.run().end(Err(Cause::Failure)),
+            WorkResult::Rejected => attempt.run().withdraw(),
+        }
         attempt.engine.transport.run(|| attempt.end_once()).await
     }
 }

@@ -60,6 +60,8 @@ pub enum WorkResult {
     Declined(Vec<u8>),
     /// Free the key, and undo its writes where that is possible.
     Failed,
+    /// The request was turned away before the work began, so this was no attempt.
+    Rejected,
 }
 
 /// Held while the work runs. Dropping it unsettled is an interruption.

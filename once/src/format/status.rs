@@ -67,7 +67,7 @@ pub(crate) struct Retries {
     pub(crate) recovers_as: Option<NameTag>,
     /// Set if no attempt may follow the latest.
     pub(crate) parks_for: Option<ParkReason>,
-    /// The attempts that a shutdown ended, or that came before an operator's retry.
+    /// The attempts that `once` stopped, or that came before an operator's retry.
     pub(crate) uncounted: u32,
     /// How many attempts in a row before the latest died without saving a step.
     pub(crate) deaths: u8,

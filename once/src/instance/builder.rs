@@ -67,7 +67,8 @@ impl OnceBuilder {
     }
 
     /// How many attempts a key may have before it is parked; no limit by default. The last one sees
-    /// [`is_last`](crate::Attempt::is_last). One that [`Once::shutdown`] ends does not count.
+    /// [`is_last`](crate::Attempt::is_last). An attempt counts only if the work itself failed or died, and not if a
+    /// shutdown, an unfinished call, the store or an extractor stopped it.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.config.defaults.max_attempts = attempts;
         self

@@ -129,6 +129,6 @@ impl<K: Ticket> Runner<K> {
     /// Gives the key back, uncounted, because the request does not reach this call's work.
     pub(crate) async fn withdraw(mut self) {
         self.count_as(None);
-        let _ = self.settle(WorkResult::Failed).await;
+        let _ = self.settle(WorkResult::Rejected).await;
     }
 }

@@ -43,6 +43,8 @@ pub(crate) enum Cause {
     Failure,
     /// It failed after an error that only an operator can clear.
     UnsettledStep,
+    /// It failed after a step was told to retry, or with a guarded call unfinished. The work itself is not at fault.
+    Stopped,
     /// It failed after a step was refused because the instance is shutting down.
     Shutdown,
     Cancellation,
@@ -175,7 +177,8 @@ impl Claim {
         // The key may have an older fingerprint of this call. It keeps that, since its steps' keys are derived from it.
         let claim = Self { fingerprint: key.found.row.fingerprint, status, until_last_attempt, ..*self };
         let phase = if key.status.phase == Phase::Suspended { Phase::Suspended } else { Phase::Interrupted };
-        (claim, claim.acquire(key), FinalWrite::Leave(Status { phase, ..key.status }, Duration::ZERO))
+        let retries = Retries { parks_for: None, ..key.status.retries };
+        (claim, claim.acquire(key), FinalWrite::Leave(Status { phase, retries, ..key.status }, Duration::ZERO))
     }
 
     pub(crate) fn renew(&self) -> Change {
@@ -193,20 +196,23 @@ impl Claim {
         let Status { was_suspended, attempts, retries, .. } = self.status;
         let recovers = self.status.recovers();
         let interrupted = Status { phase: Phase::Interrupted, ..self.status };
-        let suspended_with = |retries| Status { retries, ..suspended(self.status) };
         let status = match cause {
             Cause::Timeout => {
                 let timeouts = MAX_TIMEOUTS.min(self.status.timeouts + u8::from(recovers));
                 return Self { status: Status { timeouts, ..self.status }, ..*self }
                     .after(Cause::Cancellation, has_effects);
             }
-            Cause::Shutdown => {
-                let retries = Retries { parks_for: None, uncounted: retries.uncounted.saturating_add(1), ..retries };
-                return FinalWrite::Leave(suspended_with(retries), Duration::ZERO);
+            Cause::Shutdown => return FinalWrite::Leave(suspended(self.uncounted().status), Duration::ZERO),
+            Cause::Stopped => {
+                return match self.uncounted().after(Cause::Failure, has_effects) {
+                    FinalWrite::Leave(status, _) if recovers => FinalWrite::Leave(status, self.delay_after_stop()),
+                    write => write,
+                };
             }
-            Cause::UnsettledStep if recovers => {
-                suspended_with(Retries { parks_for: Some(ParkReason::UnsettledStep), ..retries })
-            }
+            Cause::UnsettledStep if recovers => Status {
+                retries: Retries { parks_for: Some(ParkReason::UnsettledStep), ..retries },
+                ..suspended(self.status)
+            },
             Cause::Cancellation | Cause::Panic if self.on_interrupt == OnInterrupt::Hold => interrupted,
             Cause::Panic if recovers => interrupted,
             _ if has_effects || was_suspended => suspended(self.status),
@@ -218,11 +224,28 @@ impl Claim {
         FinalWrite::Leave(status, if is_retried { self.retry_delay() } else { Duration::ZERO })
     }
 
-    /// It doubles with each attempt, and jitter takes up to a quarter off.
+    /// The same claim, as an attempt that neither counts towards `max_attempts` nor is the last.
+    fn uncounted(&self) -> Self {
+        let uncounted = self.status.retries.uncounted.saturating_add(1);
+        let retries = Retries { parks_for: None, uncounted, ..self.status.retries };
+        Self { status: Status { retries, ..self.status }, ..*self }
+    }
+
+    /// The wait after a failure. The last attempt must still come in time.
     pub(super) fn retry_delay(&self) -> Duration {
-        let doublings = self.status.counted_attempts().saturating_sub(1);
-        let delay = FIRST_RETRY.saturating_mul(2u32.saturating_pow(doublings)).min(SLOWEST_RETRY);
-        (delay - delay * self.jitter.into() / 1024).min(self.until_last_attempt)
+        self.back_off(self.status.counted_attempts()).min(self.until_last_attempt)
+    }
+
+    /// It grows although the attempts do not count, and also once the time of the last attempt has come.
+    fn delay_after_stop(&self) -> Duration {
+        let delay = self.back_off(self.status.attempts);
+        if self.until_last_attempt.is_zero() { delay } else { delay.min(self.until_last_attempt) }
+    }
+
+    /// It doubles with each attempt, and jitter takes up to a quarter off.
+    fn back_off(&self, attempts: u32) -> Duration {
+        let delay = FIRST_RETRY.saturating_mul(2u32.saturating_pow(attempts.saturating_sub(1))).min(SLOWEST_RETRY);
+        delay - delay * self.jitter.into() / 1024
     }
 
     pub(crate) fn end(&self, end: &FinalWrite) -> Change {

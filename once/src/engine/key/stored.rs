@@ -89,11 +89,11 @@ impl StoredKey {
         }
     }
 
-    /// Why an abandoned key has no further attempt.
+    /// Why an abandoned key has no further attempt. Only a key that [is kept](Self::is_kept) has limits.
     pub(crate) fn park_reason(&self) -> Option<ParkReason> {
         let keeps_dying = (self.deaths() >= MAX_DEATHS).then_some(ParkReason::KeepsDying);
-        let is_too_old = (self.is_kept() && self.resumable_for().is_zero()).then_some(ParkReason::ResumeWithin);
-        self.status.retries.parks_for.or(keeps_dying).or(is_too_old)
+        let is_too_old = self.resumable_for().is_zero().then_some(ParkReason::ResumeWithin);
+        self.status.retries.parks_for.or(keeps_dying).or(is_too_old).filter(|_| self.is_kept())
     }
 
     /// How many of the latest attempts at an abandoned key died in a row, without saving a step.
@@ -118,7 +118,8 @@ impl StoredKey {
     pub(crate) fn may_be_parked_by_its_journal(&self) -> bool {
         let is_of_an_earlier_release = self.found.row.status.is_empty();
         let is_old = self.resumable_for().is_zero() || is_of_an_earlier_release;
-        self.is_abandoned() && self.park_reason().is_none() && (is_old || self.status.retries.deaths > 0)
+        let Retries { parks_for, deaths, .. } = self.status.retries;
+        self.is_abandoned() && self.park_reason().is_none() && (is_old || parks_for.is_some() || deaths > 0)
     }
 
     /// Writes down that the key is parked, if it is and is still due, as after a death in its last attempt.

@@ -40,8 +40,8 @@ impl Run {
         let result = match (self.obstacle, result) {
             // Work may ignore a step's error. If that step is still to run, completing the key would lose it.
             (Obstacle::Shutdown, _) => Err(Cause::Shutdown),
-            (_, Ok(_)) if self.has_skipped_a_step() => Err(Cause::Failure),
-            (_, Err(Cause::Failure)) if self.must_retry() => Err(Cause::Failure),
+            (_, Ok(_)) if self.has_skipped_a_step() => Err(Cause::Stopped),
+            (_, Err(Cause::Failure)) if self.must_retry() => Err(Cause::Stopped),
             (Obstacle::SavedFailure | Obstacle::UnsettledStep, Err(Cause::Failure)) => Err(Cause::UnsettledStep),
             (_, result) => result,
         };
@@ -69,14 +69,26 @@ impl Run {
         self.phase = RunPhase::Ending(ending);
     }
 
+    /// Ends an attempt whose request was turned away, as by an extractor. It counts as a failure if the work did begin.
+    pub(crate) fn withdraw(&mut self) {
+        let has_begun = self.has_called() || self.steps.as_ref().is_some_and(|steps| steps.path.has_calls());
+        match &self.ownership {
+            Some(ownership) if !has_begun => self.phase = RunPhase::Ending(Ending::of(ownership.undo.clone())),
+            _ => self.end(Err(Cause::Failure)),
+        }
+    }
+
+    fn has_called(&self) -> bool {
+        self.has_run_a_call || !self.unfinished_calls.is_empty()
+    }
+
     fn has_skipped_a_step(&self) -> bool {
         self.steps.as_ref().is_some_and(|steps| steps.refused.values().any(|refusal| *refusal == Refusal::Skipped))
     }
 
     /// Whether the work has begun something that the rest of it must follow. For a guarded call, only recovery sees to that.
     fn has_effects(&self) -> bool {
-        let has_called = self.has_run_a_call || !self.unfinished_calls.is_empty();
-        self.has_steps() || (has_called && self.claim().is_some_and(|claim| claim.status.recovers()))
+        self.has_steps() || (self.has_called() && self.claim().is_some_and(|claim| claim.status.recovers()))
     }
 
     /// Notes that the attempt was dropped, for this cause if its work was running. Returns whether it has writes left.
@@ -137,7 +149,7 @@ impl Run {
         match (&ending.write, answer) {
             // The store refuses to free a key that has a journal.
             (FinalWrite::Release, Err(Some(Holder::ThisAttempt))) => {
-                ending.write = ownership.leave_or_release(ending.cause.unwrap_or(Cause::Failure), true);
+                ending.write = ownership.leave_or_release(ending.cause.unwrap_or(Cause::Stopped), true);
             }
             // An earlier try got through.
             (_, Ok(()) | Err(Some(Holder::ThisAttempt))) => ending.state = FinalWriteState::Confirmed,

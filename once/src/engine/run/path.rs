@@ -149,6 +149,11 @@ impl Path {
         }
     }
 
+    /// Whether this attempt has called any step.
+    pub(super) fn has_calls(&self) -> bool {
+        self.calls > 0
+    }
+
     pub(super) fn len(&self) -> usize {
         self.items.len()
     }

@@ -284,9 +284,14 @@ where
             Ok(response) if reached_a_handler && is_grpc && grpc::is_grpc_response(&response) => {
                 Ok(Box::pin(guard.record_grpc(runner, response)).await)
             }
+            // The layer cannot see extractors. A 4xx that asks for the request again is taken for one's rejection.
+            Ok(response) if reached_a_handler && response.status().is_client_error() && !guard.is_final(&response) => {
+                Ok(Box::pin(guard.settle(runner, WorkResult::Rejected, response)).await)
+            }
             Ok(response) if reached_a_handler => Ok(guard.record(runner, response).await),
             result => {
-                let _ = Box::pin(runner.settle(WorkResult::Failed)).await;
+                let _ = Box::pin(runner.settle(if result.is_ok() { WorkResult::Rejected } else { WorkResult::Failed }))
+                    .await;
                 result
             }
         }

@@ -69,7 +69,7 @@ impl Guard<'_> {
         result: WorkResult,
         response: Response,
     ) -> Response {
-        let is_failure = matches!(result, WorkResult::Failed);
+        let is_failure = matches!(result, WorkResult::Failed | WorkResult::Rejected);
         let (mut response, is_retried) = match runner.settle(result).await {
             Ok(()) => (response, is_failure),
             Err(error) => (self.render(&error.into()), true),
@@ -80,7 +80,7 @@ impl Guard<'_> {
         response
     }
 
-    fn is_final(&self, response: &Response) -> bool {
+    pub(crate) fn is_final(&self, response: &Response) -> bool {
         // Nobody sees a webhook's answer. Its sender would have redelivered after an error, had it not got a 202.
         let is_webhook = self.options.background && self.options.common.key_from;
         match self.store_if {
