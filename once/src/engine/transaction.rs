@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::attempt::ActiveAttempt;
+use super::attempt::{ActiveAttempt, detached_limit};
 use super::core::Engine;
+use super::io::monitor::within;
 use super::key::Claim;
 use super::request::WorkName;
 use super::run::{Mode, Run, Task};
@@ -49,6 +51,7 @@ struct WakeOnDrop {
     engine: Arc<Engine>,
     id: Option<RecordId>,
     _drain_token: TaskTrackerToken,
+    _pool_share: Option<OwnedSemaphorePermit>,
 }
 
 impl Drop for WakeOnDrop {
@@ -58,10 +61,13 @@ impl Drop for WakeOnDrop {
 }
 
 impl<S: TransactionStore> Transaction<S> {
+    /// Unattended work takes at most its share of the pool, and waits for that share and for the pool itself. It gives
+    /// up before its `detached_limit` would cancel it, which would count as an attempt.
     async fn begin(
         engine: &Arc<Engine>,
         id: Option<RecordId>,
         settings: &CallSettings,
+        is_unattended: bool,
     ) -> Result<Begun<S::Open>, Error> {
         let store: &S = engine.capabilities.transactions().ok_or_else(|| {
             let problem =
@@ -69,12 +75,26 @@ impl<S: TransactionStore> Transaction<S> {
             ConfigError::new("transaction", problem)
         })?;
         let timeout = engine.monitor.store_timeout;
-        let begin = store.begin(id, BeginOptions { isolation: settings.isolation, lease: settings.lease, timeout });
+        let options = BeginOptions { isolation: settings.isolation, lease: settings.lease, timeout };
+        let mut deadline = timeout;
+        let mut _pool_share = None;
+        if is_unattended {
+            deadline = timeout.max(detached_limit::time_left().unwrap_or(settings.detached_limit) / 2);
+        }
+        let begin = async {
+            if is_unattended {
+                _pool_share = store.unattended_connections().clone().acquire_owned().await.ok();
+            }
+            store.begin(id, options).await
+        };
         let name = if id.is_some() { "claim" } else { "begin" };
-        let (found, mut open) = engine.monitor.call(name, Box::pin(begin)).await?;
+        let (found, mut open) = engine.monitor.timed(name, within(deadline, Box::pin(begin))).await?;
+        if is_unattended {
+            detached_limit::note_progress();
+        }
         if let Some(open) = &mut open {
             let _drain_token = engine.tasks.token();
-            open.keep_until_ended(Box::new(WakeOnDrop { engine: engine.clone(), id, _drain_token }));
+            open.keep_until_ended(Box::new(WakeOnDrop { engine: engine.clone(), id, _drain_token, _pool_share }));
         }
         Ok((found, open))
     }
@@ -89,7 +109,7 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
         let Bid { engine, request, id, .. } = *bid;
         let abandoned = bid.abandoned.as_ref().map(|abandoned| &abandoned.key.found.row);
         let replaces = abandoned.map(|row| row.owner);
-        let (found, open) = Self::begin(engine, Some(id), &request.settings).await?;
+        let (found, open) = Self::begin(engine, Some(id), &request.settings, request.origin.is_unattended).await?;
         let is_as_judged =
             |found: &Found| found.record.is_none() && Some(found.row.owner) == replaces && found.is_due();
         if let Some(found) = found.filter(|found| !is_as_judged(found)) {
@@ -108,7 +128,8 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
     }
 
     async fn unclaimed(attempt: Arc<ActiveAttempt>, settings: &CallSettings) -> Result<Self, Error> {
-        let (_, open) = Self::begin(&attempt.engine, None, settings).await?;
+        let is_unattended = attempt.run().is_unattended();
+        let (_, open) = Self::begin(&attempt.engine, None, settings, is_unattended).await?;
         Ok(Self { open: open.ok_or(Error::InProgress)?, attempt, key: None })
     }
 

@@ -61,6 +61,11 @@ impl Buffer {
         std::future::poll_fn(move |cx| {
             while !body.is_end_stream() {
                 match ready!(Pin::new(&mut *body).poll_frame(cx)) {
+                    // An endless run of empty frames would never reach the limit, and must not block the task's timers.
+                    Some(Ok(frame)) if frame.data_ref().is_some_and(Bytes::is_empty) => {
+                        cx.waker().wake_by_ref();
+                        return Poll::Pending;
+                    }
                     Some(frame) => self.push(frame.map_err(ReadError::Broken)?, limit)?,
                     None => break,
                 }

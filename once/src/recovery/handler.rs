@@ -135,6 +135,7 @@ where
         saving.attach(&once, &mut request, true, start).map_err(|error| guard.reject(error))?;
         if options.background {
             request.settings.wait = std::time::Duration::ZERO;
+            request.origin.is_unattended = true;
         }
         // A caller that sent no key needs this one to ask for the answer.
         let given_key = given_key.and_then(|key| HeaderValue::try_from(key).ok());

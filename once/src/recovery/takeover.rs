@@ -91,6 +91,7 @@ pub(super) async fn take(
     let fingerprints = Fingerprints::new(key.found.row.fingerprint, []);
     let settings = engine.defaults.with(&options);
     let mut request = ClaimRequest::new(id, None, fingerprints, settings, WorkName::Operation(name));
+    request.origin.is_unattended = true;
     let would_drop = Box::new(|_: &_, _: &_| false);
     request.recovery = Some(Box::new(RecoveryRequest { header, arguments, start: Start::Foreground, would_drop }));
     let claim = Box::pin(engine.take_over::<Lease>(&request, AbandonedKey { key, read_at }));

@@ -137,6 +137,12 @@ where
     }
     let begin = W::Ticket::unclaimed(call.attempt.clone(), &call.attempt.engine.defaults);
     let transaction = Box::pin(begin).await.map_err(|error| call.refuse::<E>(error))?;
+    // The wait for a connection can be long, and a shutdown may have begun during it.
+    let checked = call.attempt.run().check_shutdown(call.attempt.engine.shutdown.initialized());
+    if let Err(error) = checked {
+        let _ = Box::pin(transaction.settle(WorkResult::Failed)).await;
+        return Err(call.refuse(error));
+    }
     let lent = transaction.lend_connection().await;
     let ended = match call.effect(|_| work.run(lent)).await {
         Ok(value) => {

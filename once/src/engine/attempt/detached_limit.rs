@@ -11,13 +11,14 @@ tokio::task_local! {
 }
 
 struct Timer {
+    limit: Duration,
     last_progress: Cell<Instant>,
     is_exceeded: Cell<bool>,
 }
 
 /// Runs `work`, and drops it if `limit` passes with no call of [`note_progress`].
 pub(crate) async fn enforce(limit: Duration, work: impl Future) {
-    let time_left = move || TIMER.with(|timer| limit.saturating_sub(timer.last_progress.get().elapsed()));
+    let time_left = || time_left().unwrap_or_default();
     let limited = async move {
         // It is dropped inside the timer's scope, where its lease can see why.
         let mut work = pin!(work);
@@ -29,7 +30,14 @@ pub(crate) async fn enforce(limit: Duration, work: impl Future) {
             }
         }
     };
-    TIMER.scope(Timer { last_progress: Cell::new(Instant::now()), is_exceeded: Cell::new(false) }, limited).await;
+    TIMER
+        .scope(Timer { limit, last_progress: Cell::new(Instant::now()), is_exceeded: Cell::new(false) }, limited)
+        .await;
+}
+
+/// How long this task's work may still go without progress, if it has a limit.
+pub(crate) fn time_left() -> Option<Duration> {
+    TIMER.try_with(|timer| timer.limit.saturating_sub(timer.last_progress.get().elapsed())).ok()
 }
 
 /// Starts the limit of this task's work again, if it has one.

@@ -3,7 +3,7 @@
 //! A call that is unfinished may still succeed, so the work must not undo anything for it. No later step starts, and
 //! no failure is saved for the step around it.
 
-use super::state::{Origin, Run, RunPhase};
+use super::state::{Mode, Origin, Run, RunPhase};
 use super::step_table::{Refusal, StepId, StepKind};
 use crate::error::Error;
 use crate::format::RecordId;
@@ -25,7 +25,13 @@ impl Run {
         let kind = self.kind_of(step);
         let is_boundary = matches!(self.phase, RunPhase::Working) && kind != Some(StepKind::AtMostOnce);
         self.check_shutdown(is_shutting_down && is_boundary)?;
-        Ok(Origin { is_part_of_running_work: true, may_hand_over: self.hands_over && is_boundary })
+        // A caller that holds a connection must not wait without limit for a second one: all such callers could be waiting.
+        let holds_connection = self.mode == Mode::Transaction || kind == Some(StepKind::Transactional);
+        Ok(Origin {
+            is_part_of_running_work: true,
+            may_hand_over: self.hands_over && is_boundary,
+            is_unattended: self.is_unattended && !holds_connection,
+        })
     }
 
     pub(crate) fn end_call(&mut self, step: Option<StepId>, callee: RecordId, end: CallEnd, is_shutting_down: bool) {

@@ -16,6 +16,7 @@ pub(crate) struct Run {
     pub(super) mode: Mode,
     /// Whether a shutdown hands the work to another instance at its next step or guarded call.
     pub(super) hands_over: bool,
+    pub(super) is_unattended: bool,
     pub(super) phase: RunPhase,
     /// Made by the first step or by a takeover, so that other work does not pay for it.
     pub(super) steps: Option<Box<Steps>>,
@@ -48,11 +49,13 @@ pub(crate) struct Origin {
     pub(crate) is_part_of_running_work: bool,
     /// False inside work that a shutdown lets finish, which needs the call's result for that.
     pub(crate) may_hand_over: bool,
+    /// Whether no client waits for the work, as in recovery and in the background.
+    pub(crate) is_unattended: bool,
 }
 
 impl Origin {
     /// A client, or code that is no guarded work.
-    pub(crate) const CALLER: Self = Self { is_part_of_running_work: false, may_hand_over: true };
+    pub(crate) const CALLER: Self = Self { is_part_of_running_work: false, may_hand_over: true, is_unattended: false };
 }
 
 pub(super) enum RunPhase {
@@ -98,11 +101,12 @@ pub(super) enum Obstacle {
 
 impl Run {
     /// An attempt at work that has no lease.
-    pub(crate) fn unclaimed(mode: Mode, _: Origin) -> Self {
+    pub(crate) fn unclaimed(mode: Mode, origin: Origin) -> Self {
         Self {
             ownership: None,
             mode,
             hands_over: false,
+            is_unattended: origin.is_unattended,
             phase: RunPhase::Working,
             steps: None,
             unfinished_calls: BTreeSet::new(),
@@ -124,6 +128,10 @@ impl Run {
     /// `None` for work that has no lease.
     pub(crate) fn claim(&self) -> Option<&Claim> {
         self.ownership.as_ref().map(|ownership| &ownership.claim)
+    }
+
+    pub(crate) fn is_unattended(&self) -> bool {
+        self.is_unattended
     }
 
     /// False if the store is sure to have no journal for the key, which spares it a look.

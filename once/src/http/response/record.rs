@@ -32,7 +32,10 @@ impl Guard<'_> {
             _ if !runner.has_key() && succeeded(status) => WorkResult::Succeeded(Vec::new()),
             _ if !runner.has_key() => WorkResult::Failed,
             _ if is_live(&response) => keep(record::not_replayable()),
-            Some(length) if length <= limit as u64 => {
+            // No client will read a stream of unattended work, so the attempt reads it, and keeps its slot until then.
+            length
+                if length.map_or_else(|| runner.attempt().run().is_unattended(), |length| length <= limit as u64) =>
+            {
                 let mut buffer = Buffer::default();
                 let read = buffer.fill(response.body_mut(), limit).await;
                 let record = match &read {
