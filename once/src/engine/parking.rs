@@ -1,7 +1,6 @@
 //! Parking a key on behalf of its owner, because its last attempt died or `resume_within` passed between two attempts.
 
 use super::core::Engine;
-use super::io::answer::Answer;
 use super::key::StoredKey;
 use crate::format::RecordId;
 use crate::observe::Incident;
@@ -11,13 +10,11 @@ impl Engine {
     /// Reports a key that is parked and still due, and makes it no longer due. Returns whether this call did that.
     pub(crate) async fn park(&self, id: RecordId, key: &StoredKey) -> bool {
         let Some(change) = key.park().filter(|_| !self.transport.is_renewing(id)) else { return false };
-        let answer = self.transport.write(&Write::new(id, change)).await;
-        // If the reply was lost, the key may be parked, and no search will list it again. So it is reported, at the risk of a repeat.
-        let may_have_applied = answer.as_ref().map_or_else(|error| error.may_have_applied(), Answer::is_applied);
-        if may_have_applied && !key.status.says_parked() {
+        // No search lists the key after this write, and its reply may never come. So the report goes first, at the risk of a repeat.
+        if !key.status.says_parked() {
             self.monitor.incident(Incident::Parked, id);
         }
-        answer.is_ok_and(|answer| answer.is_applied())
+        self.transport.write(&Write::new(id, change)).await.is_ok_and(|answer| answer.is_applied())
     }
 
     /// Notes that this instance cannot run a key that is due, for `once unfinished`. A failure is only logged.
