@@ -1,49 +1,61 @@
 //! Callers: when they come, and one call from its start to its answer.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
-use once::recovery::Recoverable;
-use once::{Namespace, Once, RecordId};
 
-use crate::checks::keep_unfinished_of;
-use crate::settings::{DAY, LEASE, Millis, Recovery, duration, pick};
+use crate::router;
+use crate::service::Service;
+use crate::settings::{DAY, Front, LEASE, Millis, Settings, duration, pick};
 use crate::tally::Event;
-use crate::work::{self, Failure};
-use crate::world::{CallId, Key, Process, Shared, note};
-
-const OPERATION: &str = "work";
-
-pub(crate) fn record_id(key: Key) -> RecordId {
-    RecordId::new(Namespace::Function(OPERATION), None, &key.to_string())
-}
+use crate::work::{Failure, Work};
+use crate::world::{Key, note};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Request {
     pub(crate) key: Key,
     pub(crate) input: u8,
     pub(crate) wait: Millis,
+    /// Whether it lacks its `Content-Type`, so that the handler's extractor rejects it.
+    pub(crate) is_malformed: bool,
     leaves_after: Option<Millis>,
 }
 
 impl Request {
     pub(crate) fn plain(key: Key, input: u8) -> Self {
-        Self { key, input, wait: 0, leaves_after: None }
+        Self { key, input, wait: 0, is_malformed: false, leaves_after: None }
     }
 }
 
+/// What a caller gets.
+pub(crate) enum Reply {
+    Result {
+        result: Result<u32, Failure>,
+        is_replay: bool,
+    },
+    /// A 202.
+    Accepted,
+    /// A 415.
+    Rejected,
+}
+
 /// A key's first call and its retries, with their times. A retry does not wait for the last call's answer.
-pub(crate) fn draw_requests(rng: &mut Rng, key: Key, recovery: Option<Recovery>) -> Vec<(Millis, Request)> {
-    let never_returns = recovery.is_some() && rng.bool();
-    let (count, mut at) = (if never_returns { 1 } else { rng.usize(2..7) }, rng.u64(..4));
+pub(crate) fn draw_requests(rng: &mut Rng, key: Key, work: &Work, settings: &Settings) -> Vec<(Millis, Request)> {
+    let never_returns = work.recovers && rng.bool();
+    let count = if never_returns { 1 } else { rng.usize(2..7) };
+    let has_own_wait = work.front == Front::Executor && !work.recovers;
+    let mut at = rng.u64(..4);
     let draw = |_| {
         let patience = pick(rng, &[10, 40, LEASE]);
         let request = Request {
             key,
             input: u8::from(rng.u8(..8) == 0),
-            wait: recovery.map_or_else(|| pick(rng, &[0, 0, 0, 0, 0, LEASE / 4, LEASE * 3 / 2]), |it| it.wait),
+            wait: if has_own_wait { pick(rng, &[0, 0, 0, 0, 0, LEASE / 4, LEASE * 3 / 2]) } else { settings.wait },
+            is_malformed: work.front == Front::Handler && rng.u8(..5) == 0,
             leaves_after: (rng.u8(..6) == 0).then(|| rng.u64(1..patience)),
         };
         let gap = match rng.u8(..16) {
-            0 | 1 if recovery.is_some() => rng.u64(..LEASE * 4),
+            0 | 1 if !settings.spans_days() => rng.u64(..LEASE * 4),
             0 => DAY * 2,
             // Less than `resume_within`, but two are more.
             1 => DAY * 3 / 5,
@@ -57,75 +69,27 @@ pub(crate) fn draw_requests(rng: &mut Rng, key: Key, recovery: Option<Recovery>)
     (0..count).map(draw).collect()
 }
 
-tokio::task_local! {
-    /// Recovery's tasks have none.
-    static CALLER: CallId;
-}
-
-/// The application in one process.
-#[derive(Clone)]
-pub(crate) struct Service {
-    pub(crate) once: Once,
-    pub(crate) process: Process,
-    world: Shared,
-    recoverable: Option<Recoverable<(Key, u8), u32, Failure>>,
-}
-
-impl Service {
-    /// Starts recovery too, on the current runtime, if the history has it.
-    pub(crate) fn start(once: Once, world: &Shared, process: Process) -> Self {
-        let recovery = world.lock().settings.recovery;
-        let recoverable = recovery.map(|Recovery { wait, max_attempts }| {
-            let world = world.clone();
-            let work = move |(key, input)| {
-                let world = world.clone();
-                async move {
-                    let call = world.lock().find_attempt(process, CALLER.try_get().ok(), key, input);
-                    let result = work::run(&world, call, key).await;
-                    world.lock().note_result(key, &result);
-                    result
-                }
-            };
-            let operation = once.operation(OPERATION).wait(duration(wait)).max_attempts(max_attempts);
-            let recoverable = operation.keep_unfinished(keep_unfinished_of(0)).recover(work).unwrap();
-            once.recovery().only([OPERATION]).start().unwrap();
-            recoverable
-        });
-        Self { once, process, world: world.clone(), recoverable }
-    }
-
-    pub(crate) async fn call(self, request: Request) {
-        let (Self { once, process, world, recoverable }, Request { key, input, wait, .. }) = (self, request);
-        let call = world.lock().begin_call(process, request);
-        let operation = once.operation(OPERATION).wait(duration(wait)).keep_unfinished(keep_unfinished_of(call));
-        let execution = async {
-            match &recoverable {
-                Some(recoverable) => CALLER.scope(call, recoverable.attempt(&key, (key, input))).await,
-                None => operation.attempt(&key, &input, || work::run(&world, call, key)).await,
-            }
-        };
-        let execution = match request.leaves_after {
-            Some(patience) => tokio::time::timeout(duration(patience), execution).await.ok(),
-            None => Some(execution.await),
-        };
-        let mut world = world.lock();
-        match execution {
-            Some(execution) => world.check_answer(call, &execution),
-            None => {
-                note!(world, "call {call}: its caller leaves");
-                world.count(Event::CallerLeft);
-            }
+pub(crate) async fn call(service: Arc<Service>, request: Request) {
+    let call = service.world.lock().begin_call(service.process, request);
+    let reply = async {
+        if let Some(router) = &service.router {
+            return router::send(router, call, request).await;
         }
-    }
-
-    /// The scheduler then replaces the process.
-    pub(crate) async fn shut_down(self) {
-        let Self { once, process, world, .. } = self;
-        world.with(|world| {
-            note!(world, "process {process} is told to stop");
-            world.has_had_faults = true;
-        });
-        once.shutdown().await;
-        world.lock().note_shutdown(process);
+        let execution = service.execute(call, request).await;
+        Reply::Result { result: execution.result, is_replay: execution.replayed }
+    };
+    let reply = match request.leaves_after {
+        Some(patience) => tokio::time::timeout(duration(patience), reply).await.ok(),
+        None => Some(reply.await),
+    };
+    let mut world = service.world.lock();
+    match reply {
+        Some(Reply::Result { result, is_replay }) => world.check_answer(call, &result, is_replay),
+        Some(Reply::Accepted) => world.check_acceptance(call),
+        Some(Reply::Rejected) => world.check_rejection(call),
+        None => {
+            note!(world, "call {call}: its caller leaves");
+            world.count(Event::CallerLeft);
+        }
     }
 }

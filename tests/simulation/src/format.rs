@@ -2,6 +2,11 @@
 
 use once::codec::{Codec, MessagePack};
 use once::store::{Bytes, Row};
+use once::{Compare, Fingerprint};
+use sha2::{Digest, Sha256};
+
+use crate::work::Failure;
+use crate::world::Key;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Phase {
@@ -34,6 +39,11 @@ pub(crate) fn may_park(row: &Row) -> bool {
     row.status.get(PARK_REASON) > Some(&0) || row.status.get(DEATHS) >= Some(&9)
 }
 
+/// Whether its writer knew that no attempt follows.
+pub(crate) fn says_parked(row: &Row) -> bool {
+    matches!(phase(row), Phase::Interrupted | Phase::Suspended) && row.status.get(PARK_REASON) > Some(&0)
+}
+
 /// Whether `max_attempts` is used up.
 pub(crate) fn is_last_attempt(row: &Row) -> bool {
     row.status.get(PARK_REASON) == Some(&2)
@@ -42,6 +52,18 @@ pub(crate) fn is_last_attempt(row: &Row) -> bool {
 /// A call's input is a small number, and the last of its saved arguments.
 pub(crate) fn saved_input(input: &[u8]) -> u8 {
     *payload(input).last().expect("an input is not empty")
+}
+
+/// The fingerprint of a request to a key's path, whose body is a number in JSON.
+pub(crate) fn request_fingerprint(key: Key, input: u8, compare: Compare) -> Fingerprint {
+    let field = |text: &str| [&(text.len() as u64).to_be_bytes(), text.as_bytes()].concat();
+    let body = field(&input.to_string());
+    let head = Sha256::new().chain_update("4").chain_update(field("POST")).chain_update(field(&format!("/{key}")));
+    let hash = match compare {
+        Compare::Bytes => head.chain_update("B").chain_update(body),
+        _ => head.chain_update("K").chain_update(Sha256::new().chain_update("l").chain_update(body).finalize()),
+    };
+    Fingerprint::from_bytes(hash.finalize().into())
 }
 
 /// What a journal entry says.
@@ -80,9 +102,27 @@ pub(crate) fn progress(journal: &[(u32, Bytes)], step: &str) -> Option<Progress>
     })
 }
 
-/// `None` if the record cannot be replayed.
+const RESPONSE: u8 = 1;
+const OK: u8 = 3;
+const ERR: u8 = 4;
+
+/// The number in a value, a final error or a response's body. `None` if the record cannot be replayed.
 pub(crate) fn answer(record: &[u8]) -> Option<u32> {
-    value(payload(record))
+    let payload = payload(record);
+    match record[1] {
+        RESPONSE => str::from_utf8(payload.rsplit(|byte| *byte == 0).next()?).ok()?.parse().ok(),
+        OK => value(payload),
+        ERR => match MessagePack.decode(payload).ok()? {
+            Failure::Declined(answer) => Some(answer),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+/// Whether a function's record is an `Ok`.
+pub(crate) fn is_success(record: &[u8]) -> bool {
+    record[1] == OK
 }
 
 fn value(bytes: &[u8]) -> Option<u32> {

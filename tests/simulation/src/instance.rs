@@ -6,14 +6,12 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
-use once::Once;
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::Instant;
 
-use crate::callers::Service;
-use crate::network::Link;
-use crate::settings::{KEEP_UNFINISHED, LEASE, Millis, RESUME_WITHIN, duration, millis};
-use crate::world::Shared;
+use crate::service::Service;
+use crate::settings::{Millis, duration, millis};
+use crate::world::{ProcessFacts, Shared};
 
 /// The time at which the runtime is running, and whom to wake when its clock moves on.
 type ClockWatch = Arc<Mutex<Option<(Instant, Waker)>>>;
@@ -36,7 +34,7 @@ fn watch_for_panics() {
 
 /// Dropping it is the process's death: its tasks' destructors run, but nothing that they spawn does.
 pub(crate) struct Instance {
-    pub(crate) service: Service,
+    pub(crate) service: Arc<Service>,
     /// When it runs next.
     pub(crate) wakes_at: Millis,
     /// Whether it did something when it last ran.
@@ -49,11 +47,11 @@ pub(crate) struct Instance {
 }
 
 impl Instance {
-    pub(crate) fn start(world: &Shared) -> Self {
-        let (process, settings, now) = world.with(|world| {
-            world.is_alive.push(true);
-            (world.is_alive.len() - 1, world.settings, world.now)
-        });
+    /// `position` is its place among the instances, which a process that replaces it takes.
+    pub(crate) fn start(world: &Shared, position: usize) -> Self {
+        let process = world.lock().processes.len();
+        let now = world.lock().now;
+        world.lock().processes.push(ProcessFacts { is_alive: true, is_stopping: false, is_first: position == 0 });
         watch_for_panics();
         let watch = ClockWatch::default();
         let watched = watch.clone();
@@ -64,21 +62,9 @@ impl Instance {
         };
         let mut builder = Builder::new_current_thread();
         let runtime = builder.enable_time().start_paused(true).on_thread_unpark(wake_if_clock_moved).build().unwrap();
-        let once = Once::builder()
-            .store(Link { world: world.clone(), process })
-            .runtime(runtime.handle().clone())
-            .lease(duration(LEASE))
-            .ttl(duration(settings.ttl))
-            .resume_within(duration(RESUME_WITHIN))
-            .keep_unfinished(duration(KEEP_UNFINISHED))
-            .store_timeout(duration(settings.store_timeout))
-            .auto_sweep(duration(settings.auto_sweep))
-            .on_interrupt(settings.on_interrupt)
-            .build()
-            .unwrap();
         let service = {
             let _context = runtime.enter();
-            Service::start(once, world, process)
+            Service::start(world, process)
         };
         Self { service, wakes_at: now, was_active: false, clock: now, watch, runtime, world: world.clone() }
     }
@@ -118,6 +104,6 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        self.world.lock().is_alive[self.service.process] = false;
+        self.world.lock().processes[self.service.process].is_alive = false;
     }
 }

@@ -10,12 +10,13 @@
 //! |---|---|
 //! | `scheduler` | Orders a history's events, and kills and pauses instances |
 //! | `instance` | One process: a `Once` on a runtime of its own |
+//! | `service`, `router` | The application in a process, behind the executor or an axum `Router` |
 //! | `network`, `store` | Calls to the store and their faults; the keys that it holds |
 //! | `callers`, `work`, `operator` | Who uses the engine |
 //! | `checks` | The guarantees, and the exceptions that the manual allows |
 //!
 //! `step_in_transaction` and `transaction` need a SQL driver, so they cannot run on a simulated store. The crash tests
-//! cover them. Nor is there an HTTP front end here, or a store that loses what it has confirmed. An instance
+//! cover them. Nor is there a socket here, or a store that loses what it has confirmed. An instance
 //! pauses only where it waits, so never between the engine's last look at its clock and the start of a step.
 
 mod callers;
@@ -24,7 +25,9 @@ mod format;
 mod instance;
 mod network;
 mod operator;
+mod router;
 mod scheduler;
+mod service;
 mod settings;
 mod store;
 mod tally;

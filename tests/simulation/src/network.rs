@@ -112,7 +112,7 @@ impl World {
                 let events = [
                     (Event::LateWrite, delay > self.settings.store_timeout),
                     (Event::WriteAfterLease, delay > LEASE),
-                    (Event::WriteAfterDeath, !self.is_alive[sender]),
+                    (Event::WriteAfterDeath, !self.processes[sender].is_alive),
                 ];
                 events.into_iter().filter(|(_, happened)| *happened).for_each(|(event, _)| self.count(event));
             }
@@ -137,7 +137,7 @@ impl Link {
         let (reply, mut replied) = oneshot::channel();
         let fate = self.world.with(|world| {
             let (process, now) = (self.process, world.now);
-            assert!(world.is_alive[process], "a dead process sends nothing");
+            assert!(world.processes[process].is_alive, "a dead process sends nothing");
             let fate = world.draw_fate(process);
             note!(
                 world,

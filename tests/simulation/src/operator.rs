@@ -1,12 +1,17 @@
 //! An operator who follows `docs/operations.md`, and can ask the world whether an effect happened.
 
+use std::sync::Arc;
+
+use axum::response::IntoResponse;
 use futures_util::StreamExt;
 use once::admin::{KeyReport, StepReport, StepState};
 use once::store::State;
-use once::{OnInterrupt, Once, Resolution};
+use once::{OnInterrupt, Resolution};
 
-use crate::work::CHARGE;
-use crate::world::{Key, Shared, World, note};
+use crate::service::Service;
+use crate::settings::Front;
+use crate::work::Work;
+use crate::world::{Key, World, note};
 
 #[derive(Debug)]
 enum Action<'a> {
@@ -17,14 +22,19 @@ enum Action<'a> {
 }
 
 /// Lists the unfinished keys, and makes one change to each that needs it, or to `only` that one.
-pub(crate) async fn make_round(once: Once, world: Shared, only: Option<Key>) {
+pub(crate) async fn make_round(service: Arc<Service>, only: Option<Key>) {
+    let Service { admin: once, world, .. } = &*service;
     let mut reports = once.unfinished();
     while let Some(Ok(report)) = reports.next().await {
         let (id, key) = (report.id, world.lock().key(&report.id));
         let action = world.with(|world| only.is_none_or(|only| only == key).then(|| decide(world, key, &report))?);
         let Some(action) = action else { continue };
         world.with(|world| note!(world, "operator: key {key} is {:?}, so {action:?}", report.state));
+        let is_request = world.lock().works[key].front != Front::Executor;
         let result = match action {
+            Action::Resolve(answer) if is_request => {
+                once.resolve(id, Resolution::response(answer.to_string().into_response())).await
+            }
             Action::Resolve(answer) => once.resolve(id, Resolution::value(&answer)).await,
             Action::ResolveStep(step, value) => once.resolve_step(id, step, Resolution::value(&value)).await,
             Action::ForgetStep(step) => once.forget_step(id, step).await,
@@ -47,7 +57,7 @@ fn decide<'a>(world: &mut World, key: Key, report: &'a KeyReport) -> Option<Acti
     if world.chance(20) {
         return Some(Action::Resolve(world.new_value()));
     }
-    let Some(step) = report.steps.iter().find(|step| needs_settling(step)) else {
+    let Some(step) = report.steps.iter().find(|step| needs_settling(&world.works[key], step)) else {
         return is_blocked.then_some(Action::Retry);
     };
     match world.effect_of(key, &step.name) {
@@ -59,6 +69,6 @@ fn decide<'a>(world: &mut World, key: Key, report: &'a KeyReport) -> Option<Acti
 }
 
 /// A failure that the work has undone something for must stand.
-fn needs_settling(step: &StepReport) -> bool {
-    step.state == StepState::OutcomeUnknown || step.saved_failures > 0 && step.name != CHARGE.name
+fn needs_settling(work: &Work, step: &StepReport) -> bool {
+    step.state == StepState::OutcomeUnknown || step.saved_failures > 0 && !work.undoes(&step.name)
 }

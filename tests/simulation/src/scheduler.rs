@@ -4,12 +4,14 @@
 //! agenda that is known beforehand, and no instance runs ahead of the agenda's next item.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use fastrand::Rng;
 
-use crate::callers::{self, Request, Service};
+use crate::callers::{self, Request};
 use crate::instance::Instance;
 use crate::operator;
+use crate::service::Service;
 use crate::settings::{DAY, LEASE, Millis, Settings, pick};
 use crate::tally::Event;
 use crate::work::Work;
@@ -22,7 +24,7 @@ const SETTLING: Millis = 40_000;
 /// Long enough for recovery to make three attempts.
 const SEVERAL_RECOVERIES: Millis = 9_000;
 /// One round can be spent on a held key, and one on each of the work's steps.
-const MAX_ROUNDS: u64 = 10;
+const ROUNDS_PER_KEY: u64 = 10;
 
 enum Item {
     Call(Request),
@@ -30,7 +32,7 @@ enum Item {
     Shutdown,
     StopFaults,
     /// Retries each key that has given no answer `since` faults stopped, after an operator's help if it needs that.
-    /// With recovery, no caller comes back to a key before it is complete.
+    /// With recovery, no caller comes back to a key before it is complete. Only its own caller comes to a callee.
     Finish {
         since: Millis,
         round: u64,
@@ -56,30 +58,29 @@ pub(crate) fn run(seed: u64, is_printed: bool) -> Log {
 impl Scheduler {
     fn new(seed: u64, is_printed: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (settings, keys) = (Settings::draw(&mut rng), pick(&mut rng, &[1, 1, 1, 2]));
-        let works: Vec<_> = (0..keys).map(|_| Work::draw(&mut rng)).collect();
+        let settings = Settings::draw(&mut rng);
+        let works = Work::draw_all(&mut rng, &settings);
         let mut agenda = Vec::new();
-        for key in 0..keys {
-            for (at, request) in callers::draw_requests(&mut rng, key, settings.recovery) {
+        for (key, work) in works.iter().enumerate().filter(|(_, work)| !work.is_callee) {
+            for (at, request) in callers::draw_requests(&mut rng, key, work, &settings) {
                 agenda.push((at, Item::Call(request)));
                 if rng.u8(..4) == 0 {
                     agenda.push((at + rng.u64(..LEASE * 3), Item::Operator));
                 }
-                if settings.recovery.is_some() && rng.u8(..5) == 0 {
+                if settings.has_recovery && rng.u8(..5) == 0 {
                     let latest = pick(&mut rng, &[40, LEASE * 4]);
                     agenda.push((at + rng.u64(..latest), Item::Shutdown));
                 }
             }
         }
         agenda.sort_by_key(|(at, _)| *at);
-        let faults_go_on_for = if settings.recovery.is_some() { SEVERAL_RECOVERIES } else { LEASE * 3 };
+        let faults_go_on_for = if settings.has_recovery { SEVERAL_RECOVERIES } else { LEASE * 3 };
         agenda.push((agenda.last().map_or(0, |(at, _)| *at) + faults_go_on_for, Item::StopFaults));
-        let mut world =
-            World::new(rng, settings, (0..keys).map(callers::record_id).collect(), works.clone(), is_printed);
+        let mut world = World::new(rng, settings, works, is_printed);
         note!(world, "{settings:?}");
-        works.iter().enumerate().for_each(|(key, work)| note!(world, "key {key}: {work:?}"));
+        world.works.clone().iter().enumerate().for_each(|(key, work)| note!(world, "key {key}: {work:?}"));
         let world = Shared::new(world);
-        let instances = (0..settings.instances).map(|_| Instance::start(&world)).collect();
+        let instances = (0..settings.instances).map(|at| Instance::start(&world, at)).collect();
         Self { world, instances, agenda: agenda.into() }
     }
 
@@ -118,10 +119,10 @@ impl Scheduler {
             world.count(Event::Death);
             world.has_had_faults = true;
             drop(world);
-            *instance = Instance::start(&self.world);
+            *instance = Instance::start(&self.world, at);
         } else if was_active && world.chance(odds.pause) {
             let pause = match world.rng.u8(..20) {
-                0 if world.settings.recovery.is_none() => DAY * 2,
+                0 if world.settings.spans_days() => DAY * 2,
                 1..7 => world.rng.u64(1..LEASE),
                 _ => world.rng.u64(LEASE..LEASE * 4),
             };
@@ -134,50 +135,60 @@ impl Scheduler {
             drop(world);
             instance.run(horizon);
             if self.world.lock().has_shut_down.take().is_some() {
-                *instance = Instance::start(&self.world);
+                *instance = Instance::start(&self.world, at);
             }
         }
     }
 
     fn start(&mut self, item: Item, now: Millis) {
         match item {
-            Item::Call(request) => self.spawn(|service| service.call(request)),
-            Item::Operator => self.spawn(|service| operator::make_round(service.once, self.world.clone(), None)),
+            Item::Call(request) => self.spawn(|service| callers::call(service, request)),
+            Item::Operator => self.spawn(|service| operator::make_round(service, None)),
             Item::Shutdown => self.spawn(Service::shut_down),
             Item::StopFaults => {
                 self.world.lock().stop_faults();
                 let pauses_end = self.instances.iter().map(|instance| instance.wakes_at).fold(now, Millis::max);
                 self.agenda.push_back((pauses_end + SETTLING, Item::Finish { since: pauses_end + SETTLING, round: 0 }));
             }
-            Item::Finish { since, round } => {
-                let keys: Vec<_> = self
-                    .world
-                    .with(|world| (0..world.ids.len()).filter(|key| !world.is_finished(*key, since)).collect());
-                let Some(&first) = keys.first() else { return };
-                self.world.lock().require(round < MAX_ROUNDS, format_args!("key {first} cannot be finished"));
-                let due_at = keys.into_iter().map(|key| self.finish(key)).fold(now, Millis::max);
-                self.agenda.push_back((due_at + ROUND, Item::Finish { since, round: round + 1 }));
-            }
+            Item::Finish { since, round } => self.finish_keys(since, round, now),
         }
     }
 
+    fn finish_keys(&mut self, since: Millis, round: u64, now: Millis) {
+        let mut world = self.world.lock();
+        let keys = 0..world.ids.len();
+        keys.clone().for_each(|key| world.check_parking_is_reported(key));
+        let Some(first) = keys.clone().find(|key| !world.is_finished(*key, since)) else { return };
+        world.require(round < ROUNDS_PER_KEY * keys.len() as u64, format_args!("key {first} cannot be finished"));
+        drop(world);
+        let due_at = keys.map(|key| self.finish(key, since)).fold(now, Millis::max);
+        self.agenda.push_back((due_at + ROUND, Item::Finish { since, round: round + 1 }));
+    }
+
     /// Returns when recovery is due to take the key, if it is left to that.
-    fn finish(&self, key: Key) -> Millis {
-        let (world, recovery) = (self.world.clone(), self.world.lock().awaits_recovery(key));
-        let (needs_operator, input) = world.with(|world| (world.needs_operator(key), world.bound_input(key)));
-        self.spawn(|service| async move {
-            if recovery.map_or(needs_operator, |(_, needs_operator)| needs_operator) {
-                operator::make_round(service.once.clone(), world, Some(key)).await;
+    fn finish(&self, key: Key, since: Millis) -> Millis {
+        let mut world = self.world.lock();
+        let due_at = world.recovery_due_at(key);
+        let needs_operator = world.needs_operator(key);
+        let needs_caller = due_at.is_none() && !world.is_finished(key, since);
+        let request = Request::plain(key, world.bound_input(key));
+        // Only the first instance accepts both kinds of fingerprint.
+        let at = if world.settings.has_mixed_compare { 0 } else { world.rng.usize(..self.instances.len()) };
+        drop(world);
+        let service = self.instances[at].service.clone();
+        self.instances[at].spawn(async move {
+            if needs_operator {
+                operator::make_round(service.clone(), Some(key)).await;
             }
-            if recovery.is_none() {
-                service.call(Request::plain(key, input)).await;
+            if needs_caller {
+                callers::call(service, request).await;
             }
         });
-        recovery.map_or(0, |(due_at, _)| due_at)
+        due_at.unwrap_or(0)
     }
 
     /// On any instance.
-    fn spawn<F: Future<Output = ()> + Send + 'static>(&self, task: impl FnOnce(Service) -> F) {
+    fn spawn<F: Future<Output = ()> + Send + 'static>(&self, task: impl FnOnce(Arc<Service>) -> F) {
         let instance = &self.instances[self.world.lock().rng.usize(..self.instances.len())];
         instance.spawn(task(instance.service.clone()));
     }

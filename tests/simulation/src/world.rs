@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
-use once::RecordId;
+use once::{Compare, RecordId};
 
 use crate::checks::Ledger;
 use crate::network::Network;
+use crate::service::record_id;
 use crate::settings::{DAY, Millis, Odds, Settings};
 use crate::store::Table;
 use crate::tally::{Event, Tally};
@@ -24,8 +25,8 @@ pub(crate) struct World {
     pub(crate) rng: Rng,
     pub(crate) settings: Settings,
     pub(crate) ids: Vec<RecordId>,
-    pub(crate) works: Vec<Work>,
-    pub(crate) is_alive: Vec<bool>,
+    pub(crate) works: Arc<[Work]>,
+    pub(crate) processes: Vec<ProcessFacts>,
     /// Whether a fault of the store or of an instance has been injected yet.
     pub(crate) has_had_faults: bool,
     pub(crate) has_paused_for_days: bool,
@@ -36,6 +37,14 @@ pub(crate) struct World {
     pub(crate) ledger: Ledger,
     pub(crate) log: Log,
     next_value: u32,
+}
+
+pub(crate) struct ProcessFacts {
+    pub(crate) is_alive: bool,
+    /// Whether it has been told to shut down.
+    pub(crate) is_stopping: bool,
+    /// Whether it is the first instance, or has replaced it.
+    pub(crate) is_first: bool,
 }
 
 #[derive(Default)]
@@ -62,12 +71,13 @@ macro_rules! note {
 pub(crate) use note;
 
 impl World {
-    pub(crate) fn new(rng: Rng, settings: Settings, ids: Vec<RecordId>, works: Vec<Work>, is_printed: bool) -> Self {
+    pub(crate) fn new(rng: Rng, settings: Settings, works: Vec<Work>, is_printed: bool) -> Self {
+        let ids: Vec<_> = works.iter().enumerate().map(|(key, work)| record_id(key, work)).collect();
         Self {
             now: 0,
             rng,
             settings,
-            is_alive: Vec::new(),
+            processes: Vec::new(),
             has_had_faults: false,
             has_paused_for_days: false,
             has_shut_down: None,
@@ -75,7 +85,7 @@ impl World {
             network: Network::default(),
             ledger: Ledger::new(ids.len()),
             ids,
-            works,
+            works: works.into(),
             log: Log { lines: is_printed.then(Vec::new), ..Log::default() },
             next_value: 0,
         }
@@ -83,6 +93,11 @@ impl World {
 
     pub(crate) fn key(&self, id: &RecordId) -> Key {
         self.ids.iter().position(|known| known == id).expect("the engine uses only the callers' keys")
+    }
+
+    pub(crate) fn compare_of(&self, process: Process) -> Compare {
+        let is_upgraded = self.settings.has_mixed_compare && self.processes[process].is_first;
+        if is_upgraded { Compare::Content } else { Compare::Bytes }
     }
 
     pub(crate) fn chance(&mut self, percent: u8) -> bool {

@@ -1,7 +1,7 @@
 //! What callers may be told: one answer for a key, only for its input, and in the end always.
 
 use once::store::{Change, Written};
-use once::{Error, Execution, OnInterrupt};
+use once::{Error, OnInterrupt};
 
 use super::ledger::{Call, Ending, Heard, owner_of};
 use crate::callers::Request;
@@ -26,19 +26,36 @@ impl World {
             Written::Refused(Some(found)) if is_heard && call.run.is_some() => {
                 call.heard = if format::phase(&found.row) == Phase::Resolved { Heard::Resolved } else { Heard::Taken };
             }
+            Written::Refused(Some(_)) if is_heard => call.has_met_key = true,
             _ => {}
         }
     }
 
-    pub(crate) fn check_answer(&mut self, call: CallId, execution: &Execution<u32, Failure>) {
-        let Execution { result, replayed, .. } = execution;
-        note!(self, "call {call} gets {result:?}{}", if *replayed { ", replayed" } else { "" });
-        self.note_result(self.ledger.calls[call].request.key, result);
-        match result {
-            Ok(answer) => self.check_value(call, *answer, *replayed),
-            Err(Failure::Once(error)) => self.check_refusal(call, error),
-            Err(Failure::Own) => {}
+    pub(crate) fn check_answer(&mut self, call: CallId, result: &Result<u32, Failure>, is_replay: bool) {
+        note!(self, "call {call} gets {result:?}{}", if is_replay { ", replayed" } else { "" });
+        if self.ledger.calls[call].is_unguarded {
+            return self.require(result.is_ok(), format_args!("the unguarded call {call} failed"));
         }
+        let key = self.ledger.calls[call].request.key;
+        self.note_result(key, result);
+        match result {
+            Ok(answer) => self.check_value(call, *answer, is_replay),
+            Err(Failure::Declined(answer)) if is_replay || self.is_record(key, *answer) => {
+                self.check_value(call, *answer, is_replay);
+            }
+            Err(Failure::Once(error)) => self.check_refusal(call, error),
+            Err(Failure::Own | Failure::Declined(_)) => {}
+        }
+    }
+
+    pub(crate) fn check_rejection(&mut self, call: CallId) {
+        note!(self, "call {call} gets a 415");
+        self.require(self.ledger.calls[call].request.is_malformed, format_args!("call {call} got another's 415"));
+        self.count(Event::Rejection);
+    }
+
+    pub(super) fn is_record(&self, key: Key, answer: u32) -> bool {
+        self.ledger.keys[key].records.iter().any(|(record, _)| *record == answer)
     }
 
     pub(crate) fn note_result(&mut self, key: Key, result: &Result<u32, Failure>) {
@@ -55,6 +72,7 @@ impl World {
             let is_only = facts.records.len() == 1 || facts.has_expired;
             self.require(is_only, format_args!("key {key} has had two records"));
             self.require(input == bound_input, format_args!("call {call} got the answer to other input"));
+            self.note_fingerprint_use(call);
             if is_replay {
                 let has_waited = wait > 0 && self.now - began_at > 10;
                 self.count(if has_waited { Event::ReplayAfterWaiting } else { Event::Replay });
@@ -78,7 +96,7 @@ impl World {
         let Call { request: Request { key, .. }, parked_after, ref run, .. } = self.ledger.calls[call];
         let has_run = run.is_some();
         match error {
-            Error::Mismatch => self.count(Event::Mismatch),
+            Error::Mismatch => self.check_mismatch(call),
             Error::InProgress => self.count(Event::InProgress),
             Error::Store(_) => {
                 self.require(self.has_had_faults, format_args!("call {call} found a sound store unavailable"))
@@ -94,13 +112,18 @@ impl World {
         }
     }
 
-    /// Whether a caller has had the key's stored answer since `since`.
+    /// Whether a caller has had the key's stored answer since `since`. A callee need only be done with recovery.
     pub(crate) fn is_finished(&self, key: Key, since: Millis) -> bool {
+        if self.works[key].is_callee {
+            return self.recovery_due_at(key).is_none() || self.says_parked(key);
+        }
         self.ledger.keys[key].answered_at.is_some_and(|at| at >= since)
     }
 
+    /// A parked callee that its caller has undone is left as it is.
     pub(crate) fn needs_operator(&self, key: Key) -> bool {
-        self.ledger.keys[key].needs_operator
+        let facts = &self.ledger.keys[key];
+        if self.says_parked(key) { !facts.undo.has_begun } else { facts.needs_operator }
     }
 
     /// The input that a retry must have.

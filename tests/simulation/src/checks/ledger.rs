@@ -3,13 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use once::Compare;
 use once::store::{Change, Owner, Write};
 
+use super::attempts::Count;
+use super::undoing::UndoFacts;
 use crate::callers::Request;
-use crate::settings::{KEEP_UNFINISHED, Millis, duration, millis};
-use crate::world::{CallId, Process, World};
+use crate::settings::{Front, KEEP_UNFINISHED, Millis, duration, millis};
+use crate::work::CallSpec;
+use crate::world::{CallId, Key, Process, World};
 
-const MAX_CALLS: u64 = 1000;
+const MAX_CALLS: u64 = 100_000;
 
 /// Each call keeps its key for a time of its own, just short of an operator's. That shows whose an owner token is.
 pub(crate) fn keep_unfinished_of(call: CallId) -> Duration {
@@ -45,6 +49,21 @@ pub(super) struct KeyFacts {
     pub(super) needs_operator: bool,
     /// Whether its status has ever said that no attempt may follow.
     pub(super) may_have_parked: bool,
+    /// The input and the rule behind each fingerprint that it has had.
+    pub(super) fingerprints: Vec<(u8, Compare)>,
+    /// The attempts up to each owner that count towards `max_attempts`.
+    pub(super) counts: HashMap<Owner, Count>,
+    /// Whether a 202, or a failure that left the key to recovery, has promised that its work will be done.
+    pub(super) is_accepted: bool,
+    /// Whether the incident `parked` has been reported since an operator last let it resume.
+    pub(super) is_parking_reported: bool,
+    /// The process that found it parked and wrote that down.
+    pub(super) parked_by: Option<Process>,
+    /// When its journal got its first entry.
+    pub(super) journal_began_at: Option<Millis>,
+    /// The values of steps that swallowed the error of an unfinished call.
+    pub(super) premature_values: Vec<u32>,
+    pub(super) undo: UndoFacts,
 }
 
 /// A change of hands, in the store's order.
@@ -80,6 +99,19 @@ pub(super) struct Call {
     pub(super) resumes: bool,
     /// Whether it took its key over before that was due, as only a caller may.
     pub(super) was_early: bool,
+    /// The call whose work made this one.
+    pub(super) parent: Option<CallId>,
+    /// When its parent stopped waiting for it.
+    pub(super) ended_at: Option<Millis>,
+    /// Whether its parent lost its key before that.
+    pub(super) is_stale: bool,
+    /// Whether its process had been told to stop when it began.
+    pub(super) began_in_shutdown: bool,
+    /// Whether the last store call in its task failed.
+    pub(super) has_store_failed: bool,
+    /// Whether the store has told it that another has its key.
+    pub(super) has_met_key: bool,
+    pub(super) is_unguarded: bool,
     pub(super) run: Option<Run>,
 }
 
@@ -97,7 +129,24 @@ pub(super) struct Run {
     pub(super) has_steps: bool,
     /// The steps whose closure has returned a value.
     pub(super) succeeded: Vec<&'static str>,
+    /// Whether a step has given an error to retry.
+    pub(super) has_refused_step: bool,
+    /// Whether a step was refused after an unfinished call.
+    pub(super) has_held_back_step: bool,
+    /// Whether a guarded call has run, or has been unfinished.
+    pub(super) has_callee: bool,
+    /// The latest call of each callee, if it is known to be unfinished.
+    pub(super) unfinished: Vec<CallSpec>,
+    /// When a call was last dropped.
+    pub(super) dropped_call_at: Option<Millis>,
     pub(super) ending: Option<Ending>,
+}
+
+impl Run {
+    /// Whether a failure of this run is `once`'s doing.
+    pub(super) fn is_stopped(&self) -> bool {
+        self.has_refused_step || !self.unfinished.is_empty()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -160,28 +209,39 @@ impl World {
             return;
         }
         let call = millis(row.expires_in - row.due_in - keep_unfinished_of(0));
-        let call = (call < MAX_CALLS).then(|| match self.settings.recovery {
-            Some(_) => self.begin_claim(write, process),
-            None => call as CallId,
+        let call = (call < MAX_CALLS).then(|| match self.has_fixed_options(self.key(&write.id)) {
+            true => self.begin_claim(write, process),
+            false => call as CallId,
         });
         self.ledger.assign(row.owner, call);
+    }
+
+    /// Whether all calls of the key have one `keep_unfinished`, so that their claims look alike.
+    pub(super) fn has_fixed_options(&self, key: Key) -> bool {
+        self.works[key].recovers || self.works[key].front != Front::Executor
     }
 }
 
 impl Call {
     pub(super) fn new(process: Process, request: Request, began_at: Millis) -> Self {
-        let (parked_after, owner, confirmed_at, resumes, was_early, run) = Default::default();
         Self {
             process,
             request,
             began_at,
-            parked_after,
-            owner,
+            parked_after: None,
+            owner: None,
             heard: Heard::Own,
-            confirmed_at,
-            resumes,
-            was_early,
-            run,
+            confirmed_at: 0,
+            resumes: false,
+            was_early: false,
+            parent: None,
+            ended_at: None,
+            is_stale: false,
+            began_in_shutdown: false,
+            has_store_failed: false,
+            has_met_key: false,
+            is_unguarded: false,
+            run: None,
         }
     }
 }

@@ -5,17 +5,18 @@ use once::store::{Change, Owner, Row, Write};
 use super::ledger::{Call, Ending, Holder};
 use crate::callers::Request;
 use crate::format;
-use crate::settings::Millis;
+use crate::settings::{Front, Millis};
 use crate::store::Slot;
 use crate::tally::Event;
 use crate::world::{CallId, Key, Process, World, note};
 
 impl World {
-    /// All claims of a registered closure look alike, so each is a call of its own until its work begins.
+    /// All claims of a handler or a registered closure look alike, so each is a call of its own until its work begins.
     pub(super) fn begin_claim(&mut self, write: &Write, process: Process) -> CallId {
         let key = self.key(&write.id);
         let input = match &write.change {
-            Change::Insert { input, .. } => format::saved_input(input),
+            Change::Insert { input, .. } if self.works[key].front == Front::Executor => format::saved_input(input),
+            Change::Insert { row, .. } => self.request_behind(key, row).0,
             _ => self.bound_input(key),
         };
         self.ledger.calls.push(Call::new(process, Request::plain(key, input), self.now));
@@ -24,6 +25,9 @@ impl World {
 
     /// The call whose work is beginning: `caller`, or else the claim that recovery has made.
     pub(crate) fn find_attempt(&mut self, process: Process, caller: Option<CallId>, key: Key, input: u8) -> CallId {
+        if let Some(caller) = caller.filter(|_| !self.has_fixed_options(key)) {
+            return caller;
+        }
         let owner = self.table.get(key).map(|slot| slot.row.owner);
         let claim = owner.and_then(|owner| self.ledger.call_of(owner));
         let claim = claim
@@ -36,7 +40,9 @@ impl World {
             self.ledger.assign(owner, Some(caller));
             return caller;
         }
-        self.count(Event::Recovery);
+        if self.ledger.keys[key].holders.last() == Some(&Holder::TookOver(owner)) {
+            self.count(Event::Recovery);
+        }
         self.require(!self.ledger.calls[claim].was_early, format_args!("recovery took key {key} before it was due"));
         claim
     }
@@ -47,7 +53,10 @@ impl World {
             return;
         }
         self.ledger.calls[call].was_early = slot.first_due_at > self.now;
-        self.require(!format::is_last_attempt(&slot.row), format_args!("key {key} was taken after its last attempt"));
+        if format::is_last_attempt(&slot.row) {
+            self.require(self.may_seem_plain(key, slot), format_args!("key {key} was taken after its last attempt"));
+            self.count(Event::PlainPastLimit);
+        }
     }
 
     pub(super) fn note_limits(&mut self, key: Key, row: &Row) {
@@ -58,20 +67,21 @@ impl World {
     pub(super) fn check_input_may_go(&mut self, key: Key, owner: Owner) {
         let is_first = self.ledger.keys[key].holders.last() == Some(&Holder::Inserted(owner));
         let has_failed = self.ledger.run_of(owner).is_none_or(|run| run.ending == Some(Ending::Failed));
-        let holds = self.settings.recovery.is_none() || is_first && has_failed;
+        let holds = !self.works[key].recovers || is_first && has_failed;
         self.require(holds, format_args!("key {key} was freed, though recovery had to finish it"));
     }
 
-    /// If the key has `recover` and is unfinished: when it is due, and whether an operator must act first.
-    pub(crate) fn awaits_recovery(&mut self, key: Key) -> Option<(Millis, bool)> {
-        let slot = self.table.get(key).filter(|slot| self.settings.recovery.is_some() && slot.record.is_none())?;
-        let is_parked = format::may_park(&slot.row);
+    /// If the key has `recover` and is unfinished: when it is due.
+    pub(crate) fn recovery_due_at(&self, key: Key) -> Option<Millis> {
+        let slot = self.table.get(key).filter(|slot| self.works[key].recovers && slot.record.is_none())?;
         // A parked key is not due before it expires, and an operator need not wait for that.
-        let due_at = if slot.row.due_in == slot.row.expires_in { self.now } else { slot.due_at() };
-        if is_parked {
-            self.count(Event::ParkedByRecovery);
-        }
-        Some((due_at, is_parked || self.needs_operator(key)))
+        Some(if slot.row.due_in == slot.row.expires_in { self.now } else { slot.due_at() })
+    }
+
+    pub(crate) fn begin_shutdown(&mut self, process: Process) {
+        note!(self, "process {process} is told to stop");
+        self.has_had_faults = true;
+        self.processes[process].is_stopping = true;
     }
 
     pub(crate) fn note_shutdown(&mut self, process: Process) {

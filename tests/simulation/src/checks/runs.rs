@@ -5,6 +5,7 @@ use once::{Error, OnInterrupt};
 use super::ledger::{Call, Ending, Holder, Run};
 use crate::callers::Request;
 use crate::format::{self, Progress};
+use crate::settings::Front;
 use crate::tally::Event;
 use crate::work::{CHARGE, Failure, StepSpec, UNDO};
 use crate::world::{CallId, Key, Process, World, note};
@@ -13,9 +14,14 @@ impl World {
     pub(crate) fn begin_call(&mut self, process: Process, request: Request) -> CallId {
         let call = self.ledger.calls.len();
         note!(self, "call {call} on process {process}: {request:?}");
-        self.count(Event::Call);
+        self.count(match self.works[request.key].front {
+            Front::Executor => Event::Call,
+            Front::Handler | Front::Background => Event::Request,
+            Front::Layer => Event::LayerRequest,
+        });
         let parked_after = self.is_past_resuming(request.key).then(|| self.ledger.keys[request.key].holders.len());
-        self.ledger.calls.push(Call { parked_after, ..Call::new(process, request, self.now) });
+        let began_in_shutdown = self.processes[process].is_stopping;
+        self.ledger.calls.push(Call { parked_after, began_in_shutdown, ..Call::new(process, request, self.now) });
         call
     }
 
@@ -37,11 +43,12 @@ impl World {
         let is_parked = parked_after.is_some_and(only_takeovers);
         self.require(!is_parked, format_args!("call {call} began an attempt at key {key}, which is parked"));
         self.require(self.has_key(call), format_args!("call {call} began its work without its key"));
+        self.check_inner_run(call);
     }
 
     pub(crate) fn end_run(&mut self, call: CallId, ending: Ending) {
         // A death drops tasks in no fixed order.
-        if self.is_alive[self.ledger.calls[call].process] {
+        if self.processes[self.ledger.calls[call].process].is_alive {
             note!(self, "call {call}: its work ends: {ending:?}");
         }
         self.run(call).ending = Some(ending);
@@ -50,6 +57,7 @@ impl World {
     pub(crate) fn begin_step(&mut self, call: CallId, step: StepSpec) {
         note!(self, "call {call}: step {step:?} begins");
         self.count(if step == UNDO { Event::Undo } else { Event::Step });
+        self.check_step_may_follow_calls(call, step);
         self.run(call).has_steps = true;
         let (key, name, has_key) = (self.ledger.calls[call].request.key, step.name, self.has_key(call));
         let [is_saved, is_charge_saved] =
@@ -116,8 +124,11 @@ impl World {
                 self.count(Event::StepUnknown);
             }
             Err(Failure::Once(Error::StepFailed(_))) => self.count(Event::SavedFailure),
-            Err(Failure::Once(error)) => self.require(error.is_retryable(), format_args!("step {name} gave: {error}")),
-            Err(Failure::Own) => {}
+            Err(Failure::Once(error)) => {
+                self.require(error.is_retryable(), format_args!("step {name} gave: {error}"));
+                self.note_refused_step(call, error);
+            }
+            Err(Failure::Own | Failure::Declined(_)) => {}
         }
     }
 
@@ -139,7 +150,9 @@ impl World {
                     ran_again = self.ledger.call_of(owner);
                 }
                 seen.push(owner);
-                held_by = (run.ending != Some(Ending::Failed)).then_some(owner);
+                // An answer that ignores a refused step may count as a failure.
+                let is_premature = matches!(run.ending, Some(Ending::Answered(_))) && run.has_refused_step;
+                held_by = (run.ending != Some(Ending::Failed) && !is_premature).then_some(owner);
             }
             self.require(
                 ran_again.is_none(),
@@ -159,7 +172,7 @@ impl World {
         runs.any(|run| run.ending.is_none())
     }
 
-    fn has_key(&self, call: CallId) -> bool {
+    pub(super) fn has_key(&self, call: CallId) -> bool {
         let Call { request, owner, .. } = self.ledger.calls[call];
         self.table.get(request.key).is_some_and(|slot| Some(slot.row.owner) == owner && slot.record.is_none())
     }
@@ -168,7 +181,7 @@ impl World {
         format::progress(&self.table.get(key)?.journal, step)
     }
 
-    fn run(&mut self, call: CallId) -> &mut Run {
+    pub(super) fn run(&mut self, call: CallId) -> &mut Run {
         self.ledger.calls[call].run.as_mut().expect("its work has begun")
     }
 }

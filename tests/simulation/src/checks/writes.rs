@@ -8,20 +8,23 @@ use crate::settings::{Millis, RESUME_WITHIN};
 use crate::store::Slot;
 use crate::tally::Event;
 use crate::work::{CHARGE, UNDO};
-use crate::world::{Key, World};
+use crate::world::{Key, Process, World};
 
 impl World {
     /// Called for a write whose condition holds, before the store changes.
-    pub(crate) fn check_write(&mut self, key: Key, change: &Change) {
+    pub(crate) fn check_write(&mut self, key: Key, change: &Change, sender: Process) {
         if let Change::Insert { row, .. } | Change::Replace { row, .. } = change {
             self.note_limits(key, row);
+            self.check_attempt_count(key, row);
+            self.note_callee_write(key, row);
         }
         match (change, self.table.get(key).cloned()) {
-            (Change::Insert { row, .. }, _) => self.note_insert(key, row.owner),
+            (Change::Insert { row, .. }, _) => self.note_insert(key, row),
             (Change::Replace { row, record: None, when: Condition::Due, .. }, Some(slot))
                 if row.owner == slot.row.owner =>
             {
                 self.check_parking(key, &slot, row);
+                self.ledger.keys[key].parked_by = Some(sender);
             }
             (Change::Replace { row, record, .. }, Some(slot)) => {
                 let is_same_input = row.fingerprint == slot.row.fingerprint;
@@ -57,19 +60,23 @@ impl World {
         self.count(Event::Expiry);
     }
 
-    fn note_insert(&mut self, key: Key, owner: Owner) {
+    fn note_insert(&mut self, key: Key, row: &Row) {
+        let owner = row.owner;
         let call = self.ledger.call_of(owner).expect("only callers insert keys");
+        self.note_fingerprint(key, call, row);
         let facts = &mut self.ledger.keys[key];
         let is_again = facts.holders.contains(&Holder::Inserted(owner));
         facts.holders.push(Holder::Inserted(owner));
         facts.input = self.ledger.calls[call].request.input;
         (facts.parks_at, facts.was_suspended) = (self.now + RESUME_WITHIN, false);
+        facts.journal_began_at = None;
         if is_again {
             self.count(Event::Reclaim);
         }
     }
 
     fn check_takeover(&mut self, key: Key, slot: &Slot, owner: Owner) {
+        self.note_lost_key(slot.row.owner);
         let phase = format::phase(&slot.row);
         if phase == Phase::Running {
             self.require(slot.due_at() <= self.now, format_args!("key {key} was taken while its lease was live"));
@@ -91,6 +98,7 @@ impl World {
         let was_parked = self.is_at_a_limit(slot) || self.ledger.keys[key].unparked_by == Some(row.owner);
         let holds = format::may_park(row) && was_parked;
         self.require(holds, format_args!("key {key} was parked, though it had attempts and time left"));
+        self.require(!self.is_plain(key, slot), format_args!("key {key} was parked, though its work is plain"));
     }
 
     fn is_at_a_limit(&self, slot: &Slot) -> bool {
@@ -100,6 +108,10 @@ impl World {
     fn check_completion(&mut self, key: Key, row: &Row, record: &[u8]) {
         let answer = format::answer(record);
         self.require(answer.is_some(), format_args!("key {key} was completed without its answer"));
+        self.check_no_step_was_held_back(key, row.owner);
+        if format::is_success(record) {
+            self.note_success(key, row);
+        }
         let facts = &mut self.ledger.keys[key];
         facts.records.extend(answer.map(|answer| (answer, facts.input)));
         if format::phase(row) == Phase::Resolved {
@@ -125,15 +137,22 @@ impl World {
         let facts = &mut self.ledger.keys[key];
         facts.was_suspended_late |= format::phase(&slot.row) == Phase::Running && slot.first_due_at <= self.now;
         facts.was_suspended = true;
+        facts.is_accepted |= self.works[key].recovers;
         if is_operator {
+            facts.is_parking_reported = false;
+            facts.parked_by = None;
             facts.holders.push(Holder::RetryAllowed);
             facts.parks_at = self.now + RESUME_WITHIN;
+        }
+        if self.ledger.run_of(row.owner).is_some_and(|run| run.has_callee && !run.has_steps) {
+            self.count(Event::KeptForCallee);
         }
         self.count(if is_operator { Event::Retry } else { Event::Suspension });
     }
 
     fn check_entry(&mut self, key: Key, slot: &Slot, owner: Owner, (step, progress): (&str, Progress)) {
         let is_operator = self.ledger.call_of(owner).is_none();
+        self.ledger.keys[key].journal_began_at.get_or_insert(self.now);
         if self.ledger.run_of(owner).is_some_and(|run| run.ending.is_some()) {
             self.count(Event::LateEntry);
         }
@@ -148,6 +167,7 @@ impl World {
                 self.count(Event::ResolveStep);
             }
             Progress::Saved(value) => {
+                self.check_value_is_not_premature(key, step, value);
                 let facts = &mut self.ledger.keys[key];
                 facts.step(step).saved_values.push(value);
                 if !facts.has_expired {
@@ -174,11 +194,14 @@ impl World {
         let holds = !has_steps || may_have_expired || self.has_taken_back(key, slot.row.owner);
         self.require(holds, format_args!("key {key} was freed by work that had begun a step"));
         self.check_input_may_go(key, slot.row.owner);
+        self.check_caller_may_go(key, slot.row.owner);
+        self.require(!self.ledger.keys[key].is_accepted, format_args!("key {key} was accepted, and then freed"));
+        self.ledger.keys[key].undo.freed_at = Some(self.now);
         self.count(Event::Release);
     }
 
     /// Whether `owner` lost the key, and inserted it again once it was free. What it did before that does not count.
-    fn has_taken_back(&self, key: Key, owner: Owner) -> bool {
+    pub(super) fn has_taken_back(&self, key: Key, owner: Owner) -> bool {
         let holders = self.ledger.keys[key].holders.iter();
         holders.filter(|holder| [Holder::Inserted(owner), Holder::TookOver(owner)].contains(holder)).count() > 1
     }

@@ -1,51 +1,22 @@
-//! The guarded work of a key, as an application would write it.
+//! One attempt's way through its stages.
 
-use fastrand::Rng;
 use futures_util::future::join;
 use once::{Error, Step};
+use serde::{Deserialize, Serialize};
 
+use super::plan::{CHARGE, OnFailure, Stage, StepSpec, UNDO, Work};
 use crate::checks::Ending;
-use crate::settings::{LEASE, Millis, duration, pick};
+use crate::service::Service;
+use crate::settings::{LEASE, Millis, duration};
 use crate::world::{CallId, Key, Shared};
 
-/// Every attempt goes through the same stages. Their failures and durations differ.
-#[derive(Debug, Clone)]
-pub(crate) struct Work(Vec<Stage>);
-
-#[derive(Debug, Clone, Copy)]
-enum Stage {
-    /// Code that is no step. It takes time, and may fail.
-    Code,
-    /// Its error is passed up.
-    Step(StepSpec),
-    /// The work goes on after any error of it.
-    Optional(StepSpec),
-    /// The second starts after a delay, so it may follow the first one's failure.
-    SideBySide(StepSpec, StepSpec, Millis),
-    /// After any error of [`CHARGE`], the work calls [`UNDO`] and gives its final answer.
-    Charge,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct StepSpec {
-    pub(crate) name: &'static str,
-    pub(crate) is_at_most_once: bool,
-}
-
-impl std::fmt::Debug for StepSpec {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}{}", self.name, if self.is_at_most_once { " (at most once)" } else { "" })
-    }
-}
-
-pub(crate) const CHARGE: StepSpec = StepSpec { name: "charge", is_at_most_once: false };
-pub(crate) const UNDO: StepSpec = StepSpec { name: "undo", is_at_most_once: false };
-
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Failure {
     Once(Error),
-    /// Of a step's closure, or of code between steps.
+    /// Of a step's closure, of code between steps, or of a callee.
     Own,
+    /// It is final, and so is stored like an answer.
+    Declined(u32),
 }
 
 impl From<Error> for Failure {
@@ -54,40 +25,26 @@ impl From<Error> for Failure {
     }
 }
 
-impl Work {
-    pub(crate) fn draw(rng: &mut Rng) -> Self {
-        if rng.u8(..5) == 0 {
-            return Self(vec![Stage::Code]);
-        }
-        let (mut stages, mut has_charge) = (Vec::new(), false);
-        for names in [["a", "b"], ["c", "d"], ["e", "f"]].into_iter().take(rng.usize(1..4)) {
-            let [one, other] = names.map(|name| StepSpec { name, is_at_most_once: rng.u8(..3) == 0 });
-            stages.extend(rng.bool().then_some(Stage::Code));
-            stages.push(match rng.u8(..8) {
-                0 => Stage::Optional(one),
-                1 | 2 => Stage::SideBySide(one, other, pick(rng, &[0, 0, 20])),
-                3 | 4 if !std::mem::replace(&mut has_charge, true) => Stage::Charge,
-                _ => Stage::Step(one),
-            });
-        }
-        stages.extend(rng.bool().then_some(Stage::Code));
-        Self(stages)
-    }
-}
-
-pub(crate) async fn run(world: &Shared, call: CallId, key: Key) -> Result<u32, Failure> {
-    let work = world.lock().works[key].clone();
+pub(crate) async fn run(service: &Service, call: CallId, key: Key) -> Result<u32, Failure> {
+    let world = &service.world;
+    let works = world.lock().works.clone();
     world.lock().begin_run(call);
-    let mut run = Run { world, call, ending: Ending::Interrupted };
-    let result = run.stages(&work).await.map(|()| world.lock().new_value());
+    let mut run = Run { service, world, call, ending: Ending::Interrupted };
+    let result = run.stages(&works[key]).await.map(|()| world.lock().new_value());
     run.ending = result.as_ref().map_or(Ending::Failed, |answer| Ending::Answered(*answer));
     result
 }
 
+/// What work does under `fail_open`. Its step must just run, and write nothing.
+pub(crate) async fn run_unguarded(world: &Shared) -> Result<u32, Failure> {
+    once::step("unguarded", async |_| Ok(world.lock().new_value())).await
+}
+
 /// Tells the world how the work ended when it is dropped, so that a cancellation is seen too.
-struct Run<'a> {
-    world: &'a Shared,
-    call: CallId,
+pub(super) struct Run<'a> {
+    pub(super) service: &'a Service,
+    pub(super) world: &'a Shared,
+    pub(super) call: CallId,
     ending: Ending,
 }
 
@@ -99,11 +56,11 @@ impl Drop for Run<'_> {
 
 impl Run<'_> {
     async fn stages(&self, work: &Work) -> Result<(), Failure> {
-        for stage in &work.0 {
+        for stage in &work.stages {
             match *stage {
                 Stage::Code => {
                     self.take_time().await;
-                    self.may_fail()?;
+                    self.may_fail().map_err(|failure| self.may_be_final(work, failure))?;
                 }
                 Stage::Step(step) => self.step(step).await?,
                 Stage::Optional(step) => _ = self.step(step).await,
@@ -117,6 +74,16 @@ impl Run<'_> {
                 }
                 Stage::Charge if self.step(CHARGE).await.is_ok() => {}
                 Stage::Charge => return self.step(UNDO).await,
+                Stage::Call(call, on_failure) => {
+                    let Err(failure) = self.place_call(call).await else { continue };
+                    match on_failure {
+                        OnFailure::GoOn => {}
+                        OnFailure::PassUp => return Err(failure),
+                        OnFailure::UndoAtLast if !gives_up(&failure) => return Err(failure),
+                        OnFailure::Undo | OnFailure::UndoAtLast => return self.undo(call.callee).await,
+                    }
+                }
+                Stage::FanOut { calls, is_concurrent } => self.fan_out(calls, is_concurrent).await?,
             }
         }
         Ok(())
@@ -132,7 +99,7 @@ impl Run<'_> {
         result.map(drop)
     }
 
-    async fn effect(&self, spec: StepSpec, step: Step) -> Result<u32, Failure> {
+    pub(super) async fn effect(&self, spec: StepSpec, step: Step) -> Result<u32, Failure> {
         self.world.lock().begin_step(self.call, spec);
         self.take_time().await;
         let result = self.may_fail();
@@ -160,10 +127,19 @@ impl Run<'_> {
     fn may_fail(&self) -> Result<(), Failure> {
         if self.world.with(|world| world.chance(world.settings.odds.failure)) { Err(Failure::Own) } else { Ok(()) }
     }
+
+    fn may_be_final(&self, work: &Work, failure: Failure) -> Failure {
+        let mut world = self.world.lock();
+        if work.is_callee && world.chance(30) { Failure::Declined(world.new_value()) } else { failure }
+    }
+}
+
+fn gives_up(failure: &Failure) -> bool {
+    once::attempt().is_last() || matches!(failure, Failure::Once(Error::StepFailed(_)) | Failure::Declined(_))
 }
 
 /// Zero is no wait at all, as the engine sees it.
-async fn sleep(time: Millis) {
+pub(super) async fn sleep(time: Millis) {
     if time > 0 {
         tokio::time::sleep(duration(time)).await;
     }
