@@ -46,7 +46,7 @@ events! {
     KeptForCallee "keys without steps that were kept for a callee",
     Uncounted "stopped attempts that must not count",
     UncountedLast "stopped attempts that would have been the last",
-    UncountedRejection "attempts that ended before their work began",
+    EndedBeforeWork "attempts that ended before their work began",
     PlainPastLimit "attempts at plain work past max_attempts",
     Step "steps begun",
     StepReplay "step values replayed",

@@ -59,7 +59,7 @@ impl World {
             Phase::Suspended if is_in_time && is_operator => Count::default(),
             Phase::Suspended | Phase::Interrupted if is_in_time && self.was_stopped(row.owner) => {
                 let has_run = self.ledger.run_of(row.owner).is_some();
-                self.count(if has_run { Event::Uncounted } else { Event::UncountedRejection });
+                self.count(if has_run { Event::Uncounted } else { Event::EndedBeforeWork });
                 if has_run && format::is_last_attempt(&slot.row) {
                     self.count(Event::UncountedLast);
                 }

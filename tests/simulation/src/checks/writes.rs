@@ -24,7 +24,9 @@ impl World {
                 if row.owner == slot.row.owner =>
             {
                 self.check_parking(key, &slot, row);
-                self.ledger.keys[key].parked_by = Some(sender);
+                if !format::says_parked(&slot.row) {
+                    self.ledger.keys[key].parked_by = Some(sender);
+                }
             }
             (Change::Replace { row, record, .. }, Some(slot)) => {
                 let is_same_input = row.fingerprint == slot.row.fingerprint;
