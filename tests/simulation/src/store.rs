@@ -92,7 +92,7 @@ impl World {
             return Written::Refused(found);
         }
         note!(self, "store: applies {} from process {sender}", self.describe(write));
-        self.check_write(key, &write.change, sender);
+        self.check_write(key, &write.change);
         self.table.change(key, write.change.clone(), now);
         Written::Applied
     }

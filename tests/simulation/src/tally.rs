@@ -85,7 +85,6 @@ events! {
     SideBySideAnswer "exception: answers of work without steps that had lost its key",
     Unguarded "exception: runs that fail_open left unguarded",
     UndoneDespite "exception: calls both undone and done",
-    UnreportedParking "exception: keys parked by a process that died before its report",
 }
 
 /// How often each kind of event happened.

@@ -33,13 +33,9 @@ impl World {
         if !self.works[key].recovers || !self.says_parked(key) {
             return;
         }
-        let facts = &self.ledger.keys[key];
-        if facts.is_parking_reported {
-            return self.count(Event::ParkedByRecovery);
-        }
-        let has_died = facts.parked_by.is_some_and(|process| !self.processes[process].is_alive);
-        self.require(has_died, format_args!("key {key} is parked, and no incident has said so"));
-        self.count(Event::UnreportedParking);
+        let is_reported = self.ledger.keys[key].is_parking_reported;
+        self.require(is_reported, format_args!("key {key} is parked, and no incident has said so"));
+        self.count(Event::ParkedByRecovery);
     }
 
     pub(super) fn says_parked(&self, key: Key) -> bool {

@@ -57,8 +57,6 @@ pub(super) struct KeyFacts {
     pub(super) is_accepted: bool,
     /// Whether the incident `parked` has been reported since an operator last let it resume.
     pub(super) is_parking_reported: bool,
-    /// The process that found it parked and first wrote that down.
-    pub(super) parked_by: Option<Process>,
     /// When its journal got its first entry.
     pub(super) journal_began_at: Option<Millis>,
     /// The values of steps that swallowed the error of an unfinished call.

@@ -7,7 +7,6 @@
 //!   not told it that the key is another's.
 //! - Work without steps may do so even if it was told, unless an operator has resolved the key.
 //! - With `fail_open`, work without `recover` runs unguarded if its claim fails before it has met its key.
-//! - A process that parks another's key may die between that write and its report.
 //! - A call may be both undone and done, in the cases that `undoing` lists.
 //!
 //! A suspension that comes after its lease has lapsed may be overwritten by a takeover, as if its owner had died.

@@ -8,11 +8,11 @@ use crate::settings::{Millis, RESUME_WITHIN};
 use crate::store::Slot;
 use crate::tally::Event;
 use crate::work::{CHARGE, UNDO};
-use crate::world::{Key, Process, World};
+use crate::world::{Key, World};
 
 impl World {
     /// Called for a write whose condition holds, before the store changes.
-    pub(crate) fn check_write(&mut self, key: Key, change: &Change, sender: Process) {
+    pub(crate) fn check_write(&mut self, key: Key, change: &Change) {
         if let Change::Insert { row, .. } | Change::Replace { row, .. } = change {
             self.note_limits(key, row);
             self.check_attempt_count(key, row);
@@ -24,9 +24,6 @@ impl World {
                 if row.owner == slot.row.owner =>
             {
                 self.check_parking(key, &slot, row);
-                if !format::says_parked(&slot.row) {
-                    self.ledger.keys[key].parked_by = Some(sender);
-                }
             }
             (Change::Replace { row, record, .. }, Some(slot)) => {
                 let is_same_input = row.fingerprint == slot.row.fingerprint;
@@ -142,7 +139,6 @@ impl World {
         facts.is_accepted |= self.works[key].recovers;
         if is_operator {
             facts.is_parking_reported = false;
-            facts.parked_by = None;
             facts.holders.push(Holder::RetryAllowed);
             facts.parks_at = self.now + RESUME_WITHIN;
         }
