@@ -26,7 +26,7 @@ impl World {
             Written::Refused(Some(found)) if is_heard && call.run.is_some() => {
                 call.heard = if format::phase(&found.row) == Phase::Resolved { Heard::Resolved } else { Heard::Taken };
             }
-            Written::Refused(Some(_)) if is_heard => call.has_met_key = true,
+            Written::Refused(Some(_)) if is_heard && matches!(change, Change::Insert { .. }) => call.has_met_key = true,
             _ => {}
         }
     }

@@ -107,7 +107,7 @@ pub(super) struct Call {
     pub(super) began_in_shutdown: bool,
     /// Whether the last store call in its task failed.
     pub(super) has_store_failed: bool,
-    /// Whether the store has told it that another has its key.
+    /// Whether the store has refused its claim, since another has its key.
     pub(super) has_met_key: bool,
     pub(super) is_unguarded: bool,
     pub(super) run: Option<Run>,
