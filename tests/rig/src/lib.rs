@@ -1,6 +1,7 @@
 //! What the tests and benchmarks stand on. Everything listens on loopback, and stops when dropped.
 
 mod client;
+mod kind;
 mod process;
 mod proxy;
 mod servers;
@@ -8,9 +9,10 @@ mod servers;
 use std::time::{Duration, Instant};
 
 pub use self::client::{Answer, Call, Target, post};
+pub use self::kind::Kind;
 pub use self::process::Process;
 pub use self::proxy::Proxy;
-pub use self::servers::{Kind, Server};
+pub use self::servers::Server;
 
 /// How long anything may take before a test counts as hung.
 pub const PATIENCE: Duration = Duration::from_secs(60);

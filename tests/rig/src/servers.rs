@@ -15,21 +15,10 @@ use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::{Process, Proxy, eventually};
+use crate::{Kind, Process, Proxy, eventually};
 
 /// PostgreSQL, PgBouncer and MariaDB refuse to run as root.
 const NOBODY: u32 = 65534;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Redis,
-    Cluster,
-    Postgres,
-    /// PostgreSQL behind PgBouncer in transaction mode.
-    PgBouncer,
-    MySql,
-    Sqlite,
-}
 
 #[derive(Debug)]
 struct Node {
@@ -85,15 +74,23 @@ impl Server {
     }
 
     pub fn url(&self) -> String {
+        self.url_for(self.kind)
+    }
+
+    /// The URL that reaches this server through the driver of another kind.
+    pub fn url_for(&self, driver: Kind) -> String {
         let port = self.ports.first().copied().unwrap_or_default();
-        match self.kind {
+        let url = match self.kind {
             Kind::Redis => format!("redis://127.0.0.1:{port}"),
             Kind::Cluster => format!("cluster+redis://127.0.0.1:{port}"),
-            Kind::Postgres => format!("postgres://once@127.0.0.1:{port}/postgres"),
+            Kind::Postgres | Kind::SeaOrm | Kind::Diesel | Kind::DieselBb8 | Kind::TokioPostgres => {
+                format!("postgres://once@127.0.0.1:{port}/postgres")
+            }
             Kind::PgBouncer => format!("postgres://once@127.0.0.1:{port}/pooled"),
             Kind::MySql => format!("mysql://root@127.0.0.1:{port}/once"),
             Kind::Sqlite => format!("sqlite://{}?mode=rwc", self.path("once.db")),
-        }
+        };
+        format!("{}{url}", driver.scheme_prefix())
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -149,7 +146,7 @@ impl Server {
         match kind {
             Kind::Redis => drop(server.add_redis(None).await),
             Kind::Cluster => server.add_cluster(&["0 5460", "5461 10922", "10923 16383"]).await,
-            Kind::Postgres => {
+            Kind::Postgres | Kind::SeaOrm | Kind::Diesel | Kind::DieselBb8 | Kind::TokioPostgres => {
                 let port = server.add_postgres().await;
                 server.publish(port).await;
             }
