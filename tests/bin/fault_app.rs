@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::extract::State;
-use axum::http::HeaderMap;
-use axum::{Router, routing};
+use axum::http::{HeaderMap, StatusCode};
+use axum::{Json, Router, routing};
 use clap::Parser;
 use once::observe::Event;
-use once::{OnInterrupt, idempotent};
-use once_tests::{Opened, Work, with_sql};
+use once::{BoxError, OnInterrupt, idempotent, step, step_in_transaction};
+use once_tests::{Ending, Opened, Tx, Work, with_sql, with_tx_type};
 
 const CONNECTIONS: u32 = 4;
 
@@ -68,16 +68,49 @@ async fn greedy(State(app): State<App>, headers: HeaderMap) -> String {
     })
 }
 
-/// Writes a row in the record's transaction.
+/// The routes that write in the record's transaction, or in a step's.
 macro_rules! transactional {
-    ($connection:ty) => {{
+    ($variant:ident, $type:ty) => {{
         #[idempotent(transaction = tx)]
-        async fn book(State(app): State<App>, tx: &mut $connection, headers: HeaderMap) -> String {
-            sqlx::query("INSERT INTO entries VALUES (1)").execute(tx).await.unwrap();
+        async fn book(State(app): State<App>, tx: $type, headers: HeaderMap) -> String {
+            Tx::$variant(tx).insert(1).await.unwrap();
             app.run(&headers).await
         }
-        routing::post(book)
+
+        /// Orders `amount` and the amount after it.
+        #[idempotent(transaction = tx)]
+        async fn order(tx: $type, Json(amount): Json<i32>) {
+            let mut tx = Tx::$variant(tx);
+            insert_slowly(&mut tx, amount).await.unwrap();
+            tx.nest(amount + 1, Ending::Commit).await.unwrap();
+        }
+
+        #[idempotent]
+        async fn order_in_steps(Json(amount): Json<i32>) -> Result<(), StatusCode> {
+            let steps = async {
+                step_in_transaction("first", async |tx: $type| insert_slowly(&mut Tx::$variant(tx), amount).await)
+                    .await?;
+                step_in_transaction("second", async |tx: $type| {
+                    Tx::$variant(tx).nest(amount + 1, Ending::Commit).await
+                })
+                .await?;
+                step("last", async |_| Ok::<_, BoxError>(())).await
+            };
+            steps.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
+        }
+
+        Router::new()
+            .route("/book", routing::post(book))
+            .route("/order", routing::post(order))
+            .route("/order-in-steps", routing::post(order_in_steps))
     }};
+}
+
+/// The pause gives a kill time to land inside the transaction.
+async fn insert_slowly(tx: &mut Tx<'_, '_>, amount: i32) -> Result<(), BoxError> {
+    tx.insert(amount).await?;
+    tokio::time::sleep(Duration::from_millis(5)).await;
+    Ok(())
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -97,13 +130,7 @@ async fn main() -> anyhow::Result<()> {
         .build()?;
     once.install()?;
 
-    let book = match app.store {
-        Opened::MySql(..) => transactional!(sqlx::MySqlConnection),
-        Opened::Sqlite(..) => transactional!(sqlx::SqliteConnection),
-        _ => transactional!(sqlx::PgConnection),
-    };
-    let router = Router::new()
-        .route("/book", book)
+    let router = with_tx_type!(app.store.kind(), transactional)
         .route("/work", routing::post(work))
         .route("/patient", routing::post(patient))
         .route("/greedy", routing::post(greedy))

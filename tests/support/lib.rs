@@ -6,7 +6,9 @@ mod front;
 mod logs;
 mod manual;
 mod planted;
+mod pools;
 mod stores;
+mod tx;
 mod work;
 
 pub use once_rig::*;
@@ -18,6 +20,7 @@ pub use self::logs::Logs;
 pub use self::manual::PAGES;
 pub use self::planted::{Planted, lose};
 pub use self::stores::{AnyStore, Opened, Sql};
+pub use self::tx::{Ending, Tx};
 pub use self::work::Work;
 
 /// Property tests draw the same cases on every run.
@@ -48,6 +51,8 @@ macro_rules! on_both_fronts {
 }
 
 /// Makes `async fn case(kind: Kind)` a test on each store that is named.
+///
+/// `other_drivers` stands for `sea_orm, diesel, diesel_bb8, tokio_postgres`.
 #[macro_export]
 macro_rules! on_stores {
     ($($case:ident: $($store:ident),+;)*) => {$(
@@ -60,6 +65,16 @@ macro_rules! on_stores {
     (@postgres $case:ident) => { $crate::on_stores!(@server postgres Postgres $case); };
     (@pgbouncer $case:ident) => { $crate::on_stores!(@server pgbouncer PgBouncer $case); };
     (@mysql $case:ident) => { $crate::on_stores!(@server mysql MySql $case); };
+    (@sea_orm $case:ident) => { $crate::on_stores!(@driver sea_orm SeaOrm $case); };
+    (@diesel $case:ident) => { $crate::on_stores!(@driver diesel Diesel $case); };
+    (@diesel_bb8 $case:ident) => { $crate::on_stores!(@driver diesel_bb8 DieselBb8 $case); };
+    (@tokio_postgres $case:ident) => { $crate::on_stores!(@driver tokio_postgres TokioPostgres $case); };
+    (@other_drivers $case:ident) => {
+        $crate::on_stores!(@sea_orm $case);
+        $crate::on_stores!(@diesel $case);
+        $crate::on_stores!(@diesel_bb8 $case);
+        $crate::on_stores!(@tokio_postgres $case);
+    };
     (@sqlite $case:ident) => {
         #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
         async fn sqlite() {
@@ -71,6 +86,15 @@ macro_rules! on_stores {
         #[ignore = "needs a server: run scripts/test-all"]
         async fn $name() {
             super::$case($crate::Kind::$kind).await;
+        }
+    };
+    // Deadpool waits for a connection without a deadline, so a leaked one would hang the test.
+    (@driver $name:ident $kind:ident $case:ident) => {
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        #[ignore = "needs a server: run scripts/test-all"]
+        async fn $name() {
+            let case = Box::pin(super::$case($crate::Kind::$kind));
+            tokio::time::timeout(2 * $crate::PATIENCE, case).await.expect("the test hung");
         }
     };
 }

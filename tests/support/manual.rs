@@ -3,7 +3,7 @@
 macro_rules! pages {
     ($($module:ident: $path:literal,)*) => {
         /// Each page's path from the repository's root. The last are compiled by the packages that have their dependencies.
-        pub const PAGES: &[&str] = &[$($path,)* "docs/calling.md", "docs/grpc.md", "docs/stores.md"];
+        pub const PAGES: &[&str] = &[$($path,)* "docs/calling.md", "docs/grpc.md"];
         $(
             #[cfg(doctest)]
             #[doc = include_str!(concat!("../../", $path))]
@@ -30,6 +30,7 @@ pages! {
     scope: "docs/scope.md",
     settings: "docs/settings.md",
     steps: "docs/steps.md",
+    stores: "docs/stores.md",
     testing: "docs/testing.md",
     transactions: "docs/transactions.md",
     writing_a_store: "docs/writing-a-store.md",

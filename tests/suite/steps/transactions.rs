@@ -1,37 +1,34 @@
 //! `step_in_transaction`: its writes happen exactly once.
 
 use axum::extract::State;
-use axum::{Json, Router, routing};
+use axum::{Extension, Json, Router, routing};
+use futures_util::TryStreamExt;
 use once::{Error, Once, idempotent, step_in_transaction};
-use once_tests::{AnyStore, Kind, Opened, Server, Sql, Work, on_stores, post};
-use sqlx::{Connection, PgConnection};
+use once_tests::{AnyStore, Ending, Kind, Opened, Server, Sql, Tx, Work, eventually, on_stores, post, with_tx_type};
+use sqlx::PgConnection;
 
 use super::{Effects, Failure, Key, Outcome, assert_misuse, refusal};
 
 on_stores! {
-    writes_happen_once_whenever_the_work_dies_or_fails: postgres, pgbouncer, mysql, sqlite;
-    an_owner_that_lost_its_key_commits_nothing: postgres, mysql;
+    writes_happen_once_whenever_the_work_dies_or_fails: postgres, pgbouncer, mysql, sqlite, other_drivers;
+    a_retry_of_a_request_resumes_after_the_steps_that_committed: postgres, other_drivers;
+    recovery_resumes_after_them_while_the_pool_is_busy: postgres, other_drivers;
+    an_owner_that_lost_its_key_commits_nothing: postgres, mysql, other_drivers;
     a_step_that_reads_and_spans_a_renewal_commits_under_snapshot_isolation: postgres, mysql;
 }
 
 /// A step that inserts an order, and then does `rest`.
 pub(super) async fn order(store: &Opened, name: &str, rest: impl Future<Output = Outcome>) -> Outcome {
     macro_rules! with {
-        ($connection:ty) => {
-            step_in_transaction(name, async |tx: &mut $connection| {
-                let mut nested = tx.begin().await.unwrap();
-                sqlx::raw_sql("INSERT INTO orders VALUES (1)").execute(&mut *nested).await.unwrap();
-                nested.commit().await.unwrap();
+        ($variant:ident, $type:ty) => {
+            step_in_transaction(name, async |tx: $type| {
+                Tx::$variant(tx).nest(1, Ending::Commit).await.unwrap();
                 rest.await
             })
             .await
         };
     }
-    match store {
-        Opened::MySql(..) => with!(sqlx::MySqlConnection),
-        Opened::Sqlite(..) => with!(sqlx::SqliteConnection),
-        _ => with!(PgConnection),
-    }
+    with_tx_type!(store.kind(), with)
 }
 
 pub(super) async fn orders_table(server: &Server) -> impl AsyncFn() -> i64 + use<> {
@@ -59,6 +56,69 @@ async fn writes_happen_once_whenever_the_work_dies_or_fails(kind: Kind) {
     key.fail_after(order(&store, "one", async { Err(Failure::Own) })).await;
     key.fail_after(orders_side_by_side()).await;
     assert_eq!((key.run(orders_side_by_side()).await.unwrap(), orders().await), (6, before + 2));
+}
+
+/// Three orders, and then a plain step. The second order fails if its run is the second of `work`.
+async fn three_orders(store: Opened, work: Work) -> Outcome {
+    for name in ["first", "second", "third"] {
+        let rest = async { Some(work.run().await).filter(|run| *run != 2).ok_or(Failure::Own) };
+        order(&store, name, rest).await?;
+    }
+    once::step("last", async |_| Ok(7)).await
+}
+
+async fn a_retry_of_a_request_resumes_after_the_steps_that_committed(kind: Kind) {
+    #[idempotent]
+    async fn checkout(State((store, work)): State<(Opened, Work)>) -> Outcome<String> {
+        Ok(three_orders(store, work).await?.to_string())
+    }
+    let server = Server::start(kind).await;
+    let store = Opened::new(&server.url(), 1).await;
+    let orders = orders_table(&server).await;
+    let once = store.builder().build().unwrap();
+    let work = Work::default();
+    let app = Router::new().route("/", routing::post(checkout)).layer(Extension(once.clone()));
+    let app = app.with_state((store, work.clone()));
+    assert_eq!(post("/").key("k").to(&app).await.status, 502);
+    assert_eq!((orders().await, work.runs()), (1, 2));
+    assert_eq!(once.unfinished().try_collect::<Vec<_>>().await.unwrap().len(), 1);
+
+    post("/").key("k").to(&app).await.assert_ran("7");
+    post("/").key("k").to(&app).await.assert_replay("7");
+    assert_eq!((orders().await, work.runs()), (3, 4));
+    assert_eq!(Sql::connect(&server.url()).await.number("SELECT COUNT(*) FROM once_records_journal").await, 0);
+
+    post("/").to(&app).await.assert_ran("7");
+    assert_eq!(orders().await, 6);
+}
+
+async fn recovery_resumes_after_them_while_the_pool_is_busy(kind: Kind) {
+    let server = Server::start(kind).await;
+    let orders = orders_table(&server).await;
+    let work = Work::default();
+    let instance = async || {
+        let store = Opened::new(&server.url(), 1).await;
+        let once = store.builder().build().unwrap();
+        let state = (store.clone(), work.clone());
+        let job = once.operation("orders").recover(move |(): ()| three_orders(state.0.clone(), state.1.clone()));
+        (store, once, job.unwrap())
+    };
+    let (_, first, job) = instance().await;
+    first.recovery().only(["orders"]).concurrency(0).start().unwrap();
+    assert!(matches!(job.execute("k", ()).await, Err(Failure::Own)));
+    assert_eq!((orders().await, work.runs()), (1, 2));
+
+    let (store, heir, _job) = instance().await;
+    let busy = store.take_connection().await;
+    heir.recovery().only(["orders"]).start().unwrap();
+    let attempts = async || heir.unfinished().try_next().await.unwrap().and_then(|key| key.attempts);
+    eventually("recovery has the key", async || (attempts().await == Some(2)).then_some(())).await;
+    drop(busy);
+    eventually("the key is finished", async || attempts().await.is_none().then_some(())).await;
+    assert_eq!((orders().await, work.runs()), (3, 4));
+    assert_eq!((job.execute("k", ()).await.unwrap(), work.runs()), (7, 4));
+    assert_eq!(Sql::connect(&server.url()).await.number("SELECT COUNT(input) FROM once_records").await, 0);
+    heir.shutdown().await;
 }
 
 async fn an_owner_that_lost_its_key_commits_nothing(kind: Kind) {
@@ -160,7 +220,7 @@ async fn a_step_that_is_tried_again_during_its_own_slow_commit_commits_once() {
             let waiting = "SELECT COUNT(*) FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted";
             let committing = "SELECT COUNT(*) FROM pg_stat_activity WHERE query = 'COMMIT' AND state = 'active'";
             let is_time = async || (sql.number(waiting).await > 0 || sql.number(committing).await == 0).then_some(());
-            once_tests::eventually("the second try waits", is_time).await;
+            eventually("the second try waits", is_time).await;
             lock.rollback().await.unwrap();
         };
         match tokio::join!(order(&store, "order", async { Ok(1) }), unblock).0 {

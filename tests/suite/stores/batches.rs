@@ -15,7 +15,7 @@ on_stores! {
     a_cancelled_caller_leaves_no_claim: postgres, pgbouncer, mysql, sqlite;
     a_plan_made_for_an_empty_table_does_not_outlast_it: postgres;
     a_journal_that_shrinks_and_grows_again_prepares_no_more_statements: postgres;
-    calls_at_one_moment_share_statements: postgres;
+    calls_at_one_moment_share_statements: postgres, other_drivers;
     leases_use_the_applications_pool_when_the_server_allows_no_more_connections: postgres;
 }
 
@@ -147,9 +147,23 @@ async fn a_journal_that_shrinks_and_grows_again_prepares_no_more_statements(kind
 async fn calls_at_one_moment_share_statements(kind: Kind) {
     let server = Server::start(kind).await;
     let operation = Opened::new(&server.url(), 2).await.builder().build().unwrap().operation("op");
-    join_all((0..1000).map(async |key: usize| operation.execute(&key, &(), async || Ok::<_, Error>(())).await)).await;
+    let sql = Sql::connect(&server.url()).await;
+    // A batch that the server refuses is made again as single calls, so the trigger looks for one that it took.
+    sql.run(
+        "CREATE TABLE batches (claims BIGINT);
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN INSERT INTO batches SELECT COUNT(*) FROM claimed; RETURN NULL; END';
+         CREATE TRIGGER note AFTER INSERT ON once_records REFERENCING NEW TABLE AS claimed EXECUTE FUNCTION note()",
+    )
+    .await;
+    let work = Work::default();
+    let call =
+        async |key: usize| operation.execute(&key, &(), async || Ok::<_, Error>(work.run().await)).await.unwrap();
+    let results = join_all((0..1000).map(call)).await;
     let transactions = "SELECT COUNT(DISTINCT xmin::text) FROM once_records HAVING COUNT(record) = 1000";
-    assert!(Sql::connect(&server.url()).await.number(transactions).await < 100);
+    assert!(sql.number(transactions).await < 100);
+    assert!(sql.number("SELECT MAX(claims) FROM batches").await > 1, "no claims shared a batch");
+    assert_eq!((join_all((0..1000).map(call)).await, work.runs()), (results, 1000));
 }
 
 async fn leases_use_the_applications_pool_when_the_server_allows_no_more_connections(kind: Kind) {

@@ -8,7 +8,7 @@ use once::testing::check_store;
 use once_tests::{Kind, Opened, Server, on_stores, with_store};
 
 on_stores! {
-    keeps_the_contract: redis, cluster, postgres, pgbouncer, mysql, sqlite;
+    keeps_the_contract: redis, cluster, postgres, pgbouncer, mysql, sqlite, other_drivers;
 }
 
 async fn keeps_the_contract(kind: Kind) {

@@ -10,7 +10,7 @@ use super::golden::read;
 use crate::steps::{Effects, Key, assert_misuse};
 
 on_stores! {
-    a_store_on_an_older_schema_names_migrate_and_runs_nothing: postgres, mysql, sqlite;
+    a_store_on_an_older_schema_names_migrate_and_runs_nothing: postgres, mysql, sqlite, other_drivers;
     a_migration_that_is_cut_at_any_message_goes_on: postgres, mysql;
     a_migration_blocks_no_writes_and_mends_an_index_that_was_left_invalid: postgres;
     an_instance_that_may_not_read_the_journal_refuses_and_changes_nothing: postgres;
@@ -123,7 +123,7 @@ async fn old_schema(server: &Server, kind: Kind, version: u8) -> Sql {
     let sql = Sql::connect(&server.url()).await;
     sql.run("DROP TABLE IF EXISTS once_records; DROP TABLE IF EXISTS once_records_journal").await;
     for version in 1..=version {
-        sql.run(&read(&format!("v{version}/{kind:?}.sql").to_lowercase())).await;
+        sql.run(&read(&format!("v{version}/{:?}.sql", kind.server()).to_lowercase())).await;
     }
     sql
 }

@@ -12,6 +12,7 @@ on_stores! {
     calls_go_on_while_an_index_waits_for_an_open_transaction: mysql;
     instances_take_turns_while_a_column_waits_for_an_open_transaction: postgres, pgbouncer, mysql;
     an_index_outlasts_the_timeouts_and_names_the_snapshot_that_it_waits_for: postgres, pgbouncer;
+    an_invalid_index_is_mended_behind_an_old_snapshot_and_the_pool_keeps_its_timeouts: other_drivers;
     a_pooler_keeps_its_timeout_when_an_index_is_too_slow_for_it: pgbouncer;
 }
 
@@ -130,6 +131,26 @@ async fn an_index_outlasts_the_timeouts_and_names_the_snapshot_that_it_waits_for
     // Behind a pooler the timeout stays, so the build starts again.
     assert_eq!(logs.count("will try again") > 0, kind == Kind::PgBouncer);
     assert!(has_timeouts(&store).await);
+}
+
+async fn an_invalid_index_is_mended_behind_an_old_snapshot_and_the_pool_keeps_its_timeouts(kind: Kind) {
+    let server = Server::start(kind).await;
+    let sql = Sql::connect(&server.url()).await;
+    Opened::new(&server.url(), 1).await;
+    sql.run("UPDATE pg_index SET indisvalid = false WHERE indexrelid = 'once_records_due'::regclass").await;
+    let mut report = sql.0.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ").await.unwrap();
+    report.execute("SELECT 1").await.unwrap();
+    let timeouts = "?options=-cstatement_timeout%3D2s%20-cidle_in_transaction_session_timeout%3D2s";
+    let store = Opened::unmigrated(&(server.url() + timeouts), 1).await;
+    let logs = Logs::default();
+    let meanwhile = async {
+        let slow = "SELECT COUNT(*) FROM pg_stat_activity \
+            WHERE query LIKE 'CREATE INDEX%' AND query_start < now() - interval '2.5 s'";
+        eventually("the build has outlasted them", async || (sql.number(slow).await > 0).then_some(())).await;
+        report.commit().await.unwrap();
+    };
+    tokio::join!(migrate(&store, &logs), meanwhile);
+    store.run_on_pool("SELECT 1 / (current_setting('statement_timeout') = '2s')::int").await;
 }
 
 /// This pooler hands out the server connection that was used last, so a client seems to have one of its own.

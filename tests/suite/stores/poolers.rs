@@ -4,8 +4,16 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use once::{Error, Once};
-use once_tests::{Opened, Server, Sql, Work, eventually};
+use once_tests::{Kind, Opened, Server, Sql, Work, eventually, on_stores};
 use sqlx::{Executor, PgConnection};
+
+use crate::transactions::bank::{Bank, pay};
+
+on_stores! {
+    a_lease_holds_when_a_session_pooler_has_one_connection: other_drivers;
+    // The names of SeaORM's statements would collide on the one server connection. Its errors are sqlx's.
+    connections_that_a_pooler_closed_while_idle_are_replaced: postgres, diesel, diesel_bb8, tokio_postgres;
+}
 
 const POOL: u32 = 3;
 const LEASE: Duration = Duration::from_secs(3);
@@ -61,16 +69,37 @@ async fn a_lease_is_renewed_when_a_session_pooler_has_no_connection_for_renewals
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs a server: run scripts/test-all"]
-async fn connections_that_a_pooler_closed_while_idle_are_replaced() {
-    let (server, work) = (Server::start_pgbouncer("client_idle_timeout = 1").await, Work::default());
-    let once = Opened::new(&server.url(), 1).await.builder().build().unwrap();
-    for result in join_all((0..8).map(|key| call(&once, key, &work))).await {
+async fn a_lease_holds_when_a_session_pooler_has_one_connection(kind: Kind) {
+    let server = Server::start_pgbouncer("pool_mode = session\ndefault_pool_size = 1").await;
+    let once = Opened::new(&server.url_for(kind), 1).await.builder().build().unwrap();
+    let other = Opened::new(&server.url().replace("pooled", "roomy"), 1).await.builder().build().unwrap();
+    let slow = Work::held();
+    let meanwhile = async {
+        slow.started(1).await;
+        let work = Work::default();
+        for key in 1..=8 {
+            assert_eq!(call(&once, key, &work).await.unwrap(), key);
+        }
+        tokio::time::sleep(LEASE * 3 / 2).await;
+        assert!(matches!(call(&other, 0, &work).await, Err(Error::InProgress)));
+        assert_eq!(work.runs(), 8);
+        slow.open();
+    };
+    assert_eq!(tokio::join!(call(&once, 0, &slow), meanwhile).0.unwrap(), 1);
+}
+
+async fn connections_that_a_pooler_closed_while_idle_are_replaced(kind: Kind) {
+    // The other drivers prepare statements, which are only on the server connection that prepared them.
+    let size = if kind == Kind::Postgres { 4 } else { 1 };
+    let server = Server::start_pgbouncer(&format!("default_pool_size = {size}\nclient_idle_timeout = 1")).await;
+    let store = Opened::new(&server.url_for(kind), 1).await;
+    let bank = Bank::on(server, store, |builder| builder).await;
+    for result in join_all((0..8).map(|key| call(&bank.once, key, &bank.work))).await {
         result.unwrap();
     }
-    server.pooler_has_no_clients().await;
-    assert_eq!((call(&once, 8, &work).await.unwrap(), work.runs()), (9, 9));
+    bank.server.pooler_has_no_clients().await;
+    assert_eq!((call(&bank.once, 8, &bank.work).await.unwrap(), bank.work.runs()), (9, 9));
+    bank.send(pay()).await.assert_ran("run 10");
 }
 
 /// A slow transaction looks for its record on a second connection, which the pooler cannot serve until the first is free.

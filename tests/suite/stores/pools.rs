@@ -2,17 +2,19 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use once::store::SqlStore;
 use once::{Error, Once};
 use once_tests::{Kind, Opened, Server, Sql, Work, on_stores, with_sql};
 use sqlx::{AssertSqlSafe, Connection, Executor};
 
 on_stores! {
-    a_transaction_never_commits_what_the_application_left_open: postgres;
     a_claim_is_never_written_inside_a_transaction_that_the_application_left_open: postgres, mysql, sqlite;
     a_connection_whose_autocommit_was_turned_off_loses_no_claim: mysql;
     connections_that_the_server_closed_while_idle_are_replaced: postgres, mysql;
     connections_to_a_primary_that_became_read_only_are_replaced: postgres, mysql;
+    connections_of_a_role_that_lost_its_privileges_are_replaced: postgres, other_drivers;
+    a_lease_is_renewed_while_its_runtime_is_blocked: postgres, other_drivers;
     a_read_only_server_costs_few_connections: postgres, mysql;
 }
 
@@ -117,17 +119,44 @@ async fn connections_to_a_primary_that_became_read_only_are_replaced(kind: Kind)
     assert_eq!(call(&builder.store_timeout(Duration::from_secs(20)).build().unwrap(), "k", &work).await.unwrap(), 1);
 }
 
-async fn a_transaction_never_commits_what_the_application_left_open(kind: Kind) {
-    let (server, work) = (Server::start(kind).await, Work::default());
-    let (opened, sql) = (Opened::new(&server.url(), 1).await, Sql::connect(&server.url()).await);
-    sql.run("CREATE TABLE abandoned (n INTEGER)").await;
-    let operation = opened.builder().build().unwrap().operation("op");
-    for _ in 0..2 {
-        with_sql!(opened, |_, pool| drop(pool.execute("BEGIN; INSERT INTO abandoned VALUES (1)").await.unwrap()));
-        let book = async |_: &mut sqlx::PgConnection| Ok::<_, Error>(work.run().await);
-        assert_eq!(operation.execute_in_transaction("k", &(), book).await.unwrap(), 1);
+async fn connections_of_a_role_that_lost_its_privileges_are_replaced(kind: Kind) {
+    let server = Server::start(kind).await;
+    Opened::new(&server.url(), 1).await;
+    let sql = Sql::connect(&server.url()).await;
+    let create_role = "CREATE ROLE app LOGIN; GRANT ALL ON ALL TABLES IN SCHEMA public TO app";
+    sql.run(create_role).await;
+    let once = Opened::new(&server.url().replace("once@", "app@"), 1).await.builder().build().unwrap();
+    let work = Work::default();
+    join_all((0..8).map(async |key| call(&once, &key.to_string(), &work).await.unwrap())).await;
+    // Open sessions keep the old role, and the same URL now logs in as the new one.
+    sql.run(&format!("ALTER ROLE app RENAME TO retired; DROP OWNED BY retired; {create_role}")).await;
+    for _first_call_and_replay in 0..2 {
+        assert_eq!(call(&once, "k", &work).await.unwrap(), 9);
     }
-    assert_eq!(sql.number("SELECT COUNT(*) FROM abandoned").await, 0);
+}
+
+async fn a_lease_is_renewed_while_its_runtime_is_blocked(kind: Kind) {
+    const LEASE: Duration = Duration::from_secs(2);
+    let server = Server::start(kind).await;
+    let url = server.url();
+    let (started, has_started) = tokio::sync::oneshot::channel();
+    let (finish, may_finish) = std::sync::mpsc::channel();
+    let blocked = std::thread::spawn(move || {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            let once = Opened::new(&url, 1).await.builder().lease(LEASE).build().unwrap();
+            let work = async || {
+                started.send(()).unwrap();
+                Ok::<usize, Error>(may_finish.recv().unwrap())
+            };
+            once.operation("op").execute("k", &(), work).await.unwrap()
+        })
+    });
+    has_started.await.unwrap();
+    tokio::time::sleep(LEASE * 3 / 2).await;
+    let other = Opened::new(&server.url_for(Kind::Postgres), 1).await.builder().build().unwrap();
+    assert!(matches!(call(&other, "k", &Work::default()).await, Err(Error::InProgress)));
+    finish.send(7).unwrap();
+    assert_eq!(blocked.join().unwrap(), 7);
 }
 
 async fn a_read_only_server_costs_few_connections(kind: Kind) {

@@ -1,7 +1,7 @@
 //! What is particular to the SQL stores.
 
 use futures_util::future::join_all;
-use once::store::SqliteStore;
+use once::store::{SqliteStore, Store};
 use once::{Error, Once};
 use once_tests::{Kind, Logs, Opened, Server, Sql, Work, on_stores, with_sql};
 
@@ -9,6 +9,7 @@ on_stores! {
     no_record_is_in_the_statement_log: postgres, pgbouncer, mysql;
     a_server_without_autocommit_is_refused: mysql;
     many_instances_can_migrate_at_once: postgres, pgbouncer, mysql, sqlite;
+    a_store_checks_and_creates_a_table_of_its_own: postgres, other_drivers;
     the_schema_text_makes_a_working_table_of_any_valid_name: postgres, mysql, sqlite;
     a_million_expired_rows_are_swept_in_batches_while_claims_go_on: postgres, mysql;
     a_record_over_the_packet_limit_is_never_run_again: mysql;
@@ -26,6 +27,18 @@ async fn many_instances_can_migrate_at_once(kind: Kind) {
     call(&once, "k", &work).await;
     with_sql!(opened, |store, _| store.migrate().await.unwrap());
     assert_eq!((call(&once, "k", &work).await, work.runs()), (1, 1));
+}
+
+async fn a_store_checks_and_creates_a_table_of_its_own(kind: Kind) {
+    let server = Server::start(kind).await;
+    with_sql!(Opened::unmigrated(&server.url(), 2).await, |store, _| {
+        let store = store.table("keys").unwrap();
+        let is_missing = async || format!("{:?}", store.check().await.unwrap()).contains("is missing");
+        assert!(is_missing().await && store.schema().contains("keys_journal"));
+        tokio::try_join!(store.migrate(), store.migrate()).unwrap();
+        assert!(!is_missing().await);
+    });
+    assert_eq!(Sql::connect(&server.url()).await.number("SELECT COUNT(*) FROM keys, keys_journal").await, 0);
 }
 
 async fn the_schema_text_makes_a_working_table_of_any_valid_name(kind: Kind) {

@@ -1,6 +1,9 @@
 //! `transaction`: the work's writes and its record stand or fall together.
 
-mod bank;
+pub(crate) mod bank;
+mod cancellation;
 pub(crate) mod crashes;
+mod mixed_drivers;
+mod pools;
 mod postgres;
 mod rules;

@@ -8,7 +8,7 @@ use super::bank::{Bank, pay};
 use crate::millis;
 
 on_stores! {
-    work_may_set_its_own_role_and_search_path: postgres, pgbouncer;
+    work_may_set_its_own_role_and_search_path: postgres, pgbouncer, other_drivers;
     tables_in_two_schemas_do_not_share_locks: postgres;
     a_client_that_dies_in_a_long_statement_frees_its_key: postgres;
     every_transaction_on_a_connection_is_watched_by_its_own_lease: postgres;
@@ -38,6 +38,7 @@ async fn work_may_set_its_own_role_and_search_path(kind: Kind) {
     }
     assert_eq!(bank.sql.number("SELECT COUNT(*) FROM tenant.audit WHERE who = 'tenant'").await, 2);
     bank.send(pay()).await.assert_ran("run 5");
+    assert_eq!(bank.rows().await, (5, 5));
 }
 
 async fn call(once: &Once, isolation: Isolation, work: &Work) -> Result<usize, Error> {

@@ -12,17 +12,18 @@ use crate::{HOUR, millis};
 const UNAVAILABLE: &str = "idempotency_store_unavailable";
 
 on_stores! {
-    success_commits_the_writes_and_the_record_on_a_pool_of_one: postgres, pgbouncer, mysql, sqlite;
-    a_stored_4xx_keeps_only_the_record_even_after_a_failed_statement: postgres, pgbouncer, mysql, sqlite;
-    a_redirect_commits_its_writes_and_so_keeps_its_record: sqlite;
-    anything_else_rolls_both_back: postgres, pgbouncer, mysql, sqlite;
-    without_a_key_the_handler_still_gets_its_transaction: postgres, pgbouncer, mysql, sqlite;
-    a_nested_transaction_is_a_savepoint: postgres, pgbouncer, mysql, sqlite;
-    a_transaction_that_ended_midway_is_never_a_success: postgres, mysql, sqlite;
-    a_failed_statement_that_the_handler_ignores_is_never_a_success: postgres;
-    a_deferred_constraint_that_fails_at_commit_is_a_503: postgres, pgbouncer, sqlite;
-    a_serialization_failure_is_a_503_and_the_retry_runs: postgres;
-    a_commit_whose_reply_is_lost_is_a_503_and_the_retry_replays: postgres, pgbouncer, mysql;
+    success_commits_the_writes_and_the_record_on_a_pool_of_one: postgres, pgbouncer, mysql, sqlite, other_drivers;
+    a_stored_4xx_keeps_only_the_record_even_after_a_failed_statement: postgres, pgbouncer, mysql, sqlite, other_drivers;
+    a_redirect_commits_its_writes_and_so_keeps_its_record: sqlite, other_drivers;
+    anything_else_rolls_both_back: postgres, pgbouncer, mysql, sqlite, other_drivers;
+    without_a_key_the_handler_still_gets_its_transaction: postgres, pgbouncer, mysql, sqlite, other_drivers;
+    a_nested_transaction_is_a_savepoint: postgres, pgbouncer, mysql, sqlite, other_drivers;
+    a_leaked_nested_transaction_is_never_a_success: postgres, pgbouncer, mysql, sqlite;
+    a_transaction_that_ended_midway_is_never_a_success: postgres, mysql, sqlite, other_drivers;
+    a_failed_statement_that_the_handler_ignores_is_never_a_success: postgres, other_drivers;
+    a_deferred_constraint_that_fails_at_commit_is_a_503: postgres, pgbouncer, sqlite, other_drivers;
+    a_serialization_failure_is_a_503_and_the_retry_runs: postgres, other_drivers;
+    a_commit_whose_reply_is_lost_is_a_503_and_the_retry_replays: postgres, pgbouncer, mysql, other_drivers;
     duplicates_get_409_at_once_and_concurrent_replays_all_succeed: postgres, pgbouncer, mysql, sqlite;
     waiters_on_any_instance_get_the_one_result: postgres, pgbouncer, mysql, sqlite;
     an_expired_key_runs_again: postgres, pgbouncer, mysql, sqlite;
@@ -45,16 +46,20 @@ async fn success_commits_the_writes_and_the_record_on_a_pool_of_one(kind: Kind) 
 
 async fn a_stored_4xx_keeps_only_the_record_even_after_a_failed_statement(kind: Kind) {
     let bank = Bank::open(kind).await;
-    let first = bank.send(pay().header("x-sql", "INSERT INTO entries VALUES (NULL)").header("x-status", "409")).await;
+    let first = bank.send(pay().header("x-sql", "INSERT INTO orders VALUES (NULL)").header("x-status", "409")).await;
     assert_eq!((first.status, first.text()), (409, "run 1"));
-    bank.send(pay()).await.assert_replay("run 1");
+    let replay = bank.send(pay()).await;
+    replay.assert_replay("run 1");
+    assert_eq!(replay.status, 409);
     assert_eq!(bank.rows().await, (0, 1));
 }
 
 async fn a_redirect_commits_its_writes_and_so_keeps_its_record(kind: Kind) {
     let bank = Bank::open(kind).await;
     assert_eq!(bank.send(pay().header("x-status", "307")).await.status, 307);
-    bank.send(pay()).await.assert_replay("run 1");
+    let replay = bank.send(pay()).await;
+    replay.assert_replay("run 1");
+    assert_eq!(replay.status, 307);
     assert_eq!(bank.rows().await, (1, 1));
 }
 
@@ -80,16 +85,26 @@ async fn without_a_key_the_handler_still_gets_its_transaction(kind: Kind) {
 
 async fn a_nested_transaction_is_a_savepoint(kind: Kind) {
     let bank = Bank::open(kind).await;
-    let cases = [
-        ("commit nested", 500, 500, 0),
-        ("leak nested", 200, 503, 0),
-        ("drop nested", 200, 200, 1),
-        ("commit nested", 200, 200, 3),
+    let cases: [(&[&str], u16, &[i64]); 5] = [
+        (&["commit nested"], 500, &[]),
+        (&["commit nested"], 402, &[]),
+        (&["drop nested"], 200, &[1]),
+        (&["commit nested"], 200, &[1, 1, 2]),
+        (&["drop nested", "commit nested"], 200, &[1, 1, 1, 2, 2]),
     ];
-    for (key, (ending, status, answered, entries)) in cases.into_iter().enumerate() {
-        let call = post("/").key(key.to_string()).header("x-then", ending).header("x-status", status.to_string());
-        assert_eq!((bank.send(call).await.status, bank.rows().await.0), (answered, entries), "{ending}");
+    for (key, (endings, status, amounts)) in cases.into_iter().enumerate() {
+        let call = post("/").key(key.to_string()).header("x-status", status.to_string());
+        let call = endings.iter().fold(call, |call, ending| call.header("x-then", ending));
+        assert_eq!(bank.send(call).await.status, status, "{endings:?}");
+        assert_eq!(bank.amounts().await, amounts, "{endings:?}");
     }
+}
+
+async fn a_leaked_nested_transaction_is_never_a_success(kind: Kind) {
+    let bank = Bank::open(kind).await;
+    assert_eq!((bank.send(pay().header("x-then", "leak nested")).await.status, bank.rows().await), (503, (0, 0)));
+    post("/").key("next").to(&bank.app).await.assert_ran("run 2");
+    assert_eq!(bank.rows().await, (1, 1));
 }
 
 #[tokio::test]
@@ -102,11 +117,12 @@ async fn sqlite_finishes_a_queued_rollback_before_the_commit() {
 async fn a_transaction_that_ended_midway_is_never_a_success(kind: Kind) {
     let bank = Bank::open(kind).await;
     // As a deadlock does on MySQL, and a full disk on SQLite. PostgreSQL never does so by itself.
-    let later_write = if kind == Kind::Postgres { "SELECT 1" } else { "INSERT INTO entries VALUES (3)" };
+    let later_write = if kind.server() == Kind::Postgres { "SELECT 1" } else { "INSERT INTO orders VALUES (3)" };
     for call in [pay(), post("/")] {
         bank.send(call.header("x-sql", "ROLLBACK").header("x-sql", later_write)).await.assert_problem(503, UNAVAILABLE);
     }
     assert_eq!(bank.rows().await, (0, 0));
+    bank.no_transaction_stays_open().await;
     bank.send(pay()).await.assert_ran("run 3");
 }
 
@@ -116,6 +132,8 @@ async fn a_failed_statement_that_the_handler_ignores_is_never_a_success(kind: Ki
         bank.send(call.header("x-sql", "SELECT 1 / 0")).await.assert_problem(503, UNAVAILABLE);
     }
     assert_eq!(bank.rows().await, (0, 0));
+    bank.no_transaction_stays_open().await;
+    bank.send(pay()).await.assert_ran("run 3");
 }
 
 async fn a_deferred_constraint_that_fails_at_commit_is_a_503(kind: Kind) {
@@ -125,12 +143,13 @@ async fn a_deferred_constraint_that_fails_at_commit_is_a_503(kind: Kind) {
         .await;
     bank.send(pay().header("x-sql", "INSERT INTO tree VALUES (1, 2)")).await.assert_problem(503, UNAVAILABLE);
     assert_eq!((bank.rows().await, bank.events.count("completion_failed")), ((0, 0), 1));
+    bank.no_transaction_stays_open().await;
     bank.send(pay()).await.assert_ran("run 2");
 }
 
 async fn a_serialization_failure_is_a_503_and_the_retry_runs(kind: Kind) {
     let bank = Bank::with(kind, 2, |builder| builder).await;
-    let call = |key| post("/serializable").key(key).header("x-sql", "SELECT SUM(amount) FROM entries");
+    let call = |key| post("/serializable").key(key).header("x-sql", "SELECT SUM(amount) FROM orders");
     bank.work.hold();
     let both = ["a", "b"].map(|key| call(key).spawn(&bank.app));
     bank.work.started(2).await;
@@ -138,6 +157,7 @@ async fn a_serialization_failure_is_a_503_and_the_retry_runs(kind: Kind) {
     let mut statuses: Vec<_> = join_all(both).await.into_iter().map(|answer| answer.unwrap().status).collect();
     statuses.sort_unstable();
     assert_eq!((statuses, bank.rows().await), (vec![200, 503], (1, 1)));
+    bank.no_transaction_stays_open().await;
     for key in ["a", "b"] {
         assert_eq!(bank.send(call(key)).await.status, 200);
     }
@@ -146,8 +166,13 @@ async fn a_serialization_failure_is_a_503_and_the_retry_runs(kind: Kind) {
 
 async fn a_commit_whose_reply_is_lost_is_a_503_and_the_retry_replays(kind: Kind) {
     let bank = Bank::open(kind).await;
+    // The trap is set while the work runs, so that only the work's own commit can meet it.
+    bank.work.hold();
+    let first = pay().spawn(&bank.app);
+    bank.work.started(1).await;
     bank.server.proxies[0].lose_reply_to(b"COMMIT");
-    bank.send(pay()).await.assert_problem(503, UNAVAILABLE);
+    bank.work.open();
+    first.await.unwrap().assert_problem(503, UNAVAILABLE);
     bank.once.drain().await;
     bank.send(pay()).await.assert_replay("run 1");
     assert_eq!(bank.rows().await, (1, 1));
@@ -267,9 +292,9 @@ async fn isolation_sets_the_level(kind: Kind) {
         macro_rules! rows_that_appear {
             ($connection:ty) => {
                 operation.execute_in_transaction(&key, &(), async |tx: &mut $connection| {
-                    let before = tx.fetch_all("SELECT * FROM entries").await?.len();
-                    bank.sql.run("INSERT INTO entries VALUES (1)").await;
-                    anyhow::Ok(tx.fetch_all("SELECT * FROM entries").await?.len() - before)
+                    let before = tx.fetch_all("SELECT * FROM orders").await?.len();
+                    bank.sql.run("INSERT INTO orders VALUES (1)").await;
+                    anyhow::Ok(tx.fetch_all("SELECT * FROM orders").await?.len() - before)
                 })
             };
         }
@@ -285,7 +310,7 @@ async fn isolation_sets_the_level(kind: Kind) {
 async fn functions_and_the_executor_follow_the_same_rules(kind: Kind) {
     #[idempotent(key = key, transaction = tx, skip(work), store_err = |error| *error == PayError::Declined)]
     async fn book(tx: &mut SqliteConnection, work: &Work, key: &str) -> Result<usize, PayError> {
-        tx.execute("INSERT INTO entries VALUES (1)").await.unwrap();
+        tx.execute("INSERT INTO orders VALUES (1)").await.unwrap();
         match (key, work.run().await) {
             ("declined", _) => Err(PayError::Declined),
             ("failed", _) => Err(PayError::Other("try again".into())),
@@ -304,7 +329,7 @@ async fn functions_and_the_executor_follow_the_same_rules(kind: Kind) {
 
         let operation = once.operation("op");
         let insert = async |tx: &mut SqliteConnection| {
-            anyhow::Ok(tx.execute("INSERT INTO entries VALUES (1)").await?.rows_affected())
+            anyhow::Ok(tx.execute("INSERT INTO orders VALUES (1)").await?.rows_affected())
         };
         assert!(!operation.attempt_in_transaction("k", &(), insert).await.replayed);
         assert!(operation.attempt_in_transaction("k", &(), insert).await.replayed);
