@@ -3,12 +3,16 @@
 
 mod checkouts;
 mod kills;
+mod provider;
+mod store;
 mod transfers;
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use self::store::Store;
 
 #[derive(Parser)]
 struct Arguments {
@@ -29,7 +33,7 @@ struct Arguments {
     without_transaction: bool,
     /// Make checkouts in steps instead of transfers, on this store
     #[arg(long, num_args = 0..=1, default_missing_value = "postgres", value_name = "STORE")]
-    checkout: Option<checkouts::Store>,
+    checkout: Option<Store>,
     /// Have the same effects without steps. The run then passes only if it finds duplicates
     #[arg(long, requires = "checkout")]
     without_steps: bool,
@@ -45,12 +49,12 @@ struct Arguments {
     /// Be one of the servers, on this store
     #[arg(long, hide = true)]
     serve: Option<String>,
-    /// Where the servers find the bank
+    /// Where the servers find the provider
     #[arg(long, hide = true)]
-    bank: Option<SocketAddr>,
-    /// Be the bank
+    provider: Option<SocketAddr>,
+    /// Be the provider
     #[arg(long, hide = true)]
-    serve_bank: bool,
+    serve_provider: bool,
 }
 
 async fn listen(app: axum::Router, stop: impl Future<Output = ()> + Send + 'static) -> anyhow::Result<()> {
@@ -62,9 +66,9 @@ async fn listen(app: axum::Router, stop: impl Future<Output = ()> + Send + 'stat
 #[tokio::main]
 async fn main() -> anyhow::Result<ExitCode> {
     let arguments = Arguments::parse();
-    let passed = match (&arguments.serve, arguments.bank, arguments.checkout) {
-        _ if arguments.serve_bank => listen(checkouts::bank::app(), std::future::pending()).await.map(|()| true),
-        (Some(url), Some(bank), _) => checkouts::server::serve(url, bank, &arguments).await.map(|()| true),
+    let passed = match (&arguments.serve, arguments.provider, arguments.checkout) {
+        _ if arguments.serve_provider => listen(checkouts::bank::app(), std::future::pending()).await.map(|()| true),
+        (Some(url), Some(provider), _) => checkouts::server::serve(url, provider, &arguments).await.map(|()| true),
         (Some(url), None, _) => transfers::server::serve(url, arguments.without_transaction).await.map(|()| true),
         (None, _, Some(store)) => checkouts::run(&arguments, store).await,
         (None, _, None) => transfers::run(&arguments).await,

@@ -5,42 +5,26 @@ pub mod bank;
 pub mod server;
 
 use std::collections::HashSet;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use futures_util::TryStreamExt;
-use once_tests::{Kind, Opened, PATIENCE, Process, Server, Sql, post};
+use once_tests::{Opened, PATIENCE, Sql, post};
 
 use self::audit::Findings;
 use self::server::Cart;
-use crate::Arguments;
 use crate::kills::{self, Run};
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Store {
-    Postgres,
-    Mysql,
-    Sqlite,
-    Redis,
-    Cluster,
-}
+use crate::store::Store;
+use crate::{Arguments, provider};
 
 /// Returns whether the findings are as expected.
 pub async fn run(arguments: &Arguments, store: Store) -> anyhow::Result<bool> {
-    let mut server = Server::start(match store {
-        Store::Postgres => Kind::Postgres,
-        Store::Mysql => Kind::MySql,
-        Store::Sqlite => Kind::Sqlite,
-        Store::Redis => Kind::Redis,
-        Store::Cluster => Kind::Cluster,
-    })
-    .await;
+    let mut server = store.start().await;
     let is_sql = !matches!(store, Store::Redis | Store::Cluster);
     if is_sql {
         Sql::connect(&server.url()).await.run("CREATE TABLE orders (id BIGINT, cart BIGINT)").await;
     }
-    let (_bank, bank) = Process::serve(Command::new(std::env::current_exe()?).arg("--serve-bank"));
-    let mut run = kills::run(arguments, &mut server, &["--bank", &bank.to_string()], Cart::draw).await?;
+    let (_provider, bank) = provider::start()?;
+    let mut run = kills::run(arguments, &mut server, &["--provider", &bank.to_string()], Cart::draw).await?;
 
     let once = Opened::new(&server.url(), 1).await.builder().build()?;
     let mut unfinished: Vec<_> = once.unfinished().try_collect().await?;

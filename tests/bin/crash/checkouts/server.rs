@@ -7,14 +7,14 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Json, Router, routing};
 use once::{BoxError, idempotent};
-use once_tests::{Opened, post, with_sql};
+use once_tests::{Opened, with_sql};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sqlx::{AssertSqlSafe, MySqlConnection, PgConnection, SqliteConnection};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::bank::Charge;
-use crate::Arguments;
+use crate::{Arguments, provider};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Cart {
@@ -42,8 +42,7 @@ fn new_order(cart: Cart) -> (i64, sqlx::RawSql) {
 
 impl Shop {
     async fn call<T: DeserializeOwned>(&self, path: &str, key: &str, body: impl Serialize) -> Result<T, BoxError> {
-        let call = post(path).key(key).json(serde_json::to_string(&body)?);
-        Ok(serde_json::from_slice(&call.try_to(self.bank).await?.body)?)
+        provider::call(self.bank, path, key, body).await
     }
 
     async fn order(&self, cart: Cart) -> Result<i64, BoxError> {
