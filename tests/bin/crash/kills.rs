@@ -113,13 +113,13 @@ pub async fn run<R: Serialize + Send + Sync + 'static>(
     let mut run = Run { servers: vec![start(0), start(1)], ..Run::new(&shared) };
 
     let (mut random, started, mut kills, mut crashes) = (Rng::with_seed(arguments.seed), Instant::now(), 0, 0);
-    let client = |_| tokio::spawn(shared.clone().client(random.fork(), draw, !arguments.send_once));
+    let client = |_| tokio::spawn(shared.clone().client(random.fork(), draw, !arguments.clients_send_once()));
     let clients: Vec<_> = (0..arguments.clients).map(client).collect();
     while (kills < arguments.kills || shared.answered.load(SeqCst) < arguments.requests)
         && !clients.iter().any(|client| client.is_finished())
     {
         // Clients that never wait for a retry abandon work faster than servers with shorter lives could finish it.
-        let longest_pause = if arguments.send_once { 350_000 } else { 150_000 };
+        let longest_pause = if arguments.clients_send_once() { 350_000 } else { 150_000 };
         tokio::time::sleep(Duration::from_micros(random.u64(10_000..longest_pause))).await;
         let victim = random.usize(..2);
         shared.servers.lock().unwrap()[victim] = None;

@@ -3,6 +3,7 @@
 
 mod checkouts;
 mod kills;
+mod orders;
 mod provider;
 mod store;
 mod transfers;
@@ -11,13 +12,15 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use clap::Parser;
+use clap::builder::ArgPredicate;
 
 use self::store::Store;
 
 #[derive(Parser)]
 struct Arguments {
-    /// The least number of transfers or checkouts
+    /// The least number of transfers, checkouts or orders. For orders the default is 1000
     #[arg(long, alias = "transfers", default_value_t = 10_000)]
+    #[arg(default_value_if("orders", ArgPredicate::IsPresent, "1000"))]
     requests: u64,
     /// The least number of kills
     #[arg(long, default_value_t = 1000)]
@@ -46,6 +49,13 @@ struct Arguments {
     /// Stop the servers with SIGTERM instead, and leave the database alone. No mail may then be lost
     #[arg(long, requires = "send_once")]
     rolling: bool,
+    /// Place orders instead of transfers, on this store. Each is sent once, calls `ship`, and is refunded if that fails
+    #[arg(long, num_args = 0..=1, default_missing_value = "postgres", value_name = "STORE")]
+    #[arg(conflicts_with_all = ["without_transaction", "checkout", "without_steps", "send_once", "without_recover", "rolling"])]
+    orders: Option<Store>,
+    /// Leave `recover` off `ship`. An order may then be refunded after any failure of the carrier
+    #[arg(long, requires = "orders", conflicts_with_all = ["without_transaction", "checkout"])]
+    ship_without_recover: bool,
     /// Be one of the servers, on this store
     #[arg(long, hide = true)]
     serve: Option<String>,
@@ -57,6 +67,12 @@ struct Arguments {
     serve_provider: bool,
 }
 
+impl Arguments {
+    fn clients_send_once(&self) -> bool {
+        self.send_once || self.orders.is_some()
+    }
+}
+
 async fn listen(app: axum::Router, stop: impl Future<Output = ()> + Send + 'static) -> anyhow::Result<()> {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     println!("listening on http://{}", listener.local_addr()?);
@@ -66,12 +82,22 @@ async fn listen(app: axum::Router, stop: impl Future<Output = ()> + Send + 'stat
 #[tokio::main]
 async fn main() -> anyhow::Result<ExitCode> {
     let arguments = Arguments::parse();
-    let passed = match (&arguments.serve, arguments.provider, arguments.checkout) {
-        _ if arguments.serve_provider => listen(checkouts::bank::app(), std::future::pending()).await.map(|()| true),
-        (Some(url), Some(provider), _) => checkouts::server::serve(url, provider, &arguments).await.map(|()| true),
-        (Some(url), None, _) => transfers::server::serve(url, arguments.without_transaction).await.map(|()| true),
-        (None, _, Some(store)) => checkouts::run(&arguments, store).await,
-        (None, _, None) => transfers::run(&arguments).await,
+    if arguments.serve_provider {
+        listen(checkouts::bank::app().merge(orders::services::app()), std::future::pending()).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if let Some(url) = &arguments.serve {
+        match arguments.provider {
+            Some(provider) if arguments.orders.is_some() => orders::server::serve(url, provider, &arguments).await?,
+            Some(provider) => checkouts::server::serve(url, provider, &arguments).await?,
+            None => transfers::server::serve(url, arguments.without_transaction).await?,
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+    let passed = match (arguments.checkout, arguments.orders) {
+        (Some(store), _) => checkouts::run(&arguments, store).await,
+        (None, Some(store)) => orders::run(&arguments, store).await,
+        (None, None) => transfers::run(&arguments).await,
     };
     Ok(if passed? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -126,7 +126,7 @@ pub async fn serve(url: &str, bank: SocketAddr, arguments: &Arguments) -> anyhow
         (builder.build()?, signal(SignalKind::terminate())?, routing::post(checkout));
     once.install()?;
     if arguments.send_once && !arguments.without_recover {
-        once.recovery().concurrency(8).provide(shop.clone()).start()?;
+        once.recovery().only(["checkout"]).concurrency(8).provide(shop.clone()).start()?;
         route = routing::post(recoverable);
     }
     let (stop, stopped) = tokio::sync::oneshot::channel();
