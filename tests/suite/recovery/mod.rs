@@ -6,6 +6,7 @@ mod detached_limit;
 mod faults;
 mod fronts;
 mod inputs;
+mod nested_crashes;
 mod parking;
 mod rules;
 mod timing;
