@@ -129,6 +129,8 @@ pub(super) struct Run {
     pub(super) succeeded: Vec<&'static str>,
     /// Whether a step has given an error to retry.
     pub(super) has_refused_step: bool,
+    /// Whether a timeout has cancelled a step, which may have been waiting to be refused.
+    pub(super) has_cancelled_step: bool,
     /// Whether a step was refused after an unfinished call.
     pub(super) has_held_back_step: bool,
     /// Whether a guarded call has run, or has been unfinished.

@@ -151,7 +151,8 @@ impl World {
                 }
                 seen.push(owner);
                 // An answer that ignores a refused step may count as a failure.
-                let is_premature = matches!(run.ending, Some(Ending::Answered(_))) && run.has_refused_step;
+                let has_refused_step = run.has_refused_step || (run.has_cancelled_step && run.has_callee);
+                let is_premature = matches!(run.ending, Some(Ending::Answered(_))) && has_refused_step;
                 held_by = (run.ending != Some(Ending::Failed) && !is_premature).then_some(owner);
             }
             self.require(

@@ -62,6 +62,7 @@ impl World {
     pub(crate) fn note_timeout(&mut self, call: CallId, callee: Key) {
         note!(self, "call {call}: the step that calls key {callee} times out");
         self.count(Event::Timeout);
+        self.run(call).has_cancelled_step = true;
         let was_in_call = Some(self.now) == self.run(call).dropped_call_at;
         let undo = &mut self.ledger.keys[callee].undo;
         if !was_in_call && !undo.has_begun {
