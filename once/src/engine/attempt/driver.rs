@@ -17,7 +17,7 @@ use crate::engine::io::answer::Answer;
 use crate::engine::request::WorkName;
 use crate::engine::run::{Action, EntryToWrite, Holder, Mode, Now, Origin, ReplayOrder, Reply, Run, Task};
 use crate::error::{Error, StoreError};
-use crate::format::journal::{self, Header, NewEntry};
+use crate::format::journal::{self, Header};
 use crate::format::sealing::Place;
 use crate::format::{Fingerprint, Namespace, RecordId};
 use crate::store::{Change, Found, Owner, Write};
@@ -159,12 +159,8 @@ impl ActiveAttempt {
 
     /// The change that adds `entry` to the journal.
     pub(crate) fn append(&self, number: u32, entry: &EntryToWrite) -> Change {
-        let entry = match entry {
-            EntryToWrite::Step(name, progress) => NewEntry::Step(name, progress),
-            EntryToWrite::Path { start, items } => NewEntry::Path { start: *start, items },
-        };
-        let entry =
-            self.engine.sealing.seal(Place::JournalEntry(self.id, number), journal::encode(&self.header(), entry));
+        let entry = journal::encode(&self.header(), entry.borrowed());
+        let entry = self.engine.sealing.seal(Place::JournalEntry(self.id, number), entry);
         Change::Append { owner: self.owner(), number, entry: entry.into() }
     }
 

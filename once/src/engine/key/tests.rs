@@ -392,3 +392,31 @@ fn a_queued_key_that_no_build_takes_is_parked_halfway_to_its_expiry() {
     let names = [queued.later(8000), declined.later(4499), declined.later(4500)].map(|key| key.name());
     assert_eq!(names, ["Suspended", "Suspended", "Parked"]);
 }
+
+#[test]
+fn an_attempt_that_was_stopped_does_not_count_and_its_wait_grows_until_resume_within_ends() {
+    let first = recoverable(1, false, 0);
+    let mut key = StoredKey::of(&first).ended(&first, Cause::Stopped);
+    let mut delays = Vec::new();
+    while let Some(delay) = key.recovered_in().filter(|_| delays.len() < 30) {
+        delays.push(delay.as_secs());
+        key = key.later(delay.as_secs() as u32);
+        if key.recovered_in().is_some() {
+            let (running, claim) = key.taken(&first);
+            key = running.ended(&claim, Cause::Stopped);
+        }
+    }
+    assert_eq!(delays, [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300, 300, 300, 300, 300, 89, 300, 300]);
+    assert_eq!((key.park_reason(), key.status.counted_attempts()), (Some(ParkReason::ResumeWithin), 0));
+}
+
+#[test]
+fn max_attempts_parks_only_a_key_that_is_kept() {
+    let settings = CallSettings { max_attempts: 1, ..settings(OnInterrupt::Retry) };
+    let only = Claim::first(Fingerprint::from_bytes([1; 32]), Owner::random(), &settings);
+    let dead = StoredKey::of(&only).later(10);
+    assert!(dead.name() == "Interrupted" && dead.may_be_parked_by_its_journal());
+    assert_eq!(StoredKey { has_journal: true, ..dead.clone() }.name(), "Parked");
+    let (heir, change, undo) = only.take_over(&dead);
+    assert!(dead.then(change).then(heir.end(&undo)).found.is_due());
+}

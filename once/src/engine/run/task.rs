@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::path::ReplayOrder;
 use super::step_table::StepId;
 use crate::error::Error;
-use crate::format::journal::{Journal, PathItem, Progress};
+use crate::format::journal::{Journal, NewEntry, PathItem, Progress};
 use crate::store::Change;
 
 /// Something that an attempt needs done in the store, and how far that has come. Several can be under way at a time.
@@ -122,7 +122,6 @@ pub(crate) struct Now {
     pub(crate) is_shutting_down: bool,
 }
 
-#[cfg_attr(test, derive(Debug))]
 pub(crate) enum Action {
     Write(Change),
     /// Seal this entry, and append it to the journal under this number.
@@ -144,6 +143,15 @@ pub(crate) enum Action {
 pub(crate) enum EntryToWrite {
     Step(std::sync::Arc<str>, Progress),
     Path { start: usize, items: Vec<PathItem> },
+}
+
+impl EntryToWrite {
+    pub(crate) fn borrowed(&self) -> NewEntry<'_> {
+        match self {
+            Self::Step(name, progress) => NewEntry::Step(name, progress),
+            Self::Path { start, items } => NewEntry::Path { start: *start, items },
+        }
+    }
 }
 
 pub(crate) enum Reply {
