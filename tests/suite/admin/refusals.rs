@@ -51,7 +51,8 @@ async fn inside_work_every_error_names_that_works_record_and_the_log_each_callee
         let errors =
             [unknown(&once, "a").await, once.task_scope(unknown(&once, "b")).await, undecodable(&once, "c").await];
         assert_eq!(errors.map(named), [Some(outer); 3]);
-        assert_eq!(unknown::<Rejection>(&once, "d").await.record_id(), Some(outer));
+        // The callee's own step makes this one.
+        assert_eq!(unknown::<Rejection>(&once, "d").await.record_id(), Some(id("d")));
         assert_eq!(named(Error::Mismatch), None);
     };
     logs.capture(in_work(&once, work)).await;

@@ -25,7 +25,7 @@ on_every_store! {
 
 /// Recovery of every annotated item in these tests.
 pub(super) fn provide_all(once: &Once) -> Recovery {
-    once.recovery().provide(Shop::default()).provide(Warehouse { site: 1 })
+    once.recovery().provide(super::nested::Shop::default()).provide(Shop::default()).provide(Warehouse { site: 1 })
 }
 
 impl Shop {

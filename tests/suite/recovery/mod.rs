@@ -2,10 +2,12 @@
 
 mod accepted;
 mod background;
+mod counting;
 mod detached_limit;
 mod faults;
 mod fronts;
 mod inputs;
+mod nested;
 mod nested_crashes;
 mod parking;
 mod rules;

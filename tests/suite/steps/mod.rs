@@ -9,7 +9,7 @@ mod network;
 mod parked;
 mod paths;
 mod rules;
-mod transactions;
+pub(crate) mod transactions;
 
 use std::sync::Mutex;
 

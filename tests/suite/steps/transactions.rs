@@ -18,7 +18,7 @@ on_stores! {
 }
 
 /// A step that inserts an order, and then does `rest`.
-pub(super) async fn order(store: &Opened, name: &str, rest: impl Future<Output = Outcome>) -> Outcome {
+pub(crate) async fn order(store: &Opened, name: &str, rest: impl Future<Output = Outcome>) -> Outcome {
     macro_rules! with {
         ($variant:ident, $type:ty) => {
             step_in_transaction(name, async |tx: $type| {
@@ -31,7 +31,7 @@ pub(super) async fn order(store: &Opened, name: &str, rest: impl Future<Output =
     with_tx_type!(store.kind(), with)
 }
 
-pub(super) async fn orders_table(server: &Server) -> impl AsyncFn() -> i64 + use<> {
+pub(crate) async fn orders_table(server: &Server) -> impl AsyncFn() -> i64 + use<> {
     let sql = Sql::connect(&server.url()).await;
     sql.run("CREATE TABLE orders (amount INTEGER)").await;
     async move || sql.number("SELECT COUNT(*) FROM orders").await
