@@ -7,6 +7,7 @@ mod compare;
 mod detach;
 mod functions;
 mod http;
+mod imports;
 mod manual;
 mod memory_store;
 mod openapi;

@@ -33,6 +33,7 @@ pub(super) enum CallState {
     /// Its work is running or has failed, so only its attempt can say.
     AsItsAttemptEnds,
     Finished,
+    Reported,
 }
 
 impl ReportOnDrop {
@@ -42,8 +43,7 @@ impl ReportOnDrop {
 
     /// Reports nothing, because another has reported this call.
     pub(super) fn dismiss(mut self) {
-        self.attempt = None;
-        std::mem::forget(self);
+        self.state = CallState::Reported;
     }
 }
 
@@ -51,6 +51,7 @@ impl Drop for ReportOnDrop {
     fn drop(&mut self) {
         Context::with_work(|context| {
             let is_unfinished = match (&self.state, &self.attempt) {
+                (CallState::Reported, _) => return,
                 (CallState::AsItsAttemptEnds, Some(attempt)) => attempt.run().is_unfinished(),
                 (state, _) => *state != CallState::Finished,
             };

@@ -9,10 +9,16 @@ use axum::response::{IntoResponse, Response};
 
 use super::OnOversize;
 use super::Rejection;
+use super::settings::HttpSettings;
 use crate::instance::OnceBuilder;
 
 /// Settings for handlers and the layer.
 impl OnceBuilder {
+    fn with_http(mut self, change: impl FnOnce(&mut HttpSettings)) -> Self {
+        change(&mut self.http);
+        self
+    }
+
     /// Whose key it is, from the request's head. `None` means no scope; an empty one is refused.
     ///
     /// The layer replays before any extractor runs, so read only what authentication middleware

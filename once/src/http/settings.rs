@@ -1,7 +1,5 @@
 //! The HTTP settings of a `Once`, and their defaults.
 
-use std::any::Any;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use axum::http::Method;
@@ -12,7 +10,6 @@ use axum::response::Response;
 use super::Rejection;
 use crate::engine::check_duration;
 use crate::error::ConfigError;
-use crate::instance::{HttpSettings, Once, OnceBuilder};
 
 /// What happens to a response of known length that is over `max_response`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -27,7 +24,7 @@ pub enum OnOversize {
 
 type Callback<Input, Output> = Box<dyn Fn(&Input) -> Output + Send + Sync>;
 
-pub(crate) struct Settings {
+pub(crate) struct HttpSettings {
     pub(crate) header: HeaderName,
     pub(crate) replayed_header: HeaderName,
     pub(crate) methods: Vec<Method>,
@@ -42,7 +39,7 @@ pub(crate) struct Settings {
     pub(crate) on_rejection: Option<Callback<Rejection, Response>>,
 }
 
-impl Default for Settings {
+impl Default for HttpSettings {
     fn default() -> Self {
         Self {
             header: HeaderName::from_static("idempotency-key"),
@@ -61,26 +58,8 @@ impl Default for Settings {
     }
 }
 
-impl Once {
-    pub(crate) fn http(&self) -> &Settings {
-        static DEFAULTS: LazyLock<Settings> = LazyLock::new(Settings::default);
-        let settings = self.http_settings().and_then(|settings| (settings as &dyn Any).downcast_ref::<Settings>());
-        settings.unwrap_or_else(|| &DEFAULTS)
-    }
-}
-
-impl OnceBuilder {
-    pub(super) fn with_http(mut self, change: impl FnOnce(&mut Settings)) -> Self {
-        let earlier = self.http.take().and_then(|settings| (settings as Box<dyn Any>).downcast().ok());
-        let mut settings: Box<Settings> = earlier.unwrap_or_default();
-        change(&mut settings);
-        self.http = Some(settings);
-        self
-    }
-}
-
-impl HttpSettings for Settings {
-    fn check(&self) -> Result<(), ConfigError> {
+impl HttpSettings {
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
         check_duration("retry_after", self.retry_after)?;
         let amounts =
             [("methods", self.methods.len()), ("max_body", self.max_body), ("max_response", self.max_response)];

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Once, Shared, current};
+use super::{Instance, Once, current};
 use crate::engine::{Engine, EngineConfig, OnInterrupt};
 use crate::error::ConfigError;
 use crate::format::Compare;
@@ -29,7 +29,7 @@ pub struct OnceBuilder {
     #[cfg(any(feature = "axum", feature = "tonic"))]
     pub(super) caller: crate::caller::CallerHeaders,
     #[cfg(feature = "axum")]
-    pub(crate) http: Option<Box<dyn super::HttpSettings>>,
+    pub(crate) http: crate::http::settings::HttpSettings,
 }
 
 impl OnceBuilder {
@@ -165,11 +165,11 @@ impl OnceBuilder {
     pub fn build(self) -> Result<Once, ConfigError> {
         self.config_error.clone().map_or(Ok(()), Err)?;
         let Some((capabilities, store)) = self.store else { return self.store(MemoryStore::new()).build() };
-        let once = Once(Arc::new(Shared {
+        let once = Once(Arc::new(Instance {
             #[cfg(any(feature = "axum", feature = "tonic"))]
             caller: Arc::new(self.caller.normalized()),
             #[cfg(feature = "axum")]
-            http: self.http.map(|http| http.check().map(|()| http)).transpose()?,
+            http: self.http.check().map(|()| self.http)?,
             #[cfg(feature = "recovery")]
             recovery: Default::default(),
             engine: Arc::new(Engine::new(self.config, store, capabilities)?),

@@ -26,7 +26,11 @@ pub use self::sweeper::Sweeper;
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::format::RecordId;
+#[cfg(feature = "axum")]
+use crate::http::settings::HttpSettings;
 use crate::observe::Action;
+#[cfg(feature = "recovery")]
+use crate::recovery::registry::Registry;
 use crate::store::Entry;
 
 /// A store and the settings that go with it. Clones are cheap, and share both.
@@ -47,26 +51,16 @@ use crate::store::Entry;
 /// # Ok::<_, once::ConfigError>(())
 /// ```
 #[derive(Clone)]
-pub struct Once(Arc<Shared>);
+pub struct Once(Arc<Instance>);
 
-struct Shared {
+struct Instance {
     engine: Arc<Engine>,
     #[cfg(any(feature = "axum", feature = "tonic"))]
     caller: Arc<crate::caller::CallerHeaders>,
     #[cfg(feature = "axum")]
-    http: Option<Box<dyn HttpSettings>>,
+    http: HttpSettings,
     #[cfg(feature = "recovery")]
-    recovery: RecoverySlot,
-}
-
-/// The state of the `recovery` module, whose type is that module's own.
-#[cfg(feature = "recovery")]
-type RecoverySlot = std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>;
-
-/// The settings of the HTTP front end, whose type is that module's own.
-#[cfg(feature = "axum")]
-pub(crate) trait HttpSettings: std::any::Any + Send + Sync {
-    fn check(&self) -> Result<(), crate::error::ConfigError>;
+    recovery: Registry,
 }
 
 impl Once {
@@ -139,7 +133,7 @@ impl Once {
         self.engine().recovery.wait().await;
         self.drain().await;
         #[cfg(feature = "recovery")]
-        if self.recovery_slot().get().is_some() && !self.engine().is_shared() {
+        if self.registry().is_in_use() && !self.engine().is_shared() {
             self.engine().log_lost_work().await;
         }
     }
@@ -154,13 +148,13 @@ impl Once {
     }
 
     #[cfg(feature = "recovery")]
-    pub(crate) fn recovery_slot(&self) -> &RecoverySlot {
+    pub(crate) fn registry(&self) -> &Registry {
         &self.0.recovery
     }
 
     #[cfg(feature = "axum")]
-    pub(crate) fn http_settings(&self) -> Option<&dyn HttpSettings> {
-        self.0.http.as_deref()
+    pub(crate) fn http(&self) -> &HttpSettings {
+        &self.0.http
     }
 }
 

@@ -8,7 +8,7 @@ use utoipa::openapi::{Content, Object, ObjectBuilder, OpenApi, RefOr, Required, 
 use utoipa::{IntoParams, IntoResponses, Modify};
 
 use crate::http::response::rejection::PROBLEM_JSON;
-use crate::http::settings::Settings;
+use crate::http::settings::HttpSettings;
 use crate::instance::Once;
 use crate::problem::{PROBLEMS, Problem};
 
@@ -38,7 +38,7 @@ pub struct Idempotency;
 
 impl Modify for Idempotency {
     fn modify(&self, api: &mut OpenApi) {
-        document(api, &Settings::default());
+        document(api, &HttpSettings::default());
     }
 }
 
@@ -51,7 +51,7 @@ impl Modify for Once {
 
 impl IntoParams for Idempotency {
     fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
-        vec![parameter(&Settings::default())]
+        vec![parameter(&HttpSettings::default())]
     }
 }
 
@@ -62,7 +62,7 @@ impl IntoResponses for Idempotency {
     }
 }
 
-fn document(api: &mut OpenApi, settings: &Settings) {
+fn document(api: &mut OpenApi, settings: &HttpSettings) {
     for item in api.paths.paths.values_mut() {
         let operations = [
             (Method::GET, &mut item.get),
@@ -77,7 +77,7 @@ fn document(api: &mut OpenApi, settings: &Settings) {
     }
 }
 
-fn document_operation(operation: &mut Operation, settings: &Settings) {
+fn document_operation(operation: &mut Operation, settings: &HttpSettings) {
     let parameters = operation.parameters.get_or_insert_default();
     let is_key = |known: &RefOr<Parameter>| matches!(known, RefOr::T(known) if known.name.eq_ignore_ascii_case(settings.header.as_str()));
     if !parameters.iter().any(is_key) {
@@ -93,7 +93,7 @@ fn document_operation(operation: &mut Operation, settings: &Settings) {
     }
 }
 
-fn parameter(settings: &Settings) -> Parameter {
+fn parameter(settings: &HttpSettings) -> Parameter {
     let name = if settings.header == "idempotency-key" { "Idempotency-Key" } else { settings.header.as_str() };
     ParameterBuilder::new()
         .name(name)

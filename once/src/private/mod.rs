@@ -15,7 +15,7 @@ pub use crate::http::axum::*;
 pub use crate::recovery::handler::{RecoverableHandler, Wrapper, handle_recoverable};
 #[cfg(feature = "recovery")]
 pub use crate::recovery::{
-    arguments::{Loading, Parameter, Saving, difference},
+    arguments::{difference, loading::Loading, matching::Parameter, saving::Saving},
     item::{Item, Loader, Needs, loader},
 };
 pub use crate::transaction::Lend;

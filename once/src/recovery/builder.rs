@@ -6,7 +6,6 @@ use std::fmt;
 use tokio::runtime::Handle;
 
 use super::item::{Item, LINK_IT, Needs, Provided};
-use super::registry::Registry;
 use super::search;
 use crate::error::ConfigError;
 use crate::instance::Once;
@@ -103,7 +102,7 @@ impl Recovery {
     pub(super) fn register(self, runs_work: bool, slots: usize) -> Result<(), ConfigError> {
         let Self { once, provided, only, .. } = self;
         let (provided, annotated) = (provided?, annotated_items()?);
-        let mut items = Registry::of(&once).0.write();
+        let mut items = once.registry().items.write();
         if items.slots.is_some() {
             return Err(ConfigError::new("recovery", "has been started already on this instance"));
         }
@@ -117,7 +116,7 @@ impl Recovery {
                 loaders.push((item.name, (item.bind)(&mut Needs::new(item, &provided))?));
             }
         }
-        loaders.iter().try_for_each(|(name, loader)| items.check(&once, name, loader))?;
+        loaders.iter().try_for_each(|(name, loader)| items.check(&once.engine().defaults, name, loader))?;
         items.start(only, slots);
         loaders.into_iter().for_each(|(name, loader)| items.add(name, loader));
         Ok(())

@@ -7,9 +7,9 @@ use axum::{Extension, Form, Json};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::arguments::{Saved, Saving};
+use super::arguments::saved::Saved;
+use super::arguments::saving::Saving;
 use super::recovered::Recovered;
-use super::registry::Registry;
 use super::takeover;
 use crate::engine::{ClaimRequest, Lease, Start};
 use crate::format::arguments::Extractor;
@@ -126,7 +126,7 @@ where
         let (heads, last) = save(heads, last, &mut saving);
 
         // The claim itself says whether the work runs here or is queued, so the 202 follows that one write.
-        let slot = options.background.then(|| Registry::of(&once).free_slot_for(name)).flatten();
+        let slot = options.background.then(|| once.registry().free_slot_for(name)).flatten();
         let start = match (options.background, &slot) {
             (false, _) => Start::Foreground,
             (true, Some(_)) => Start::Background,

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-use super::arguments::{Loading, Parameter, Unloadable};
+use super::arguments::loading::{Loading, Unloadable};
+use super::arguments::matching::Parameter;
 use crate::engine::Options;
 use crate::error::ConfigError;
 

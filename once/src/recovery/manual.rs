@@ -7,7 +7,8 @@ use std::time::Duration;
 use futures_util::{FutureExt, TryStreamExt};
 use tokio::sync::Semaphore;
 
-use super::{Recovery, takeover};
+use super::builder::Recovery;
+use super::takeover;
 use crate::error::{ConfigError, Error};
 use crate::instance::Once;
 use crate::store::Listing;

@@ -36,7 +36,7 @@ pub(crate) mod item;
 mod manual;
 mod operation;
 mod recovered;
-mod registry;
+pub(crate) mod registry;
 mod relevance;
 mod search;
 mod takeover;

@@ -7,10 +7,10 @@ use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::arguments::{Parameter, Saving};
+use super::arguments::matching::Parameter;
+use super::arguments::saving::Saving;
 use super::item::loader;
 use super::recovered::Recovered;
-use super::registry::Registry;
 use crate::error::{ConfigError, Error};
 use crate::function::call::{PreparedCall, run};
 use crate::function::codec::{Codec, ErrorPolicy, MessagePack, ReleaseErrors};
@@ -68,8 +68,8 @@ impl<C: Clone + Send + Sync + 'static, P: Clone + Send + Sync + 'static> Operati
             })
         });
         let (once, name) = (&self.target.once, &*self.target.name);
-        let mut items = Registry::of(once).0.write();
-        items.check(once, name, &loader)?;
+        let mut items = once.registry().items.write();
+        items.check(&once.engine().defaults, name, &loader)?;
         items.add(name, loader);
         drop(items);
         Ok(Recoverable { operation: self, work })

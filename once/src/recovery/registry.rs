@@ -2,18 +2,21 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::RwLock;
 use tokio::sync::Semaphore;
 
-use super::arguments::check_not_held;
 use super::item::Loader;
+use crate::engine::{CallSettings, OnInterrupt};
 use crate::error::ConfigError;
 use crate::format::status::NameTag;
-use crate::instance::Once;
 
 #[derive(Default)]
-pub(super) struct Registry(pub(super) RwLock<Items>);
+pub(crate) struct Registry {
+    pub(super) items: RwLock<Items>,
+    has_saved_input: AtomicBool,
+}
 
 #[derive(Default)]
 pub(super) struct Items {
@@ -26,47 +29,51 @@ pub(super) struct Items {
 }
 
 impl Registry {
-    pub(super) fn of(once: &Once) -> &Self {
-        let slot = once.recovery_slot().get_or_init(|| Box::new(Self::default()));
-        slot.downcast_ref().expect("only this module fills the slot")
-    }
-
     pub(super) fn started(&self) -> Option<Arc<Semaphore>> {
-        self.0.read().slots.clone()
+        self.items.read().slots.clone()
     }
 
     /// The right to begin an attempt at this work now, if this instance runs it and has room.
     #[cfg(feature = "axum")]
     pub(super) fn free_slot_for(&self, name: &str) -> Option<tokio::sync::OwnedSemaphorePermit> {
-        let items = self.0.read();
+        let items = self.items.read();
         items.slots.clone().filter(|_| items.contains(name))?.try_acquire_owned().ok()
     }
 
+    /// Whether work with `recover` has been called, or recovery has been started.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.has_saved_input.load(Relaxed) || self.started().is_some()
+    }
+
+    pub(super) fn note_saved_input(&self) {
+        self.has_saved_input.store(true, Relaxed);
+    }
+
     pub(super) fn loader(&self, name: &str) -> Option<Arc<Loader>> {
-        self.0.read().loaders.get(name).cloned()
+        self.items.read().loaders.get(name).cloned()
     }
 
     pub(super) fn knows(&self, tag: NameTag) -> bool {
-        self.0.read().tags.contains(&tag)
+        self.items.read().tags.contains(&tag)
     }
 
     /// Whether `only` left this name to other instances.
     pub(super) fn leaves_out(&self, name: &str) -> bool {
-        self.0.read().leaves_out(name)
+        self.items.read().leaves_out(name)
     }
 
     /// Whether `only` was used. An unknown name is then taken to be another instance's.
     pub(super) fn is_limited(&self) -> bool {
-        self.0.read().only.is_some()
+        self.items.read().only.is_some()
     }
 
     pub(super) fn len(&self) -> usize {
-        self.0.read().loaders.len()
+        self.items.read().loaders.len()
     }
 
     /// Drops the provided values. They may hold the instance itself, which would then never be freed.
     pub(super) fn clear(&self) {
-        let loaders = std::mem::take(&mut self.0.write().loaders);
+        let loaders = std::mem::take(&mut self.items.write().loaders);
         drop(loaders);
     }
 }
@@ -80,8 +87,8 @@ impl Items {
         self.loaders.contains_key(name)
     }
 
-    pub(super) fn check(&self, once: &Once, name: &str, loader: &Loader) -> Result<(), ConfigError> {
-        let settings = once.engine().defaults.with(&loader.options);
+    pub(super) fn check(&self, defaults: &CallSettings, name: &str, loader: &Loader) -> Result<(), ConfigError> {
+        let settings = defaults.with(&loader.options);
         settings.check()?;
         check_not_held(name, settings.on_interrupt)?;
         if self.contains(name) {
@@ -106,4 +113,12 @@ impl Items {
         self.tags = self.loaders.keys().map(|name| NameTag::of(name)).collect();
         self.only = only;
     }
+}
+
+pub(super) fn check_not_held(name: &str, on_interrupt: OnInterrupt) -> Result<(), ConfigError> {
+    if on_interrupt == OnInterrupt::Hold {
+        let problem = format!(r#"recovery would run {name:?} again, which "hold" forbids; set it to "retry" there"#);
+        return Err(ConfigError::new("on_interrupt", problem));
+    }
+    Ok(())
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::registry::Registry;
 use crate::engine::key::StoredKey;
 use crate::format::RecordId;
 use crate::format::status::{NameTag, Phase};
@@ -67,7 +66,7 @@ impl Relevance {
             let may_be_parked = found.is_due() && (key.park_reason().is_some() || key.may_be_parked_by_its_journal());
             return if may_be_parked { Need::Note(Box::new(Note::Park(key))) } else { Need::Nothing };
         };
-        let registry = Registry::of(once);
+        let registry = once.registry();
         if !due_in.is_zero() {
             Need::Later
         } else if self.declined.lock().has((*id, found.row.owner)) {

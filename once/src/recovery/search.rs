@@ -17,7 +17,6 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use super::gauge;
-use super::registry::Registry;
 use super::relevance::{Need, Note, Relevance};
 use super::takeover::{self, Skip};
 use crate::engine::detached_limit;
@@ -41,7 +40,7 @@ pub(super) async fn run(once: Once, runs_work: bool) {
     if let Some(search) = Search::new(&once).filter(|_| !engine.is_shared()) {
         search.finish_queue().await;
     }
-    Registry::of(&once).clear();
+    once.registry().clear();
 }
 
 struct Search<'a> {
@@ -91,7 +90,7 @@ impl<'a> Search<'a> {
     fn new(once: &'a Once) -> Option<Self> {
         Some(Self {
             once,
-            slots: Registry::of(once).started()?,
+            slots: once.registry().started()?,
             suspects: Arc::new(Semaphore::new(1)),
             relevance: Relevance::default(),
             start: PassStart::default(),
@@ -105,7 +104,7 @@ impl<'a> Search<'a> {
 
     /// A failure of the store has been logged and observed, and the next pass tries again.
     async fn repeat(mut self) {
-        let registry = Registry::of(self.once);
+        let registry = self.once.registry();
         let mut items = registry.len();
         loop {
             let is_whole = self.pass().await.unwrap_or(true);

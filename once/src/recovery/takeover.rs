@@ -9,10 +9,9 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use super::arguments::{Loading, Unloadable};
+use super::arguments::loading::{Loading, Unloadable};
 use super::item::{LINK_IT, LoadedWork, Loader};
 use super::recovered::{RECOVERED, Recovered};
-use super::registry::Registry;
 use crate::engine::{
     AbandonedKey, ActiveAttempt, Admission, CallSettings, ClaimRequest, Lease, RecoveryRequest, Start, Ticket, WorkName,
 };
@@ -66,7 +65,7 @@ pub(super) async fn take(
         }
     };
     let name = Arc::<str>::from(header.operation.as_str());
-    let registry = Registry::of(once);
+    let registry = once.registry();
     if registry.leaves_out(&name) {
         return Err(Skip::Declined);
     }

@@ -8,7 +8,6 @@ use once_tests::{App, Call, Faulty, Front, Logs, Planted, lose, on_both_fronts, 
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-
 const CREDENTIALS: &str = "Authorization Proxy-Authorization X-Forwarded-Authorization Api-Key apikey X-API-KEY x_api_key
     X-Goog-Api-Key X-RapidAPI-Key DD-APPLICATION-KEY Ocp-Apim-Subscription-Key X-Auth-Token X-AuthToken Private-Token
     X-Vault-Token X-Shopify-Access-Token X-Amz-Security-Token X-DocuSign-Authentication X-Forwarded-User X-Forwarded-Email

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 
 use crate::error::Error;
 use crate::format::RecordId;
-use crate::http::settings::Settings;
+use crate::http::settings::HttpSettings;
 use crate::instance::{Once, unsettled};
 use crate::observe::Outcome;
 use crate::problem::Problem;
@@ -160,7 +160,7 @@ impl Rejection {
         matches!(self.outcome(), Outcome::InProgress | Outcome::StoreUnavailable)
     }
 
-    pub(crate) fn render(&self, settings: Option<&Settings>) -> Response {
+    pub(crate) fn render(&self, settings: Option<&HttpSettings>) -> Response {
         let mut response = match settings.and_then(|settings| settings.on_rejection.as_ref()) {
             Some(render) => render(self),
             None => self.problem_json(),

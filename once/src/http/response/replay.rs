@@ -9,7 +9,7 @@ use crate::error::Error;
 use crate::format::record::{self, Kind};
 use crate::http::Rejection;
 use crate::http::buffer::{Buffer, with_trailers};
-use crate::http::settings::Settings;
+use crate::http::settings::HttpSettings;
 
 /// Room for the usual few headers, so that the record is allocated once.
 const HEAD_ESTIMATE: usize = 128;
@@ -21,7 +21,7 @@ const FIELD: u8 = 1;
 const JSON: u8 = 2;
 const APPLICATION_JSON: &str = "application/json";
 
-pub(crate) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, settings: &Settings) -> Vec<u8> {
+pub(crate) fn encode(status: StatusCode, headers: &HeaderMap, body: &Buffer, settings: &HttpSettings) -> Vec<u8> {
     encode_with(status, headers, body, &*settings.replay_header_if)
 }
 
@@ -44,7 +44,7 @@ pub(crate) fn encode_with(
 }
 
 /// Reads and encodes a response that no handler gave. A length in its headers is left out, since nothing has checked it.
-pub(crate) async fn encode_whole(mut response: Response, settings: &Settings) -> Option<Vec<u8>> {
+pub(crate) async fn encode_whole(mut response: Response, settings: &HttpSettings) -> Option<Vec<u8>> {
     let mut body = Buffer::default();
     body.fill(response.body_mut(), settings.max_response).await.ok()?;
     response.headers_mut().remove(header::CONTENT_LENGTH);
@@ -56,7 +56,7 @@ pub(crate) fn too_large(status: StatusCode) -> Vec<u8> {
 }
 
 /// The stored response, or why it cannot be sent.
-pub(crate) fn replay(record: Bytes, settings: &Settings) -> Result<Response, Rejection> {
+pub(crate) fn replay(record: Bytes, settings: &HttpSettings) -> Result<Response, Rejection> {
     let (kind, mut payload) = record::decode(record)?;
     let replayed = match kind {
         Kind::Response => decode(payload).and_then(|mut response| {
@@ -160,7 +160,7 @@ mod tests {
 
         #[test]
         fn a_response_comes_back_whole(status in 200u16..600, headers in fields(), trailers in fields(), data: Vec<u8>) {
-            let settings = Settings::default();
+            let settings = HttpSettings::default();
             let mut body = Buffer::default();
             for frame in [Frame::data(data.clone().into()), Frame::trailers(trailers.clone())] {
                 prop_assert!(body.push(frame, usize::MAX).is_ok());
@@ -178,7 +178,7 @@ mod tests {
         #[test]
         fn no_payload_makes_decoding_panic(payload in vec(prop_oneof![4 => 0u8..3, 1 => any::<u8>()], 0..40)) {
             let record = record::encode(Kind::Response, 0, |out| out.extend([0, 200].iter().chain(&payload)));
-            match replay(record.into(), &Settings::default()) {
+            match replay(record.into(), &HttpSettings::default()) {
                 Ok(response) => prop_assert_eq!(response.status(), 200),
                 Err(rejection) => prop_assert_eq!(rejection.code(), "idempotency_record_unreadable"),
             }

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 use foldhash::quality::FixedState;
 
-use super::Saved;
+use super::saved::Saved;
 
 pub struct Pair<'a, T, M>(&'a T, &'a T, PhantomData<M>);
 

@@ -3,9 +3,8 @@
 use bytes::Bytes;
 
 use super::matching::{self, Parameter};
-use super::saving::digest;
+use super::saved::{RECEIVER, Saved, digest, serde_message};
 use super::strict::{self, Unread};
-use super::{RECEIVER, Saved, serde_message};
 use crate::format::arguments::{self, SavedArgument};
 use crate::format::input::Argument;
 use crate::function::codec::{Codec, MessagePack};

@@ -4,7 +4,7 @@ use std::panic::catch_unwind;
 
 use bytes::Bytes;
 
-use super::Saved;
+use super::saved::Saved;
 use super::strict;
 use super::tree::{Node, Value};
 use crate::format::arguments::{self, Extractor, SavedArgument};

@@ -2,18 +2,17 @@
 
 use super::difference::Pair;
 use super::matching::{self, Parameter};
-use super::{RECEIVER, Saved, serde_message};
-use crate::engine::{ClaimRequest, Lease, OnInterrupt, RecoveryRequest, Start};
+use super::saved::{RECEIVER, Saved, digest, serde_message};
+use crate::engine::{ClaimRequest, Lease, RecoveryRequest, Start};
 use crate::error::{BoxError, ConfigError, Error};
-use crate::format::Compare;
 use crate::format::arguments::{self, Extractor};
-use crate::format::input::{Argument, Arguments};
+use crate::format::input::Argument;
 use crate::format::journal::Header;
 use crate::function::call::PreparedCall;
 use crate::function::codec::{Codec, MessagePack};
 use crate::instance::Once;
 use crate::recovery::recovered::Recovered;
-use crate::recovery::registry::Registry;
+use crate::recovery::registry::check_not_held;
 
 const MAX_FUNCTION_INPUT: usize = 1 << 20;
 const CHANGED: &str = "it comes back from its own serde as another value, as one with a skipped or masked field does";
@@ -119,6 +118,7 @@ impl<'a> Saving<'a> {
     ) -> Result<(), Error> {
         check_not_held(self.name, request.settings.on_interrupt)?;
         check_will_be_finished(once, self.name, start)?;
+        once.registry().note_saved_input();
         // A claim that timed out may still land, and recovery would then run the work a second time.
         request.settings.fail_open = false;
         let header = Header::first(is_http, self.name.to_owned());
@@ -131,7 +131,7 @@ impl<'a> Saving<'a> {
 }
 
 fn check_will_be_finished(once: &Once, name: &str, start: Start) -> Result<(), ConfigError> {
-    let registry = Registry::of(once);
+    let registry = once.registry();
     let is_shared = once.engine().is_shared();
     let fix = match registry.started() {
         _ if start == Start::Foreground && !is_shared => return Ok(()),
@@ -142,19 +142,7 @@ fn check_will_be_finished(once: &Once, name: &str, start: Start) -> Result<(), C
     Err(ConfigError::new("recover", format!("nothing would finish {name:?}; {fix}")))
 }
 
-pub(crate) fn check_not_held(name: &str, on_interrupt: OnInterrupt) -> Result<(), ConfigError> {
-    if on_interrupt == OnInterrupt::Hold {
-        let problem = format!(r#"recovery would run {name:?} again, which "hold" forbids; set it to "retry" there"#);
-        return Err(ConfigError::new("on_interrupt", problem));
-    }
-    Ok(())
-}
-
 /// The error is logged, so the value is taken out of serde's own messages. The type's own message is left as it is.
 fn not_saved(name: &'static str, cause: BoxError) -> Error {
     Error::InputNotSaved(name, serde_message(&cause).map_or(cause, Into::into))
-}
-
-pub(super) fn digest(receiver: &(impl Argument + ?Sized)) -> Result<String, Error> {
-    Ok(hex::encode(Arguments::new(Compare::Bytes).and(receiver).finish()?.current.as_bytes()))
 }
