@@ -27,6 +27,7 @@ pages! {
     operations: "docs/operations.md",
     performance: "docs/performance.md",
     recovery: "docs/recovery.md",
+    nested_work: "docs/nested-work.md",
     scope: "docs/scope.md",
     settings: "docs/settings.md",
     steps: "docs/steps.md",
