@@ -37,13 +37,13 @@ impl Part {
 
 /// The start of a header's name, which all headers about one certificate share. `None` if it is not about one.
 pub(super) fn stem(name: &str) -> Option<&str> {
-    // Every request has a header that comes here, and `str::find` takes longer to set up than this takes to run.
+    // Every request has a header that comes here, so only the places where a word could end are tried.
     let bytes = name.as_bytes();
     let is_end = |end: &usize| {
         let start = &bytes[..*end];
         start.ends_with(b"cert") || start.ends_with(b"ssl-client") || start.ends_with(b"tls-client")
     };
-    name.get(..(0..=name.len()).find(is_end)?)
+    name.get(..(1..=bytes.len()).filter(|end| bytes[end - 1] == b't').find(is_end)?)
 }
 
 /// Whether a proxy had a subject to put in its header.

@@ -9,10 +9,11 @@ mod search;
 mod version3;
 mod words;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use ::http::uri::Authority;
-use ::http::{HeaderMap, HeaderName, HeaderValue, header};
+use ::http::{HeaderMap, HeaderName, header};
 use smallvec::SmallVec;
 
 use self::certificate::Part;
@@ -32,12 +33,14 @@ pub(crate) struct CallerHeaders {
     pub(crate) selectors: Option<Vec<HeaderName>>,
     /// The only cookies that count, if the builder names them.
     pub(crate) cookies: Option<Vec<String>>,
+    /// Whether those lists have a name that most requests send. If not, such headers need no look.
+    lists_a_common_name: bool,
 }
 
 impl Default for CallerHeaders {
     fn default() -> Self {
         let credentials = vec![header::AUTHORIZATION, header::COOKIE, HeaderName::from_static("x-api-key")];
-        Self { credentials, finds_credentials: true, selectors: None, cookies: None }
+        Self { credentials, finds_credentials: true, selectors: None, cookies: None, lists_a_common_name: false }
     }
 }
 
@@ -49,6 +52,8 @@ impl CallerHeaders {
         }
         self.credentials.sort_by(|one, other| one.as_str().cmp(other.as_str()));
         self.credentials.dedup();
+        let mut listed = self.credentials.iter().chain(self.selectors.iter().flatten());
+        self.lists_a_common_name = listed.any(|name| words::is_common(name.as_str()));
         self
     }
 
@@ -71,39 +76,67 @@ pub(crate) struct Caller {
     /// The host in the request's target, which is where HTTP/2 has it.
     target: Option<Authority>,
     /// Those that count now or may have in an earlier format, in a stable order of name.
-    headers: SmallVec<[Header; 4]>,
+    headers: SmallVec<[KeptHeader; 4]>,
+    /// Their values, end to end. Copying a few costs less than sharing each, which allocates.
+    values: SmallVec<[u8; 128]>,
 }
 
-struct Header {
+struct KeptHeader {
     name: HeaderName,
-    value: HeaderValue,
+    value: Range<usize>,
     counts: bool,
+    /// Set if it counts, and describes a certificate.
+    certificate_part: Option<Part>,
 }
 
 impl Caller {
+    /// A caller of whom no header has been read.
+    #[inline]
+    pub(crate) fn new(rules: &Arc<CallerHeaders>, target: Option<&Authority>, has_scope: bool) -> Self {
+        Self {
+            rules: rules.clone(),
+            has_scope,
+            target: target.cloned(),
+            headers: SmallVec::new(),
+            values: SmallVec::new(),
+        }
+    }
+
     /// `key_header` holds the key, whose spelling does not count.
-    pub(crate) fn read(
-        rules: &Arc<CallerHeaders>,
-        headers: &HeaderMap,
-        target: Option<&Authority>,
-        key_header: Option<&HeaderName>,
-        has_scope: bool,
-    ) -> Self {
-        let mut caller = Self { rules: rules.clone(), has_scope, target: target.cloned(), headers: SmallVec::new() };
+    pub(crate) fn read(&mut self, headers: &HeaderMap, key_header: Option<&HeaderName>) {
         for (name, value) in headers {
-            if key_header == Some(name) && !caller.is_named_credential(name) {
+            let text = name.as_str();
+            if words::is_common(text) && !self.rules.lists_a_common_name && name != header::HOST {
                 continue;
             }
-            let mut role = words::role_of(name.as_str());
+            if key_header == Some(name) && !self.is_named_credential(name) {
+                continue;
+            }
+            let mut role = words::role_of(text);
             role.is_credential = role.is_credential || (!role.is_volatile && jwt::is_in(value.as_bytes()));
-            let counts = caller.counts(name, role);
+            let counts = self.counts(name, role);
             if counts || role.has_word {
-                caller.headers.push(Header { name: name.clone(), value: value.clone(), counts });
+                let start = self.values.len();
+                self.values.extend_from_slice(value.as_bytes());
+                let may_be_certificate = counts && name != header::AUTHORIZATION;
+                let certificate_part = may_be_certificate.then(|| Part::of(name, value.as_bytes())).flatten();
+                let value = start..self.values.len();
+                self.headers.push(KeptHeader { name: name.clone(), value, counts, certificate_part });
             }
         }
-        caller.headers.sort_by(|one, other| one.name.as_str().cmp(other.name.as_str()));
-        caller.leave_out_certificate_hashes();
-        caller
+        if self.headers.len() > 1 {
+            self.headers.sort_by(|one, other| one.name.as_str().cmp(other.name.as_str()));
+            self.leave_out_certificate_hashes();
+        }
+    }
+
+    fn value(&self, header: &KeptHeader) -> &[u8] {
+        &self.values[header.value.clone()]
+    }
+
+    /// The name and the value of each header that `is_wanted`.
+    fn headers(&self, is_wanted: impl Fn(&KeptHeader) -> bool) -> impl Iterator<Item = (&HeaderName, &[u8])> {
+        self.headers.iter().filter(move |header| is_wanted(header)).map(|header| (&header.name, self.value(header)))
     }
 
     fn is_named_credential(&self, name: &HeaderName) -> bool {
@@ -124,10 +157,10 @@ impl Caller {
     ///
     /// A request may have two certificates, the user's and a CDN's, so a subject stands only for its own.
     fn leave_out_certificate_hashes(&mut self) {
-        let is = |part, header: &Header| header.counts && Part::of(&header.name, header.value.as_bytes()) == Some(part);
         for at in (0..self.headers.len()).filter(|_| self.rules.finds_credentials) {
+            let is = |part, header: &KeptHeader| header.certificate_part == Some(part);
             let header = &self.headers[at];
-            let is_its_subject = |other: &Header| {
+            let is_its_subject = |other: &KeptHeader| {
                 is(Part::Subject, other)
                     && certificate::stem(other.name.as_str()) == certificate::stem(header.name.as_str())
             };
@@ -143,9 +176,13 @@ impl Caller {
         if let Some(target) = self.target.as_ref().filter(|_| self.counts(&header::HOST, Role::default())) {
             hosts.extend(host::names_in(&header::HOST, target.host().as_bytes()).map(|host| ("host", host)));
         }
-        for Header { name, value, .. } in self.headers.iter().filter(|header| header.counts) {
-            let value = value.as_bytes();
-            if host::is_host_header(name) {
+        for header in self.headers.iter().filter(|header| header.counts) {
+            let name = &header.name;
+            let value = self.value(header);
+            if name == header::AUTHORIZATION && self.is_named_credential(name) {
+                // Nearly every request has this one, and it needs none of the checks below.
+                hash.tag(b'C').field(name).field(value.trim_ascii());
+            } else if host::is_host_header(name) {
                 hosts.extend(host::names_in(name, value).map(|host| (name.as_str(), host)));
             } else if name == header::COOKIE {
                 // HTTP/2 sends each cookie as a header of its own, and HTTP/1.1 joins them.
@@ -155,7 +192,7 @@ impl Caller {
                 }
             } else if let Some(identity) = self.identity_in_token(name, value) {
                 hash.tag(b'W').field(name).field(identity);
-            } else if Part::of(name, value).is_some() {
+            } else if header.certificate_part.is_some() {
                 hash.tag(b'C').field(name).field(certificate::identity(value));
             } else {
                 hash.tag(b'C').field(name).field(value.trim_ascii());
@@ -164,7 +201,8 @@ impl Caller {
         hosts.sort_by_key(|(name, _)| *name);
         hosts.dedup_by(|(name, host), last| *name == last.0 && host.eq_ignore_ascii_case(last.1));
         for (name, host) in hosts {
-            let host: SmallVec<[u8; 64]> = host.iter().map(u8::to_ascii_lowercase).collect();
+            let mut host = SmallVec::<[u8; 64]>::from_slice(host);
+            host.make_ascii_lowercase();
             hash.tag(b'H').field(name).field(host);
         }
     }

@@ -30,23 +30,28 @@ pub(super) enum Meaning {
 type Rows = &'static [(Meaning, &'static [&'static str])];
 
 pub(super) struct Table {
-    rows: Rows,
+    /// In the order of their rows.
+    words: [(Meaning, &'static str); MAX_WORDS],
     /// For each byte, the words that have it as their first letter, and as their second. A word's bit is its
     /// place in the table. Every header of every request is read, and this rules out most places in two loads.
     candidates: [[Bits; 256]; 2],
 }
 
-/// A set of up to 192 words.
+const MAX_WORDS: usize = 192;
+
+/// A set of words.
 type Bits = [u64; 3];
 
 impl Table {
     pub(super) const fn new(rows: Rows) -> Self {
         let mut candidates = [[[0; 3]; 256]; 2];
+        let mut all_words = [(Meaning::Nothing, ""); MAX_WORDS];
         let mut place = 0;
         let mut row = 0;
         while row < rows.len() {
             let mut words = rows[row].1;
             while let [word, rest @ ..] = words {
+                all_words[place] = (rows[row].0, *word);
                 let letters = word.as_bytes().trim_ascii_start();
                 let bit = 1 << (place % 64);
                 candidates[0][letters[0] as usize][place / 64] |= bit;
@@ -60,12 +65,12 @@ impl Table {
             }
             row += 1;
         }
-        Self { rows, candidates }
+        Self { words: all_words, candidates }
     }
 
     #[cfg(test)]
     pub(super) fn words(&self) -> impl Iterator<Item = &'static str> {
-        self.rows.iter().flat_map(|(_, words)| words.iter().copied())
+        self.words.iter().map(|(_, word)| *word).filter(|word| !word.is_empty())
     }
 
     pub(super) fn search(&self, name: &str) -> Role {
@@ -104,21 +109,11 @@ impl Table {
         for (part, (by_first, by_second)) in by_first.iter().zip(by_second).enumerate() {
             let mut candidates = by_first & by_second;
             while candidates != 0 {
-                let (meaning, word) = self.word_at(part * 64 + candidates.trailing_zeros() as usize)?;
+                let (meaning, word) = self.words[part * 64 + candidates.trailing_zeros() as usize];
                 if let Some(rest) = strip_word(text, if starts_a_word { word.trim_ascii_start() } else { word }) {
                     return Some((meaning, text.len() - rest.len()));
                 }
                 candidates &= candidates - 1;
-            }
-        }
-        None
-    }
-
-    fn word_at(&self, mut place: usize) -> Option<(Meaning, &'static str)> {
-        for (meaning, words) in self.rows {
-            match words.get(place) {
-                Some(word) => return Some((*meaning, word)),
-                None => place -= words.len(),
             }
         }
         None

@@ -3,7 +3,7 @@
 use ::http::{HeaderName, header};
 
 use super::search::{Meaning, Table};
-use super::{Caller, Header, host};
+use super::{Caller, host};
 use crate::format::{Fingerprint, FramedHash};
 
 #[rustfmt::skip]
@@ -30,9 +30,9 @@ pub(super) static TABLE: Table = Table::new(&[
 impl Caller {
     /// Hashes the credentials that are known by their whole name, as version 2 did. Version 1 took every cookie.
     pub(crate) fn add_named_credentials(&self, hash: &mut FramedHash, every_cookie: bool) {
-        for Header { name, value, .. } in self.headers.iter().filter(|header| self.is_named_credential(&header.name)) {
+        for (name, value) in self.headers(|header| self.is_named_credential(&header.name)) {
             let is_cookie = name == header::COOKIE;
-            for part in value.as_bytes().split(|byte| is_cookie && *byte == b';') {
+            for part in value.split(|byte| is_cookie && *byte == b';') {
                 if !is_cookie || every_cookie || self.rules.cookie_counts(part) {
                     hash.tag(b'C').field(name).field(part.trim_ascii());
                 }
@@ -47,11 +47,11 @@ impl Caller {
         if let Some(target) = self.target.as_ref().filter(|_| counts(&header::HOST)) {
             fields.extend(host::names_in(&header::HOST, target.host().as_bytes()).map(|host| ("host", host, true)));
         }
-        for Header { name, value, .. } in self.headers.iter().filter(|header| counts(&header.name)) {
+        for (name, value) in self.headers(|header| counts(&header.name)) {
             if host::is_host_header(name) {
-                fields.extend(host::names_in(name, value.as_bytes()).map(|host| (name.as_str(), host, true)));
+                fields.extend(host::names_in(name, value).map(|host| (name.as_str(), host, true)));
             } else {
-                fields.push((name.as_str(), value.as_bytes().trim_ascii(), false));
+                fields.push((name.as_str(), value.trim_ascii(), false));
             }
         }
         // Stable, so that one name's values keep their order.

@@ -38,18 +38,28 @@ static TABLE: Table = Table::new(&[
     ]),
 ]);
 
-/// Names that most requests have, and which tell nothing of the caller. Comparing them is quicker than a search.
-#[rustfmt::skip]
-const COMMON: [&str; 14] = [
+macro_rules! common_names {
+    ($($name:literal),* $(,)?) => {
+        #[cfg(test)]
+        const COMMON: &[&str] = &[$($name),*];
+
+        /// Whether most requests have this name, which tells nothing of the caller. This is quicker than a search.
+        pub(super) fn is_common(name: &str) -> bool {
+            matches!(name, $($name)|*)
+        }
+    };
+}
+
+common_names! {
     "accept", "accept-encoding", "accept-language", "connection", "content-length", "content-type", "host", "traceparent",
     "user-agent", "x-forwarded-for", "x-forwarded-port", "x-forwarded-proto", "x-real-ip", "x-request-id",
-];
+}
 
 /// `name` is in lower case.
 pub(super) fn role_of(name: &str) -> Role {
     match name {
         "authorization" => Role { is_credential: true, has_word: true, ..Role::default() },
-        _ if COMMON.contains(&name) => Role { is_volatile: true, ..Role::default() },
+        _ if is_common(name) => Role { is_volatile: true, ..Role::default() },
         _ => TABLE.search(name),
     }
 }

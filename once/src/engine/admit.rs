@@ -78,6 +78,7 @@ struct Claimant<'a> {
 }
 
 impl<'a> Claimant<'a> {
+    #[inline]
     fn new(engine: &'a Arc<Engine>, request: &'a ClaimRequest, abandoned: Option<Box<AbandonedKey>>) -> Self {
         Self { bid: Bid { engine, request, id: request.id, abandoned }, has_seen_key: false, details: OnceLock::new() }
     }
@@ -154,6 +155,7 @@ impl<'a> Claimant<'a> {
     }
 
     /// Whether a key with this fingerprint was made by the same call, under today's rules or earlier ones.
+    #[inline]
     fn accepts(&self, fingerprint: Fingerprint) -> bool {
         fingerprint == self.bid.request.fingerprint || self.details().older.contains(&fingerprint)
     }

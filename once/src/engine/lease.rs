@@ -32,21 +32,23 @@ impl Ticket for Lease {
         let (owner, lease, sent_at) = engine.transport.new_lease(request.settings.lease);
         let first = bid.first_claim(owner, lease);
         let input = sealed_input(bid);
-        let (claim, change, undo) = match abandoned {
-            Some(abandoned) => first.take_over(&abandoned.key),
-            None => (first, first.insert(input.clone()), first.not_begun()),
+        let takeover = abandoned.as_ref().map(|abandoned| Box::new(first.take_over(&abandoned.key)));
+        let (claim, change) = match takeover.as_deref() {
+            Some((claim, change, _)) => (claim, change.clone()),
+            None => (&first, first.insert(input.clone())),
         };
-        let new_attempt = |input| {
-            let mut ownership = Ownership::new(claim, input, undo.clone(), sent_at.map(Into::into));
-            if let Some(AbandonedKey { key, read_at }) = abandoned.as_deref() {
-                ownership.resume(key, read_at.into_std());
+        let new_run = |input| {
+            let mut ownership = Ownership::new(*claim, input, sent_at.map(Into::into));
+            if let (Some(AbandonedKey { key, read_at }), Some((.., put_back))) =
+                (abandoned.as_deref(), takeover.as_deref())
+            {
+                ownership.resume(key, put_back.clone(), read_at.into_std());
             }
-            let run = Run::leased(ownership, request.origin, engine.is_shared());
-            ActiveAttempt::leased(engine, *id, request.name.clone(), run)
+            Run::leased(ownership, request.origin, engine.is_shared())
         };
         // An undo needs no input, and may be kept for as long as the store is down.
         let undo_claim = || {
-            let attempt = new_attempt(Bytes::new());
+            let attempt = ActiveAttempt::leased(engine, *id, request.name.clone(), new_run(Bytes::new()));
             attempt.run().interrupt(Cause::Cancellation);
             attempt.end_with_retries().boxed()
         };
@@ -64,11 +66,15 @@ impl Ticket for Lease {
         if claim.status.is_queued() {
             return Ok(BidResult::Queued);
         }
-        let ticket = Self(new_attempt(input));
+        let run = new_run(input);
+        let must_prepare = run.must_prepare();
+        let ticket = Self(ActiveAttempt::leased(engine, *id, request.name.clone(), run));
         if let Some(sent_at) = sent_at {
             ticket.0.start_renewals(lease, sent_at);
         }
-        ticket.0.perform(Task::prepare()).await?;
+        if must_prepare {
+            ticket.0.perform(Task::prepare()).await?;
+        }
         Ok(BidResult::Won(ticket))
     }
 

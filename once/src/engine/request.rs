@@ -23,6 +23,7 @@ pub(crate) struct ClaimRequest {
 }
 
 impl ClaimRequest {
+    #[inline]
     pub(crate) fn new(
         id: RecordId,
         older_id: Option<RecordId>,

@@ -58,6 +58,7 @@ macro_rules! settings {
         }
 
         impl CallSettings {
+            #[inline]
             fn overridden_by(self, options: &Options) -> Self {
                 Self {
                     $($name: options.$name.unwrap_or(self.$name),)*
@@ -116,6 +117,7 @@ settings! {
 
 impl CallSettings {
     /// The settings of an item that has these `options`.
+    #[inline]
     pub(crate) fn with(&self, options: &Options) -> Self {
         let ttl = if options.key_from { self.key_from_ttl } else { self.ttl };
         let fail_open = self.fail_open && !options.transaction;

@@ -34,6 +34,7 @@ pub struct Bid<'a> {
 
 impl Bid<'_> {
     /// The claim that the request would have on a new key.
+    #[inline]
     pub(super) fn first_claim(&self, owner: Owner, lease: std::time::Duration) -> Claim {
         let ClaimRequest { fingerprint, settings, recovery, .. } = self.request;
         let claim = Claim::first(*fingerprint, owner, &CallSettings { lease, ..*settings });

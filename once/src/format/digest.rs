@@ -7,6 +7,7 @@ pub(crate) struct FramedHash(Sha256);
 
 impl FramedHash {
     /// Adds one byte that says what follows.
+    #[inline]
     pub(crate) fn tag(&mut self, tag: u8) -> &mut Self {
         self.fixed([tag])
     }

@@ -52,7 +52,8 @@ mod tonic_requests {
 
     fn add_metadata(metadata: &MetadataMap, CallInput { once, has_scope, fingerprints }: &mut CallInput) {
         let Ok(once) = once else { return };
-        let caller = Caller::read(once.caller_headers(), metadata.as_ref(), None, None, *has_scope);
+        let mut caller = Caller::new(once.caller_headers(), None, *has_scope);
+        caller.read(metadata.as_ref(), None);
         *fingerprints = replace(fingerprints, Err(Error::Mismatch)).map(|input| with_caller(input, caller));
     }
 

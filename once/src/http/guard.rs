@@ -56,6 +56,7 @@ impl<'a> Guard<'a> {
         Self { is_grpc: grpc::is_grpc(&head.headers), ..Self::plain(once) }
     }
 
+    #[inline]
     pub(crate) fn settings(&self) -> CallSettings {
         self.once.engine().defaults.with(&self.options.common)
     }

@@ -1,9 +1,11 @@
 //! [`Store`] as a trait object, so that `Once` has no type parameter.
 
+use std::any::Any;
+
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::{Finding, Listing, Page, Store, StoreResult, Stored, Write, Written};
+use super::{Finding, Listing, MemoryStore, Page, Store, StoreResult, Stored, Write, Written};
 use crate::format::RecordId;
 
 macro_rules! erased_store {
@@ -21,6 +23,10 @@ macro_rules! erased_store {
             })*
 
             fn write_now(&self, write: &Write) -> Written {
+                // This spares a vector of answers. The compiler decides it for each `S`.
+                if let Some(memory) = (self as &dyn Any).downcast_ref::<MemoryStore>() {
+                    return memory.write_one(write);
+                }
                 match Store::write(self, std::slice::from_ref(write)).now_or_never() {
                     Some(Ok(mut written)) => written.pop().unwrap_or(Written::Busy),
                     Some(Err(error)) => Written::Failed(error),

@@ -38,7 +38,7 @@ struct Locked {
     run: Run,
     turns: Turns,
     /// What each journal entry repeats. Made for the first.
-    header: Option<Header>,
+    header: Option<Box<Header>>,
     /// The write of the path that is under way. Steps that start together share it.
     path_write: Option<WeakShared<PathWrite>>,
 }
@@ -46,6 +46,7 @@ struct Locked {
 type PathWrite = BoxFuture<'static, Result<(), Arc<Error>>>;
 
 impl ActiveAttempt {
+    #[inline]
     pub(crate) fn leased(engine: &Arc<Engine>, id: RecordId, name: WorkName, run: Run) -> Arc<Self> {
         let key = run.claim().map(|claim| (id, claim.fingerprint));
         let lease = run.claim().map(|claim| (claim.owner, name));
@@ -87,6 +88,7 @@ impl ActiveAttempt {
     }
 
     /// Do not hold it across an await.
+    #[inline]
     pub(crate) fn run(&self) -> MappedMutexGuard<'_, Run> {
         MutexGuard::map(self.locked.lock(), |locked| &mut locked.run)
     }
@@ -121,6 +123,7 @@ impl ActiveAttempt {
     }
 
     /// Unlocks the run first, since an observer is the user's code.
+    #[inline]
     pub(crate) fn report_incidents(&self, mut run: MappedMutexGuard<'_, Run>) {
         let incidents = run.take_incidents();
         drop(run);
@@ -168,7 +171,7 @@ impl ActiveAttempt {
         let Locked { run, header, .. } = &mut *self.locked.lock();
         let name = self.lease.as_ref().map_or(&WorkName::Function(""), |(_, name)| name);
         let attempt = run.claim().map_or(1, |claim| claim.status.attempts);
-        Header { attempt, ..header.get_or_insert_with(|| name.first_header()).clone() }
+        Header { attempt, ..Header::clone(header.get_or_insert_with(|| Box::new(name.first_header()))) }
     }
 
     /// If the key is another's, it is in progress.
@@ -177,7 +180,7 @@ impl ActiveAttempt {
         let (_, journal) = own.ok_or(Error::InProgress)?;
         let mut journal = journal?;
         if let Some(header) = journal.header.take() {
-            self.locked.lock().header = Some(header);
+            self.locked.lock().header = Some(Box::new(header));
         }
         Ok(Reply::Journal(Box::new(journal)))
     }

@@ -13,7 +13,6 @@ pub(crate) enum Answer {
 
 impl Answer {
     /// `None` if the store was busy.
-    #[inline]
     pub(super) fn of(written: Option<Written>) -> StoreResult<Option<Self>> {
         match written.ok_or_else(|| StoreError::new("the store gave fewer answers than it was sent writes"))? {
             Written::Applied => Ok(Some(Self::Applied)),

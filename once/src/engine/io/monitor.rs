@@ -61,10 +61,12 @@ impl Monitor {
     }
 
     /// Reads the clock only if there is an observer.
+    #[inline]
     pub(super) fn start(&self) -> Option<Instant> {
         self.observer.as_ref().map(|_| Instant::now())
     }
 
+    #[inline]
     pub(super) fn stop(&self, name: CallName, started: Option<Instant>, failure: Option<&StoreError>) {
         if let Some(started) = started {
             self.emit(|| Event::StoreCall { operation: name, elapsed: started.elapsed(), failed: failure.is_some() });

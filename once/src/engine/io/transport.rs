@@ -25,7 +25,7 @@ use super::retries::Retries;
 use crate::background;
 use crate::error::{ConfigError, Error, StoreError, StoreResult};
 use crate::format::RecordId;
-use crate::store::{Capabilities, ErasedStore, Owner, Stored, Write, WriteKind};
+use crate::store::{Capabilities, ErasedStore, Owner, Stored, Write, WriteKind, Written};
 
 pub(crate) struct Transport {
     store: Arc<dyn ErasedStore>,
@@ -107,9 +107,18 @@ impl Transport {
     #[inline]
     fn write_inline(&self, write: &Write) -> StoreResult<Answer> {
         let started = self.monitor.start();
-        let answer = Answer::of(Some(self.store.write_now(write))).and_then(|answer| answer.ok_or_else(waited));
-        self.monitor.stop(write.name(), started, answer.as_ref().err());
-        answer
+        let written = self.store.write_now(write);
+        self.monitor.stop(
+            write.name(),
+            started,
+            if let Written::Failed(error) = &written { Some(error) } else { None },
+        );
+        match written {
+            Written::Applied => Ok(Answer::Applied),
+            Written::Refused(found) => Ok(Answer::Refused(found)),
+            Written::Busy => Err(waited()),
+            Written::Failed(error) => Err(error),
+        }
     }
 
     /// Sends a claim. `None` if its row stayed locked.
@@ -165,6 +174,7 @@ impl Transport {
     }
 
     /// The memory store frees old records as it writes new ones, and needs no sweep.
+    #[inline]
     pub(crate) fn sweep_soon(&self) {
         self.remote.iter().for_each(|remote| remote.auto_sweep.schedule(&remote.dispatcher.runtime));
     }

@@ -73,6 +73,7 @@ pub(crate) struct Claim {
 
 impl Claim {
     /// A claim on a key that nobody has used.
+    #[inline]
     pub(crate) fn first(fingerprint: Fingerprint, owner: Owner, settings: &CallSettings) -> Self {
         let CallSettings { ttl, lease, on_interrupt, resume_within, keep_unfinished, max_attempts, .. } = *settings;
         let status = Status {
@@ -141,6 +142,7 @@ impl Claim {
         }
     }
 
+    #[inline]
     pub(crate) fn insert(&self, input: Bytes) -> Change {
         let due_in = if self.status.is_queued() { Duration::ZERO } else { self.lease };
         Change::Insert { row: self.row(self.status, due_in), input }
@@ -297,6 +299,7 @@ impl Claim {
         key.replace(row, None)
     }
 
+    #[inline]
     fn row(&self, status: Status, due_in: Duration) -> Row {
         let Self { fingerprint, owner, .. } = *self;
         let expires_in = due_in.saturating_add(self.keep);

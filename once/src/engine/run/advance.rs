@@ -24,6 +24,7 @@ const DONE: Next = Ok(Some(Action::Done(Ok(()))));
 
 impl Run {
     /// Takes the reply to a task's last action, and gives its next one.
+    #[inline]
     pub(crate) fn advance(&mut self, task: &mut Task, reply: Reply, now: Now) -> Action {
         match reply {
             Reply::None => {}

@@ -15,7 +15,7 @@ use crate::store::Change;
 impl Run {
     /// An attempt that only stores "not replayable", for a key that has no row yet.
     pub(crate) fn refusing_retries(claim: Claim) -> Self {
-        let mut ownership = Ownership::new(claim, Bytes::new(), FinalWrite::Release, None);
+        let mut ownership = Ownership::new(claim, Bytes::new(), None);
         // The completion will find no key, and insert it first. That is no lost lease.
         ownership.is_loss_reported = true;
         let mut run = Self { ownership: Some(ownership), ..Self::unclaimed(Mode::Transaction, Origin::CALLER) };
@@ -73,7 +73,7 @@ impl Run {
     pub(crate) fn withdraw(&mut self) {
         let has_begun = self.has_called() || self.steps.as_ref().is_some_and(|steps| steps.path.has_calls());
         match &self.ownership {
-            Some(ownership) if !has_begun => self.phase = RunPhase::Ending(Ending::of(ownership.undo.clone())),
+            Some(ownership) if !has_begun => self.phase = RunPhase::Ending(Ending::of(ownership.undo())),
             _ => self.end(Err(Cause::Failure)),
         }
     }
@@ -95,7 +95,7 @@ impl Run {
     pub(crate) fn interrupt(&mut self, cause: Cause) -> bool {
         match (&self.phase, &mut self.ownership) {
             (RunPhase::Ending(_), _) => {}
-            (RunPhase::Preparing, Some(ownership)) => self.phase = RunPhase::Ending(Ending::of(ownership.undo.clone())),
+            (RunPhase::Preparing, Some(ownership)) => self.phase = RunPhase::Ending(Ending::of(ownership.undo())),
             (RunPhase::WorkDone, _) => self.end(Ok(record::not_replayable().into())),
             (_, ownership) => {
                 ownership.iter_mut().for_each(|ownership| ownership.report(Incident::Interrupted));
@@ -130,7 +130,7 @@ impl Run {
         let is_unconfirmed = ending.state == FinalWriteState::Unconfirmed;
         // A lease is renewed for as long as its record cannot be written.
         let needs_lease = is_unconfirmed && matches!(ending.write, FinalWrite::Complete(_));
-        if !needs_lease && std::mem::take(&mut ownership.is_renewed) {
+        if !needs_lease && std::mem::take(&mut ownership.is_renewed) && ownership.can_lapse() {
             return Some(Action::StopRenewals);
         }
         task.sent = Sent::FinalWrite;

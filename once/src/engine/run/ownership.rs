@@ -12,8 +12,8 @@ pub(crate) struct Ownership {
     pub(super) claim: Claim,
     /// Sealed. It is needed to insert the key again.
     pub(super) input: Bytes,
-    /// Puts the key back as it was, if the work does not begin.
-    pub(super) undo: FinalWrite,
+    /// Puts a key that was taken over back as it was. Boxed, since most keys are new.
+    put_back: Option<Box<FinalWrite>>,
     /// Whose the key was when the store last said.
     pub(super) holder: Holder,
     /// When the last write was sent that is known to have started the lease. `None` if the lease cannot lapse.
@@ -34,11 +34,12 @@ pub(crate) struct Ownership {
 }
 
 impl Ownership {
-    pub(crate) fn new(claim: Claim, input: Bytes, undo: FinalWrite, leased_at: Option<Instant>) -> Self {
+    #[inline]
+    pub(crate) fn new(claim: Claim, input: Bytes, leased_at: Option<Instant>) -> Self {
         Self {
             claim,
             input,
-            undo,
+            put_back: None,
             holder: Holder::ThisAttempt,
             leased_at,
             has_waited: false,
@@ -52,11 +53,21 @@ impl Ownership {
     }
 
     /// Notes that the claim took `key` over. A queued key has had no attempt to resume.
-    pub(crate) fn resume(&mut self, key: &StoredKey, read_at: Instant) {
+    pub(crate) fn resume(&mut self, key: &StoredKey, put_back: FinalWrite, read_at: Instant) {
+        self.put_back = Some(Box::new(put_back));
         if !key.status.is_queued() {
             self.resume_deadline = read_at.checked_add(key.resumable_for());
             self.resumes = key.is_kept();
         }
+    }
+
+    /// The final write of an attempt whose work does not begin.
+    pub(super) fn undo(&self) -> FinalWrite {
+        self.put_back.as_deref().cloned().unwrap_or_else(|| self.claim.not_begun())
+    }
+
+    pub(super) fn can_lapse(&self) -> bool {
+        self.leased_at.is_some()
     }
 
     pub(super) fn note_renewal(&mut self, sent_at: Instant) {
@@ -80,7 +91,7 @@ impl Ownership {
 
     /// A step that directly follows the claim or a save needs no check, unless checking costs no round trip.
     pub(super) fn check_before_step(&self, now: Instant) -> Option<OwnershipCheck> {
-        let is_in_doubt = self.is_lost || self.has_waited || self.leased_at.is_none() || self.is_stale(now);
+        let is_in_doubt = self.is_lost || self.has_waited || !self.can_lapse() || self.is_stale(now);
         is_in_doubt.then_some(OwnershipCheck::Renew)
     }
 

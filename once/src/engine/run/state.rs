@@ -101,6 +101,7 @@ pub(super) enum Obstacle {
 
 impl Run {
     /// An attempt at work that has no lease.
+    #[inline]
     pub(crate) fn unclaimed(mode: Mode, origin: Origin) -> Self {
         Self {
             ownership: None,
@@ -116,11 +117,13 @@ impl Run {
     }
 
     /// Work is handed over only if another process can finish it.
+    #[inline]
     pub(crate) fn leased(ownership: Ownership, origin: Origin, is_store_shared: bool) -> Self {
+        let must_prepare = ownership.can_lapse() || ownership.claim.status.attempts > 1;
         Self {
             hands_over: ownership.claim.status.recovers() && is_store_shared && origin.may_hand_over,
             ownership: Some(ownership),
-            phase: RunPhase::Preparing,
+            phase: if must_prepare { RunPhase::Preparing } else { RunPhase::Working },
             ..Self::unclaimed(Mode::Steps, origin)
         }
     }
@@ -128,6 +131,11 @@ impl Run {
     /// `None` for work that has no lease.
     pub(crate) fn claim(&self) -> Option<&Claim> {
         self.ownership.as_ref().map(|ownership| &ownership.claim)
+    }
+
+    /// Whether [`Task::prepare`](super::Task::prepare) must come before the work.
+    pub(crate) fn must_prepare(&self) -> bool {
+        matches!(self.phase, RunPhase::Preparing)
     }
 
     pub(crate) fn is_unattended(&self) -> bool {

@@ -225,17 +225,19 @@ where
     {
         return Ok(guard.reject(rejection));
     }
-    let identity = guard.identity(&mut request, OverriddenParts::default()).await;
-    let no_overrides = ScopeAndFingerprint::default();
-    let claim = match identity.and_then(|identity| Ok(identity.finish(Namespace::Layer, &key, no_overrides)?)) {
-        Ok(claim) => claim,
-        Err(rejection) => return Ok(guard.reject(rejection)),
+    // In a block, so that the claim and its share of the body are not kept while the work runs.
+    let (admitted, mut first_request) = {
+        let identity = match guard.identity(&mut request, OverriddenParts::default()).await {
+            Ok(identity) => identity,
+            Err(rejection) => return Ok(guard.reject(rejection)),
+        };
+        let claim = match identity.finish(Namespace::Layer, &key, ScopeAndFingerprint::default()) {
+            Ok(claim) => claim,
+            Err(error) => return Ok(guard.reject(error)),
+        };
+        let first_request = route.as_ref().and_then(Route::first_request);
+        (Runner::<Lease>::admit(&config.once, &claim).await, first_request)
     };
-    let mut first_request = route.as_ref().and_then(Route::first_request);
-    let admitted = Runner::<Lease>::admit(&config.once, &claim).await;
-    let limit = claim.settings.detached_limit;
-    // It holds the request's body, which the work may not need for long.
-    drop(claim);
     if let Some(known) = route.as_ref().filter(|_| admitted.is_err()) {
         // The claim in the way may be one that an annotated handler is about to free.
         if first_request.take().is_some() {
@@ -297,5 +299,5 @@ where
         }
     };
     let work = Box::pin(context.over(work));
-    Detachable::new(&config.once, limit, Some(handover.accepted()), work).await
+    Detachable::new(&config.once, guard.settings().detached_limit, Some(handover.accepted()), work).await
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use axum::extract::OriginalUri;
 use axum::http::request::Parts;
 use axum::http::uri::PathAndQuery;
-use axum::http::{HeaderMap, HeaderValue, Method, Uri, header};
+use axum::http::{HeaderName, HeaderValue, Method, Uri, header};
 use bytes::Bytes;
 use memchr::memmem;
 
 use super::content;
-use crate::caller::Caller;
+use crate::caller::{Caller, CallerHeaders};
 use crate::format::{Compare, Compared, Fingerprint, Fingerprints, FramedHash, MismatchDetails};
 
 impl Fingerprint {
@@ -27,7 +27,7 @@ impl Fingerprint {
     /// assert_eq!(of("/charges").to_string().len(), 64);
     /// ```
     pub fn of_request(method: &Method, uri: &Uri, content_type: Option<&str>, body: &[u8]) -> Self {
-        let caller = Caller::read(&Arc::default(), &HeaderMap::new(), uri.authority(), None, false);
+        let caller = Caller::new(&Arc::default(), uri.authority(), false);
         let content_type = content_type.and_then(|text| HeaderValue::from_str(text).ok());
         let body = Bytes::copy_from_slice(body);
         let request = ComparedRequest {
@@ -67,11 +67,28 @@ impl Compared for ComparedRequest {
 
 impl ComparedRequest {
     /// Boxed at once, since it is large and would otherwise be copied with each future that holds it.
-    pub(crate) fn new(head: &Parts, caller: Caller, body: Bytes, compare: Compare) -> Box<Self> {
-        // `nest` strips its prefix from `head.uri`.
-        let uri = head.extensions.get::<OriginalUri>().map_or(&head.uri, |uri| &uri.0).clone();
-        let content_type = head.headers.get(header::CONTENT_TYPE).cloned();
-        Box::new(Self { method: head.method.clone(), uri, caller, content_type, body, compare, value: None })
+    pub(crate) fn new(
+        head: &Parts,
+        body: Bytes,
+        compare: Compare,
+        rules: &Arc<CallerHeaders>,
+        key_header: &HeaderName,
+        has_scope: bool,
+    ) -> Box<Self> {
+        // Under a comparison of bytes, the type matters only for a multipart body's boundary.
+        let matters = |kind: &&HeaderValue| compare == Compare::Content || is_multipart(kind.as_bytes());
+        let mut request = Box::new(Self {
+            method: head.method.clone(),
+            // `nest` strips its prefix from `head.uri`.
+            uri: head.extensions.get::<OriginalUri>().map_or(&head.uri, |uri| &uri.0).clone(),
+            content_type: head.headers.get(header::CONTENT_TYPE).filter(matters).cloned(),
+            caller: Caller::new(rules, head.uri.authority(), has_scope),
+            body,
+            compare,
+            value: None,
+        });
+        request.caller.read(&head.headers, Some(key_header));
+        request
     }
 
     pub(crate) fn fingerprints(mut self: Box<Self>, value: Option<Fingerprints>) -> Fingerprints {
@@ -167,9 +184,13 @@ fn add_body(hash: &mut FramedHash, content_type: Option<&[u8]>, body: &[u8], com
     hash.field(&body[start..]);
 }
 
-fn multipart_delimiter(content_type: &[u8]) -> Option<String> {
+fn is_multipart(content_type: &[u8]) -> bool {
     const MULTIPART: &[u8] = b"multipart/";
-    if !content_type.get(..MULTIPART.len())?.eq_ignore_ascii_case(MULTIPART) {
+    content_type.get(..MULTIPART.len()).is_some_and(|start| start.eq_ignore_ascii_case(MULTIPART))
+}
+
+fn multipart_delimiter(content_type: &[u8]) -> Option<String> {
+    if !is_multipart(content_type) {
         return None;
     }
     let mime: mime::Mime = str::from_utf8(content_type).ok()?.parse().ok()?;

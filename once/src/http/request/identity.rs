@@ -6,7 +6,6 @@ use bytes::Bytes;
 use super::BoxedRequest;
 use super::fingerprint::ComparedRequest;
 use super::key::Key;
-use crate::caller::Caller;
 use crate::engine::{CallSettings, ClaimRequest, WorkName};
 use crate::error::Error;
 use crate::format::input::Text;
@@ -23,8 +22,8 @@ impl Guard<'_> {
         BoxedRequest { head, body }: &mut BoxedRequest,
         overridden: OverriddenParts,
     ) -> Result<RequestIdentity, Rejection> {
-        let settings = self.once.http();
-        let limit = self.options.max_body.unwrap_or(settings.max_body);
+        let http = self.once.http();
+        let limit = self.options.max_body.unwrap_or(http.max_body);
         if known_length(&head.headers, body).is_some_and(|length| length > limit as u64) {
             return Err(Rejection::request_too_large(limit));
         }
@@ -34,15 +33,15 @@ impl Guard<'_> {
             ReadError::Broken(error) => Rejection::request_broke_off(is_length_limit(&error)),
         })?;
 
-        let scope = settings.scope.as_ref().filter(|_| !overridden.scope).and_then(|scope| scope(head));
+        let scope = http.scope.as_ref().filter(|_| !overridden.scope).and_then(|scope| scope(head));
         let has_scope = overridden.scope || scope.is_some();
-        let rules = self.once.caller_headers();
-        let caller = Caller::read(rules, &head.headers, head.uri.authority(), Some(self.key_header()), has_scope);
         let compared_body = if overridden.fingerprint { Bytes::new() } else { buffer.share() };
-        let compared = ComparedRequest::new(head, caller, compared_body, self.settings().compare);
+        let settings = self.settings();
+        let rules = self.once.caller_headers();
+        let compared = ComparedRequest::new(head, compared_body, settings.compare, rules, self.key_header(), has_scope);
         *body = buffer.into_body();
         let name = WorkName::Route(head.method.clone(), head.extensions.get::<MatchedPath>().cloned());
-        Ok(RequestIdentity { name, scope: scope.map(Text::from), compared, settings: self.settings() })
+        Ok(RequestIdentity { name, scope: scope.map(Text::from), compared, settings })
     }
 }
 

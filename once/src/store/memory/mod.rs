@@ -32,6 +32,10 @@ use crate::format::RecordId;
 pub struct MemoryStore(Arc<Table>);
 
 impl MemoryStore {
+    pub(super) fn write_one(&self, write: &Write) -> Written {
+        self.0.write(write)
+    }
+
     /// A store with a budget of 1 GiB.
     pub fn new() -> Self {
         Self::builder().build()

@@ -50,10 +50,7 @@ fn a_record_takes_a_key_back_once() {
         assert_eq!((rig.script(script).end(Ok("done")).len(), rig.run.may_deliver()), (5, false));
     }
     let mut refusing = Rig::with(Instant::now(), Run::refusing_retries(plain()));
-    assert_eq!(
-        refusing.script([ABSENT]).last_writes(),
-        ["complete unreplayable", "insert ", "complete unreplayable", "stop"]
-    );
+    assert_eq!(refusing.script([ABSENT]).last_writes(), ["complete unreplayable", "insert ", "complete unreplayable"]);
 }
 
 #[test]

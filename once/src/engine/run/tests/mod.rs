@@ -129,7 +129,7 @@ impl Rig {
     /// A first attempt whose claim has just been answered.
     fn claimed(claim: Claim, origin: Origin, is_store_shared: bool) -> Self {
         let time = Instant::now();
-        let ownership = Ownership::new(claim, "input".into(), claim.not_begun(), Some(time));
+        let ownership = Ownership::new(claim, "input".into(), Some(time));
         Self::with(time, Run::leased(ownership, origin, is_store_shared))
     }
 
@@ -146,8 +146,8 @@ impl Rig {
     fn taking(key: &StoredKey, like: Claim, entries: Vec<(u32, EntryToWrite)>) -> Self {
         let time = Instant::now();
         let (claim, _, undo) = like.take_over(key);
-        let mut ownership = Ownership::new(claim, "input".into(), undo, Some(time));
-        ownership.resume(key, time);
+        let mut ownership = Ownership::new(claim, "input".into(), Some(time));
+        ownership.resume(key, undo, time);
         Self { entries, ..Self::with(time, Run::leased(ownership, Origin::CALLER, true)) }
     }
 

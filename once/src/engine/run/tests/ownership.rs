@@ -61,13 +61,16 @@ fn a_saved_entry_or_a_commit_confirms_the_key_and_a_renewal_in_the_background_do
 }
 
 #[test]
-fn a_lease_that_cannot_lapse_is_confirmed_before_every_step() {
-    let ownership = Ownership::new(plain(), Bytes::new(), FinalWrite::Release, None);
-    let mut rig = Rig::with(Instant::now(), Run::leased(ownership, Origin::CALLER, false)).prepared();
+fn a_lease_that_cannot_lapse_is_never_renewed_for_time_and_is_confirmed_before_every_step() {
+    let ownership = Ownership::new(plain(), Bytes::new(), None);
+    let mut rig = Rig::with(Instant::now(), Run::leased(ownership, Origin::CALLER, false));
+    let takeover = Ownership::new(plain().take_over(&lapsed(&plain(), true)).0, Bytes::new(), None);
+    assert!(!rig.run.must_prepare() && Run::leased(takeover, Origin::CALLER, false).must_prepare());
     rig.begin("a");
     rig.pass(LEASE * 2).begin("b");
     rig.begin("c");
     assert_eq!(rig.actions(), ["renew"; 3]);
+    assert_eq!(rig.end(Ok("done")), ["complete done"]);
 }
 
 #[test]
