@@ -17,7 +17,7 @@ pub(super) fn is_host_header(name: &HeaderName) -> bool {
 pub(super) fn names_in<'a>(header: &HeaderName, value: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
     // RFC 7239: `for=192.0.2.7;host="shop.example:443"`, of which all but the host may change.
     let parameter: &[u8] = if header == header::FORWARDED { b"host=" } else { b"" };
-    value.split(|byte| b",;".contains(byte)).filter_map(move |item| {
+    value.split(|byte| matches!(byte, b',' | b';')).filter_map(move |item| {
         let (start, authority) = item.trim_ascii().split_at_checked(parameter.len())?;
         name_of(authority).filter(|_| start.eq_ignore_ascii_case(parameter))
     })
@@ -26,7 +26,7 @@ pub(super) fn names_in<'a>(header: &HeaderName, value: &'a [u8]) -> impl Iterato
 /// The name without its port, and without the dot that may end it.
 fn name_of(authority: &[u8]) -> Option<&[u8]> {
     let authority = authority.strip_prefix(b"\"").unwrap_or(authority);
-    let name = authority.split(|byte| b":\"".contains(byte)).next()?;
+    let name = authority.split(|byte| matches!(byte, b':' | b'"')).next()?;
     let name = name.strip_suffix(b".").unwrap_or(name);
     let is_address = match name {
         [] | [b'[', ..] => true,

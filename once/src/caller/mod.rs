@@ -118,7 +118,7 @@ impl Caller {
             if counts || role.has_word {
                 let start = self.values.len();
                 self.values.extend_from_slice(value.as_bytes());
-                let may_be_certificate = counts && name != header::AUTHORIZATION;
+                let may_be_certificate = counts && name != header::AUTHORIZATION && name != header::HOST;
                 let certificate_part = may_be_certificate.then(|| Part::of(name, value.as_bytes())).flatten();
                 let value = start..self.values.len();
                 self.headers.push(KeptHeader { name: name.clone(), value, counts, certificate_part });

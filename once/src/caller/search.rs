@@ -80,7 +80,7 @@ impl Table {
         let mut at = 0;
         let mut end_of_last_word = 0;
         while at + 1 < name.len() {
-            let starts_a_word = at == end_of_last_word || is_separator(name[at - 1]);
+            let starts_a_word = || at == end_of_last_word || is_separator(name[at - 1]);
             let Some((meaning, len)) = self.first_match(&name[at..], starts_a_word) else {
                 at += 1;
                 continue;
@@ -104,13 +104,16 @@ impl Table {
     }
 
     /// The meaning and the length of the first word that `text` starts with. `text` has at least two bytes.
-    fn first_match(&self, text: &[u8], starts_a_word: bool) -> Option<(Meaning, usize)> {
+    fn first_match(&self, text: &[u8], starts_a_word: impl Fn() -> bool) -> Option<(Meaning, usize)> {
         let [by_first, by_second] = [0, 1].map(|at| &self.candidates[at][usize::from(text[at])]);
-        for (part, (by_first, by_second)) in by_first.iter().zip(by_second).enumerate() {
-            let mut candidates = by_first & by_second;
+        let all_candidates = [0, 1, 2].map(|part| by_first[part] & by_second[part]);
+        if all_candidates == [0; 3] {
+            return None;
+        }
+        for (part, mut candidates) in all_candidates.into_iter().enumerate() {
             while candidates != 0 {
                 let (meaning, word) = self.words[part * 64 + candidates.trailing_zeros() as usize];
-                if let Some(rest) = strip_word(text, if starts_a_word { word.trim_ascii_start() } else { word }) {
+                if let Some(rest) = strip_word(text, if starts_a_word() { word.trim_ascii_start() } else { word }) {
                     return Some((meaning, text.len() - rest.len()));
                 }
                 candidates &= candidates - 1;
