@@ -176,3 +176,17 @@ fn an_answer_without_a_step_that_an_earlier_attempt_took_is_reported() {
         assert_eq!(retry.end(Ok("done"))[0], missed);
     }
 }
+
+#[test]
+fn a_saved_failure_stays_on_the_path_when_its_step_succeeds_later() {
+    let mut first = Rig::new(plain());
+    first.failing_step("a");
+    first.step("undo");
+    let mut retry = first.retry();
+    ["a", "undo"].into_iter().for_each(|name| _ = retry.step(name));
+    retry.failing_step("a");
+    retry.step("a");
+    retry.failing_step("b");
+    retry.step("c");
+    assert_eq!(path_writes(&mut retry), ["from 1 undo:Value a:Value b:Failure"]);
+}

@@ -39,10 +39,12 @@ fn a_retry_gets_what_was_saved_and_runs_the_rest() {
     first.failing_step("b");
     assert_eq!(first.actions(), ["#0 a Saved", "#1 b Failed"]);
     let mut retry = first.retry();
+    retry.run.note_wait();
     let step = retry.begin("a");
+    assert_eq!(retry.actions(), NOTHING);
     assert_eq!(retry.run.replay_of(step), Some(Replay { progress: saved("value"), fails: false }));
     retry.end_step(step, StepResult::Value);
-    assert_eq!((retry.step("b"), retry.actions()), ("ran", vec!["#2 b Saved".to_owned()]));
+    assert_eq!((retry.step("b"), retry.actions()), ("ran", vec!["renew".to_owned(), "#2 b Saved".to_owned()]));
 }
 
 #[test]
