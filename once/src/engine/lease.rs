@@ -49,7 +49,7 @@ impl Ticket for Lease {
         // An undo needs no input, and may be kept for as long as the store is down.
         let undo_claim = || {
             let attempt = ActiveAttempt::leased(engine, *id, request.name.clone(), new_run(Bytes::new()));
-            attempt.run().interrupt(Cause::Cancellation);
+            attempt.lock_run().interrupt(Cause::Cancellation);
             attempt.end_with_retries().boxed()
         };
         let write = Write { id: *id, change, may_have_journal: abandoned.is_some() };
@@ -102,10 +102,10 @@ impl Ticket for Lease {
         match result {
             WorkResult::Succeeded(record) | WorkResult::Declined(record) => {
                 let record = attempt.seal_record(record);
-                attempt.run().end(Ok(record));
+                attempt.lock_run().end(Ok(record));
             }
-            WorkResult::Failed => attempt.run().end(Err(Cause::Failure)),
-            WorkResult::Rejected => attempt.run().withdraw(),
+            WorkResult::Failed => attempt.lock_run().end(Err(Cause::Failure)),
+            WorkResult::Rejected => attempt.lock_run().withdraw(),
         }
         attempt.engine.transport.run(|| attempt.end_once()).await
     }
@@ -118,7 +118,7 @@ impl Drop for Lease {
             (false, true) => Cause::Timeout,
             (false, false) => Cause::Cancellation,
         };
-        let mut run = self.0.run();
+        let mut run = self.0.lock_run();
         if run.interrupt(cause) {
             self.0.report_incidents(run);
             self.0.engine.transport.run_in_background(self.0.clone().end_with_retries());

@@ -128,7 +128,7 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
     }
 
     async fn unclaimed(attempt: Arc<ActiveAttempt>, settings: &CallSettings) -> Result<Self, Error> {
-        let is_unattended = attempt.run().is_unattended();
+        let is_unattended = attempt.lock_run().is_unattended();
         let (_, open) = Self::begin(&attempt.engine, None, settings, is_unattended).await?;
         Ok(Self { open: open.ok_or(Error::InProgress)?, attempt, key: None })
     }

@@ -12,7 +12,7 @@ use crate::instance::Context;
 pub(super) fn begin_call() -> Result<Origin, Error> {
     let begin = |context: &Context| {
         let caller = context.attempt();
-        caller.run().begin_call(context.step(), caller.engine.shutdown.initialized())
+        caller.lock_run().begin_call(context.step(), caller.engine.shutdown.initialized())
     };
     Context::with_work(begin).unwrap_or(Ok(Origin::CALLER))
 }
@@ -52,12 +52,12 @@ impl Drop for ReportOnDrop {
         Context::with_work(|context| {
             let is_unfinished = match (&self.state, &self.attempt) {
                 (CallState::Reported, _) => return,
-                (CallState::AsItsAttemptEnds, Some(attempt)) => attempt.run().is_unfinished(),
+                (CallState::AsItsAttemptEnds, Some(attempt)) => attempt.lock_run().is_unfinished(),
                 (state, _) => *state != CallState::Finished,
             };
             let end = CallEnd { has_run: self.attempt.is_some(), is_unfinished };
             let caller = context.attempt();
-            caller.run().end_call(context.step(), self.callee, end, caller.engine.shutdown.initialized());
+            caller.lock_run().end_call(context.step(), self.callee, end, caller.engine.shutdown.initialized());
         });
         detached_limit::note_progress();
     }

@@ -40,7 +40,7 @@ impl Attempt {
 /// ```
 pub fn attempt() -> Attempt {
     let read = |context: &Context| {
-        let run = context.attempt_if_made()?.run();
+        let run = context.attempt_if_made()?.lock_run();
         run.claim().map(|claim| Attempt { number: claim.status.attempts, is_last: claim.is_last() })
     };
     Context::with_work(read).flatten().unwrap_or(Attempt { number: 1, is_last: false })

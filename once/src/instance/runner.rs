@@ -90,13 +90,13 @@ impl<K: Ticket> Runner<K> {
     pub(crate) fn keep(&self, is_success: bool) -> Option<Keep> {
         match is_success {
             true => Some(WorkResult::Succeeded),
-            false => self.attempt().run().may_store_error().then_some(WorkResult::Declined),
+            false => self.attempt().lock_run().may_store_error().then_some(WorkResult::Declined),
         }
     }
 
     /// Notes that the work has its result. Dropping this then stores "not replayable" instead of freeing the key.
     pub(crate) fn note_work_done(&self) {
-        self.attempt().run().note_work_done();
+        self.attempt().lock_run().note_work_done();
     }
 
     /// Ends the attempt. An error means that the work's result must not be delivered.

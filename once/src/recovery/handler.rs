@@ -149,7 +149,7 @@ where
         let ClaimRequest { id, settings, .. } = { request };
         let limit = takeover::detached_limit(runner.attempt(), &settings);
         // Without a saved input, as in a key from before the handler had `background`, the caller has to wait.
-        let slot = slot.filter(|_| runner.attempt().run().claim().is_some_and(|claim| claim.status.recovers()));
+        let slot = slot.filter(|_| runner.attempt().lock_run().claim().is_some_and(|claim| claim.status.recovers()));
         let attempt = guard.run(runner, move |()| work(heads, last));
         let Some(slot) = slot else { return Ok(Detachable::new(&once, limit, None, Box::pin(attempt)).await.into()) };
         detach(&once, takeover::span(name, id, 1), limit, async { (attempt.await, slot) });

@@ -110,7 +110,7 @@ pub(super) async fn take(
 
 /// How long this attempt may go on without a caller and without progress.
 pub(super) fn detached_limit(attempt: &ActiveAttempt, settings: &CallSettings) -> Duration {
-    attempt.run().claim().map_or(settings.detached_limit, |claim| claim.detached_limit(settings.detached_limit))
+    attempt.lock_run().claim().map_or(settings.detached_limit, |claim| claim.detached_limit(settings.detached_limit))
 }
 
 fn decline(id: RecordId, name: Option<&str>, Unloadable(reason): Unloadable) -> Skip {

@@ -43,7 +43,7 @@ impl StepCall {
         }
         let context = Context::with_work(|context| (context.once.clone(), context.attempt().clone(), context.step()));
         let (once, attempt, outer) = context.ok_or_else(|| misuse(name, Run::OUTSIDE_WORK))?;
-        let mut run = attempt.run();
+        let mut run = attempt.lock_run();
         let called = match outer {
             Some(outer) => Err(format!("is inside the step {:?}; call one after the other", run.step_name(outer))),
             None => run.call_step(name, kind, Instant::now().into_std()).map_err(str::to_owned),
@@ -69,7 +69,7 @@ impl StepCall {
     /// Returns what stands in for running the step, if anything does.
     pub(super) async fn start<E: From<Error>>(&mut self) -> Result<Option<Replay>, E> {
         self.attempt.perform(Task::start_step(self.id)).await.map_err(|error| self.refuse::<E>(error))?;
-        Ok(self.attempt.run().replay_of(self.id))
+        Ok(self.attempt.lock_run().replay_of(self.id))
     }
 
     pub(super) fn replay<T: Serialize + DeserializeOwned, E: From<Error>>(&mut self, replay: Replay) -> Result<T, E> {
@@ -100,7 +100,7 @@ impl StepCall {
         let output = RUNNING.scope(self.handle.clone(), context.over(work)).instrument(self.span.clone()).await;
         self.crash_point(Moment::BeforeSave)?;
         let value = output?;
-        let checked = self.attempt.run().check_value(self.id, self.handle.always_retries());
+        let checked = self.attempt.lock_run().check_value(self.id, self.handle.always_retries());
         checked.map(|()| value).map_err(|error| self.refuse(error))
     }
 
@@ -113,13 +113,13 @@ impl StepCall {
         if !self.attempt.has_lease() {
             return Progress::Saved(Default::default());
         }
-        let room = self.attempt.run().room_for_value();
+        let room = self.attempt.lock_run().room_for_value();
         let bytes = MessagePack.encode(value).ok().filter(|bytes| bytes.len() <= room);
         bytes.map_or(Progress::NotReplayable, |bytes| Progress::Saved(bytes.into()))
     }
 
     pub(super) async fn save(&self, progress: Progress) -> Result<(), Error> {
-        self.attempt.run().note_progress(self.id, progress);
+        self.attempt.lock_run().note_progress(self.id, progress);
         self.attempt.perform(Task::save_step(self.id)).await
     }
 
@@ -140,7 +140,7 @@ impl StepCall {
 
     /// Ends a step whose closure failed. The work gets that error, so a write that fails here is only repeated later.
     pub(super) async fn fail(&mut self) {
-        self.attempt.run().note_failure(self.id, self.handle.allows_retry());
+        self.attempt.lock_run().note_failure(self.id, self.handle.allows_retry());
         let _ = self.attempt.perform(Task::save_step(self.id)).await;
         // Steps that are awaited with this one get their first poll now, so that none seems to follow its failure.
         tokio::task::yield_now().await;
@@ -174,7 +174,7 @@ fn decode<T: Serialize + DeserializeOwned>(progress: Progress) -> Result<T, Erro
 
 impl Drop for StepCall {
     fn drop(&mut self) {
-        self.attempt.run().end_step(self.id, self.result, self.handle.always_retries(), Instant::now().into_std());
+        self.attempt.lock_run().end_step(self.id, self.result, self.handle.always_retries(), Instant::now().into_std());
         detached_limit::note_progress();
         self.span.record("outcome", self.outcome.as_str());
         tracing::debug!(parent: &self.span, "idempotency step ended");

@@ -138,7 +138,7 @@ where
     let begin = W::Ticket::unclaimed(call.attempt.clone(), &call.attempt.engine.defaults);
     let transaction = Box::pin(begin).await.map_err(|error| call.refuse::<E>(error))?;
     // The wait for a connection can be long, and a shutdown may have begun during it.
-    let checked = call.attempt.run().check_shutdown(call.attempt.engine.shutdown.initialized());
+    let checked = call.attempt.lock_run().check_shutdown(call.attempt.engine.shutdown.initialized());
     if let Err(error) = checked {
         let _ = Box::pin(transaction.settle(WorkResult::Failed)).await;
         return Err(call.refuse(error));
@@ -168,10 +168,10 @@ where
 /// Commits the step's writes together with its journal entry.
 async fn commit(call: &StepCall, transaction: impl StepTransaction, progress: Progress) -> Result<(), Error> {
     let attempt = &call.attempt;
-    let Some(lease) = attempt.run().claim().map(|claim| claim.lease) else {
+    let Some(lease) = attempt.lock_run().claim().map(|claim| claim.lease) else {
         return transaction.settle(WorkResult::Succeeded(Vec::new())).await;
     };
-    let entry = attempt.run().entry_to_commit(call.id, progress.clone());
+    let entry = attempt.lock_run().entry_to_commit(call.id, progress.clone());
     let append = match entry {
         Ok((number, entry)) => attempt.write_of(attempt.append(number, &entry)),
         Err(lost) => return transaction.settle(WorkResult::Failed).await.and(Err(lost)),
@@ -180,6 +180,6 @@ async fn commit(call: &StepCall, transaction: impl StepTransaction, progress: Pr
         attempt.perform(Task::confirm_ownership()).await?;
         return Err(Error::Commit(StoreError::new("the step's entry was refused, so its writes were undone")));
     }
-    attempt.run().note_commit(call.id, progress);
+    attempt.lock_run().note_commit(call.id, progress);
     Ok(())
 }

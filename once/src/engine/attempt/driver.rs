@@ -89,7 +89,7 @@ impl ActiveAttempt {
 
     /// Do not hold it across an await.
     #[inline]
-    pub(crate) fn run(&self) -> MappedMutexGuard<'_, Run> {
+    pub(crate) fn lock_run(&self) -> MappedMutexGuard<'_, Run> {
         MutexGuard::map(self.locked.lock(), |locked| &mut locked.run)
     }
 
@@ -116,7 +116,7 @@ impl ActiveAttempt {
 
     fn advance(&self, task: &mut Task, reply: Reply) -> Action {
         let now = Now { time: Instant::now().into_std(), is_shutting_down: self.engine.shutdown.initialized() };
-        let mut run = self.run();
+        let mut run = self.lock_run();
         let action = run.advance(task, reply, now);
         self.report_incidents(run);
         action
@@ -139,7 +139,7 @@ impl ActiveAttempt {
     }
 
     pub(crate) fn write_of(&self, change: Change) -> Write {
-        Write { id: self.id, change, may_have_journal: self.run().may_have_journal() }
+        Write { id: self.id, change, may_have_journal: self.lock_run().may_have_journal() }
     }
 
     fn owner(&self) -> Owner {

@@ -22,12 +22,12 @@ impl ActiveAttempt {
         if self.try_to_end(self.engine.monitor.store_timeout).await.is_err() && self.record_len().is_some() {
             self.engine.monitor.incident(Incident::CompletionFailed, self.id);
         }
-        if self.run().may_deliver() { Ok(()) } else { Err(Error::InProgress) }
+        if self.lock_run().may_deliver() { Ok(()) } else { Err(Error::InProgress) }
     }
 
     async fn try_to_end(self: &Arc<Self>, deadline: Duration) -> Result<(), Error> {
         while let Err(error) = self.perform_within(deadline, Task::end()).await {
-            if !(matches!(&error, Error::Store(error) if error.is_too_large()) && self.run().give_up_record()) {
+            if !(matches!(&error, Error::Store(error) if error.is_too_large()) && self.lock_run().give_up_record()) {
                 return Err(error);
             }
         }
@@ -40,14 +40,14 @@ impl ActiveAttempt {
 
     /// `None` if the attempt ends without a record.
     fn record_len(&self) -> Option<usize> {
-        if let Some(FinalWrite::Complete(record)) = self.run().final_write() { Some(record.len()) } else { None }
+        if let Some(FinalWrite::Complete(record)) = self.lock_run().final_write() { Some(record.len()) } else { None }
     }
 
     /// Retries for as long as the result would be kept. Giving up sooner would run the work again, or hold
     /// a key whose outcome is known.
     pub(crate) async fn end_with_retries(self: Arc<Self>) {
         let ending = {
-            let run = self.run();
+            let run = self.lock_run();
             run.claim().zip(run.final_write()).map(|(claim, write)| (*claim, claim.end(write)))
         };
         let Some((claim, change)) = ending else { return };
@@ -65,7 +65,7 @@ impl ActiveAttempt {
             if self.record_len().is_some_and(|len| len > LARGE_RECORD) && started.elapsed() > claim.lease {
                 large_write_failures =
                     if self.engine.read(self.id).await.is_ok() { large_write_failures + 1 } else { 0 };
-                if large_write_failures == MAX_LARGE_WRITE_FAILURES && self.run().give_up_record() {
+                if large_write_failures == MAX_LARGE_WRITE_FAILURES && self.lock_run().give_up_record() {
                     tracing::error!(id = %self.id, "the store does not take a large record; retries will get an error");
                 }
             }

@@ -7,7 +7,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-pub(crate) struct Retries<'a> {
+pub(crate) struct RetryPacer<'a> {
     /// Limits how many writes are being retried. `None` if there is to be one try only.
     limit: Option<&'a Semaphore>,
     /// Held through the pause after a try too, which slows a backlog while the store is down.
@@ -16,7 +16,7 @@ pub(crate) struct Retries<'a> {
     pause: Option<Duration>,
 }
 
-impl<'a> Retries<'a> {
+impl<'a> RetryPacer<'a> {
     pub(super) fn new(limit: Option<&'a Semaphore>) -> Self {
         Self { limit, permit: None, pause: None }
     }

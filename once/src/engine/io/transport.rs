@@ -21,7 +21,7 @@ use super::batch_queue::Unsent;
 use super::dispatcher::Dispatcher;
 use super::monitor::{Monitor, within};
 use super::renewals::Renewals;
-use super::retries::Retries;
+use super::retries::RetryPacer;
 use crate::background;
 use crate::error::{ConfigError, Error, StoreError, StoreResult};
 use crate::format::RecordId;
@@ -169,8 +169,8 @@ impl Transport {
         }
     }
 
-    pub(crate) fn retries(&self, kind: WriteKind) -> Retries<'_> {
-        Retries::new(self.remote.as_ref().map(|remote| remote.dispatcher.retry_limit(kind)))
+    pub(crate) fn retries(&self, kind: WriteKind) -> RetryPacer<'_> {
+        RetryPacer::new(self.remote.as_ref().map(|remote| remote.dispatcher.retry_limit(kind)))
     }
 
     /// The memory store frees old records as it writes new ones, and needs no sweep.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::ownership::Ownership;
 use super::path::Path;
 use super::state::{Obstacle, Run, RunPhase, Steps};
-use super::step_table::{CallPhase, OpenCall, Plan, Refusal, StepId, StepKind, StepTable};
+use super::step_table::{Blocker, OpenStep, Plan, StepId, StepKind, StepPhase, StepTable};
 use super::steps::MAX_SAVED_BYTES;
 use super::task::{Action, Goal, Holder, Now, OwnershipCheck, Reply, Sent, StartStage, Task};
 use crate::error::{ConfigError, Error, StoreError};
@@ -154,9 +154,9 @@ impl Run {
                 let row = &mut steps.table[step];
                 let has_result = !matches!(row.progress, None | Some(Progress::Failed));
                 // A commit whose reply was lost may have happened.
-                let plan = if call.plan == Plan::Run && has_result { Plan::Replay } else { call.plan };
-                row.call = Some(OpenCall { plan, ..call });
-                if plan != Plan::Run && (ownership.is_lost || steps.table.is_unconfirmed(step)) {
+                let plan = if call.plan == Plan::Execute && has_result { Plan::Replay } else { call.plan };
+                row.call = Some(OpenStep { plan, ..call });
+                if plan != Plan::Execute && (ownership.is_lost || steps.table.is_unconfirmed(step)) {
                     task.check = ownership.check_before_step(now.time);
                     return task.move_to(step, StartStage::SaveBeforeReplay);
                 }
@@ -176,7 +176,7 @@ impl Run {
                         .map(|is_first| Action::WaitForTurn { order: call.order, is_first }),
                 })
             }
-            StartStage::Admit if call.plan != Plan::Run => DONE,
+            StartStage::Admit if call.plan != Plan::Execute => DONE,
             StartStage::Admit => {
                 task.check = ownership.check_before_step(now.time);
                 self.check_shutdown(now.is_shutting_down)?;
@@ -206,7 +206,7 @@ impl Run {
             StartStage::Begin if call.kind == StepKind::AtMostOnce => {
                 steps.check_limits(step, call)?;
                 steps.table.set_unconfirmed_progress(step, Progress::Begun);
-                steps.table[step].call = Some(OpenCall { phase: CallPhase::Beginning, ..call });
+                steps.table[step].call = Some(OpenStep { phase: StepPhase::Beginning, ..call });
                 task.move_to(step, StartStage::SaveBeginning)
             }
             StartStage::Begin | StartStage::SaveBeginning => {
@@ -215,7 +215,7 @@ impl Run {
                     // This needs no write. If the work fails from here on, its key stays bound to its input.
                     steps.table.set_progress(step, Progress::Failed);
                 }
-                steps.table[step].call = Some(OpenCall { phase: CallPhase::Running, ..call });
+                steps.table[step].call = Some(OpenStep { phase: StepPhase::Running, ..call });
                 self.set_obstacle(Obstacle::None);
                 DONE
             }
@@ -260,10 +260,10 @@ fn check_ownership(
     }
 }
 
-impl OpenCall {
+impl OpenStep {
     /// What a step gets that is blocked.
     fn refusal(self) -> Error {
-        if self.blocked_by == Some(Refusal::Store) {
+        if self.blocked_by == Some(Blocker::Store) {
             return StoreError::new("an earlier step was told to retry, so no other starts in this attempt").into();
         }
         Error::InProgress
@@ -315,7 +315,7 @@ impl Steps {
         self.write_if_unconfirmed(task, self.table.next_to_write_again()?)
     }
 
-    fn check_limits(&self, step: StepId, call: OpenCall) -> Result<(), Error> {
+    fn check_limits(&self, step: StepId, call: OpenStep) -> Result<(), Error> {
         if self.table.begun() >= MAX_STEPS && !call.was_known {
             return Err(self.past_limit(step, &format!("{MAX_STEPS} steps")));
         }

@@ -4,7 +4,7 @@
 //! no failure is saved for the step around it.
 
 use super::state::{Mode, Origin, Run, RunPhase};
-use super::step_table::{Refusal, StepId, StepKind};
+use super::step_table::{Blocker, StepId, StepKind};
 use crate::error::Error;
 use crate::format::RecordId;
 
@@ -29,7 +29,7 @@ impl Run {
         let holds_connection = self.mode == Mode::Transaction || kind == Some(StepKind::Transactional);
         Ok(Origin {
             is_part_of_running_work: true,
-            may_hand_over: self.hands_over && is_boundary,
+            may_stop_at_shutdown: self.stops_at_shutdown && is_boundary,
             is_unattended: self.is_unattended && !holds_connection,
         })
     }
@@ -61,7 +61,7 @@ impl Run {
         {
             return Ok(());
         }
-        self.steps_mut().table[step].call.iter_mut().for_each(|call| call.blocked_by = Some(Refusal::UnfinishedCall));
+        self.steps_mut().table[step].call.iter_mut().for_each(|call| call.blocked_by = Some(Blocker::UnfinishedCall));
         Err(Error::InProgress)
     }
 

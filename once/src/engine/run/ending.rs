@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::ownership::Ownership;
 use super::path::missed_step;
 use super::state::{Ending, FinalWriteState, Mode, Obstacle, Origin, Run, RunPhase};
-use super::step_table::Refusal;
+use super::step_table::Blocker;
 use super::task::{Action, Holder, OwnershipCheck, Sent, Task};
 use crate::engine::key::{Cause, Claim, FinalWrite};
 use crate::format::record;
@@ -71,7 +71,7 @@ impl Run {
 
     /// Ends an attempt whose request was turned away, as by an extractor. It counts as a failure if the work did begin.
     pub(crate) fn withdraw(&mut self) {
-        let has_begun = self.has_called() || self.steps.as_ref().is_some_and(|steps| steps.path.has_calls());
+        let has_begun = self.has_called() || self.steps.as_ref().is_some_and(|steps| steps.path.has_called_a_step());
         match &self.ownership {
             Some(ownership) if !has_begun => self.phase = RunPhase::Ending(Ending::of(ownership.undo())),
             _ => self.end(Err(Cause::Failure)),
@@ -83,7 +83,7 @@ impl Run {
     }
 
     fn has_skipped_a_step(&self) -> bool {
-        self.steps.as_ref().is_some_and(|steps| steps.refused.values().any(|refusal| *refusal == Refusal::Skipped))
+        self.steps.as_ref().is_some_and(|steps| steps.refused.values().any(|refusal| *refusal == Blocker::Skipped))
     }
 
     /// Whether the work has begun something that the rest of it must follow. For a guarded call, only recovery sees to that.

@@ -69,7 +69,7 @@ impl Path {
         match facts.failures.pop_front() {
             Some((order, StepEnd::Cancelled(after))) => (Plan::Stall(after), order),
             Some((order, _)) => (Plan::Fail, order),
-            None if may_run => (Plan::Run, LAST),
+            None if may_run => (Plan::Execute, LAST),
             None => {
                 self.undelivered.extend(facts.value_number);
                 (Plan::Replay, facts.value_order.unwrap_or(LAST))
@@ -96,7 +96,7 @@ impl Path {
     }
 
     /// Notes the end of the call that has this place in the order. With `None`, nothing is added to the path.
-    pub(super) fn end_call(&mut self, table: &mut StepTable, step: StepId, order: ReplayOrder, end: Option<StepEnd>) {
+    pub(super) fn end_step(&mut self, table: &mut StepTable, step: StepId, order: ReplayOrder, end: Option<StepEnd>) {
         self.to_replay.remove(&order);
         let facts = &mut table[step].on_path;
         facts.first_call.iter_mut().for_each(|call| call.end = call.end.min(self.calls + 1));
@@ -150,7 +150,7 @@ impl Path {
     }
 
     /// Whether this attempt has called any step.
-    pub(super) fn has_calls(&self) -> bool {
+    pub(super) fn has_called_a_step(&self) -> bool {
         self.calls > 0
     }
 

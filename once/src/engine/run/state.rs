@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::ownership::Ownership;
 use super::path::Path;
-use super::step_table::{Refusal, StepId, StepTable};
+use super::step_table::{Blocker, StepId, StepTable};
 use super::task::EntryToWrite;
 use crate::engine::key::{Cause, Claim, FinalWrite};
 use crate::format::RecordId;
@@ -15,7 +15,7 @@ pub(crate) struct Run {
     pub(super) ownership: Option<Ownership>,
     pub(super) mode: Mode,
     /// Whether a shutdown hands the work to another instance at its next step or guarded call.
-    pub(super) hands_over: bool,
+    pub(super) stops_at_shutdown: bool,
     pub(super) is_unattended: bool,
     pub(super) phase: RunPhase,
     /// Made by the first step or by a takeover, so that other work does not pay for it.
@@ -32,7 +32,7 @@ pub(super) struct Steps {
     pub(super) table: StepTable,
     pub(super) path: Path,
     /// The steps whose last call did not tell the work their result.
-    pub(super) refused: BTreeMap<StepId, Refusal>,
+    pub(super) refused: BTreeMap<StepId, Blocker>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -48,14 +48,15 @@ pub(crate) struct Origin {
     /// A shutdown lets such a call claim its key.
     pub(crate) is_part_of_running_work: bool,
     /// False inside work that a shutdown lets finish, which needs the call's result for that.
-    pub(crate) may_hand_over: bool,
+    pub(crate) may_stop_at_shutdown: bool,
     /// Whether no client waits for the work, as in recovery and in the background.
     pub(crate) is_unattended: bool,
 }
 
 impl Origin {
     /// A client, or code that is no guarded work.
-    pub(crate) const CALLER: Self = Self { is_part_of_running_work: false, may_hand_over: true, is_unattended: false };
+    pub(crate) const CALLER: Self =
+        Self { is_part_of_running_work: false, may_stop_at_shutdown: true, is_unattended: false };
 }
 
 pub(super) enum RunPhase {
@@ -106,7 +107,7 @@ impl Run {
         Self {
             ownership: None,
             mode,
-            hands_over: false,
+            stops_at_shutdown: false,
             is_unattended: origin.is_unattended,
             phase: RunPhase::Working,
             steps: None,
@@ -121,7 +122,7 @@ impl Run {
     pub(crate) fn leased(ownership: Ownership, origin: Origin, is_store_shared: bool) -> Self {
         let must_prepare = ownership.can_lapse() || ownership.claim.status.attempts > 1;
         Self {
-            hands_over: ownership.claim.status.recovers() && is_store_shared && origin.may_hand_over,
+            stops_at_shutdown: ownership.claim.status.recovers() && is_store_shared && origin.may_stop_at_shutdown,
             ownership: Some(ownership),
             phase: if must_prepare { RunPhase::Preparing } else { RunPhase::Working },
             ..Self::unclaimed(Mode::Steps, origin)

@@ -26,7 +26,7 @@ pub(super) struct StepRow {
     /// Counts the times that the store was left behind, so that a reply confirms only the entry that it is for.
     pub(super) revision: u32,
     /// The call that is under way. A name has only one at a time.
-    pub(super) call: Option<OpenCall>,
+    pub(super) call: Option<OpenStep>,
     /// Whether the work has got its value in this attempt.
     pub(super) has_succeeded: bool,
     /// The journal number of a commit that was sent, and that may or may not have happened.
@@ -50,21 +50,21 @@ pub(super) struct PathFacts {
 
 /// One call of a step.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct OpenCall {
+pub(super) struct OpenStep {
     pub(super) kind: StepKind,
     pub(super) plan: Plan,
     pub(super) order: u64,
     pub(super) called_at: Instant,
     /// Why it must not run, if it comes after something that may still succeed. It could be undoing that.
-    pub(super) blocked_by: Option<Refusal>,
+    pub(super) blocked_by: Option<Blocker>,
     /// Whether the step had begun before this call.
     pub(super) was_known: bool,
-    pub(super) phase: CallPhase,
+    pub(super) phase: StepPhase,
 }
 
 /// Why the work has not learnt a step's result. Each also blocks the steps that follow it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Refusal {
+pub(super) enum Blocker {
     /// The store failed, or gave another error to retry.
     Store,
     /// A guarded call in the step is unfinished.
@@ -76,7 +76,7 @@ pub(super) enum Refusal {
 /// What a call of a step gets.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Plan {
-    Run,
+    Execute,
     /// What the journal has for it: its value, or why there is none.
     Replay,
     Fail,
@@ -85,7 +85,7 @@ pub(super) enum Plan {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum CallPhase {
+pub(super) enum StepPhase {
     Starting,
     /// An at-most-once step is writing that it begins.
     Beginning,
@@ -188,7 +188,7 @@ impl StepTable {
 
     /// A step whose progress the store may lack, and whose own call is not writing it.
     pub(super) fn next_to_write_again(&self) -> Option<StepId> {
-        let is_writing = |call: OpenCall| matches!(call.phase, CallPhase::Beginning | CallPhase::Saving);
+        let is_writing = |call: OpenStep| matches!(call.phase, StepPhase::Beginning | StepPhase::Saving);
         self.unconfirmed.iter().copied().find(|step| !self[*step].call.is_some_and(is_writing))
     }
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::path::goes_on_from;
 use super::state::{Mode, Obstacle, Run, RunPhase, Steps};
-use super::step_table::{CallPhase, OpenCall, Plan, Refusal, StepId, StepKind};
+use super::step_table::{Blocker, OpenStep, Plan, StepId, StepKind, StepPhase};
 use super::task::EntryToWrite;
 use crate::error::{Error, StoreError};
 use crate::format::journal::{Progress, StepEnd};
@@ -48,7 +48,7 @@ impl Run {
             return Err("is under `transaction`; remove that option, and make those writes in `step_in_transaction`");
         }
         let has_journal = self.ownership.is_some();
-        let unfinished_call = self.has_unfinished_call(None).then_some(Refusal::UnfinishedCall);
+        let unfinished_call = self.has_unfinished_call(None).then_some(Blocker::UnfinishedCall);
         let Steps { table, path, refused } = self.steps_mut();
         let step = table.find_or_add(name);
         if table[step].call.is_some() || table[step].has_succeeded {
@@ -57,12 +57,12 @@ impl Run {
         let (plan, order) = path.call(table, step);
         let refusals = refused.iter().filter(|(other, _)| goes_on_from(table, **other, step));
         let blocked_by = refusals.map(|(_, refusal)| *refusal).chain(unfinished_call).max();
-        if plan == Plan::Run && has_journal && blocked_by.is_none() {
+        if plan == Plan::Execute && has_journal && blocked_by.is_none() {
             path.lead_to(table, step);
         }
         let was_known = table[step].progress.is_some();
-        let phase = CallPhase::Starting;
-        table[step].call = Some(OpenCall { kind, plan, order, called_at: now, blocked_by, was_known, phase });
+        let phase = StepPhase::Starting;
+        table[step].call = Some(OpenStep { kind, plan, order, called_at: now, blocked_by, was_known, phase });
         if self.obstacle == Obstacle::SavedFailure {
             self.obstacle = Obstacle::None;
         }
@@ -79,13 +79,13 @@ impl Run {
     /// After [`Task::start_step`](super::Task::start_step): what the step gets in place of running, if anything.
     pub(crate) fn replay_of(&mut self, step: StepId) -> Option<Replay> {
         let row = &self.steps_mut().table[step];
-        let plan = row.call.map(|call| call.plan).filter(|plan| *plan != Plan::Run)?;
+        let plan = row.call.map(|call| call.plan).filter(|plan| *plan != Plan::Execute)?;
         Some(Replay { progress: row.progress.clone().unwrap_or(Progress::Failed), fails: plan != Plan::Replay })
     }
 
     /// Refuses what another instance is to run.
     pub(crate) fn check_shutdown(&mut self, is_shutting_down: bool) -> Result<(), Error> {
-        if self.hands_over && is_shutting_down {
+        if self.stops_at_shutdown && is_shutting_down {
             self.obstacle = Obstacle::Shutdown;
             return Err(StoreError::shutting_down().into());
         }
@@ -103,7 +103,7 @@ impl Run {
     pub(crate) fn note_progress(&mut self, step: StepId, progress: Progress) {
         let table = &mut self.steps_mut().table;
         table.set_unconfirmed_progress(step, progress);
-        table[step].call.iter_mut().for_each(|call| call.phase = CallPhase::Saving);
+        table[step].call.iter_mut().for_each(|call| call.phase = StepPhase::Saving);
     }
 
     /// Notes that a step's closure failed. `allows_retry` is what an at-most-once step said of that.
@@ -141,15 +141,15 @@ impl Run {
         let has_unfinished_call = self.has_unfinished_call(Some(step));
         let Steps { table, path, refused } = self.steps_mut();
         let Some(call) = table[step].call.take() else { return };
-        if call.phase == CallPhase::Beginning {
+        if call.phase == StepPhase::Beginning {
             // The store may say that it began, but its closure did not, so it may run later.
             table.set_unconfirmed_progress(step, Progress::Failed);
         }
         table[step].has_succeeded = result == StepResult::Value;
         let refusal = match call.blocked_by {
-            Some(Refusal::UnfinishedCall | Refusal::Skipped) if call.plan == Plan::Run => Some(Refusal::Skipped),
-            _ if has_unfinished_call && !always_retries => Some(Refusal::UnfinishedCall),
-            _ => (result == StepResult::Refusal).then_some(Refusal::Store),
+            Some(Blocker::UnfinishedCall | Blocker::Skipped) if call.plan == Plan::Execute => Some(Blocker::Skipped),
+            _ if has_unfinished_call && !always_retries => Some(Blocker::UnfinishedCall),
+            _ => (result == StepResult::Refusal).then_some(Blocker::Store),
         };
         refused.remove(&step);
         refused.extend(refusal.map(|refusal| (step, refusal)));
@@ -162,7 +162,7 @@ impl Run {
             StepResult::Nothing => Some(StepEnd::Cancelled(now.saturating_duration_since(call.called_at))),
             StepResult::Failure | StepResult::SavedFailure | StepResult::Unsettled => Some(StepEnd::Failure),
         };
-        path.end_call(table, step, call.order, end);
+        path.end_step(table, step, call.order, end);
         match result {
             StepResult::SavedFailure => self.set_obstacle(Obstacle::SavedFailure),
             StepResult::Unsettled => self.set_obstacle(Obstacle::UnsettledStep),

@@ -34,7 +34,8 @@ impl Guard<'_> {
             _ if is_live(&response) => keep(record::not_replayable()),
             // No client will read a stream of unattended work, so the attempt reads it, and keeps its slot until then.
             length
-                if length.map_or_else(|| runner.attempt().run().is_unattended(), |length| length <= limit as u64) =>
+                if length
+                    .map_or_else(|| runner.attempt().lock_run().is_unattended(), |length| length <= limit as u64) =>
             {
                 let mut buffer = Buffer::default();
                 let read = buffer.fill(response.body_mut(), limit).await;

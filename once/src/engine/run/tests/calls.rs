@@ -123,12 +123,12 @@ fn a_call_is_a_boundary_for_a_shutdown_unless_it_is_in_an_at_most_once_step() {
     for (kind, is_boundary) in [(None, true), (Some(StepKind::Plain), true), (Some(StepKind::AtMostOnce), false)] {
         let mut rig = Rig::new(recovering());
         let step = kind.map(|kind| rig.start("a", kind).unwrap());
-        let origin = Origin { is_part_of_running_work: true, may_hand_over: is_boundary, is_unattended: false };
+        let origin = Origin { is_part_of_running_work: true, may_stop_at_shutdown: is_boundary, is_unattended: false };
         assert_eq!(rig.run.begin_call(step, false).unwrap(), origin);
         assert_eq!(rig.run.begin_call(step, true).is_err(), is_boundary);
         assert_eq!(rig.end(Ok("done")).contains(&"Suspended counted:0".to_owned()), is_boundary);
     }
-    assert!(!Rig::new(plain()).run.begin_call(None, true).unwrap().may_hand_over);
+    assert!(!Rig::new(plain()).run.begin_call(None, true).unwrap().may_stop_at_shutdown);
 
     let mut rig = Rig::new(recovering());
     rig.now.is_shutting_down = true;

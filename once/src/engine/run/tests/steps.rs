@@ -153,7 +153,7 @@ fn a_key_has_ten_thousand_results_and_failures() {
 
 #[test]
 fn a_shutdown_hands_work_over_only_if_another_process_can_finish_it() {
-    let inside_other_work = Origin { may_hand_over: false, ..Origin::CALLER };
+    let inside_other_work = Origin { may_stop_at_shutdown: false, ..Origin::CALLER };
     for (claim, origin, is_shared, result) in [
         (recovering(), Origin::CALLER, true, "store_unavailable"),
         (recovering(), Origin::CALLER, false, "ran"),
