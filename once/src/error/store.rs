@@ -67,6 +67,10 @@ impl StoreError {
         Self { kind: error.kind, cause }
     }
 
+    pub(crate) fn is_timeout(&self) -> bool {
+        self.cause.is::<tokio::time::error::Elapsed>()
+    }
+
     pub(crate) fn may_have_applied(&self) -> bool {
         self.kind == Kind::Unavailable
     }

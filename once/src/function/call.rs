@@ -94,7 +94,8 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
                 NotRun::Refused(_, error) => Err(error),
             };
             once.engine().monitor.count(result.as_ref().map_or_else(Error::outcome, |_| Outcome::Replayed));
-            if !result.as_ref().is_err_and(Error::is_retryable) {
+            // A key that this instance cannot read may be at work, or done, for one that can.
+            if !result.as_ref().is_err_and(|error| error.is_retryable() || matches!(error, Error::RecordUnreadable)) {
                 report.state = CallState::Finished;
             }
             return result.map_or_else(

@@ -78,6 +78,13 @@ impl Context {
         self.attempt.get()
     }
 
+    /// Whether this is work without a key that has ignored a step which an unfinished call held back.
+    #[cfg(feature = "axum")]
+    pub(crate) fn has_skipped_a_step(&self) -> bool {
+        self.extent == Extent::WholeWork
+            && self.attempt.get().is_some_and(|attempt| attempt.lock_run().has_skipped_a_step())
+    }
+
     /// The step whose closure this is.
     pub(crate) fn step(&self) -> Option<StepId> {
         if let Extent::Step(step) = self.extent { Some(step) } else { None }

@@ -1,5 +1,7 @@
 //! One call from its claim to its stored result. Every front end runs its work through this.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -9,7 +11,6 @@ use crate::engine::{ActiveAttempt, Admission, CallSettings, ClaimRequest, Ticket
 use crate::error::Error;
 use crate::format::RecordId;
 use crate::observe::Outcome;
-use std::sync::Arc;
 
 /// A call whose work may run. Dropping it unsettled is an interruption.
 pub(crate) struct Runner<K> {
@@ -32,6 +33,7 @@ impl Drop for CountOnDrop {
 }
 
 /// Why a call's work does not run. Its front end counts it, since a replay can still fail to decode.
+#[cfg_attr(not(feature = "axum"), allow(dead_code))]
 pub(crate) enum NotRun {
     Replay(RecordId, Bytes),
     /// Recovery will finish the work.
@@ -62,9 +64,9 @@ impl<K: Ticket> Runner<K> {
     /// For a request without a key whose handler needs a transaction.
     #[cfg_attr(not(feature = "axum"), allow(dead_code))]
     pub(crate) async fn without_key(once: &Once, settings: &CallSettings) -> Result<Self, Error> {
-        let ticket =
-            K::unclaimed(ActiveAttempt::unclaimed(once.engine(), None, K::MODE, Origin::CALLER), settings).await?;
-        Ok(Self::new(once, ticket, Outcome::Bypassed, once.engine().tasks.token()))
+        let drain_token = once.engine().tasks.token();
+        let attempt = ActiveAttempt::unclaimed(once.engine(), None, K::MODE, Origin::CALLER);
+        Ok(Self::new(once, K::unclaimed(attempt, settings).await?, Outcome::Bypassed, drain_token))
     }
 
     fn new(once: &Once, ticket: K, outcome: Outcome, _drain_token: TaskTrackerToken) -> Self {

@@ -150,7 +150,8 @@ impl StepCall {
     pub(super) fn refuse<E: From<Error>>(&mut self, error: Error) -> E {
         let is_unknown = matches!(error, Error::OutcomeUnknown);
         self.outcome = if is_unknown { StepOutcome::OutcomeUnknown } else { StepOutcome::Refused };
-        self.result = match error {
+        self.result = match &error {
+            Error::Commit(cause) if !cause.is_timeout() => StepResult::FailedCommit,
             _ if error.is_retryable() => StepResult::Refusal,
             _ if error.outcome().needs_operator() => StepResult::Unsettled,
             _ => StepResult::Misuse,

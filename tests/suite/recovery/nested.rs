@@ -10,8 +10,11 @@ use axum::{Extension, Router, routing};
 use once::admin::KeyReport;
 use once::recovery::{ManualRecovery, Recoverable};
 use once::store::{ManualClock, State as KeyState};
-use once::{Error, Namespace, Once, OnceBuilder, ParkReason, RecordId, Status, idempotent, step, step_at_most_once};
-use once_tests::{Fault, Work, post};
+use once::{
+    Error, Fingerprint, IdempotencyLayer, Namespace, Once, OnceBuilder, ParkReason, RecordId, Status, idempotent, step,
+    step_at_most_once,
+};
+use once_tests::{Fault, Planted, Work, post};
 
 use super::on_a_manual_clock;
 use crate::HOUR;
@@ -315,15 +318,32 @@ async fn a_handler_whose_callee_fails_once_is_finished_with_it() {
 }
 
 #[tokio::test]
-async fn a_request_without_a_key_undoes_nothing_for_an_unfinished_call_either() {
-    #[idempotent]
-    async fn order(State(shop): State<Shop>) -> Result<String, Error> {
-        Ok(undoing_order(shop).await?.to_string())
+async fn a_request_without_a_key_neither_undoes_an_unfinished_call_nor_succeeds_without_its_steps() {
+    async fn order(State(shop): State<Shop>) {
+        let _ = undoing_order(shop).await;
     }
-    let shop = Shop::failing(1);
-    let site = Site::new(on_a_manual_clock().0(), &shop, undoing_order);
-    let app = Router::new().route("/", routing::post(order)).layer(Extension(site.once)).with_state(shop.clone());
-    assert_eq!((post("/").to(&app).await.status, shop.effects.all().len()), (409, 0));
+    #[idempotent]
+    async fn annotated(shop: State<Shop>) {
+        order(shop).await;
+    }
+    let shop = Shop::failing(2);
+    let once = Site::new(on_a_manual_clock().0(), &shop, undoing_order).once;
+    let layered = Router::new().route("/layered", routing::post(order)).layer(IdempotencyLayer::new(once.clone()));
+    let app = layered.route("/annotated", routing::post(annotated)).layer(Extension(once)).with_state(shop.clone());
+    for path in ["/layered", "/annotated"] {
+        post(path).to(&app).await.assert_problem(409, "idempotency_in_progress");
+    }
+    assert!(shop.effects.all().is_empty());
+}
+
+#[tokio::test]
+async fn a_callee_whose_record_is_unreadable_is_not_refunded() {
+    let (builder, _, store) = on_a_manual_clock();
+    let shop = Shop::default();
+    let id = RecordId::new(Namespace::Function("nested::ship"), None, "1");
+    Planted::new(id, Fingerprint::of_value(&1).unwrap()).completed(&store.inner, b"sealed with a newer key").await;
+    assert!(matches!(Site::new(builder(), &shop, undoing_order).call().await, Err(Error::InProgress)));
+    assert!(shop.effects.all().is_empty());
 }
 
 async fn ships_five(shop: Shop) -> Outcome {

@@ -105,13 +105,13 @@ impl Run {
                 Ok(Some(Action::ReadJournal))
             }
             // If the claim's answer was slow, the lease may have lapsed and been taken over.
-            Goal::Prepare if ownership.is_stale(now.time) && !task.has_retried => task.renew_once(),
+            Goal::Prepare if ownership.is_stale(now.time) && !task.has_renewed => task.renew_once(),
             Goal::Prepare if ownership.may_have_lapsed(now.time) => Err(Error::InProgress),
             Goal::Prepare => {
                 self.phase = RunPhase::Working;
                 DONE
             }
-            Goal::Renew | Goal::ConfirmOwnership if !task.has_retried => task.renew_once(),
+            Goal::Renew | Goal::ConfirmOwnership if !task.has_renewed => task.renew_once(),
             Goal::Renew | Goal::ConfirmOwnership | Goal::Reached => DONE,
             Goal::StartStep(step, stage) => self.start_step(task, step, stage, now),
             Goal::SaveStep(step) => self.steps_mut().write_if_unconfirmed(task, step).map_or(DONE, act),
@@ -194,7 +194,7 @@ impl Run {
             StartStage::SavePath => task.move_to(step, StartStage::Begin),
             StartStage::SaveBeginning if steps.table.is_unconfirmed(step) => Ok(steps.write_if_unconfirmed(task, step)),
             StartStage::Begin | StartStage::SaveBeginning if ownership.may_have_lapsed(now.time) => {
-                match task.has_retried {
+                match task.has_renewed {
                     false => task.renew_once(),
                     true => Err(StoreError::new("renewing the lease took longer than the lease lasts").into()),
                 }
@@ -263,7 +263,7 @@ fn check_ownership(
 impl OpenStep {
     /// What a step gets that is blocked.
     fn refusal(self) -> Error {
-        if self.blocked_by == Some(Blocker::Store) {
+        if self.blocked_by < Some(Blocker::UnfinishedCall) {
             return StoreError::new("an earlier step was told to retry, so no other starts in this attempt").into();
         }
         Error::InProgress
@@ -273,7 +273,7 @@ impl OpenStep {
 impl Task {
     fn enter(&mut self, step: StepId, stage: StartStage) {
         self.goal = Goal::StartStep(step, stage);
-        self.has_retried = false;
+        self.has_renewed = false;
     }
 
     fn move_to(&mut self, step: StepId, stage: StartStage) -> Next {
@@ -283,11 +283,11 @@ impl Task {
 
     fn renew_once(&mut self) -> Next {
         self.check = Some(OwnershipCheck::Renew);
-        self.has_retried = true;
+        self.has_renewed = true;
         Ok(None)
     }
 
-    /// A renewal in the background says nothing of the moment at which a step starts, so it does not count for one.
+    /// Only a step's own renewal shows that the key is the attempt's when that step starts, so one in the background is not noted.
     fn note_ownership(&self, ownership: &mut Ownership, sent_at: Instant) {
         if self.goal != Goal::Renew {
             ownership.note_renewal(sent_at);

@@ -52,13 +52,10 @@ impl Run {
         first.is_some_and(|(made_in, _)| *made_in == step)
     }
 
-    /// Notes that a step's closure returned a value. With an unfinished call in it, the value may say that the call
-    /// failed, so it is not saved and the step runs again. An at-most-once step cannot, and `always_retry` undoes nothing.
+    /// Notes that a step's closure returned a value. With an unfinished call in the step, the value may say that the call
+    /// failed, so it is not saved. A step with `always_retry` is exempt, since the work undoes nothing for it.
     pub(crate) fn check_value(&mut self, step: StepId, always_retries: bool) -> Result<(), Error> {
-        if always_retries
-            || self.kind_of(Some(step)) == Some(StepKind::AtMostOnce)
-            || !self.has_unfinished_call(Some(step))
-        {
+        if always_retries || !self.has_unfinished_call(Some(step)) {
             return Ok(());
         }
         self.steps_mut().table[step].call.iter_mut().for_each(|call| call.blocked_by = Some(Blocker::UnfinishedCall));

@@ -41,7 +41,7 @@ impl Run {
             // Work may ignore a step's error. If that step is still to run, completing the key would lose it.
             (Obstacle::Shutdown, _) => Err(Cause::Shutdown),
             (_, Ok(_)) if self.has_skipped_a_step() => Err(Cause::Stopped),
-            (_, Err(Cause::Failure)) if self.must_retry() => Err(Cause::Stopped),
+            (_, Err(Cause::Failure)) if self.is_stopped() => Err(Cause::Stopped),
             (Obstacle::SavedFailure | Obstacle::UnsettledStep, Err(Cause::Failure)) => Err(Cause::UnsettledStep),
             (_, result) => result,
         };
@@ -82,8 +82,18 @@ impl Run {
         self.has_run_a_call || !self.unfinished_calls.is_empty()
     }
 
-    fn has_skipped_a_step(&self) -> bool {
-        self.steps.as_ref().is_some_and(|steps| steps.refused.values().any(|refusal| *refusal == Blocker::Skipped))
+    /// Whether a failure of the work is put down to `once`, so that the attempt does not count.
+    fn is_stopped(&self) -> bool {
+        !self.unfinished_calls.is_empty() || self.worst_blocker() > Some(Blocker::FailedCommit)
+    }
+
+    fn worst_blocker(&self) -> Option<Blocker> {
+        self.steps.as_ref()?.refused.values().max().copied()
+    }
+
+    /// Whether an unfinished call kept a step from running, so that the work is not complete whatever it returns.
+    pub(crate) fn has_skipped_a_step(&self) -> bool {
+        self.worst_blocker() == Some(Blocker::Skipped)
     }
 
     /// Whether the work has begun something that the rest of it must follow. For a guarded call, only recovery sees to that.
@@ -196,7 +206,7 @@ impl Run {
             (FinalWriteState::Confirmed, FinalWrite::Leave(status, _)) => status.recovers() && !status.says_parked(),
             (FinalWriteState::Confirmed, _) => false,
             (FinalWriteState::Refused, _) => true,
-            // Nobody waits for the last write of work that was dropped. Without `recover`, nothing runs that work again.
+            // Dropped work's final write is sent in the background. Only recovery or another owner could finish that work.
             (FinalWriteState::Unconfirmed, _) => {
                 let was_dropped = matches!(ending.cause, Some(Cause::Cancellation | Cause::Timeout | Cause::Panic));
                 !was_dropped || ownership.claim.status.recovers() || ownership.holder != Holder::ThisAttempt

@@ -96,7 +96,7 @@ pub(super) enum Obstacle {
     SavedFailure,
     /// An error that only an operator can clear. It counts until a step runs, or is told to retry.
     UnsettledStep,
-    /// It counts to the end.
+    /// A shutdown refused a step or a guarded call. Nothing clears this.
     Shutdown,
 }
 

@@ -23,7 +23,7 @@ pub(super) struct StepRow {
     pub(super) name: Arc<str>,
     /// `None` until the step has begun, in this attempt or an earlier one.
     pub(super) progress: Option<Progress>,
-    /// Counts the times that the store was left behind, so that a reply confirms only the entry that it is for.
+    /// Raised whenever the progress needs writing, so that a late reply cannot confirm newer progress.
     pub(super) revision: u32,
     /// The call that is under way. A name has only one at a time.
     pub(super) call: Option<OpenStep>,
@@ -65,6 +65,8 @@ pub(super) struct OpenStep {
 /// Why the work has not learnt a step's result. Each also blocks the steps that follow it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Blocker {
+    /// The database refused the step's commit, or the connection broke. The step's own writes may be the cause.
+    FailedCommit,
     /// The store failed, or gave another error to retry.
     Store,
     /// A guarded call in the step is unfinished.

@@ -31,6 +31,8 @@ pub(crate) enum StepResult {
     Unsettled,
     /// An error to retry, so the work has not learnt the step's result.
     Refusal,
+    /// The same, from a commit that failed and did not time out.
+    FailedCommit,
     /// A configuration error, which every attempt gets.
     Misuse,
     /// The work stopped waiting for it.
@@ -49,14 +51,18 @@ impl Run {
         }
         let has_journal = self.ownership.is_some();
         let unfinished_call = self.has_unfinished_call(None).then_some(Blocker::UnfinishedCall);
+        let step = self.steps_mut().table.find_or_add(name);
+        let repeats_a_call = self.has_unfinished_call(Some(step));
         let Steps { table, path, refused } = self.steps_mut();
-        let step = table.find_or_add(name);
         if table[step].call.is_some() || table[step].has_succeeded {
             return Err("has already run, or is running; give each step its own name");
         }
         let (plan, order) = path.call(table, step);
-        let refusals = refused.iter().filter(|(other, _)| goes_on_from(table, **other, step));
-        let blocked_by = refusals.map(|(_, refusal)| *refusal).chain(unfinished_call).max();
+        let blockers =
+            refused.iter().filter(|(other, _)| goes_on_from(table, **other, step)).map(|(_, blocker)| *blocker);
+        // The step around an unfinished call may repeat that call, whichever steps it has held back.
+        let blocked_by =
+            blockers.filter(|blocker| !repeats_a_call || *blocker != Blocker::Skipped).chain(unfinished_call).max();
         if plan == Plan::Execute && has_journal && blocked_by.is_none() {
             path.lead_to(table, step);
         }
@@ -146,19 +152,20 @@ impl Run {
             table.set_unconfirmed_progress(step, Progress::Failed);
         }
         table[step].has_succeeded = result == StepResult::Value;
-        let refusal = match call.blocked_by {
+        let blocker = match call.blocked_by {
             Some(Blocker::UnfinishedCall | Blocker::Skipped) if call.plan == Plan::Execute => Some(Blocker::Skipped),
             _ if has_unfinished_call && !always_retries => Some(Blocker::UnfinishedCall),
-            _ => (result == StepResult::Refusal).then_some(Blocker::Store),
+            _ if result == StepResult::FailedCommit => Some(Blocker::FailedCommit),
+            blocked_by => (result == StepResult::Refusal).then(|| blocked_by.unwrap_or(Blocker::Store)),
         };
         refused.remove(&step);
-        refused.extend(refusal.map(|refusal| (step, refusal)));
+        refused.extend(blocker.map(|blocker| (step, blocker)));
         let end = match result {
             // A saved failure is on the path already.
             _ if !has_journal || matches!(call.plan, Plan::Fail | Plan::Stall(_)) => None,
             StepResult::Value => Some(StepEnd::Value),
-            StepResult::Refusal | StepResult::Misuse => None,
-            _ if always_retries || refusal.is_some() => None,
+            StepResult::Refusal | StepResult::FailedCommit | StepResult::Misuse => None,
+            _ if always_retries || blocker.is_some() => None,
             StepResult::Nothing => Some(StepEnd::Cancelled(now.saturating_duration_since(call.called_at))),
             StepResult::Failure | StepResult::SavedFailure | StepResult::Unsettled => Some(StepEnd::Failure),
         };
@@ -166,7 +173,7 @@ impl Run {
         match result {
             StepResult::SavedFailure => self.set_obstacle(Obstacle::SavedFailure),
             StepResult::Unsettled => self.set_obstacle(Obstacle::UnsettledStep),
-            StepResult::Refusal | StepResult::Misuse => self.set_obstacle(Obstacle::None),
+            StepResult::Refusal | StepResult::FailedCommit | StepResult::Misuse => self.set_obstacle(Obstacle::None),
             StepResult::Value | StepResult::Failure | StepResult::Nothing => {}
         }
     }

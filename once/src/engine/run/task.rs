@@ -16,8 +16,10 @@ pub(crate) struct Task {
     pub(super) sent: Sent,
     /// It comes before anything that the goal needs.
     pub(super) check: Option<OwnershipCheck>,
-    /// Whether the goal's current stage has had its one second try.
+    /// Whether the write that is under way has been refused once. A second refusal is final.
     pub(super) has_retried: bool,
+    /// Whether the goal's current stage has renewed the lease. It does so once only.
+    pub(super) has_renewed: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -73,7 +75,7 @@ pub(super) enum OwnershipCheck {
 
 impl Task {
     pub(super) fn new(goal: Goal) -> Self {
-        Self { goal, sent: Sent::Nothing, check: None, has_retried: false }
+        Self { goal, sent: Sent::Nothing, check: None, has_retried: false, has_renewed: false }
     }
 
     /// Makes a claim that was won ready for its work.

@@ -20,6 +20,7 @@ pub use crate::http::guard::HandlerOptions;
 use crate::http::request::BoxedRequest;
 pub use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
+use crate::http::response::record::unless_incomplete;
 use crate::instance::detach::Detachable;
 use crate::instance::{Context, Extent, Once, Runner};
 use crate::observe::Outcome;
@@ -161,7 +162,9 @@ where
             };
             engine.monitor.count(Outcome::Bypassed);
             let work = pin!(work(heads, last, connection));
-            return Ok(Context::new(once.clone(), Extent::WholeWork).over(work.map(R::respond)).await.into());
+            let mut work = pin!(Context::new(once.clone(), Extent::WholeWork).over(work.map(R::respond)));
+            let response = work.as_mut().await;
+            return Ok(unless_incomplete(work.take_value(), response).into());
         };
 
         // In a block, so that what it needs takes no room in this future afterwards.

@@ -33,6 +33,7 @@ use crate::http::guard::Guard;
 use crate::http::request::BoxedRequest;
 use crate::http::request::identity::{OverriddenParts, ScopeAndFingerprint};
 use crate::http::request::key::Key;
+use crate::http::response::record::unless_incomplete;
 use crate::instance::detach::Detachable;
 use crate::instance::{Context, Extent, InContext, Once, Runner};
 use crate::observe::Outcome;
@@ -100,7 +101,7 @@ impl Config {
         body: Body,
         routes: Option<&Arc<Routes>>,
         route: Option<Arc<Route>>,
-    ) -> Unguarded<InContext<S::Future>> {
+    ) -> Unguarded<S::Future> {
         head.extensions.insert(self.once.clone());
         let can_learn = route.as_ref().is_some_and(|route| !route.is_plain());
         let is_watched =
@@ -175,7 +176,7 @@ pin_project_lite::pin_project! {
     /// Not an async block, which would hold and copy the large call twice.
     struct Unguarded<F> {
         #[pin]
-        call: F,
+        call: InContext<F>,
         // Tells whether an annotated handler got the request, and so has counted it.
         watched: Option<(Handover, Once)>,
     }
@@ -185,8 +186,9 @@ impl<F: Future<Output = Result<R, E>>, R: IntoResponse, E> Future for Unguarded<
     type Output = Result<Response, E>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
-        let result = task::ready!(this.call.poll(cx)).map(IntoResponse::into_response);
+        let mut this = self.project();
+        let result = task::ready!(this.call.as_mut().poll(cx));
+        let result = result.map(|response| unless_incomplete(this.call.take_value(), response.into_response()));
         if let Some((handover, once)) = this.watched.take_if(|(handover, _)| !handover.is_accepted()) {
             once.engine().monitor.count(Outcome::Bypassed);
             if let Ok(response) = &result {

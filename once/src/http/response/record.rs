@@ -9,12 +9,14 @@ use super::rejection::close_connection;
 use super::replay;
 use super::tee::Tee;
 use crate::engine::{Ticket, WorkResult};
+use crate::error::Error;
 use crate::format::record;
 use crate::http::OnOversize;
 use crate::http::Rejection;
 use crate::http::buffer::{Buffer, ReadError, known_length};
+use crate::http::grpc::is_grpc_response;
 use crate::http::guard::Guard;
-use crate::instance::Runner;
+use crate::instance::{Context, Runner};
 
 impl Guard<'_> {
     /// Settles the call with the handler's response, and returns what the client gets.
@@ -98,6 +100,17 @@ impl Guard<'_> {
         let rejection = Rejection::response_refused();
         runner.count_as(Some(rejection.outcome()));
         self.render(&rejection)
+    }
+}
+
+/// The answer to a request without a key. No ticket ends its attempt, so this refuses a success that lacks a step.
+pub(crate) fn unless_incomplete(context: Option<Context>, response: Response) -> Response {
+    match context.filter(|context| succeeded(response.status()) && context.has_skipped_a_step()) {
+        Some(context) => {
+            let guard = Guard { is_grpc: is_grpc_response(&response), ..Guard::plain(&context.once) };
+            guard.render(&Error::InProgress.into())
+        }
+        None => response,
     }
 }
 

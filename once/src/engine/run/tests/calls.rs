@@ -44,6 +44,22 @@ fn the_step_around_an_unfinished_call_saves_no_failure_and_blocks_all_but_itself
 }
 
 #[test]
+fn the_step_around_an_unfinished_call_can_be_tried_again_after_it_held_another_back() {
+    let mut rig = Rig::new(plain());
+    rig.step_around_call("parcel", true);
+    assert_eq!(rig.step("log"), "in_progress");
+    rig.step_around_call("parcel", false);
+    assert_eq!(rig.step("later"), "in_progress");
+
+    let mut rig = Rig::new(plain());
+    let [parcel, other] = ["parcel", "other"].map(|name| rig.begin(name));
+    rig.call_ends(Some(parcel), 1, true);
+    rig.run.end_step(parcel, StepResult::Failure, true, rig.now.time);
+    rig.end_step(other, StepResult::Value);
+    assert_eq!([rig.script([Script::Fail]).step("unsaved"), rig.step("parcel")], ["store_unavailable"; 2]);
+}
+
+#[test]
 fn a_step_that_is_blocked_saves_no_earlier_failure_either() {
     let mut rig = Rig::new(plain());
     rig.failing_step("a");
@@ -64,13 +80,13 @@ fn later_steps_run_after_one_that_always_retries_or_beside_one_that_has_not_ende
 }
 
 #[test]
-fn a_value_is_not_saved_with_an_unfinished_call_in_its_step_unless_the_step_cannot_or_need_not_wait() {
+fn a_value_is_not_saved_with_an_unfinished_call_in_its_step_unless_that_always_retries() {
     for (kind, always_retries, is_unfinished, is_kept) in [
         (StepKind::Plain, false, true, false),
         (StepKind::Transactional, false, true, false),
         (StepKind::Plain, false, false, true),
         (StepKind::Plain, true, true, true),
-        (StepKind::AtMostOnce, false, true, true),
+        (StepKind::AtMostOnce, false, true, false),
     ] {
         let mut rig = Rig::new(plain());
         let step = rig.start("parcel", kind).unwrap();

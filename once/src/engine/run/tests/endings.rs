@@ -167,3 +167,12 @@ fn a_failure_is_unfinished_while_anything_may_still_run_its_work() {
     declined.end(Ok("a final error"));
     assert!(taken.run.is_unfinished() && !declined.run.is_unfinished());
 }
+
+#[test]
+fn a_commit_that_fails_blocks_later_steps_and_its_attempt_counts() {
+    let mut rig = Rig::new(last());
+    let step = rig.start("order", StepKind::Transactional).unwrap();
+    rig.end_step(step, StepResult::FailedCommit);
+    assert!(rig.step("undo") == "store_unavailable" && !rig.run.may_store_error());
+    assert_eq!(rig.end(Err(Cause::Failure)).last().unwrap(), "Suspended counted:1 parked:max_attempts");
+}
