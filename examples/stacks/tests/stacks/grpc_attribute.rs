@@ -232,7 +232,7 @@ async fn a_result_that_no_longer_decodes_names_its_record() {
 }
 
 #[tokio::test]
-async fn a_status_never_names_the_record_of_another_call() {
+async fn a_status_names_the_record_of_the_work_that_it_is_made_in() {
     async fn unknown<E: From<Error>>(once: &Once, key: &str) -> E {
         let mail = || step_at_most_once("mail", async |_| Err::<(), E>(Error::Mismatch.into()));
         let _ = once.operation("notify").execute(key, &(), mail).await;
@@ -240,16 +240,17 @@ async fn a_status_never_names_the_record_of_another_call() {
     }
     let once = Once::builder().build().unwrap();
     let named = |status: Status| status.metadata().get("idempotency-record")?.to_str().ok()?.parse().ok();
-    let check = async || {
+    let check = async |own: Option<RecordId>| {
         let converted_later: [Error; 2] = [unknown(&once, "a").await, unknown(&once, "b").await];
-        assert_eq!(converted_later.map(Status::from).map(named), [None, None]);
+        assert_eq!(converted_later.map(Status::from).map(named), [own; 2]);
         let converted_by_once: [Status; 2] = [unknown(&once, "a").await, unknown(&once, "b").await];
         let ids = ["a", "b"].map(|key| Some(RecordId::new(Namespace::Function("notify"), None, key)));
         assert_eq!(converted_by_once.map(named), ids);
         Ok::<_, Error>(())
     };
-    check().await.unwrap();
-    once.operation("outer").execute("k", &(), check).await.unwrap();
+    check(None).await.unwrap();
+    let outer = RecordId::new(Namespace::Function("outer"), None, "k");
+    once.operation("outer").execute("k", &(), || check(Some(outer))).await.unwrap();
 }
 
 #[test]
