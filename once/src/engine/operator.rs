@@ -74,7 +74,8 @@ impl Engine {
             let entry = self.sealing.seal(Place::JournalEntry(id, number), journal::encode(&header, entry));
             self.intervene(id, &claim, claim.append(number, entry.into())).await?;
         }
-        self.intervene(id, &claim, claim.allow_retry(&key)).await
+        let release = self.operators_claim(&key);
+        self.intervene(id, &release, release.allow_retry_of_held(&key)).await
     }
 
     /// Deletes a key in any state. Returns whether there was one.

@@ -289,14 +289,21 @@ impl Claim {
 
     /// Lets the next retry resume `key`, even if it is held or parked, and starts its limits again.
     pub(crate) fn allow_retry(&self, key: &StoredKey) -> Change {
+        key.replace(self.row_for_retry(key), None)
+    }
+
+    /// The same for a key that another claim of this operator holds. The owner changes once more, which fences off a
+    /// late write by an instance that found that claim lapsed and parked the key.
+    pub(crate) fn allow_retry_of_held(&self, key: &StoredKey) -> Change {
+        let owner = key.found.row.owner;
+        Change::Replace { owner, when: Condition::Unfinished, row: self.row_for_retry(key), record: None }
+    }
+
+    fn row_for_retry(&self, key: &StoredKey) -> Row {
         let parks_at = key.found.age.saturating_add(self.status.resume_within);
         let Status { attempts, retries, .. } = self.status;
         let retries = Retries { parks_for: None, uncounted: attempts, ..retries };
-        let row = self.row(Status { parks_at, retries, ..suspended(self.status) }, Duration::ZERO);
-        if key.found.row.owner == self.owner {
-            return Change::Replace { owner: self.owner, when: Condition::Unfinished, row, record: None };
-        }
-        key.replace(row, None)
+        self.row(Status { parks_at, retries, ..suspended(self.status) }, Duration::ZERO)
     }
 
     #[inline]

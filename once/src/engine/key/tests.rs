@@ -169,10 +169,12 @@ fn an_operator_resolves_a_key_or_starts_its_period_again() {
     let (one, other) = (operator(&parked), operator(&parked));
     let taken = parked.then(one.acquire(&parked));
     assert_eq!((taken.name(), taken.status.attempts), ("Running".into(), 1));
-    for retried in [parked.then(other.allow_retry(&parked)), taken.then(one.allow_retry(&taken))] {
+    for retried in [parked.then(other.allow_retry(&parked)), taken.then(other.allow_retry_of_held(&taken))] {
         assert_eq!([49, 50].map(|seconds| retried.later(seconds).name()), ["Suspended", "Parked"]);
     }
     assert!(!applies(other.allow_retry(&taken), &taken));
+    let late_parking = taken.later(10).park().unwrap();
+    assert!(!applies(late_parking, &taken.then(other.allow_retry_of_held(&taken))));
 
     let resolved = parked.then(one.resolve(&parked, "ab".into(), SECOND));
     assert!(resolved.is_resolved() && resolved.seconds_left() == Some(940));

@@ -25,11 +25,15 @@ impl World {
             {
                 self.check_parking(key, &slot, row);
             }
-            (Change::Replace { row, record, .. }, Some(slot)) => {
+            (Change::Replace { row, record, when, .. }, Some(slot)) => {
                 let is_same_input = row.fingerprint == slot.row.fingerprint;
                 self.require(is_same_input, format_args!("key {key} was given other input"));
                 if row.owner != slot.row.owner {
-                    self.check_takeover(key, &slot, row.owner);
+                    // An operator ends its own claim under a new owner, and need not wait for that lease.
+                    let are_operators = [slot.row.owner, row.owner].iter().all(|it| self.ledger.call_of(*it).is_none());
+                    if !(are_operators && *when == Condition::Unfinished) {
+                        self.check_takeover(key, &slot, row.owner);
+                    }
                     let facts = &mut self.ledger.keys[key];
                     if std::mem::take(&mut facts.was_suspended_late) && record.is_none() {
                         facts.was_suspended &= format::was_suspended(row);
