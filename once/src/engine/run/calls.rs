@@ -35,7 +35,7 @@ impl Run {
     }
 
     pub(crate) fn end_call(&mut self, step: Option<StepId>, callee: RecordId, end: CallEnd, is_shutting_down: bool) {
-        self.has_run_a_call |= end.has_run;
+        self.has_called |= end.has_run || end.is_unfinished;
         if end.is_unfinished {
             self.unfinished_calls.insert((step, callee));
             // The callee may have been handed over, and its caller then goes with it.

@@ -71,15 +71,11 @@ impl Run {
 
     /// Ends an attempt whose request was turned away, as by an extractor. It counts as a failure if the work did begin.
     pub(crate) fn withdraw(&mut self) {
-        let has_begun = self.has_called() || self.steps.as_ref().is_some_and(|steps| steps.path.has_called_a_step());
+        let has_begun = self.has_called || self.steps.as_ref().is_some_and(|steps| steps.path.has_called_a_step());
         match &self.ownership {
             Some(ownership) if !has_begun => self.phase = RunPhase::Ending(Ending::of(ownership.undo())),
             _ => self.end(Err(Cause::Failure)),
         }
-    }
-
-    fn has_called(&self) -> bool {
-        self.has_run_a_call || !self.unfinished_calls.is_empty()
     }
 
     /// Whether a failure of the work is put down to `once`, so that the attempt does not count.
@@ -98,7 +94,7 @@ impl Run {
 
     /// Whether the work has begun something that the rest of it must follow. For a guarded call, only recovery sees to that.
     fn has_effects(&self) -> bool {
-        self.has_steps() || (self.has_called() && self.claim().is_some_and(|claim| claim.status.recovers()))
+        self.has_steps() || (self.has_called && self.claim().is_some_and(|claim| claim.status.recovers()))
     }
 
     /// Notes that the attempt was dropped, for this cause if its work was running. Returns whether it has writes left.

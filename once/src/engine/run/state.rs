@@ -22,8 +22,8 @@ pub(crate) struct Run {
     pub(super) steps: Option<Box<Steps>>,
     /// The guarded calls that may still succeed, each with the step that it was made in.
     pub(super) unfinished_calls: BTreeSet<(Option<StepId>, RecordId)>,
-    /// Whether a guarded call has run its work.
-    pub(super) has_run_a_call: bool,
+    /// Whether a guarded call has run its work or been unfinished, so that it may have had an effect.
+    pub(super) has_called: bool,
     pub(super) obstacle: Obstacle,
 }
 
@@ -112,7 +112,7 @@ impl Run {
             phase: RunPhase::Working,
             steps: None,
             unfinished_calls: BTreeSet::new(),
-            has_run_a_call: false,
+            has_called: false,
             obstacle: Obstacle::None,
         }
     }

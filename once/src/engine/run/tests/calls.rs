@@ -109,7 +109,10 @@ fn work_completes_after_an_unfinished_call_only_if_that_held_no_step_back() {
     rig.step("mail");
     rig.call_ends(None, 1, false);
     assert_eq!(rig.step("later"), "in_progress");
-    assert_eq!((rig.end(Ok("done")), rig.run.may_deliver()), (vec!["stop".into(), "release".into()], false));
+    assert_eq!(
+        (rig.end(Ok("done")), rig.run.may_deliver()),
+        (vec!["stop".into(), "Suspended counted:0".into()], false)
+    );
 
     let mut first = Rig::new(plain());
     first.step("saved");
