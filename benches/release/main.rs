@@ -7,29 +7,15 @@ mod workload;
 use std::time::Instant;
 
 use axum::extract::Request;
-use axum::http::HeaderValue;
 use axum::routing::post;
 use axum::{Json, Router};
 use tower::Service;
 use uuid::Uuid;
 
-use self::workload::{Created, Order, charge};
+use self::workload::{Created, MORE_HEADERS, Order, charge};
 
 const ROUNDS: usize = 101;
 const REQUESTS: usize = 2000;
-
-/// What an SDK and a load balancer add. Each name must be looked at, and the host and the tenant are hashed.
-const MORE_HEADERS: [(&str, &str); 9] = [
-    ("host", "api.shop.example"),
-    ("accept", "application/json"),
-    ("accept-encoding", "gzip"),
-    ("content-length", "1024"),
-    ("user-agent", "shop-sdk/4.2.0"),
-    ("x-request-id", "0123456789abcdef"),
-    ("x-forwarded-for", "192.0.2.7"),
-    ("x-forwarded-proto", "https"),
-    ("x-tenant-id", "tenant-17"),
-];
 
 /// The attribute and the layer of one version.
 macro_rules! arms {
@@ -45,13 +31,8 @@ macro_rules! arms {
 }
 
 /// Microseconds for each request, which are built before the clock starts.
-async fn time(router: &mut Router, keys: &[Uuid], headers: &[(&'static str, &'static str)], runs: usize) -> f64 {
-    let mut requests: Vec<Request> = keys.iter().map(|key| workload::request(Some(*key), None)).collect();
-    for request in &mut requests {
-        for (name, value) in headers {
-            request.headers_mut().insert(*name, HeaderValue::from_static(value));
-        }
-    }
+async fn time(router: &mut Router, keys: &[Uuid], headers: &[(&str, &str)], runs: usize) -> f64 {
+    let requests: Vec<Request> = keys.iter().map(|key| workload::request(Some(*key), None, headers)).collect();
     let started = Instant::now();
     for request in requests {
         let response = router.call(request).await.unwrap();

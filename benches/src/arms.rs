@@ -37,15 +37,16 @@ pub struct App {
     pub router: Router,
     /// `axum-idempotent` guards only requests that have a session.
     cookie: Option<String>,
+    pub more_headers: &'static [(&'static str, &'static str)],
 }
 
 impl App {
     pub fn new(router: Router) -> Self {
-        Self { router: router.with_state(()), cookie: None }
+        Self { router: router.with_state(()), cookie: None, more_headers: &[] }
     }
 
     pub fn request(&self, key: Option<uuid::Uuid>) -> Request {
-        workload::request(key, self.cookie.as_deref())
+        workload::request(key, self.cookie.as_deref(), self.more_headers)
     }
 
     /// Reads the whole answer, and returns how often the handler ran on this thread meanwhile.

@@ -56,7 +56,7 @@ pub async fn own_transaction(pool: PgPool) -> Result<(), BoxError> {
     Ok(tx.commit().await?)
 }
 
-fn empty_work(operation: Operation) -> Arm {
+pub fn empty_work(operation: Operation) -> Arm {
     arm(operation, |operation, key| async move { operation.execute(&key, &100, empty).await })
 }
 

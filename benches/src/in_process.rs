@@ -6,6 +6,7 @@ use tokio::runtime::Runtime;
 use uuid::Uuid;
 
 use crate::arms::{App, Arm, layered};
+use crate::workload::MORE_HEADERS;
 use crate::{median, one_thread, spread, table, two_workers};
 
 const ROUNDS: usize = 51;
@@ -49,12 +50,22 @@ fn leftover_runs(runtime: &Runtime) -> usize {
 }
 
 pub fn requests() {
-    for (title, runtime, tasks) in [("one thread", one_thread(), 1), ("two workers, 16 tasks", two_workers(), 16)] {
-        let mut apps = ARMS.map(|arm| runtime.block_on(arm.build(None)));
+    let cases = [
+        ("one thread", one_thread(), 1, &[][..]),
+        ("one thread, 12 headers", one_thread(), 1, &MORE_HEADERS),
+        ("two workers, 16 tasks", two_workers(), 16, &[]),
+    ];
+    for (title, runtime, tasks, more_headers) in cases {
+        let build = |arm: Arm| {
+            let mut app = runtime.block_on(arm.build(None));
+            app.more_headers = more_headers;
+            app
+        };
+        let mut apps = ARMS.map(build);
         let mut rounds = vec![[[0.0; ARMS.len()]; 3]; ROUNDS];
         for (round, [first, replay, keyless]) in rounds.iter_mut().enumerate() {
             // Its cost grows with the keys in a session, so it gets a new one, and fewer keys.
-            apps[4] = runtime.block_on(Arm::AxumIdempotent.build(None));
+            apps[4] = build(Arm::AxumIdempotent);
             let keys = new_keys();
             for arm in (0..ARMS.len()).map(|turn| (turn + round) % ARMS.len()) {
                 let keys = if ARMS[arm] == Arm::AxumIdempotent { &keys[..160] } else { &keys };

@@ -9,6 +9,7 @@ mod in_process;
 mod operator;
 mod over_http;
 mod parked;
+mod redis_floor;
 mod steps;
 mod transaction;
 mod workload;
@@ -39,6 +40,8 @@ enum Benchmark {
     Http,
     /// The Redis store, under wrk
     Redis,
+    /// The executor on Redis beside a bare `SET NX` and one script
+    RedisFloor { callers: Vec<usize> },
     /// The PostgreSQL store, under wrk
     Postgres,
     /// The executor on PostgreSQL beside dbos, with 1, 16 and 64 callers, or as many as given
@@ -79,6 +82,7 @@ fn main() {
             Compare,
             Http,
             Redis,
+            RedisFloor { callers: vec![] },
             Postgres,
             Executor { callers: vec![] },
             Transaction { callers: vec![] },
@@ -99,6 +103,7 @@ fn main() {
             Soak => one_thread().block_on(footprint::soak()),
             Http => one_thread().block_on(over_http::memory()),
             Redis => one_thread().block_on(over_http::redis()),
+            RedisFloor { callers } => two_workers().block_on(redis_floor::beside_the_floor(callers)),
             Postgres => one_thread().block_on(over_http::postgres()),
             Executor { callers } => two_workers().block_on(executor::beside_dbos(callers)),
             Transaction { callers } => two_workers().block_on(transaction::beside_hand_written(callers)),

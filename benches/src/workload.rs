@@ -12,6 +12,19 @@ use serde_json::json;
 
 pub const AUTHORIZATION: &str = "Bearer sk_test_0123456789abcdef0123456789abcdef";
 
+/// What an SDK and a load balancer add. Each name must be looked at, and the host and the tenant are hashed.
+pub const MORE_HEADERS: [(&str, &str); 9] = [
+    ("host", "api.shop.example"),
+    ("accept", "application/json"),
+    ("accept-encoding", "gzip"),
+    ("content-length", "1024"),
+    ("user-agent", "shop-sdk/4.2.0"),
+    ("x-request-id", "0123456789abcdef"),
+    ("x-forwarded-for", "192.0.2.7"),
+    ("x-forwarded-proto", "https"),
+    ("x-tenant-id", "tenant-17"),
+];
+
 pub static BODY: LazyLock<String> = LazyLock::new(|| {
     let items: Vec<_> = (0..12)
         .map(|at| json!({ "sku": format!("SKU-{at:06}"), "name": "Cast-iron kettle", "quantity": 2, "price": 1999 }))
@@ -72,7 +85,7 @@ pub fn take_runs() -> usize {
     RUNS.take()
 }
 
-pub fn request(key: Option<uuid::Uuid>, cookie: Option<&str>) -> Request {
+pub fn request(key: Option<uuid::Uuid>, cookie: Option<&str>, more_headers: &[(&str, &str)]) -> Request {
     let mut request =
         Request::post("/charges").header("content-type", "application/json").header("authorization", AUTHORIZATION);
     if let Some(key) = key {
@@ -80,6 +93,9 @@ pub fn request(key: Option<uuid::Uuid>, cookie: Option<&str>) -> Request {
     }
     if let Some(cookie) = cookie {
         request = request.header("cookie", cookie);
+    }
+    for (name, value) in more_headers {
+        request = request.header(*name, *value);
     }
     request.body(Body::from(BODY.as_str())).unwrap()
 }
