@@ -27,6 +27,19 @@ impl FramedHash {
     }
 
     pub(crate) fn finish(&mut self) -> [u8; 32] {
+        #[cfg(feature = "testing")]
+        DIGESTS.set(DIGESTS.get().wrapping_add(1));
         self.0.finalize_reset().into()
     }
+}
+
+#[cfg(feature = "testing")]
+thread_local! {
+    static DIGESTS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
+}
+
+/// How many digests this thread has computed, for the test that pins a call's cost.
+#[cfg(feature = "testing")]
+pub fn digests_on_this_thread() -> u64 {
+    DIGESTS.get()
 }

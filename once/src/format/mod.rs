@@ -22,6 +22,8 @@ pub(crate) mod version2;
 pub(crate) mod walk;
 
 pub(crate) use digest::FramedHash;
+#[cfg(feature = "testing")]
+pub use digest::digests_on_this_thread;
 #[cfg(feature = "axum")]
 pub(crate) use fingerprint::Compared;
 pub(crate) use fingerprint::{AfterMismatch, MismatchDetails};

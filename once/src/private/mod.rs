@@ -6,6 +6,8 @@ pub use inventory;
 pub use crate::engine::{Lease, Options, Transaction, checked};
 pub use crate::error::ConfigError;
 pub use crate::format::Fingerprints;
+#[cfg(feature = "testing")]
+pub use crate::format::digests_on_this_thread;
 pub use crate::format::input::{Arguments, Text, text};
 pub use crate::function::attribute::{AnnotatedFunction, Detach, call, error_filter};
 pub use crate::function::request_argument::{CallInput, HasCaller, MaybeRequest, NoCaller};

@@ -43,6 +43,7 @@ pub struct Proxy {
     link: watch::Sender<Link>,
     upstream: Arc<Mutex<SocketAddr>>,
     accepted: Arc<AtomicUsize>,
+    round_trips: Arc<AtomicUsize>,
     trap: ArmedTrap,
     task: JoinHandle<()>,
 }
@@ -55,20 +56,32 @@ impl Proxy {
         let watched = link.clone();
         let upstream = Arc::new(Mutex::new(upstream));
         let accepted = Arc::<AtomicUsize>::default();
-        let (shared, target, count) = (trap.clone(), upstream.clone(), accepted.clone());
+        let round_trips = Arc::<AtomicUsize>::default();
+        let (shared, target, count, trips) = (trap.clone(), upstream.clone(), accepted.clone(), round_trips.clone());
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 count.fetch_add(1, Ordering::Relaxed);
-                connections.spawn(relay(client, *target.lock().unwrap(), watched.clone(), shared.clone()));
+                connections.spawn(relay(
+                    client,
+                    *target.lock().unwrap(),
+                    watched.clone(),
+                    shared.clone(),
+                    trips.clone(),
+                ));
             }
         });
-        Self { address, link, upstream, accepted, trap, task }
+        Self { address, link, upstream, accepted, round_trips, trap, task }
     }
 
     /// How many connections clients have opened.
     pub fn connections(&self) -> usize {
         self.accepted.load(Ordering::Relaxed)
+    }
+
+    /// How often a client has sent something and then had a reply.
+    pub fn round_trips(&self) -> usize {
+        self.round_trips.load(Ordering::Relaxed)
     }
 
     /// Sends new connections to another server, as after a change in DNS. Open ones stay.
@@ -132,11 +145,13 @@ async fn relay(
     upstream: SocketAddr,
     control: watch::Sender<Link>,
     trap: ArmedTrap,
+    round_trips: Arc<AtomicUsize>,
 ) -> Option<()> {
     let mut link = control.subscribe();
     let mut server = TcpStream::connect(upstream).await.ok()?;
     client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
     let (mut request, mut reply, mut doomed) = (vec![0; 1 << 16], vec![0; 1 << 16], false);
+    let mut awaits_reply = false;
     loop {
         if *link.wait_for(|link| *link != Link::Stalled).await.ok()? == Link::Cut {
             return None;
@@ -146,6 +161,7 @@ async fn relay(
             _ = link.changed() => {}
             read = client.read(&mut request) => {
                 let bytes = &request[..read.ok().filter(|read| *read > 0)?];
+                awaits_reply = true;
                 let caught = trap.lock().unwrap().take_if(|trap| trap.catches(bytes)).map(|trap| trap.delay);
                 if caught == Some(None) {
                     control.send_replace(Link::Stalled);
@@ -162,6 +178,7 @@ async fn relay(
                 server.write_all(bytes).await.ok()?;
             }
             read = server.read(&mut reply) => {
+                round_trips.fetch_add(std::mem::take(&mut awaits_reply).into(), Ordering::Relaxed);
                 client.write_all(&reply[..read.ok().filter(|read| *read > 0 && !doomed)?]).await.ok()?;
             }
         }
