@@ -295,12 +295,12 @@ async fn writes_version_4() {
 #[tokio::test]
 async fn schemas() {
     let schemas = [
-        ("postgres", PostgresStore::new(sqlx::Pool::connect_lazy("postgres://127.0.0.1").unwrap()).schema()),
-        ("mysql", MySqlStore::new(sqlx::Pool::connect_lazy("mysql://127.0.0.1").unwrap()).schema()),
-        ("sqlite", SqliteStore::new(sqlx::Pool::connect_lazy("sqlite::memory:").unwrap()).schema()),
+        ("v4/postgres", PostgresStore::new(sqlx::Pool::connect_lazy("postgres://127.0.0.1").unwrap()).schema()),
+        ("v3/mysql", MySqlStore::new(sqlx::Pool::connect_lazy("mysql://127.0.0.1").unwrap()).schema()),
+        ("v3/sqlite", SqliteStore::new(sqlx::Pool::connect_lazy("sqlite::memory:").unwrap()).schema()),
     ];
     for (database, schema) in schemas {
-        assert_golden(&format!("v3/{database}.sql"), &schema);
+        assert_golden(&format!("{database}.sql"), &schema);
     }
 }
 

@@ -25,7 +25,7 @@ pub(super) enum ErrorKind {
     Unusable,
     /// The server is not the primary, as during a fail-over.
     ReadOnly,
-    /// SQLSTATE class 42: the connection's role may not use the table, or a table or an index is missing.
+    /// The connection's role may not use the table, or a table, an index, a function or a schema is missing.
     Denied,
     /// Any other error that the server sent.
     Refused,
@@ -43,7 +43,7 @@ impl ErrorKind {
             "57014" => Self::Cancelled,
             "23505" => Self::Duplicate,
             "25006" => Self::ReadOnly,
-            _ if state.starts_with("42") => Self::Denied,
+            _ if state.starts_with("42") || state == "3F000" => Self::Denied,
             // A pooler sends class 08 when it closes the connection, whether or not the statement has run.
             _ if state.starts_with("08") => Self::Disconnected,
             _ if state.starts_with("57P") => Self::Unusable,

@@ -1,7 +1,7 @@
 //! The SQL stores: a table of keys and a table of journals, in three dialects and for several libraries.
 //!
 //! `dialect/` writes statements, `driver/` runs them through one library each, and `public/` has the types that users
-//! name. `store.rs` serves leases, and `transaction.rs` serves work that runs in a transaction. Both send their
+//! name. `store.rs` serves leases, and `transaction/` serves work that runs in a transaction. Both send their
 //! statements through a `Session`, which is one connection taken from a pool.
 //!
 //! The *application's pool* is the one that the user gave to the store. The store's *own* connections are the few that

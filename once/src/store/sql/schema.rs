@@ -1,11 +1,12 @@
 //! Checking that the tables have the present schema, before the store uses them.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::TableStore;
-use super::dialect::{ADDED_COLUMNS, Dialect, journal_table};
-use super::driver::Driver;
-use super::error::{SqlError, SqlResult, failure};
+use super::dialect::{ADDED_COLUMNS, CompleteCall, Dialect, Functions, Statements, journal_table};
+use super::driver::{Driver, ResultRow};
+use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use super::session::{ConnectionState, Session};
 use crate::error::{StoreError, StoreResult};
 
@@ -45,6 +46,22 @@ impl<D: Driver> Session<D> {
         Ok(())
     }
 
+    /// Fails unless the functions of `transaction` exist. Like [`require_schema`](Self::require_schema), it remembers success.
+    pub(super) async fn require_functions(&mut self, functions: &Functions) -> StoreResult<Arc<CompleteCall>> {
+        let Some(row) = self.fetch_text(&functions.select_schema).await.map_err(failure)?.pop() else {
+            let table = &self.statements.table;
+            return Err(StoreError::unsupported(format!(
+                "`transaction` needs the functions of the table `{table}`, which are missing or not granted to this \
+                 user; call `migrate()` on the store or run `once migrate`, and grant EXECUTE"
+            )));
+        };
+        let schema = row.bytes(0).map_err(failure)?.and_then(|name| String::from_utf8(name).ok());
+        let statement = functions.complete::<D::Dialect>(schema.as_deref());
+        let call = Arc::new(CompleteCall { statement, works_for_any_role: schema.is_some() });
+        *self.statements.complete_call.lock() = Some(call.clone());
+        Ok(call)
+    }
+
     /// Converts a statement's error. If the server sent it, the schema is checked again, so that a dropped table or a
     /// revoked grant is reported with its fix.
     pub(super) async fn diagnose(&mut self, error: SqlError) -> StoreError {
@@ -62,8 +79,20 @@ impl<D: Driver> Session<D> {
     }
 }
 
+impl Statements {
+    /// If a table, a function or a grant may have gone, the next transaction looks again, and so reports that with its fix.
+    pub(super) fn doubt_schema_after(&self, error: &SqlError) {
+        if error.kind == ErrorKind::Denied {
+            self.has_schema.store(false, Relaxed);
+            *self.complete_call.lock() = None;
+        }
+    }
+}
+
 impl<D: Driver> TableStore<D> {
     pub(super) fn schema(&self) -> String {
-        D::Dialect::schema(&self.statements.table) + &D::Dialect::journal_schema(&journal_table(&self.statements.table))
+        let table = &self.statements.table;
+        let functions = self.statements.functions.as_ref().map_or("", |functions| &functions.create);
+        D::Dialect::schema(table) + &D::Dialect::journal_schema(&journal_table(table)) + functions
     }
 }

@@ -114,17 +114,14 @@ impl<D: Driver> Session<D> {
         self.note_reply(result)
     }
 
-    /// Begins the work's transaction and runs `statement` in it, pipelined if the driver can. `values` must hold no
-    /// record or input.
+    /// Begins the work's transaction and runs `sql` in it, pipelined if the driver can.
     pub(super) async fn begin_work_and_run(
         &mut self,
         begin: &str,
-        statement: &Statement,
-        values: Values<'_>,
+        sql: Sql<'_>,
     ) -> SqlResult<QueryOutput<ResultRowOf<D>>> {
         self.in_transaction = true;
         self.state = AwaitingReply;
-        let sql = self.sql_of(statement, values);
         let result = self.connection().begin_work_and_run(begin, sql).await;
         self.note_reply(result)
     }
@@ -178,7 +175,7 @@ impl<D: Driver> Session<D> {
 
     /// With prepared statements turned off, values are written into the text. A record or an input is still bound as a
     /// parameter, because libraries log the text.
-    fn sql_of<'a>(&self, statement: &Statement, values: Values<'a>) -> Sql<'a> {
+    pub(super) fn sql_of<'a>(&self, statement: &Statement, values: Values<'a>) -> Sql<'a> {
         match self.statements.are_prepared {
             false if !values.has_payload() => Sql::Text(statement.inlined::<D::Dialect>(values)),
             named => Sql::Prepared {

@@ -15,8 +15,8 @@ use std::time::Duration;
 pub(super) use self::listing::PAGE_ROWS;
 pub(super) use self::params::{BoundValue, Statement, Values};
 pub(super) use self::statements::{
-    ADDED_COLUMNS, BatchStatements, SWEEP_BATCH, SingleStatements, SliceSize, Statements, TableKind, WriteStatements,
-    journal_table,
+    ADDED_COLUMNS, BatchStatements, CompleteCall, SWEEP_BATCH, SingleStatements, SliceSize, Statements, TableKind,
+    WriteStatements, journal_table,
 };
 use crate::format::RecordId;
 use crate::store::Write;
@@ -24,7 +24,7 @@ use crate::store::transaction::BeginOptions;
 
 /// Set before the work runs. If the work ends in an error that is recorded, rolling back to it undoes the work's writes
 /// and keeps the key's lock.
-const SAVEPOINT: &str = "SAVEPOINT once_work";
+pub(super) const SAVEPOINT: &str = "SAVEPOINT once_work";
 
 pub(super) fn undo_work() -> String {
     format!("ROLLBACK TO {SAVEPOINT}")
@@ -32,7 +32,7 @@ pub(super) fn undo_work() -> String {
 
 /// Releases the savepoint, which keeps the work's writes, and then runs these statements. The release fails if the
 /// transaction has ended or been aborted, whereas `COMMIT` would roll back and report success.
-pub(super) fn keep_work_and(statements: [&str; 2]) -> String {
+pub(super) fn keep_work_and<const N: usize>(statements: [&str; N]) -> String {
     let statements = statements.into_iter().filter(|statement| !statement.is_empty());
     statements.fold(format!("RELEASE {SAVEPOINT}"), |text, statement| text + "; " + statement)
 }
@@ -90,8 +90,6 @@ pub trait Dialect {
     const SELECT_MAX_PACKET: &str = "";
     /// Gives the database's path, if it is a file.
     const SELECT_FILE: &str = "";
-    /// Gives a row with the role, and one with the search path. Unlike a `SELECT`, it needs no query plan.
-    const SHOW_SETTINGS: &str = "";
     /// Restores the role and search path that the transaction began with, and gives a row if the work had changed them.
     const USE_STORE_SETTINGS: &str = "";
     /// Undoes `USE_STORE_SETTINGS`, so that deferred triggers run at the commit with the work's role and search path.
@@ -192,8 +190,12 @@ pub trait Dialect {
     /// Deletes the rows that `batch`, a `WHERE` clause with an order and a limit, selects.
     fn sweep(table: &str, batch: &str) -> String;
 
-    fn after_lock(_table: &str, _lookup: &str) -> Option<AfterLock> {
+    fn functions(_table: &str) -> Option<Functions> {
         None
+    }
+
+    fn add_functions(_table: &str, _functions: &Functions) -> Vec<Ddl> {
+        Vec::new()
     }
 
     /// The messages that begin the work's transaction. `key` has the id, and a closure that writes the statement to
@@ -211,17 +213,27 @@ pub trait Dialect {
     }
 }
 
-/// The queries that follow [`BeginMessages`] which tried the key's lock and did not look the key up. Each gives one
-/// row.
+/// The server-side functions that lock and complete a transaction's key, and the statements that call them.
 #[derive(Debug)]
-pub struct AfterLock {
-    /// Gives 1 if this transaction has the lock, the key has no row, and the connection has its liveness settings; then
-    /// the role and the search path. A first call usually runs only this query, so it is kept short: the server sets up
-    /// each expression anew for every call.
-    pub(crate) is_new_key: Statement,
-    /// Gives the key's columns, which are null if it has no row; 1 if this transaction has the lock; and the table's
-    /// size. It also gives the connection its liveness settings.
-    pub(crate) full_lookup: Statement,
+pub struct Functions {
+    pub(crate) create: String,
+    /// Gives a row if the functions exist, and this user may call them. It has the name of their schema if every role may.
+    pub(crate) select_schema: String,
+    /// Takes the lock's number as `Number`, and the lease as `DueIn`. It tries the lock, notes the role and the search
+    /// path, and says whether the key has a row.
+    pub(crate) lock: Statement,
+    /// Gives the key as `Statements::lookup` does, and then the table's size.
+    pub(crate) lookup: Statement,
+    complete_call: String,
+}
+
+impl Functions {
+    /// Writes the key's record, and gives 1 if it did. `Number` is 1 if the key may have a row, which is then replaced
+    /// on the terms of `Statements::overwrite`.
+    pub(crate) fn complete<D: Dialect>(&self, schema: Option<&str>) -> Statement {
+        let prefix = schema.map(|schema| D::quoted(schema) + ".").unwrap_or_default();
+        Statement::new::<D>(format!("SELECT {prefix}{}", self.complete_call))
+    }
 }
 
 /// A part of a change to the tables.
@@ -267,8 +279,8 @@ pub struct BeginMessages {
     pub begin: String,
     pub after: String,
     pub checks: usize,
-    /// Whether the queries of [`AfterLock`] are run instead of `after`.
-    pub selects_after_lock: bool,
+    /// Set if [`Functions::lock`] and the savepoint follow `begin`, in place of `after`.
+    pub lock_number: Option<i64>,
 }
 
 #[cfg(any(feature = "postgres", feature = "mysql", feature = "diesel-async", feature = "tokio-postgres"))]

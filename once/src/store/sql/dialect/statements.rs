@@ -6,8 +6,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use super::params::Param::{DueIn, ExpiresIn, Fingerprint, Id, Input, NewOwner, Number, Owner, Record, Status};
-use super::{AfterLock, Dialect, Statement, listing};
+use super::{Dialect, Functions, Statement, listing};
 
 /// Rows that one statement of a sweep deletes.
 pub(crate) const SWEEP_BATCH: u64 = 1000;
@@ -71,6 +73,15 @@ pub(crate) enum WriteStatements {
     Singles(Box<SingleStatements>),
 }
 
+/// How a transaction calls [`Functions::complete`].
+#[derive(Debug)]
+pub(crate) struct CompleteCall {
+    pub(crate) statement: Statement,
+    /// Whether it names the function's schema, and every role may call it. If not, the work's role and search path
+    /// must be undone first.
+    pub(crate) works_for_any_role: bool,
+}
+
 #[derive(Debug)]
 pub(crate) struct Statements {
     /// Validated, and not yet quoted.
@@ -85,7 +96,7 @@ pub(crate) struct Statements {
     pub(crate) select_unfinished: Statement,
     /// See `Dialect::page_by_index`.
     pub(crate) select_unfinished_by_index: Option<Statement>,
-    pub(crate) after_lock: Option<AfterLock>,
+    pub(crate) functions: Option<Functions>,
     pub(crate) insert: Statement,
     /// Replaces a row that has expired, or an unfinished one of `Owner` that is due.
     pub(crate) overwrite: Statement,
@@ -101,6 +112,8 @@ pub(crate) struct Statements {
     pub(crate) select_orphans_of_id: Statement,
     /// Whether the tables have been seen to be up to date.
     pub(crate) has_schema: AtomicBool,
+    /// Set once the functions have been seen.
+    pub(crate) complete_call: Mutex<Option<Arc<CompleteCall>>>,
     /// The size class of each table, indexed by [`TableKind`]. See `note_table_size`.
     size_classes: [AtomicU32; 2],
 }
@@ -126,7 +139,6 @@ impl Statements {
         let is_owned = format!("{live} AND owner = {Owner} AND {IS_UNFINISHED}");
         let meets_condition = format!("{live} AND owner = {Owner} AND {}", condition(Number, now));
         let entries = format!("{journal} WHERE id = {Id} AND owner = {Owner}");
-        let lookup = format!("SELECT {found} FROM {table} WHERE {live}");
         let times = format!("lease_until = {now} + {DueIn}, expires_at = {now} + {ExpiresIn}");
         let row = format!("owner = {NewOwner}, status = {Status}, {times}");
         let orphans = format!(
@@ -171,8 +183,8 @@ impl Statements {
         Self {
             table: name.to_owned(),
             are_prepared: prepared,
-            after_lock: D::after_lock(&table, &lookup),
-            lookup: statement(lookup),
+            functions: D::functions(name),
+            lookup: statement(format!("SELECT {found} FROM {table} WHERE {live}")),
             read: statement(format!(
                 "SELECT {found}, input FROM {table} WHERE {live} UNION ALL \
                  SELECT NULL, NULL, entry_number, entry, NULL, NULL, NULL, NULL, NULL FROM {journal} \
@@ -199,6 +211,7 @@ impl Statements {
             select_orphans: statement(format!("{orphans} LIMIT {SWEEP_BATCH}")),
             select_orphans_of_id: statement(format!("{orphans} AND id = {Id}")),
             has_schema: AtomicBool::new(false),
+            complete_call: Mutex::default(),
             size_classes: Default::default(),
         }
     }

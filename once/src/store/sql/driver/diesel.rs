@@ -124,6 +124,7 @@ impl DieselConnection {
 }
 
 impl Connection for DieselConnection {
+    const READS_ROWS_OF_SEVERAL_STATEMENTS: bool = false;
     type ResultRow = DieselRow;
 
     async fn run(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<DieselRow>> {

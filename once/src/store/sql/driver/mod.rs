@@ -82,6 +82,10 @@ pub trait Driver: Send + Sync + 'static {
 
 /// A pooled connection in some library. Dropping it returns it to its pool.
 pub trait Connection: Send + Sized + 'static {
+    /// Whether a text of several statements takes one round trip even if it gives rows.
+    const READS_ROWS_OF_SEVERAL_STATEMENTS: bool = true;
+    /// Whether [`transaction_depth`](Self::transaction_depth) shows a nested transaction that outlives the work.
+    const COUNTS_NESTED_TRANSACTIONS: bool = true;
     type ResultRow: ResultRow;
 
     /// Runs a statement to its end.
@@ -147,12 +151,6 @@ pub trait ResultRow: Send + Sync + 'static {
     fn bytes(&self, column: usize) -> SqlResult<Option<Vec<u8>>>;
 
     fn integer(&self, column: usize) -> SqlResult<Option<i64>>;
-
-    /// A text column that holds the role or the search path, which the store compares to see whether the work changed
-    /// them. It is `None` in libraries that need a round trip for each statement, where comparing would save nothing.
-    fn setting(&self, _column: usize) -> Option<String> {
-        None
-    }
 }
 
 pub(super) type ResultRowOf<D> = <<D as Driver>::Connection as Connection>::ResultRow;
@@ -172,6 +170,13 @@ pub enum Sql<'a> {
 pub struct QueryOutput<R> {
     pub(super) changed: u64,
     pub(super) rows: Vec<R>,
+}
+
+impl<R: ResultRow> QueryOutput<R> {
+    /// The first column of the first row.
+    pub(super) fn first_integer(&self) -> SqlResult<Option<i64>> {
+        self.rows.first().map_or(Ok(None), |row| row.integer(0))
+    }
 }
 
 impl<R> Default for QueryOutput<R> {

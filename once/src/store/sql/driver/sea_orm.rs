@@ -120,6 +120,8 @@ impl SeaOrmConnection {
 }
 
 impl Connection for SeaOrmConnection {
+    const READS_ROWS_OF_SEVERAL_STATEMENTS: bool = false;
+    const COUNTS_NESTED_TRANSACTIONS: bool = false;
     type ResultRow = SeaOrmRow;
 
     async fn run(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<SeaOrmRow>> {

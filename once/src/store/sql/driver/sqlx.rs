@@ -205,10 +205,6 @@ macro_rules! driver {
                 Ok(sqlx::Row::try_get(self, column)?)
             }
 
-            fn setting(&self, column: usize) -> Option<String> {
-                sqlx::Row::try_get(self, column).ok()
-            }
-
             fn integer(&self, column: usize) -> SqlResult<Option<i64>> {
                 Ok(sqlx::Row::try_get(self, column)?)
             }

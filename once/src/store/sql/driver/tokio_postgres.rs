@@ -251,13 +251,6 @@ impl ResultRow for TokioPostgresRow {
         }
     }
 
-    fn setting(&self, column: usize) -> Option<String> {
-        match self {
-            Self::Binary(row) => row.try_get(column).ok(),
-            Self::Text(row) => row.try_get(column).ok()?.map(str::to_owned),
-        }
-    }
-
     fn integer(&self, column: usize) -> SqlResult<Option<i64>> {
         match self {
             Self::Binary(row) => row.try_get(column).map_err(undecodable),

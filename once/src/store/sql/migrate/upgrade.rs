@@ -7,7 +7,7 @@ use crate::store::sql::session::Session;
 
 /// One change. It is safe to interrupt, and to make again.
 pub(super) struct Upgrade {
-    /// The name of the table, column or index.
+    /// The name of the table, column, index or first function.
     pub(super) adds: String,
     /// Gives a row if the change is not needed.
     pub(super) is_done: String,
@@ -26,6 +26,9 @@ impl Upgrade {
             let add = format!("ALTER TABLE {} ADD COLUMN {column} {kind}", D::quoted(table));
             all.push(new(format!("{table}.{column}"), D::select_column(table, column), vec![Ddl::Text(add)]));
         }
+        all.extend(D::functions(table).map(|functions| {
+            new(format!("{table}_lock_v1"), functions.select_schema.clone(), D::add_functions(table, &functions))
+        }));
         let index = new(format!("{table}_due"), D::select_due_index(table), D::add_due_index(table));
         all.push(Self { is_index: true, ..index });
         all

@@ -10,7 +10,7 @@ macro_rules! table_methods {
             Ok(Self { inner: self.inner.table(name)? })
         }
 
-        /// The statements that create the tables and their indexes in a new database, for your own migrations.
+        /// The statements that create the tables, their indexes and PostgreSQL's functions in a new database, for your own migrations.
         pub fn schema(&self) -> String {
             self.inner.schema()
         }

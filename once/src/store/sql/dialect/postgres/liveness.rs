@@ -16,7 +16,7 @@ pub(super) fn for_transaction(lease: impl Display) -> String {
     settings(&lease, true)
 }
 
-/// Applies the settings for as long as the connection lasts, so that later transactions need only [`resume`].
+/// Applies the settings for as long as the connection lasts, so that later transactions need only [`RESUME`].
 pub(super) fn for_connection(lease: impl Display) -> String {
     format!(
         "{}, set_config('once.lease', {lease}::text, false), set_config('once.user_timeout', {}, false)",
@@ -25,15 +25,9 @@ pub(super) fn for_connection(lease: impl Display) -> String {
     )
 }
 
-/// A condition that holds if [`for_connection`] has run with this lease. If so, it also sets `tcp_user_timeout` for
-/// this transaction. That setting must not last longer, since it would disconnect an application that is slow to read a
-/// large result.
-pub(super) fn resume(lease: impl Display) -> String {
-    format!(
-        "CASE WHEN current_setting('once.lease', true) = {lease}::text \
-         THEN set_config('tcp_user_timeout', current_setting('once.user_timeout'), true) END IS NOT NULL"
-    )
-}
+/// Sets `tcp_user_timeout` for this transaction, once [`for_connection`] has run. That setting must not last longer,
+/// since it would disconnect an application that is slow to read a large result.
+pub(super) const RESUME: &str = "set_config('tcp_user_timeout', current_setting('once.user_timeout'), true)";
 
 fn settings(lease: &impl Display, is_local: bool) -> String {
     let seconds = seconds(lease);

@@ -38,15 +38,19 @@ pub(super) fn select_journal(table: &str) -> String {
     )
 }
 
+/// Puts the table's schema first on the search path, so that what this transaction creates is beside the table.
+pub(super) fn use_schema_of(table: &str) -> Ddl {
+    Ddl::Text(format!(
+        "SELECT set_config('search_path', concat_ws(',', relnamespace::regnamespace, current_setting('search_path')), true) \
+         FROM pg_class WHERE oid = {}",
+        oid(table)
+    ))
+}
+
 /// Creates the journal in the table's schema. Then it copies this table's entries from any journal of the same name in
 /// another schema on the search path, which the table may have been using.
 pub(super) fn add_journal(table: &str) -> Vec<Ddl> {
     let journal = journal_table(table);
-    let use_schema = format!(
-        "SELECT set_config('search_path', concat_ws(',', relnamespace::regnamespace, current_setting('search_path')), true) \
-         FROM pg_class WHERE oid = {}",
-        oid(table)
-    );
     let copy = format!(
         r#"INSERT INTO "{journal}" SELECT id, owner, entry_number, entry FROM %s JOIN "{table}" USING (id, owner) ON CONFLICT DO NOTHING"#
     );
@@ -56,7 +60,7 @@ pub(super) fn add_journal(table: &str) -> Vec<Ddl> {
          WHERE relname = '{journal}' AND _shared.oid <> {} AND nspname = ANY (current_schemas(false))",
         oid(&journal)
     );
-    vec![Ddl::Text(use_schema), Ddl::Text(Postgres::journal_schema(&journal)), Ddl::Selected(select_copies)]
+    vec![use_schema_of(table), Ddl::Text(Postgres::journal_schema(&journal)), Ddl::Selected(select_copies)]
 }
 
 /// Describes the server processes that block a change to the table. Their query text is left out, since it may hold a

@@ -1,15 +1,15 @@
 //! PostgreSQL's dialect.
 
 mod batches;
+mod functions;
 mod liveness;
 mod migration;
 
 use std::time::Duration;
 
-use super::params::Param::{DueIn, Id};
 use super::{
-    AfterLock, BatchStatements, BeginMessages, BeginOptions, ConcurrentBuild, Ddl, Dialect, Risk, SAVEPOINT, SliceSize,
-    Statement, level,
+    BatchStatements, BeginMessages, BeginOptions, ConcurrentBuild, Ddl, Dialect, Functions, Risk, SAVEPOINT, SliceSize,
+    level,
 };
 use crate::format::{FramedHash, RecordId};
 use crate::store::millis;
@@ -41,7 +41,6 @@ impl Dialect for Postgres {
     const BEGIN_CHECKS_CONNECTION: bool = true;
     const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1000)::bigint";
 
-    const SHOW_SETTINGS: &str = "SHOW role; SHOW search_path";
     const USE_STORE_SETTINGS: &str = "SELECT set_config('once.work_role', current_setting('role'), true), \
         set_config('once.work_path', current_setting('search_path'), true), \
         set_config('role', current_setting('once.role'), true), \
@@ -166,21 +165,12 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         )
     }
 
-    fn after_lock(table: &str, lookup: &str) -> Option<AfterLock> {
-        let is_new_key = format!(
-            "SELECT CASE WHEN current_setting('once.locked') = 'true' AND {} \
-             AND NOT EXISTS (SELECT FROM {table} WHERE id = {Id}) THEN 1::bigint END, {SAVE_SETTINGS}",
-            liveness::resume(DueIn)
-        );
-        let full_lookup = format!(
-            "SELECT _entry.*, current_setting('once.locked')::bool::int::bigint, pg_relation_size('{table}'), {} \
-             FROM (SELECT) _one LEFT JOIN ({lookup}) _entry ON true",
-            liveness::for_connection(DueIn)
-        );
-        Some(AfterLock {
-            is_new_key: Statement::new::<Self>(is_new_key),
-            full_lookup: Statement::new::<Self>(full_lookup),
-        })
+    fn functions(table: &str) -> Option<Functions> {
+        Some(functions::new(table))
+    }
+
+    fn add_functions(table: &str, functions: &Functions) -> Vec<Ddl> {
+        vec![migration::use_schema_of(table), Ddl::Text(functions.create.clone())]
     }
 
     fn begin(
@@ -192,25 +182,24 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         let level = options.isolation.map_or("", level);
         // `NOT DEFERRABLE` is the default, and is set only as a check. Setting it fails in a savepoint or after a
         // query, so it fails if the connection's last user left a transaction open and did anything in it.
-        let begin = format!("{} {level} NOT DEFERRABLE; SELECT", if is_begun { "SET TRANSACTION" } else { "BEGIN" });
+        let begin = format!("{} {level} NOT DEFERRABLE", if is_begun { "SET TRANSACTION" } else { "BEGIN" });
         let begin_with_liveness =
-            || format!("{begin} {}", liveness::for_transaction(format!("{}::bigint", millis(options.lease))));
+            || format!("{begin}; SELECT {}", liveness::for_transaction(format!("{}::bigint", millis(options.lease))));
         let Some((id, lookup)) = key else {
             return BeginMessages {
                 begin: format!("{}, {SAVE_SETTINGS}; {SAVEPOINT}", begin_with_liveness()),
                 ..BeginMessages::default()
             };
         };
-        let lock = lock(table, id);
+        let lock_number = lock_number(table, id);
         if matches!(options.isolation, None | Some(Isolation::ReadCommitted)) {
-            // The lookup is a later statement, so that it sees what the lock's last holder committed.
-            let begin = format!("{begin} set_config('once.locked', {lock}::text, true); {SAVEPOINT}");
-            return BeginMessages { begin, selects_after_lock: true, ..BeginMessages::default() };
+            return BeginMessages { begin, lock_number: Some(lock_number), ..BeginMessages::default() };
         }
         // At higher levels a lookup in the transaction would use a snapshot from before the lock,
         // and its predicate lock would make unrelated keys fail each other. So the lookup comes
         // first, and a trial insert, which sees past the snapshot, confirms that the key is free.
         let now = Self::NOW;
+        let lock = try_lock(table, &format!("'{lock_number}'::bigint"));
         let id = Self::bytes_literal(&id.to_string());
         let after = format!(
             "SELECT {lock}::int::bigint, {SAVE_SETTINGS}; {SAVEPOINT}; \
@@ -219,7 +208,7 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
              WHERE _old.expires_at <= {now} OR (_old.record IS NULL AND _old.lease_until <= {now}) RETURNING 1::bigint; \
              ROLLBACK TO {SAVEPOINT}"
         );
-        BeginMessages { before: lookup(), begin: begin_with_liveness(), after, checks: 2, selects_after_lock: false }
+        BeginMessages { before: lookup(), begin: begin_with_liveness(), after, checks: 2, lock_number: None }
     }
 }
 
@@ -256,10 +245,14 @@ pub(crate) fn gives_rows(statement: &str) -> bool {
     statement.starts_with("SELECT ") || statement.starts_with("WITH ") || statement.contains(" RETURNING ")
 }
 
-/// An expression that tries the key's advisory lock. Advisory locks are shared by the whole database, so the table's
-/// OID is mixed in to keep tables of one name in different schemas apart.
-fn lock(table: &str, id: &RecordId) -> String {
+/// Earlier releases compute the same number, so that their transactions and this one's keep each other out.
+fn lock_number(table: &str, id: &RecordId) -> i64 {
     let digest = FramedHash::default().field(table).fixed(*id.as_bytes()).finish();
-    let key = i64::from_be_bytes(std::array::from_fn(|at| digest[at]));
-    format!("pg_try_advisory_xact_lock('{key}'::bigint # '\"{table}\"'::regclass::oid::bigint)")
+    i64::from_be_bytes(std::array::from_fn(|at| digest[at]))
+}
+
+/// An expression that tries a key's advisory lock. Advisory locks are shared by the whole database, so the table's
+/// OID is mixed in to keep tables of one name in different schemas apart.
+fn try_lock(table: &str, lock_number: &str) -> String {
+    format!("pg_try_advisory_xact_lock({lock_number} # '\"{table}\"'::regclass::oid::bigint)")
 }
