@@ -73,6 +73,7 @@ pub trait Store: Send + Sync + 'static {
     /// Lists the keys that have no record, in order of due time.
     ///
     /// It does no harm to list more than was asked for, a key twice, or one that has ended or expired.
+    /// It may leave out a key that was inserted with no input and a due time in the future, and has had no write since.
     fn unfinished(&self, listing: &Listing) -> impl Future<Output = Result<Page, StoreError>> + Send;
 
     /// Deletes expired keys and counts them. A store that expires them by itself returns 0.

@@ -229,9 +229,8 @@ async fn permissions_cost_no_command_for_each_call(kind: Kind) {
     call_with(0..50).await;
     tell_all(&server, "CONFIG RESETSTAT").await;
     call_with(50..100).await;
-    // A claim and a completion, and on a Cluster the index.
-    let scripts = 50 * if kind == Kind::Redis { 2 } else { 3 };
-    assert_eq!((calls(&server, "evalsha").await, work.runs()), (scripts, 100));
+    // Only a completion is a script.
+    assert_eq!((calls(&server, "evalsha").await, work.runs()), (50, 100));
     // Only a periodic check can have used this.
     assert!(calls(&server, "eval:").await < 10);
 }

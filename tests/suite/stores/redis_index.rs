@@ -38,6 +38,8 @@ pub(super) use cases;
 
 cases! {
     the_index_follows_every_write,
+    a_key_without_an_input_is_indexed_only_once_it_goes_on,
+    short_work_never_touches_the_index,
     pages_list_each_key_once_whatever_their_due_times,
     stale_entries_go_with_a_listing_or_a_sweep,
     a_resent_claim_reaches_the_index,
@@ -192,6 +194,48 @@ async fn the_index_follows_every_write(redis: Redis<impl Connection>) {
     );
     redis.wait_for_entries(2).await;
     assert_eq!(redis.list().await, [2, 3].map(id));
+}
+
+fn insert_plain(owner: Owner, due_in: Duration) -> Change {
+    Change::Insert { row: row(owner, due_in), input: Bytes::new() }
+}
+
+async fn a_key_without_an_input_is_indexed_only_once_it_goes_on(redis: Redis<impl Connection>) {
+    let suspend =
+        Change::Replace { owner: FIRST, when: Condition::Unfinished, row: row(FIRST, HOUR * 3), record: None };
+    for (key, change) in [append(FIRST, 0), renew(FIRST, HOUR * 2), suspend].into_iter().enumerate() {
+        assert!(
+            redis.applies(key, insert_plain(FIRST, HOUR)).await
+                && !redis.applies(key, insert_plain(SECOND, HOUR)).await
+        );
+        assert!(!redis.applies(key, renew(SECOND, HOUR)).await);
+        assert_eq!(redis.list().await.len(), key);
+        // As if ten minutes had passed.
+        redis.send::<()>(&Cmd::pexpire(name(key), (HOUR * 9 - HOUR / 6).as_millis() as i64)).await;
+        let age = redis.read(key).await.found.age;
+        assert!(redis.applies(key, change).await);
+        for age in [age, redis.read(key).await.found.age] {
+            assert!((HOUR / 6 - millis(5)..HOUR / 5).contains(&age), "{age:?}");
+        }
+    }
+    assert_eq!(redis.list().await, [0, 1, 2].map(id));
+
+    assert!(redis.applies(3, insert_plain(FIRST, millis(1))).await);
+    eventually("it is taken over", async || redis.applies(3, take_over(HOUR * 4)).await.then_some(())).await;
+    assert_eq!(redis.list().await, [0, 1, 2, 3].map(id));
+    for (key, owner) in [FIRST, FIRST, FIRST, SECOND].into_iter().enumerate() {
+        assert!(redis.applies(key, complete(owner)).await);
+    }
+    redis.wait_for_entries(0).await;
+}
+
+async fn short_work_never_touches_the_index(redis: Redis<impl Connection>) {
+    for (key, ending) in
+        [complete(FIRST), Change::Delete { owner: FIRST, when: Condition::Unfinished }].into_iter().enumerate()
+    {
+        assert!(redis.applies(key, insert_plain(FIRST, HOUR)).await && redis.applies(key, ending).await);
+    }
+    assert_eq!(super::redis::calls(&redis.server, "zadd").await, 0);
 }
 
 async fn pages_list_each_key_once_whatever_their_due_times(redis: Redis<impl Connection>) {

@@ -1,7 +1,8 @@
 //! The index of unfinished keys: one sorted set, by due time on its server's clock.
 //!
-//! An entry is added after its key is written and before its work starts, and is removed after the key has ended.
-//! One that is left over does no harm, and a listing deletes it.
+//! A key with an input gets its entry before its work starts. Any other gets it with its first journal entry or
+//! renewal, so short work never touches the index. An entry is removed after its key has ended. One that is left over
+//! does no harm, and a listing deletes it.
 
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use super::index_entry::IndexEntry;
 use super::link::Reconnecting;
 use super::scripts;
 use super::store::RedisStore;
+use super::value::is_indexed;
 use crate::background;
 use crate::error::{StoreError, StoreResult};
 
@@ -27,10 +29,13 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
 
     /// Adds or moves an entry, even on a full server.
     pub(super) async fn index(&self, link: &Reconnecting<C>, entry: IndexEntry, due_in: i64) -> StoreResult<()> {
-        scripts::INDEX.run(link, (&self.index_name(), None), (entry.to_string(), due_in)).await.map_err(StoreError::new)
+        scripts::INDEX.run(link, &[&self.index_name()], (entry.to_string(), due_in)).await.map_err(StoreError::new)
     }
 
     pub(super) fn unindex_soon(&self, entry: IndexEntry) {
+        if !is_indexed(entry.start) {
+            return;
+        }
         let Ok(runtime) = background::runtime() else { return };
         let mut ended = self.ended.lock();
         ended.push(entry);
@@ -52,7 +57,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
 
     pub(super) async fn mark_migrated(&self) -> StoreResult<()> {
         let command = ("ZADD", MIGRATED);
-        scripts::EVEN_IF_FULL.run(&self.link, (&self.index_name(), None), command).await.map_err(StoreError::new)
+        scripts::EVEN_IF_FULL.run(&self.link, &[&self.index_name()], command).await.map_err(StoreError::new)
     }
 
     pub(super) async fn is_migrated(&self) -> StoreResult<bool> {

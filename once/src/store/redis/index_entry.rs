@@ -15,14 +15,14 @@ pub(super) struct IndexEntry {
 impl IndexEntry {
     pub(super) fn parse(member: &[u8]) -> Option<Self> {
         let (id, start) = str::from_utf8(member).ok()?.split_once(':')?;
-        Some(Self { id: id.parse().ok()?, start: start.parse().ok()? })
+        Some(Self { id: id.parse().ok()?, start: start.parse::<u64>().ok()?.cast_signed() })
     }
 }
 
-// `scripts::INSERT` writes the same form.
+// The scripts write the same form. Version 3 reads and writes every start as unsigned.
 // With members over 64 bytes Redis keeps a skip list. It would search its compact form from end to end.
 impl fmt::Display for IndexEntry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.id, self.start)
+        write!(f, "{}:{}", self.id, self.start.cast_unsigned())
     }
 }

@@ -1,5 +1,7 @@
 //! The names of keys.
 
+use smallvec::SmallVec;
+
 use crate::error::ConfigError;
 use crate::format::RecordId;
 
@@ -7,11 +9,13 @@ use crate::format::RecordId;
 pub(super) struct KeyNames {
     pub(super) main: String,
     pub(super) journal: Option<String>,
+    /// Only with the journal, and only on one server.
+    pub(super) index: Option<String>,
 }
 
 impl KeyNames {
-    pub(super) fn names(&self) -> (&str, Option<&str>) {
-        (&self.main, self.journal.as_deref())
+    pub(super) fn names(&self) -> SmallVec<[&str; 3]> {
+        std::iter::once(&self.main).chain(&self.journal).chain(&self.index).map(String::as_str).collect()
     }
 
     /// While a slot migrates, Cluster refuses a command that names two keys unless both exist. So a call names
@@ -21,7 +25,7 @@ impl KeyNames {
         // Both names start with the prefix, so that an ACL for that covers them.
         let journal =
             || if hash_tag(prefix).is_some() { format!("{main}:journal") } else { format!("{prefix}{{{main}}}") };
-        Self { journal: with_journal.then(journal), main }
+        Self { journal: with_journal.then(journal), main, index: None }
     }
 }
 

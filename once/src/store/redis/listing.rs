@@ -9,7 +9,7 @@ use super::index_entry::IndexEntry;
 use super::migrate::Scan;
 use super::scripts;
 use super::store::RedisStore;
-use super::value::NO_START;
+use super::value::{NO_START, StoredKey, is_indexed};
 use crate::error::{StoreError, StoreResult};
 use crate::store::{Listed, Listing, Page, millis};
 
@@ -72,7 +72,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     pub(super) async fn page(&self, after: &IndexPosition, listing: &Listing) -> StoreResult<IndexPage> {
         let arguments = (PAGE_SIZE, after.score, &after.member, listing.only_due, listing.max_overdue.map(millis));
         let members: Vec<(Vec<u8>, f64)> =
-            scripts::RANGE.run(&self.link, (&self.index_name(), None), arguments).await.map_err(StoreError::new)?;
+            scripts::RANGE.run(&self.link, &[&self.index_name()], arguments).await.map_err(StoreError::new)?;
         let positions: Vec<_> = members.into_iter().map(|(member, score)| IndexPosition { score, member }).collect();
         let entries: Vec<_> =
             positions.iter().filter_map(|position| Some((IndexEntry::parse(&position.member)?, position))).collect();
@@ -81,8 +81,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         let mut stale = Vec::new();
         for ((entry, position), head) in entries.into_iter().zip(heads) {
             let found = match head {
-                // A takeover gives an earlier version's key a start, and may stop before it reaches the index.
-                Ok(Some(key)) if key.is_unfinished() && [key.start, NO_START].contains(&entry.start) => Some(key.found),
+                Ok(Some(key)) if key.is_unfinished() && may_stand_for(entry, &key) => Some(key.found),
                 Ok(_) => {
                     stale.push(entry);
                     continue;
@@ -97,4 +96,10 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         }
         Ok(IndexPage { keys, next: positions.get(PAGE_SIZE - 1).cloned(), had_stale_entries: !stale.is_empty() })
     }
+}
+
+/// A takeover gives an earlier version's key a start, and may stop before it reaches the index. A key that is not
+/// indexed gets its start only after its entry.
+fn may_stand_for(entry: IndexEntry, key: &StoredKey) -> bool {
+    entry.start == key.start || entry.start == NO_START || !is_indexed(key.start)
 }

@@ -7,6 +7,7 @@ use super::index_entry::IndexEntry;
 use super::link::failure;
 use super::scripts;
 use super::store::RedisStore;
+use super::value::is_indexed;
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
 
@@ -37,7 +38,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         let Some((route, cursor)) = scan.pop() else { return Ok(()) };
         let pattern: String = self.prefix.chars().flat_map(|letter| ['\\', letter]).chain(['?'; 64]).collect();
         let (cursor, names): (String, Vec<Vec<u8>>) =
-            scripts::SCAN.run(&self.link, (&route, None), (cursor, pattern)).await.map_err(failure)?;
+            scripts::SCAN.run(&self.link, &[&route], (cursor, pattern)).await.map_err(failure)?;
         let ids = names.iter().filter_map(|name| str::from_utf8(name.get(self.prefix.len()..)?).ok()?.parse().ok());
         try_join_all(ids.map(|id| self.index_if_unfinished(id))).await?;
         if cursor != "0" {
@@ -48,7 +49,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
 
     async fn index_if_unfinished(&self, id: RecordId) -> StoreResult<()> {
         match self.read_head(&id).await {
-            Ok(Some(key)) if key.is_unfinished() => {
+            Ok(Some(key)) if key.is_unfinished() && is_indexed(key.start) => {
                 self.index(&self.link, IndexEntry { id, start: key.start }, key.due_in).await?;
             }
             Err(error) if error.is_corrupt() => tracing::warn!(%id, "an unreadable key is left out of the index"),

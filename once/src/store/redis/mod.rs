@@ -1,5 +1,6 @@
 //! The Redis store. `store.rs` has its type, `value.rs` the layout of a key, and `scripts.rs` the Lua that changes one.
 
+mod claim;
 mod connect;
 mod eviction;
 mod index;
@@ -10,7 +11,6 @@ mod listing;
 mod migrate;
 mod permissions;
 mod reads;
-mod replays;
 mod requirement;
 mod scripts;
 mod slots;

@@ -26,7 +26,7 @@ redis.acl_check_cmd('EVAL', '', '0')
 local key, journal, index, slots_move = unpack(ARGV)
 local commands = {
     {'EVALSHA', '', '1', key}, {'TIME'}, {'SCAN', '0'},
-    {'GET', key}, {'GETEX', key}, {'GETRANGE', key, '0', '0'},
+    {'GET', key}, {'GETRANGE', key, '0', '0'},
     {'SET', key, '', 'NX', 'GET'}, {'SETRANGE', key, '0', ''}, {'DEL', key, journal},
     {'PTTL', key}, {'PEXPIRE', key, '0'}, {'PEXPIREAT', journal, '0'}, {'PEXPIRETIME', key},
     {'HGET', journal, ''}, {'HGETALL', journal}, {'HSET', journal, '', ''},
@@ -102,7 +102,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     async fn missing_commands(&self, route: &str, slots_move: bool) -> RedisResult<Option<Vec<String>>> {
         // `connect` asks before it knows the prefix, and declaring a forbidden key would show in the server's ACL log.
         let route = (!self.link.is_one_server()).then_some(route);
-        let KeyNames { main, journal } = KeyNames::of(&self.prefix, &RecordId::from_bytes([0; 32]), true);
+        let KeyNames { main, journal, .. } = KeyNames::of(&self.prefix, &RecordId::from_bytes([0; 32]), true);
         let mut command = cmd("EVAL");
         command.arg(MISSING_COMMANDS).arg(usize::from(route.is_some())).arg(route);
         command.arg((main, journal, self.index_name(), slots_move));

@@ -27,7 +27,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     ) -> StoreResult<Option<(StoredKey, JournalEntries)>> {
         let keys = KeyNames::of(&self.prefix, id, with_journal);
         let found: Option<(_, _, _, HashFields)> =
-            scripts::READ.run(&self.link, keys.names(), last).await.map_err(failure)?;
+            scripts::READ.run(&self.link, &keys.names(), last).await.map_err(failure)?;
         let Some((value, ttl, now, fields)) = found else { return Ok(None) };
         let entries = fields.into_iter().filter_map(|(field, entry)| Some((field.parse().ok()?, entry.into())));
         Ok(Some((StoredKey::decode(value, ttl, now)?, entries.collect())))
@@ -64,8 +64,8 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     async fn read_on_one_server(&self, names: &[(usize, String)]) -> Vec<(usize, StoredKey)> {
         let Some((_, route)) = names.first() else { return Vec::new() };
         let arguments = (MAX_HEAD, names.iter().map(|(_, name)| name).collect::<Vec<_>>());
-        let reply = scripts::READ_HEADS.run(&self.link, (route, None), arguments).await;
-        let (now, heads): (u64, Vec<(Vec<u8>, i64)>) = reply.unwrap_or_default();
+        let reply = scripts::READ_HEADS.run(&self.link, &[route], arguments).await;
+        let (now, heads): (i64, Vec<(Vec<u8>, i64)>) = reply.unwrap_or_default();
         let keys = heads.into_iter().map(|(head, ttl)| StoredKey::decode(head, ttl, now));
         names.iter().zip(keys).filter_map(|((at, _), key)| Some((*at, key.ok()?))).collect()
     }

@@ -30,7 +30,7 @@ end
 /// Returns the time, which is the new key's start. If the key is there already, it writes nothing, and returns the
 /// value, the TTL and the time. A full server refuses it.
 ///
-/// Every first call runs it, so it does without `CLOCK`: defining functions and formatting floats both cost the server
+/// Every claim with an input runs it, so it does without `CLOCK`: defining functions and formatting floats both cost the server
 /// time on each run.
 pub(super) static INSERT: LazyLock<Script> = LazyLock::new(|| {
     let body = r"
@@ -65,8 +65,8 @@ if not change then
 end
 ";
 
-/// Arguments: two operands, the change, the owner and the condition. The last three are left out when an owner
-/// completes its own unfinished key, which is the usual write.
+/// Arguments: two operands, the change, the owner, the condition, and perhaps a start. The last four are left out when
+/// an owner completes its own unfinished key, which is the usual write.
 ///
 /// | Change | Operands |
 /// |---|---|
@@ -77,6 +77,13 @@ end
 ///
 /// If it applies, it returns one string: the start that the key had, and the one that it has now. If not, it returns
 /// the value, the TTL and the time, or nil if it needs `KEYS[2]`.
+///
+/// A key that is not in the index must be in it before a write that leaves the key unfinished. `KEYS[3]`, if given, is
+/// the index. Otherwise the script writes nothing, and returns the key's start and the milliseconds until it is due.
+/// The client adds the entry, and sends the write again with that start.
+///
+/// The start is known to the millisecond. It is put as late in that as the time allows, so that two uses of a key
+/// within one millisecond get different entries.
 pub(super) static WRITE: LazyLock<Script> = LazyLock::new(|| {
     let body = r"
 local head = from_v1(stored, journal)
@@ -99,9 +106,22 @@ if not holds then
 end
 
 local old_start = start
+local stays_unfinished = change == 'renew' or change == 'append' or bytes:sub(1, 2) == '\3U'
+if start:byte(1) == 255 and stays_unfinished then
+    local time, expiry, started = now(), redis.call('PEXPIRETIME', key), tonumber(ARGV[6])
+    local due_at = expiry > 0 and expiry - struct.unpack('>i8', head, 60) or math.floor(time / 1000)
+    started = started or math.min(time, (due_at + struct.unpack('>i8', start)) * 1000 + 999)
+    if KEYS[3] then
+        redis.call('ZADD', KEYS[3], score(0, due_at), string.format('%s:%d', key:sub(-64), started))
+    elseif not ARGV[6] then
+        return {started, due_at - math.floor(time / 1000)}
+    end
+    start = struct.pack('>i8', started)
+    redis.call('SETRANGE', key, '50', start)
+end
 if head ~= stored then redis.call('SET', key, head, 'KEEPTTL') end
 if change == 'replace' then
-    if bytes:sub(1, 2) ~= '\3U' then
+    if not stays_unfinished then
         if has_journal then has_journal = false; redis.call('DEL', journal) end
     else
         if start == no_start then start = struct.pack('>i8', now()) end
@@ -225,13 +245,12 @@ impl Script {
     pub(super) async fn run<T: FromRedisValue>(
         &self,
         link: &Reconnecting<impl ConnectionLike + Clone>,
-        (key, second_key): (&str, Option<&str>),
+        keys: &[&str],
         arguments: impl ToRedisArgs,
     ) -> RedisResult<T> {
         let command = |name, script: &str| {
             let mut command = redis::Cmd::with_capacity(10, 512);
-            command.arg(name).arg(script).arg(if second_key.is_some() { "2" } else { "1" });
-            command.arg(key).arg(second_key).arg(&arguments);
+            command.arg(name).arg(script).arg(keys.len()).arg(keys).arg(&arguments);
             command
         };
         match link.send(&command("EVALSHA", &self.hash)).await {

@@ -8,7 +8,6 @@ use redis::aio::{ConnectionLike, ConnectionManager};
 
 use super::index_entry::IndexEntry;
 use super::link::Reconnecting;
-use super::replays::Replays;
 use super::requirement::Requirement;
 use super::slots::RecentSlots;
 
@@ -40,7 +39,6 @@ pub struct RedisStore<C = ConnectionManager> {
     pub(super) permissions: Arc<Requirement>,
     /// Entries that wait to be removed from the index.
     pub(super) ended: Arc<Mutex<Vec<IndexEntry>>>,
-    pub(super) replays: Arc<Replays>,
     pub(super) slots: Arc<RecentSlots>,
 }
 
@@ -61,7 +59,6 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             no_eviction: Some(Arc::default()),
             permissions: Arc::default(),
             ended: Arc::default(),
-            replays: Arc::default(),
             slots: Arc::default(),
         }
     }

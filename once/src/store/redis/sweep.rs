@@ -35,7 +35,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         let saved = match position {
             Some(position) => {
                 let cursor = position.to_cursor(&Scan::new())?;
-                scripts::EVEN_IF_FULL.run(&self.link, (name, None), ("SET", &cursor[..])).await
+                scripts::EVEN_IF_FULL.run(&self.link, &[name], ("SET", &cursor[..])).await
             }
             None => self.link.send(&Cmd::del(name)).await,
         };

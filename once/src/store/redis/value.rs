@@ -27,18 +27,25 @@ pub(super) const MAX_HEAD: usize = 68 + 255;
 pub(super) const NO_TTL: i64 = -1;
 
 /// When a key was inserted, in microseconds since 1970 on the server's clock. It tells a key's uses apart.
-pub(super) type StartTime = u64;
+///
+/// A plain `SET` cannot read that clock. It writes the key's lease instead, in milliseconds and negated, from which the
+/// TTL gives the start. Such a key is not in the index, and the write that puts it there also writes its start.
+pub(super) type StartTime = i64;
 /// Completed keys have none, nor those that earlier versions wrote.
 pub(super) const NO_START: StartTime = 0;
 
-/// It has no start yet. The script that writes it fills that in.
-pub(super) fn unfinished(row: &Row, input: &[u8]) -> Vec<u8> {
+pub(super) fn is_indexed(start: StartTime) -> bool {
+    start >= NO_START
+}
+
+/// A script that writes it fills in its own `start`.
+pub(super) fn unfinished(row: &Row, start: StartTime, input: &[u8]) -> Vec<u8> {
     let fingerprint = row.fingerprint.as_bytes();
     let owner = row.owner.as_bytes();
     let slack = slack(row.due_in, row.expires_in);
     let has_journal = [0];
     let length = [row.status.len() as u8];
-    [&UNFINISHED[..], fingerprint, owner, &NO_START.to_be_bytes(), &has_journal, &slack, &length, &row.status, input]
+    [&UNFINISHED[..], fingerprint, owner, &start.to_be_bytes(), &has_journal, &slack, &length, &row.status, input]
         .concat()
 }
 
@@ -72,17 +79,17 @@ pub(super) struct StoredKey {
 
 impl StoredKey {
     /// `now` is the server's time when it read the TTL, in microseconds since 1970.
-    pub(super) fn decode(value: Vec<u8>, ttl: i64, now: u64) -> StoreResult<Self> {
+    pub(super) fn decode(value: Vec<u8>, ttl: i64, now: i64) -> StoreResult<Self> {
         Self::parse(value.into(), ttl, now)
             .ok_or_else(|| StoreError::corrupt("the value is damaged, or in a later format"))
     }
 
-    fn parse(mut rest: Bytes, ttl: i64, now: u64) -> Option<Self> {
+    fn parse(mut rest: Bytes, ttl: i64, now: i64) -> Option<Self> {
         let tag = take(&mut rest)?;
         let fingerprint = Fingerprint::from_bytes(take(&mut rest)?);
         let owner = Owner::from_bytes(take(&mut rest)?);
         let (start, has_journal, slack) = match tag {
-            UNFINISHED => (rest.try_get_u64().ok()?, rest.try_get_u8().ok()? == 1, rest.try_get_i64().ok()?),
+            UNFINISHED => (rest.try_get_i64().ok()?, rest.try_get_u8().ok()? == 1, rest.try_get_i64().ok()?),
             COMPLETED | COMPLETED_WITHOUT_STATUS => (NO_START, false, ttl),
             _ => return None,
         };
@@ -95,7 +102,12 @@ impl StoredKey {
         let elapsed = from_millis(due_in.saturating_neg());
         let expires_in = if ttl == NO_TTL { Duration::MAX } else { from_millis(ttl) + elapsed };
         let row = Row { fingerprint, owner, status, due_in: from_millis(due_in), expires_in };
-        let age = Duration::from_micros(if start == NO_START { 0 } else { now.saturating_sub(start) });
+        let age = match start {
+            NO_START => Duration::ZERO,
+            _ if is_indexed(start) => Duration::from_micros(now.saturating_sub(start).max(0) as u64),
+            _ if ttl == NO_TTL => Duration::ZERO,
+            negated_lease => from_millis(negated_lease.saturating_neg().saturating_sub(due_in)),
+        };
         Some(Self { found: Found { row, elapsed, age, record }, input, start, has_journal, due_in })
     }
 
