@@ -41,7 +41,8 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         if let Some(key) = StoredKey::decode(value, NO_TTL, 0).ok().filter(|key| !key.is_unfinished()) {
             return Ok(Written::Refused(Some(key.found)));
         }
-        Box::pin(async { self.refuse(id, self.read_key(&id, false, -1).await?.map(|(key, _)| key), &row.owner).await }).await
+        Box::pin(async { self.refuse(id, self.read_key(&id, false, -1).await?.map(|(key, _)| key), &row.owner).await })
+            .await
     }
 
     async fn insert_and_index(&self, name: &str, id: RecordId, row: &Row, input: &[u8]) -> StoreResult<Written> {
@@ -54,7 +55,9 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             let has_index = keys.len() == 2;
             return match scripts::INSERT.run(&self.link, keys, &arguments).await {
                 Ok(Value::Int(_)) if has_index => Ok(Written::Applied),
-                Ok(Value::Int(start)) => self.index(&self.link, IndexEntry { id, start }, due_in).await.map(|()| Written::Applied),
+                Ok(Value::Int(start)) => {
+                    self.index(&self.link, IndexEntry { id, start }, due_in).await.map(|()| Written::Applied)
+                }
                 Ok(refusal) => self.refuse(id, key_of(refusal)?, &row.owner).await,
                 Err(error) if error.code() == Some("CROSSSLOT") && has_index => {
                     self.link.note_cluster();
@@ -77,8 +80,11 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     /// Indexes the key if the write that made it may have stopped before the index: an earlier try of `owner`'s, or on
     /// Cluster any claim with an input, whose duplicate is about to be told that the work will be done.
     pub(super) async fn refuse(&self, id: RecordId, key: Option<StoredKey>, owner: &Owner) -> StoreResult<Written> {
-        let may_lack_entry = |key: &StoredKey| key.found.row.owner == *owner || !(self.link.is_one_server() || key.input.is_empty());
-        if let Some(key) = key.as_ref().filter(|key| key.is_unfinished() && value::is_indexed(key.start) && may_lack_entry(key)) {
+        let may_lack_entry =
+            |key: &StoredKey| key.found.row.owner == *owner || !(self.link.is_one_server() || key.input.is_empty());
+        if let Some(key) =
+            key.as_ref().filter(|key| key.is_unfinished() && value::is_indexed(key.start) && may_lack_entry(key))
+        {
             Box::pin(self.index(&self.link, IndexEntry { id, start: key.start }, key.due_in)).await?;
         }
         Ok(Written::Refused(key.map(|key| key.found)))

@@ -77,7 +77,8 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         let terms = (!is_own_completion).then_some((change, &owner.as_bytes()[..], condition));
         let stays_unfinished = due_in.is_some() || change == "append";
         // On Cluster a wrong guess stalls while the slot migrates, so there the script has to ask for the journal.
-        let mut with_journal = change == "append" || (link.is_one_server() && (write.may_have_journal || stays_unfinished));
+        let mut with_journal =
+            change == "append" || (link.is_one_server() && (write.may_have_journal || stays_unfinished));
         let mut indexed_start = None;
         let (old_start, start) = loop {
             let index = (stays_unfinished && with_journal && link.is_one_server()).then(|| self.index_name());

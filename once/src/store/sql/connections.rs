@@ -47,7 +47,10 @@ macro_rules! on_own_connection {
                     // If an earlier try may have applied the write, keep that error: a later "not applied" says nothing
                     // about the earlier try.
                     Err(error) => last_error.filter($crate::error::StoreError::may_have_applied).unwrap_or(error),
-                    result => return result,
+                    result => {
+                        $session.keep_as_spare(&$store.local.driver);
+                        return result;
+                    }
                 };
                 let left = repeats_left.get_or_insert_with(|| $store.open_connections());
                 if !$store.marks_for_closing(&mut $session).await || *left == 0 {
@@ -73,9 +76,22 @@ impl<D: Driver> TableStore<D> {
         Ok(session)
     }
 
-    /// A connection from `own`, which is one of the store's own pools. If that fails or is slow, as when the server is
-    /// at its connection limit, the other sources are asked too and the first connection to arrive is used.
+    /// A connection for a call that would use `own`, which is one of the store's own pools.
     pub(super) async fn own_session(&self, own: Source) -> Result<Session<D>, StoreError> {
+        match self.spare_of(own) {
+            Some(session) => Ok(session),
+            None => self.session_from_a_pool(own).boxed().await,
+        }
+    }
+
+    fn spare_of(&self, source: Source) -> Option<Session<D>> {
+        let may_be_spare = source == Source::Own && !self.local.driver.is_closed();
+        may_be_spare.then(|| Session::spare(&self.local.driver, &self.statements))?
+    }
+
+    /// If `own` fails or is slow, as when the server is at its connection limit, the other sources are asked too and
+    /// the first connection to arrive is used.
+    async fn session_from_a_pool(&self, own: Source) -> Result<Session<D>, StoreError> {
         if D::Dialect::IS_EMBEDDED && self.local.heartbeats.get().is_none() {
             self.application_session().await?;
         }
@@ -111,6 +127,10 @@ impl<D: Driver> TableStore<D> {
     }
 
     async fn session_of(&self, source: Source) -> Result<Session<D>, StoreError> {
+        // The pool does not know of a spare, and would open a connection that the server may have no room for.
+        if let Some(session) = self.spare_of(source) {
+            return Ok(session);
+        }
         match source {
             Source::Application => self.application_session().boxed().await,
             own => Session::own(&self.local.driver, own, &self.statements).await,

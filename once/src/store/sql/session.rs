@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use self::ConnectionState::{AwaitingReply, Broken, Ready};
 use super::dialect::{Dialect, Statement, Statements, Values};
+use super::driver::spares::ReturnTime;
 use super::driver::{Connection, Driver, QueryOutput, ResultRow, ResultRowOf, Source, Sql};
 use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use crate::background;
@@ -27,7 +28,7 @@ const LATE_REPLY_WAIT: Duration = Duration::from_secs(10);
 
 #[allow(missing_debug_implementations)]
 pub struct Session<D: Driver> {
-    /// `None` only inside `drop`.
+    /// `None` only while the session ends.
     connection: Option<D::Connection>,
     pub(super) statements: Arc<Statements>,
     pub(super) state: ConnectionState,
@@ -38,6 +39,8 @@ pub struct Session<D: Driver> {
     /// Whether the connection has settings or locks that the pool's next user must not inherit. If so, dropping the
     /// session closes the connection.
     pub(super) is_altered: bool,
+    /// Set if the connection may be kept as a spare.
+    return_time: Option<ReturnTime>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -49,23 +52,46 @@ pub(super) enum ConnectionState {
 }
 
 impl<D: Driver> Session<D> {
-    pub(super) async fn open(driver: &D, source: Source, statements: &Arc<Statements>) -> StoreResult<Self> {
-        let connection = Some(driver.acquire(source).await.map_err(failure)?);
-        Ok(Self {
-            connection,
+    fn on(connection: D::Connection, statements: &Arc<Statements>, return_time: Option<ReturnTime>) -> Self {
+        Self {
+            connection: Some(connection),
             statements: statements.clone(),
             state: Ready,
             in_transaction: false,
             may_be_stale: false,
             is_altered: false,
-        })
+            return_time,
+        }
+    }
+
+    pub(super) async fn open(driver: &D, source: Source, statements: &Arc<Statements>) -> StoreResult<Self> {
+        Ok(Self::on(driver.acquire(source).await.map_err(failure)?, statements, None))
     }
 
     /// Takes one of the store's own connections. Only the store has used it, so it cannot be inside a foreign
     /// transaction.
     pub(super) async fn own(driver: &D, source: Source, statements: &Arc<Statements>) -> StoreResult<Self> {
+        let paused = (source == Source::Own).then(|| driver.spares().pause());
         let mut session = Self::open(driver, source, statements).await?;
+        session.return_time = paused.map(|_| ReturnTime::of_new_connection());
         session.check_autocommit().await.map(|()| session)
+    }
+
+    /// Takes the connection that another call has just used, if there is one. It needs no check.
+    pub(super) fn spare(driver: &D, statements: &Arc<Statements>) -> Option<Self> {
+        let (connection, return_time) = driver.spares().take()?;
+        Some(Self::on(connection, statements, Some(return_time)))
+    }
+
+    /// Ends the session, and keeps its connection for the next call if that is safe.
+    pub(super) fn keep_as_spare(mut self, driver: &D) {
+        if let Some(return_time) = self.return_time
+            && self.state == Ready
+            && !(self.in_transaction || self.is_altered || self.may_be_stale)
+            && let Some(connection) = self.connection.take()
+        {
+            driver.spares().keep(connection, return_time);
+        }
     }
 
     /// Takes a connection from the application's pool that is alive, outside a transaction and in autocommit mode. Each
@@ -81,7 +107,7 @@ impl<D: Driver> Session<D> {
     }
 
     pub(crate) fn connection(&mut self) -> &mut D::Connection {
-        self.connection.as_mut().expect("only `drop` takes the connection")
+        self.connection.as_mut().expect("only the end of the session takes the connection")
     }
 
     /// Rolls back a transaction that the connection's last user left open, as a cancelled `begin()` can, or fails if

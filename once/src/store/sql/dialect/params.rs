@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::Dialect;
 use crate::format::RecordId;
 use crate::store::{Change, Owner, Row, Write, millis};
@@ -143,14 +145,33 @@ pub(crate) struct Statement {
     template: String,
     params: Vec<Param>,
     /// The text to prepare, with the database's `$1` or `?` for each parameter.
-    pub(crate) with_placeholders: Arc<str>,
+    with_placeholders: Arc<str>,
+    names_journal: bool,
+    /// What `text_to_prepare` last gave, and for which classes.
+    prepared_text: Mutex<([u32; 2], Arc<str>)>,
 }
 
 impl Statement {
     pub(super) fn new<D: Dialect>(template: String) -> Self {
         let param = |piece: &str| Param::ALL[usize::from(piece.as_bytes()[0] - b'a')];
         let params = template.split(MARK).skip(1).map(param).collect();
-        Self { with_placeholders: fill(&template, (1..).map(D::placeholder)).into(), template, params }
+        let with_placeholders: Arc<str> = fill(&template, (1..).map(D::placeholder)).into();
+        let prepared_text = Mutex::new(([0, 0], with_placeholders.clone()));
+        Self { names_journal: template.contains("_journal"), template, params, with_placeholders, prepared_text }
+    }
+
+    /// Appends the tables' size classes as a comment, so that the driver's cache takes the text for a new statement. The
+    /// same classes give the same text, so a table that shrinks and grows again adds nothing to the cache.
+    pub(super) fn text_to_prepare(&self, [records, journal]: [u32; 2]) -> Arc<str> {
+        let classes = [records, if self.names_journal { journal } else { 0 }];
+        if classes == [0, 0] {
+            return self.with_placeholders.clone();
+        }
+        let mut last = self.prepared_text.lock();
+        if last.0 != classes {
+            *last = (classes, format!("{} -- sizes {classes:?}", self.with_placeholders).into());
+        }
+        last.1.clone()
     }
 
     /// The values in the order of the placeholders.

@@ -222,13 +222,7 @@ impl Statements {
         self.size_classes[table as usize].store((bytes.clamp(16 << 10, 16 << 20) >> 14).ilog(4), Relaxed);
     }
 
-    /// Appends the size classes as a comment, so that the driver's cache takes the text for a new statement. The same
-    /// classes give the same text, so a table that shrinks and grows again adds nothing to the cache.
     pub(crate) fn text_to_prepare(&self, statement: &Statement) -> Arc<str> {
-        let [records, journal] = self.size_classes.each_ref().map(|class| class.load(Relaxed));
-        match (records, if statement.with_placeholders.contains("_journal") { journal } else { 0 }) {
-            (0, 0) => statement.with_placeholders.clone(),
-            classes => format!("{} -- sizes {classes:?}", statement.with_placeholders).into(),
-        }
+        statement.text_to_prepare(self.size_classes.each_ref().map(|class| class.load(Relaxed)))
     }
 }

@@ -10,6 +10,7 @@ use deadpool::managed::{Manager, Metrics, Object, Pool, PoolError, RecycleError,
 use tokio::sync::OnceCell;
 
 use super::queue::PoolQueue;
+use super::spares::Spares;
 use super::{CONNECT_TIMEOUT, Connection, Driver, IDLE_TIMEOUT, RENEWAL_CONNECTIONS, ResultRow, Source, Sql};
 use crate::background;
 use crate::store::sql::dialect::Dialect;
@@ -60,12 +61,20 @@ pub struct Clients<P: ClientPool> {
     setup: OnceCell<String>,
     own: OnceLock<OwnClientPool<P>>,
     renewals: OnceLock<OwnClientPool<P>>,
+    spares: Spares<P::Connection>,
 }
 
 impl<P: ClientPool> Clients<P> {
     pub(crate) fn new(application: P) -> Self {
         let queue = PoolQueue::new(application.max_size());
-        Self { application, queue, setup: OnceCell::new(), own: OnceLock::new(), renewals: OnceLock::new() }
+        Self {
+            application,
+            queue,
+            setup: OnceCell::new(),
+            own: OnceLock::new(),
+            renewals: OnceLock::new(),
+            spares: Spares::default(),
+        }
     }
 
     async fn pooled(&self) -> SqlResult<P::Connection> {
@@ -125,6 +134,10 @@ impl<P: ClientPool> Driver for Clients<P> {
         }
         let new = OwnClientPool::new(OwnManager { application: self.application.clone(), setup: setup.clone() }, size)?;
         own.get_or_init(|| new).acquire().await
+    }
+
+    fn spares(&self) -> &Spares<P::Connection> {
+        &self.spares
     }
 
     fn size(&self) -> u32 {

@@ -7,6 +7,7 @@ pub(crate) mod diesel;
 mod queue;
 #[cfg(feature = "sea-orm")]
 pub(crate) mod sea_orm;
+pub(crate) mod spares;
 #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
 pub(crate) mod sqlx;
 #[cfg(any(feature = "postgres", feature = "sqlite", feature = "mysql"))]
@@ -19,6 +20,7 @@ pub(crate) mod tokio_postgres_loan;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::spares::Spares;
 use super::dialect::{BoundValue, Dialect};
 use super::error::SqlResult;
 use crate::error::ConfigError;
@@ -61,6 +63,9 @@ pub trait Driver: Send + Sync + 'static {
     fn on_same_pool(&self) -> Self;
 
     fn acquire(&self, source: Source) -> impl Future<Output = SqlResult<Self::Connection>> + Send;
+
+    /// Connections of [`Source::Own`] that are between two calls.
+    fn spares(&self) -> &Spares<Self::Connection>;
 
     /// An upper bound on the connections that the application's pool has open now. It limits how many dead ones a call
     /// discards.

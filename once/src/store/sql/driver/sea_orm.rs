@@ -10,6 +10,7 @@ use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgRow;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::spares::Spares;
 use super::sqlx::{Sqlx, error_kind};
 use super::{Connection, Driver, QueryOutput, ResultRow, Source, Sql};
 use crate::background;
@@ -25,12 +26,17 @@ pub struct SeaOrm {
     database: DatabaseConnection,
     /// `None` if the database is of another kind.
     pools: Option<Sqlx<Postgres>>,
+    spares: Spares<SeaOrmConnection>,
 }
 
 impl SeaOrm {
     pub(crate) fn new(database: DatabaseConnection) -> Self {
         let is_postgres = matches!(database.inner, DatabaseConnectionType::SqlxPostgresPoolConnection(_));
-        Self { pools: is_postgres.then(|| Sqlx::new(database.get_postgres_connection_pool().clone())), database }
+        Self {
+            pools: is_postgres.then(|| Sqlx::new(database.get_postgres_connection_pool().clone())),
+            database,
+            spares: Spares::default(),
+        }
     }
 }
 
@@ -58,6 +64,10 @@ impl Driver for SeaOrm {
             was_lent: false,
             lost_its_transaction: false,
         })
+    }
+
+    fn spares(&self) -> &Spares<SeaOrmConnection> {
+        &self.spares
     }
 
     fn size(&self) -> u32 {

@@ -5,6 +5,7 @@ use sqlx::pool::PoolConnection;
 use sqlx::{AssertSqlSafe, Database, Executor, Pool, SqlSafeStr, SqlStr};
 use sqlx_core::transaction::TransactionManager;
 
+use super::spares::Spares;
 use super::sqlx_pools::{OwnSqlxPool, QueuedPool};
 use super::{Connection, Driver, QueryOutput, RENEWAL_CONNECTIONS, ResultRow, Source, Sql};
 use crate::store::sql::dialect::{self, BoundValue, Dialect};
@@ -29,6 +30,7 @@ pub struct Sqlx<DB: Database> {
     pub(super) application: QueuedPool<DB>,
     own: OwnSqlxPool<DB>,
     renewals: OwnSqlxPool<DB>,
+    spares: Spares<PoolConnection<DB>>,
 }
 
 impl<DB: SqlxDatabase> Sqlx<DB> {
@@ -37,6 +39,7 @@ impl<DB: SqlxDatabase> Sqlx<DB> {
             application: QueuedPool::new(pool),
             own: OwnSqlxPool::new(DB::Dialect::CONNECTIONS),
             renewals: OwnSqlxPool::new(RENEWAL_CONNECTIONS),
+            spares: Spares::default(),
         }
     }
 }
@@ -56,6 +59,10 @@ impl<DB: SqlxDatabase> Driver for Sqlx<DB> {
             Source::Own => self.own.acquire(&self.application.pool).await,
             Source::Renewals => self.renewals.acquire(&self.application.pool).await,
         }
+    }
+
+    fn spares(&self) -> &Spares<PoolConnection<DB>> {
+        &self.spares
     }
 
     fn size(&self) -> u32 {
