@@ -31,7 +31,7 @@ macro_rules! arms {
 }
 
 /// Microseconds for each request, which are built before the clock starts.
-async fn time(router: &mut Router, keys: &[Uuid], headers: &[(&str, &str)], runs: usize) -> f64 {
+async fn time(router: &mut Router, keys: &[Uuid], headers: &[(&'static str, &'static str)], runs: usize) -> f64 {
     let requests: Vec<Request> = keys.iter().map(|key| workload::request(Some(*key), None, headers)).collect();
     let started = Instant::now();
     for request in requests {
@@ -80,6 +80,9 @@ fn main() {
         if runs(part) {
             two_workers.block_on(stores::beside_the_release(kind));
         }
+    }
+    if runs("earlier") {
+        two_workers.block_on(stores::beside_earlier_releases());
     }
     if runs("awkward") {
         two_workers.block_on(stores::beside_an_awkward_key());

@@ -74,25 +74,34 @@ async fn insert(pool: &PgPool) {
     tx.commit().await.unwrap();
 }
 
-/// The first release made no batches, so it is the one to beat for a lone caller.
-async fn first_release(url: &str) -> Call {
-    let pool = sqlx::pool::PoolOptions::new().max_connections(16).connect(url).await.unwrap();
-    let store = first::store::PostgresStore::new(pool.clone());
-    store.migrate().await.unwrap();
-    let operation = first::Once::builder().store(store).build().unwrap().operation("work");
-    Arc::new(move |_, key| {
-        let (operation, pool) = (operation.clone(), pool.clone());
-        let work = async move || {
-            insert(&pool).await;
-            Ok::<_, first::Error>(())
-        };
-        Box::pin(async move { operation.execute(&key, &(), work).await.unwrap() })
-    })
+/// A release before the last, on PostgreSQL.
+macro_rules! earlier_version {
+    ($once:ident, $url:expr $(, $step:ident)?) => {{
+        let pool = sqlx::pool::PoolOptions::new().max_connections(16).connect($url).await.unwrap();
+        let store = $once::store::PostgresStore::new(pool.clone()).table(stringify!($once)).unwrap();
+        store.migrate().await.unwrap();
+        let builder = $once::Once::builder().store_timeout(Duration::from_secs(20));
+        let operation = builder.store(store).build().unwrap().operation("work");
+        Arc::new(move |work: Work, key: u64| {
+            let (operation, pool) = (operation.clone(), pool.clone());
+            let key = if work == Work::Replay { key % 100 } else { key };
+            let run = async move || {
+                if work == Work::Insert {
+                    insert(&pool).await;
+                }
+                $(for name in if work == Work::ThreeSteps { &["a", "b", "c"][..] } else { &[] } {
+                    $once::$step(name, async |_| Ok::<_, $once::Error>(key)).await?;
+                })?
+                Ok::<_, $once::Error>(())
+            };
+            Box::pin(async move { operation.execute(&key, &(), run).await.unwrap() }) as BoxFuture<'static, ()>
+        }) as Call
+    }};
 }
 
 /// Calls a second.
 async fn rate(call: &Call, work: Work, callers: usize) -> f64 {
-    static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
+    static NEXT_KEY: AtomicU64 = AtomicU64::new(100);
     let (started, first_key) = (Instant::now(), NEXT_KEY.load(Relaxed));
     let caller = move |call: Call| async move {
         while started.elapsed() < ROUND {
@@ -134,10 +143,25 @@ pub async fn beside_the_release(kind: Kind) {
             println!("| {kind:?} | {work:?} | {callers} | {cells} |");
         }
     }
-    if kind == Kind::Postgres {
-        let versions = [versions[0].clone(), first_release(&url).await];
-        let cells = compare(async |arm| rate(&versions[arm], Work::Insert, 1).await).await;
-        println!("| {kind:?} | Insert, against 4b71913 | 1 | {cells} |");
+}
+
+/// Leases on PostgreSQL beside the two releases before the last. Each has a server of its own, for their connections' sake.
+pub async fn beside_earlier_releases() {
+    println!("\n| Release | Work | Callers | Calls a second | × release |\n|---|---|---|---|---|");
+    for release in ["4b71913", "343db17"] {
+        let server = Server::start(Kind::Postgres).await;
+        let url = server.url();
+        let earlier =
+            if release == "4b71913" { earlier_version!(first, &url) } else { earlier_version!(second, &url, step) };
+        let versions = [version!(today, &url), earlier];
+        join_all(versions.iter().flat_map(|call| (0..100).map(|key| call(Work::Replay, key)))).await;
+        let steps = (release != "4b71913").then_some(Work::ThreeSteps);
+        for work in [Work::Empty, Work::Insert, Work::Replay].into_iter().chain(steps) {
+            for callers in [1, 16, 64] {
+                let cells = compare(async |arm| rate(&versions[arm], work, callers).await).await;
+                println!("| {release} | {work:?} | {callers} | {cells} |");
+            }
+        }
     }
 }
 

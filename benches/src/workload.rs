@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::StatusCode;
+use axum::http::{HeaderValue, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -85,7 +85,7 @@ pub fn take_runs() -> usize {
     RUNS.take()
 }
 
-pub fn request(key: Option<uuid::Uuid>, cookie: Option<&str>, more_headers: &[(&str, &str)]) -> Request {
+pub fn request(key: Option<uuid::Uuid>, cookie: Option<&str>, more_headers: &[(&'static str, &'static str)]) -> Request {
     let mut request =
         Request::post("/charges").header("content-type", "application/json").header("authorization", AUTHORIZATION);
     if let Some(key) = key {
@@ -95,7 +95,7 @@ pub fn request(key: Option<uuid::Uuid>, cookie: Option<&str>, more_headers: &[(&
         request = request.header("cookie", cookie);
     }
     for (name, value) in more_headers {
-        request = request.header(*name, *value);
+        request = request.header(*name, HeaderValue::from_static(value));
     }
     request.body(Body::from(BODY.as_str())).unwrap()
 }

@@ -41,9 +41,16 @@ macro_rules! digest_type {
 /// let id = RecordId::new(Namespace::Handlers, Some("user-7"), "8e03978e");
 /// assert_eq!(id.to_string().parse(), Ok(id));
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RecordId(pub(crate) [u8; 32]);
 digest_type!(RecordId);
+
+/// A part of a digest spreads ids as well as all of it, and one integer is quicker to hash than a slice.
+impl std::hash::Hash for RecordId {
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        hasher.write_u64(u64::from_ne_bytes(self.0.as_chunks().0[3]));
+    }
+}
 
 /// SHA-256 of a call's input, which tells a retry from another call under the same key.
 /// Prints as 64 lower-case hex digits.

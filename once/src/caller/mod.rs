@@ -5,6 +5,7 @@
 mod certificate;
 mod host;
 mod jwt;
+mod recent_names;
 mod search;
 mod version3;
 mod words;

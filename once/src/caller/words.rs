@@ -1,5 +1,6 @@
 //! What a header's name says about its value. The table is part of the stored format.
 
+use super::recent_names;
 use super::search::{Meaning, Role, Table};
 
 /// In a word, `-` stands for `-`, `_` or nothing, a space for the start or the end of a word, and `$` for the end of
@@ -60,7 +61,7 @@ pub(super) fn role_of(name: &str) -> Role {
     match name {
         "authorization" => Role { is_credential: true, has_word: true, ..Role::default() },
         _ if is_common(name) => Role { is_volatile: true, ..Role::default() },
-        _ => TABLE.search(name),
+        _ => recent_names::role_or(name, || TABLE.search(name)),
     }
 }
 
@@ -75,6 +76,15 @@ mod tests {
             for role in [TABLE.search(name), version3::TABLE.search(name)] {
                 assert!(!role.is_credential && !role.is_selector, "{name}");
             }
+        }
+    }
+
+    #[test]
+    fn a_remembered_role_is_that_of_its_own_name() {
+        // More names than there are slots, with prefixes of each other and some that are too long to keep.
+        let names = || TABLE.words().flat_map(|word| (0..50).step_by(7).map(move |len| "x".repeat(len) + word.trim()));
+        for name in names().chain(names()).flat_map(|name| [name.clone(), name]).filter(|name| !is_common(name)) {
+            assert_eq!(role_of(&name), TABLE.search(&name), "{name}");
         }
     }
 

@@ -36,6 +36,13 @@ pub(crate) enum Admission<K> {
 type Admitted<K> = Result<Admission<K>, Error>;
 
 impl Engine {
+    /// What [`admit`](Self::admit) would give for a finished key, if the store can find that without a claim being made.
+    #[inline]
+    pub(crate) fn replay_at_once(self: &Arc<Self>, request: &ClaimRequest) -> Option<Result<Bytes, Error>> {
+        let (fingerprint, record) = self.transport.finished(&request.id).filter(|_| request.older_id.is_none())?;
+        Some(Claimant::new(self, request, None).open_record(fingerprint, record))
+    }
+
     /// Claims the key, and waits for it if the settings say so. The id is the one that the key was found under.
     pub(crate) async fn admit<K: Ticket>(self: &Arc<Self>, request: &ClaimRequest) -> (RecordId, Admitted<K>) {
         let mut claimant = Claimant::new(self, request, None);
@@ -174,10 +181,15 @@ impl<'a> Claimant<'a> {
     }
 
     fn replay<K>(&self, fingerprint: Fingerprint, record: Bytes) -> Admitted<K> {
+        self.open_record(fingerprint, record).map(Admission::Replay)
+    }
+
+    #[inline]
+    fn open_record(&self, fingerprint: Fingerprint, record: Bytes) -> Result<Bytes, Error> {
         if !self.accepts(fingerprint) {
             return Err(self.mismatch());
         }
-        self.bid.engine.sealing.open(Place::Record(self.bid.id), record).map(Admission::Replay)
+        self.bid.engine.sealing.open(Place::Record(self.bid.id), record)
     }
 
     /// What a call gets during a shutdown: its key's record, or an error to retry on another instance.

@@ -77,7 +77,7 @@ impl Engine {
             return Err(ConfigError::new("max_key_len", "must be at least 1"));
         }
         capabilities.config_error.take().map_or(Ok(()), Err)?;
-        let tasks = closed_tracker();
+        let tasks = TaskTracker::new();
         Ok(Self {
             transport: Transport::new(store.clone(), &capabilities, monitor.clone(), &tasks, runtime, auto_sweep)?,
             store,
@@ -86,7 +86,7 @@ impl Engine {
             sealing,
             max_key_len,
             tasks,
-            recovery: closed_tracker(),
+            recovery: TaskTracker::new(),
             shutdown: SetOnce::new(),
             waiters: Waiters::new(max_waiters),
             capabilities,
@@ -110,11 +110,4 @@ impl Engine {
             self.monitor.emit(|| Event::Memory { bytes: used_bytes() });
         }
     }
-}
-
-/// A closed tracker still takes tasks. Closing it lets `wait` return whenever it is empty.
-fn closed_tracker() -> TaskTracker {
-    let tracker = TaskTracker::new();
-    tracker.close();
-    tracker
 }

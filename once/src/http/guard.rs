@@ -61,6 +61,10 @@ impl<'a> Guard<'a> {
         self.once.engine().defaults.with(&self.options.common)
     }
 
+    pub(crate) fn compare(&self) -> Compare {
+        self.options.common.compare.unwrap_or(self.once.engine().defaults.compare)
+    }
+
     pub(crate) fn key_header(&self) -> &HeaderName {
         self.options.header.as_ref().unwrap_or(&self.once.http().header)
     }
@@ -97,9 +101,7 @@ impl<'a> Guard<'a> {
                 monitor.count(outcome);
                 return StatusCode::ACCEPTED.into_response();
             }
-            NotRun::Refused(id, Error::Mismatch) if self.settings().compare == Compare::Bytes => {
-                (id, Rejection::bytes_differ())
-            }
+            NotRun::Refused(id, Error::Mismatch) if self.compare() == Compare::Bytes => (id, Rejection::bytes_differ()),
             NotRun::Refused(id, error) => (id, error.into()),
         };
         self.reject(rejection.of_record(id))

@@ -119,7 +119,7 @@ impl Once {
     /// Call it at shutdown, after the server has stopped, and never from guarded work. It waits for as long
     /// as the store is down, so give it a timeout.
     pub async fn drain(&self) {
-        self.engine().tasks.wait().await;
+        until_empty(&self.engine().tasks).await;
     }
 
     /// Stops this instance for a deploy, and then [drains](Self::drain) it. Call it as soon as the process is told to stop.
@@ -130,7 +130,7 @@ impl Once {
     /// On a store that ends with its process, recovery first makes one attempt at every key that is due. Those left are logged.
     pub async fn shutdown(&self) {
         let _ = self.engine().shutdown.set(());
-        self.engine().recovery.wait().await;
+        until_empty(&self.engine().recovery).await;
         self.drain().await;
         #[cfg(feature = "recovery")]
         if self.registry().is_in_use() && !self.engine().is_shared() {
@@ -162,4 +162,11 @@ impl fmt::Debug for Once {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Once").field("defaults", &self.engine().defaults).finish_non_exhaustive()
     }
+}
+
+/// A closed tracker still takes tasks, and lets `wait` return whenever it is empty. It is closed only now, because it
+/// then takes a lock each time that it becomes empty.
+async fn until_empty(tracker: &tokio_util::task::TaskTracker) {
+    tracker.close();
+    tracker.wait().await;
 }

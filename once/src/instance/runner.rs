@@ -46,6 +46,11 @@ pub(crate) type Keep = fn(Vec<u8>) -> WorkResult;
 
 impl<K: Ticket> Runner<K> {
     pub(crate) async fn admit(once: &Once, request: &ClaimRequest) -> Result<Self, NotRun> {
+        match once.engine().replay_at_once(request) {
+            Some(Ok(record)) => return Err(NotRun::Replay(request.id, record)),
+            Some(Err(error)) => return Err(NotRun::Refused(request.id, error)),
+            None => {}
+        }
         // A shutdown must wait for work that has been let in, even while its claim is in flight.
         let drain_token = once.engine().tasks.token();
         match once.engine().admit(request).await {

@@ -119,9 +119,9 @@ where
         let identity =
             guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
         let last = last.run().await?;
-        let supplied = evaluate.over_all(&heads, &last, guard.settings().compare);
+        let supplied = evaluate.over_all(&heads, &last, guard.compare());
         let request = source.key(&heads, &last, once.engine().max_key_len);
-        let request = request.and_then(|(namespace, key)| identity.finish(namespace, &key, supplied));
+        let request = request.and_then(|(namespace, key)| identity.finish(&guard, namespace, &key, supplied));
         let mut request = request.map_err(|error| guard.reject(error))?;
         let (heads, last) = save(heads, last, &mut saving);
 

@@ -2,11 +2,12 @@
 
 use std::any::Any;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::{Finding, Listing, MemoryStore, Page, Store, StoreResult, Stored, Write, Written};
-use crate::format::RecordId;
+use crate::format::{Fingerprint, RecordId};
 
 macro_rules! erased_store {
     ($($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
@@ -15,12 +16,19 @@ macro_rules! erased_store {
 
             /// The call that every request makes, without a box. A store that would have to wait is busy.
             fn write_now(&self, write: &Write) -> Written;
+
+            /// A finished key's fingerprint and record, if the store can find them for less than a claim costs.
+            fn finished_now(&self, id: &RecordId) -> Option<(Fingerprint, Bytes)>;
         }
 
         impl<S: Store> ErasedStore for S {
             $(fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, StoreResult<$output>> {
                 Box::pin(Store::$method(self, $($argument),*))
             })*
+
+            fn finished_now(&self, id: &RecordId) -> Option<(Fingerprint, Bytes)> {
+                (self as &dyn Any).downcast_ref::<MemoryStore>()?.finished(id)
+            }
 
             fn write_now(&self, write: &Write) -> Written {
                 // This spares a vector of answers. The compiler decides it for each `S`.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either, Ready, ready};
 use tokio::runtime::Handle;
@@ -24,7 +25,7 @@ use super::renewals::Renewals;
 use super::retries::RetryPacer;
 use crate::background;
 use crate::error::{ConfigError, Error, StoreError, StoreResult};
-use crate::format::RecordId;
+use crate::format::{Fingerprint, RecordId};
 use crate::store::{Capabilities, ErasedStore, Owner, Stored, Write, WriteKind, Written};
 
 pub(crate) struct Transport {
@@ -119,6 +120,13 @@ impl Transport {
             Written::Busy => Err(waited()),
             Written::Failed(error) => Err(error),
         }
+    }
+
+    /// Looks for a record without a claim, where that costs no round trip. A hit is reported as the claim that it replaces.
+    #[inline]
+    pub(crate) fn finished(&self, id: &RecordId) -> Option<(Fingerprint, Bytes)> {
+        let started = self.monitor.start();
+        self.store.finished_now(id).inspect(|_| self.monitor.stop("claim", started, None))
     }
 
     /// Sends a claim. `None` if its row stayed locked.

@@ -156,7 +156,7 @@ where
         let Some(source) = KeySource::of(key_from, &guard, &last.request)? else {
             let last = last.run().await?;
             let Some(connection) = K::connection_without_ticket() else {
-                let runner = Runner::<K>::without_key(&once, &guard.settings()).await;
+                let runner = Box::pin(async { Runner::<K>::without_key(&once, &guard.settings()).await }).await;
                 let work = |connection| work(heads, last, connection).map(|output| Ok(output.respond()));
                 return Ok(Box::pin(guard.run(runner.map_err(|error| guard.reject(error))?, work)).await.into());
             };
@@ -167,29 +167,32 @@ where
             return Ok(unless_incomplete(work.take_value(), response).into());
         };
 
-        // In a block, so that what it needs takes no room in this future afterwards.
-        let (claim, last) = {
-            let identity =
-                guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
-            let compare = guard.settings().compare;
-            let (claim, last) = match (source, evaluate) {
-                (KeySource::Header(key), Evaluate::FromHeads(evaluate)) if last_only_parses => {
-                    (identity.finish(Namespace::Handlers, &key, evaluate(&heads, compare)), Last::Deferred(last))
-                }
-                // Any other extractor may check who is calling, so it runs before a replay is served.
-                (source, evaluate) => {
-                    let last = last.run().await?;
-                    let supplied = evaluate.over_all(&heads, &last, compare);
-                    let key = source.key(&heads, &last, engine.max_key_len);
-                    (key.and_then(|(namespace, key)| identity.finish(namespace, &key, supplied)), Last::Extracted(last))
-                }
+        // In blocks, so that what each needs takes no room in this future afterwards. The claim also holds the request's
+        // body, which the work may not need for long.
+        let (runner, limit, last) = {
+            let (claim, last) = {
+                let identity =
+                    guard.identity(&mut last.request, overridden).await.map_err(|rejection| guard.reject(rejection))?;
+                let compare = guard.compare();
+                let (claim, last) = match (source, evaluate) {
+                    (KeySource::Header(key), Evaluate::FromHeads(evaluate)) if last_only_parses => (
+                        identity.finish(&guard, Namespace::Handlers, &key, evaluate(&heads, compare)),
+                        Last::Deferred(last),
+                    ),
+                    // Any other extractor may check who is calling, so it runs before a replay is served.
+                    (source, evaluate) => {
+                        let last = last.run().await?;
+                        let supplied = evaluate.over_all(&heads, &last, compare);
+                        let key = source.key(&heads, &last, engine.max_key_len);
+                        let claim = key.and_then(|(namespace, key)| identity.finish(&guard, namespace, &key, supplied));
+                        (claim, Last::Extracted(last))
+                    }
+                };
+                (claim.map_err(|error| guard.reject(error))?, last)
             };
-            (claim.map_err(|error| guard.reject(error))?, last)
+            let runner = Runner::<K>::admit(&once, &claim).await.map_err(|not_run| guard.answer(not_run))?;
+            (runner, claim.settings.detached_limit, last)
         };
-        let runner = Runner::<K>::admit(&once, &claim).await.map_err(|not_run| guard.answer(not_run))?;
-        let limit = claim.settings.detached_limit;
-        // It holds the request's body, which the work may not need for long.
-        drop(claim);
 
         let work = move |connection| async move {
             let last = match last {

@@ -46,7 +46,7 @@ where
     let response = call.await?;
     if route.is_plain()
         && handover.is_some_and(|handover| !handover.is_accepted())
-        && let Ok(mut claim) = identity.finish(Namespace::Layer, &key, ScopeAndFingerprint::default())
+        && let Ok(mut claim) = identity.finish(&guard, Namespace::Layer, &key, ScopeAndFingerprint::default())
     {
         // The work has run, so a shutdown must let its record in. The request is counted already.
         claim.origin.is_part_of_running_work = true;

@@ -233,7 +233,7 @@ where
             Ok(identity) => identity,
             Err(rejection) => return Ok(guard.reject(rejection)),
         };
-        let claim = match identity.finish(Namespace::Layer, &key, ScopeAndFingerprint::default()) {
+        let claim = match identity.finish(&guard, Namespace::Layer, &key, ScopeAndFingerprint::default()) {
             Ok(claim) => claim,
             Err(error) => return Ok(guard.reject(error)),
         };

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use super::BoxedRequest;
 use super::fingerprint::ComparedRequest;
 use super::key::Key;
-use crate::engine::{CallSettings, ClaimRequest, WorkName};
+use crate::engine::{ClaimRequest, WorkName};
 use crate::error::Error;
 use crate::format::input::Text;
 use crate::format::{Fingerprints, Namespace, RecordId};
@@ -36,12 +36,11 @@ impl Guard<'_> {
         let scope = http.scope.as_ref().filter(|_| !overridden.scope).and_then(|scope| scope(head));
         let has_scope = overridden.scope || scope.is_some();
         let compared_body = if overridden.fingerprint { Bytes::new() } else { buffer.share() };
-        let settings = self.settings();
         let rules = self.once.caller_headers();
-        let compared = ComparedRequest::new(head, compared_body, settings.compare, rules, self.key_header(), has_scope);
+        let compared = ComparedRequest::new(head, compared_body, self.compare(), rules, self.key_header(), has_scope);
         *body = buffer.into_body();
         let name = WorkName::Route(head.method.clone(), head.extensions.get::<MatchedPath>().cloned());
-        Ok(RequestIdentity { name, scope: scope.map(Text::from), compared, settings })
+        Ok(RequestIdentity { name, scope: scope.map(Text::from), compared })
     }
 }
 
@@ -66,12 +65,12 @@ pub(crate) struct RequestIdentity {
     name: WorkName,
     scope: Option<Text>,
     compared: Box<ComparedRequest>,
-    settings: CallSettings,
 }
 
 impl RequestIdentity {
     pub(crate) fn finish(
         self,
+        guard: &Guard<'_>,
         namespace: Namespace<'_>,
         key: &Key,
         supplied: ScopeAndFingerprint,
@@ -84,7 +83,7 @@ impl RequestIdentity {
             id_of(&key.text),
             key.folded.as_deref().map(id_of),
             fingerprints,
-            self.settings,
+            guard.settings(),
             self.name,
         ))
     }

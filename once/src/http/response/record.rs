@@ -16,56 +16,83 @@ use crate::http::Rejection;
 use crate::http::buffer::{Buffer, ReadError, known_length};
 use crate::http::grpc::is_grpc_response;
 use crate::http::guard::Guard;
-use crate::instance::{Context, Runner};
+use crate::instance::{Context, Keep, Runner};
+
+/// When a response's record can be made.
+enum Recording {
+    Known(WorkResult),
+    AfterReading(Keep),
+    WhileSending,
+}
 
 impl Guard<'_> {
     /// Settles the call with the handler's response, and returns what the client gets.
-    pub(crate) async fn record<K: Ticket>(&self, mut runner: Runner<K>, mut response: Response) -> Response {
-        let settings = self.once.http();
+    // No `async fn`, whose future would hold each argument twice.
+    #[allow(clippy::manual_async_fn)]
+    pub(crate) fn record<K: Ticket>(
+        &self,
+        mut runner: Runner<K>,
+        mut response: Response,
+    ) -> impl Future<Output = Response> {
+        async move {
+            let limit = self.options.max_response.unwrap_or(self.once.http().max_response);
+            let result = match self.plan(&mut runner, &mut response, limit) {
+                Recording::Known(result) => result,
+                Recording::AfterReading(keep) => {
+                    let mut buffer = Buffer::default();
+                    let read = buffer.fill(response.body_mut(), limit).await;
+                    keep(self.encode(&mut response, buffer, read))
+                }
+                Recording::WhileSending => {
+                    let (head, body) = response.into_parts();
+                    let tee = Tee::new(self, runner, &head, body, limit);
+                    return Response::from_parts(head, Body::new(tee));
+                }
+            };
+            let is_failure = matches!(result, WorkResult::Failed);
+            let settled = runner.settle(result).await;
+            self.deliver(response, settled, is_failure)
+        }
+    }
+
+    fn plan(&self, runner: &mut Runner<impl Ticket>, response: &mut Response, limit: usize) -> Recording {
         let status = response.status();
-        let limit = self.options.max_response.unwrap_or(settings.max_response);
         // A success must commit, whatever `store_if` says: the client is told that its writes were made.
         let must_commit = succeeded(status) && self.options.common.transaction;
-        let keep = runner.keep(succeeded(status)).filter(|_| must_commit || self.is_final(&response));
-        let Some(keep) = keep else { return self.settle(runner, WorkResult::Failed, response).await };
+        let keep = runner.keep(succeeded(status)).filter(|_| must_commit || self.is_final(response));
+        let Some(keep) = keep else { return Recording::Known(WorkResult::Failed) };
         runner.note_work_done();
 
-        let result = match known_length(response.headers(), response.body()) {
+        Recording::Known(match known_length(response.headers(), response.body()) {
             _ if !runner.has_key() && succeeded(status) => WorkResult::Succeeded(Vec::new()),
             _ if !runner.has_key() => WorkResult::Failed,
-            _ if is_live(&response) => keep(record::not_replayable()),
-            // No client will read a stream of unattended work, so the attempt reads it, and keeps its slot until then.
-            length
-                if length
-                    .map_or_else(|| runner.attempt().lock_run().is_unattended(), |length| length <= limit as u64) =>
-            {
-                let mut buffer = Buffer::default();
-                let read = buffer.fill(response.body_mut(), limit).await;
-                let record = match &read {
-                    Ok(()) => replay::encode(status, response.headers(), &buffer, settings),
-                    Err(ReadError::TooLarge(_)) => replay::too_large(status),
-                    Err(ReadError::Broken(_)) => record::not_replayable(),
-                };
-                response = response.map(|rest| match read {
-                    Ok(()) => buffer.into_body(),
-                    Err(error) => buffer.resume(error, rest),
-                });
-                keep(record)
-            }
-            Some(_) if settings.on_oversize == OnOversize::Reject => {
-                response = self.refuse_oversize(&mut runner);
+            _ if is_live(response) => keep(record::not_replayable()),
+            Some(length) if length <= limit as u64 => return Recording::AfterReading(keep),
+            Some(_) if self.once.http().on_oversize == OnOversize::Reject => {
+                *response = self.refuse_oversize(runner);
                 WorkResult::Failed
             }
             Some(_) => keep(replay::too_large(status)),
+            // No client will read a stream of unattended work, so the attempt reads it, and keeps its slot until then.
+            None if runner.attempt().lock_run().is_unattended() => return Recording::AfterReading(keep),
             // A transaction cannot stay open at the pace of a client.
             None if self.options.common.transaction => keep(record::not_replayable()),
-            None => {
-                let (head, body) = response.into_parts();
-                let tee = Tee::new(self, runner, &head, body, limit);
-                return Response::from_parts(head, Body::new(tee));
-            }
+            None => return Recording::WhileSending,
+        })
+    }
+
+    /// Makes the record of a response whose body has been read into `buffer`, and puts that body back.
+    fn encode(&self, response: &mut Response, buffer: Buffer, read: Result<(), ReadError>) -> Vec<u8> {
+        let record = match &read {
+            Ok(()) => replay::encode(response.status(), response.headers(), &buffer, self.once.http()),
+            Err(ReadError::TooLarge(_)) => replay::too_large(response.status()),
+            Err(ReadError::Broken(_)) => record::not_replayable(),
         };
-        self.settle(runner, result, response).await
+        *response.body_mut() = match read {
+            Ok(()) => buffer.into_body(),
+            Err(error) => buffer.resume(error, std::mem::take(response.body_mut())),
+        };
+        record
     }
 
     /// Returns `response`, or a rejection if the client must not have it.
@@ -76,7 +103,12 @@ impl Guard<'_> {
         response: Response,
     ) -> Response {
         let is_failure = matches!(result, WorkResult::Failed | WorkResult::Rejected);
-        let (mut response, is_retried) = match runner.settle(result).await {
+        let settled = runner.settle(result).await;
+        self.deliver(response, settled, is_failure)
+    }
+
+    fn deliver(&self, response: Response, settled: Result<(), Error>, is_failure: bool) -> Response {
+        let (mut response, is_retried) = match settled {
             Ok(()) => (response, is_failure),
             Err(error) => (self.render(&error.into()), true),
         };

@@ -2,18 +2,21 @@
 
 mod budget;
 mod clock;
+mod deadlines;
 mod table;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
+
 use self::clock::SystemClock;
 pub use self::clock::{Clock, ManualClock};
 use self::table::Table;
 use super::{Capabilities, Finding, Listing, Page, Store, StoreError, Stored, Write, Written};
 use crate::error::ConfigError;
-use crate::format::RecordId;
+use crate::format::{Fingerprint, RecordId};
 
 /// Keeps records in this process, on [moka](https://docs.rs/moka). Clones share one store.
 ///
@@ -34,6 +37,10 @@ pub struct MemoryStore(Arc<Table>);
 impl MemoryStore {
     pub(super) fn write_one(&self, write: &Write) -> Written {
         self.0.write(write)
+    }
+
+    pub(super) fn finished(&self, id: &RecordId) -> Option<(Fingerprint, Bytes)> {
+        self.0.finished(id)
     }
 
     /// A store with a budget of 1 GiB.

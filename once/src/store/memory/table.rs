@@ -4,8 +4,7 @@
 //! clock cannot be replaced. Each shard queues its own deadlines instead, which also keeps the
 //! byte count exact. An id changes only under its shard's lock.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +16,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Clock;
 use super::budget::{Budget, ENTRY_OVERHEAD};
+use super::deadlines::{Deadline, Deadlines, Timestamp};
 use crate::format::{Fingerprint, RecordId};
 use crate::store::{Change, Found, Listed, Owner, Row, StoreError, Stored, Write, Written};
 
@@ -24,9 +24,6 @@ const SHARDS: usize = 64;
 /// Each write also deletes this many expired entries. More than one, so that a backlog shrinks.
 const EXPIRED_PER_WRITE: usize = 4;
 const EXPIRED_PER_SWEEP_STEP: usize = 256;
-
-/// Nanoseconds on the store's clock.
-type Timestamp = u64;
 
 fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
@@ -89,20 +86,19 @@ enum Live<'a> {
 struct Shard {
     open: HashMap<RecordId, Open, RandomState>,
     /// May name entries that have since gone or changed.
-    deadlines: BinaryHeap<Reverse<(Timestamp, RecordId)>>,
+    deadlines: Deadlines,
     /// The same for open keys that no owner will come back to. They are apart because eviction must not take them early.
-    open_deadlines: BinaryHeap<Reverse<(Timestamp, RecordId)>>,
+    open_deadlines: Deadlines,
 }
 
 impl Shard {
     fn next_deadline(&self) -> Option<Timestamp> {
-        self.deadlines.peek().max(self.open_deadlines.peek()).map(|Reverse((deadline, _))| *deadline)
+        self.deadlines.earliest().into_iter().chain(self.open_deadlines.earliest()).min()
     }
 
-    fn pop_due(&mut self, now: Timestamp) -> Option<(Timestamp, RecordId)> {
+    fn pop_due(&mut self, now: Timestamp) -> Option<Deadline> {
         let mut queues = [&mut self.deadlines, &mut self.open_deadlines].into_iter();
-        let due = queues.find(|queue| queue.peek().is_some_and(|Reverse((deadline, _))| *deadline <= now))?;
-        due.pop().map(|Reverse(next)| next)
+        queues.find(|queue| queue.earliest().is_some_and(|deadline| deadline <= now))?.pop()
     }
 }
 
@@ -131,6 +127,18 @@ impl Table {
 
     pub(super) fn fits_a_key(&self) -> bool {
         self.budget.max() >= ENTRY_OVERHEAD
+    }
+
+    /// Takes no lock. It does not find the rare finished key that has a status.
+    pub(super) fn finished(&self, id: &RecordId) -> Option<(Fingerprint, Bytes)> {
+        let finished = self.get_finished(id).filter(|finished| finished.expires_at > self.now())?;
+        Some((finished.fingerprint, Bytes::from_owner(finished.record)))
+    }
+
+    /// Most keys are new. Unlike `get`, `contains_key` does not log such a miss for moka's housekeeping.
+    #[inline]
+    fn get_finished(&self, id: &RecordId) -> Option<Finished> {
+        self.finished.contains_key(id).then(|| self.finished.get(id))?
     }
 
     pub(super) fn write(&self, write: &Write) -> Written {
@@ -169,7 +177,7 @@ impl Table {
                 let is_parked = row.due_in == row.expires_in && row.due_in != Duration::MAX;
                 if row.due_in.is_zero() || is_parked {
                     let deadline = (open.expires_at(), id);
-                    shard.open_deadlines.push(Reverse(deadline));
+                    shard.open_deadlines.push(deadline);
                 }
             }
             (Change::Replace { row, record: Some(record), .. }, _) => self.finish(&mut shard, id, row, record, now),
@@ -196,7 +204,7 @@ impl Table {
             // A copy, because the caller's bytes may be a part of a far larger buffer.
             let (fingerprint, owner, record) = (row.fingerprint, row.owner, Arc::from(&record[..]));
             self.finished.insert(id, Finished { fingerprint, owner, expires_at: deadline, record });
-            shard.deadlines.push(Reverse((deadline, id)));
+            shard.deadlines.push((deadline, id));
         } else {
             let found =
                 Found { row: row.clone(), elapsed: Duration::ZERO, age: Duration::ZERO, record: Some(record.clone()) };
@@ -204,7 +212,7 @@ impl Table {
             let open = Open { stored, inserted_at: now, written_at: now, payload_bytes: record.len() as u64 };
             self.budget.charge(open.bytes());
             shard.open.insert(id, open);
-            shard.open_deadlines.push(Reverse((deadline, id)));
+            shard.open_deadlines.push((deadline, id));
         }
     }
 
@@ -243,9 +251,9 @@ impl Table {
                 self.budget.refund(abandoned.bytes());
                 swept += 1;
             }
-            let (open, deadlines) = (shard.open.len(), shard.deadlines.len());
+            let open = shard.open.len();
             shard.open.shrink_to(open * 2);
-            shard.deadlines.shrink_to(deadlines * 2);
+            shard.deadlines.shrink();
         }
         // moka frees what it has removed only when it is called.
         self.finished.run_pending_tasks();
@@ -269,7 +277,7 @@ impl Table {
                 return Some(Live::Open(open));
             }
             Some(_) => {}
-            None => match self.finished.get(id)? {
+            None => match self.get_finished(id)? {
                 finished if finished.expires_at > now => return Some(Live::Finished(finished.found(now))),
                 _ => {}
             },
@@ -297,7 +305,7 @@ impl Table {
     }
 
     /// Deletes the entry that a deadline was queued for, unless it has changed since.
-    fn delete_if_unchanged(&self, shard: &mut Shard, (deadline, id): (Timestamp, RecordId), now: Timestamp) -> bool {
+    fn delete_if_unchanged(&self, shard: &mut Shard, (deadline, id): Deadline, now: Timestamp) -> bool {
         let due = match shard.open.get(&id) {
             Some(open) => open.expires_at() <= now,
             None => self.finished.get(&id).is_some_and(|finished| finished.expires_at == deadline),
@@ -319,10 +327,10 @@ impl Table {
             if let Some((_, shard)) = earliest(Shard::next_deadline).filter(|(deadline, _)| *deadline <= now) {
                 self.expire(&mut shard.lock(), now, EXPIRED_PER_WRITE);
             } else if self.evict_when_full
-                && let Some((_, shard)) = earliest(|shard| Some(shard.deadlines.peek()?.0.0))
+                && let Some((_, shard)) = earliest(|shard| shard.deadlines.earliest())
             {
                 let mut shard = shard.lock();
-                if let Some(Reverse(next)) = shard.deadlines.pop() {
+                if let Some(next) = shard.deadlines.pop() {
                     self.delete_if_unchanged(&mut shard, next, now);
                 }
             } else {
