@@ -115,7 +115,7 @@ impl Dispatcher {
     /// Sends a write, unless `unsent` is taken first. Returns `None` if the store was busy.
     async fn send_once(self: &Arc<Self>, write: &Write, unsent: Option<Unsent>) -> StoreResult<Option<Answer>> {
         if self.joins_a_batch(write) {
-            let answer = self.enqueue(write.clone(), unsent.clone()).await?;
+            let answer = self.enqueue(write.clone(), unsent.clone()).await.map_err(StoreError::new)??;
             if answer.is_some() || write.kind() == WriteKind::Renew {
                 return Ok(answer);
             }
@@ -137,9 +137,9 @@ impl Dispatcher {
         let mut pause = FIRST_BUSY_PAUSE;
         let mut busy_since = None;
         loop {
-            let answer = self.send_once(write, unsent.take()).await?;
-            if answer.is_some() || busy_since.get_or_insert_with(Instant::now).elapsed() >= patience {
-                return Ok(answer);
+            match self.send_once(write, unsent.take()).await? {
+                None if busy_since.get_or_insert_with(Instant::now).elapsed() < patience => {}
+                answer => return Ok(answer),
             }
             tokio::time::sleep(pause).await;
             pause = LONGEST_BUSY_PAUSE.min(pause * 2);
@@ -151,13 +151,17 @@ impl Dispatcher {
         self.store.read(id).await
     }
 
-    async fn enqueue(self: &Arc<Self>, write: Write, unsent: Option<Unsent>) -> StoreResult<Option<Answer>> {
+    fn enqueue(
+        self: &Arc<Self>,
+        write: Write,
+        unsent: Option<Unsent>,
+    ) -> oneshot::Receiver<StoreResult<Option<Answer>>> {
         let kind = write.kind();
         let (reply, replied) = oneshot::channel();
         if self.lane(kind).queue.push(write, reply, unsent) {
             self.spawn(self.clone().work_through(kind));
         }
-        replied.await.map_err(StoreError::new)?
+        replied
     }
 
     async fn work_through(self: Arc<Self>, kind: WriteKind) {

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
+
 use crate::format::RecordId;
 use crate::observe::{Action, Event, Incident, Observer, Outcome};
 use crate::store::{StoreError, StoreResult};
@@ -48,16 +50,23 @@ impl Monitor {
         self.emit(|| Event::Intervention { action, id });
     }
 
-    /// Makes a store call under `store_timeout`.
-    pub(crate) async fn call<T>(&self, name: CallName, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
-        self.timed(name, within(self.store_timeout, call)).await
+    /// Makes a store call under `store_timeout`, which starts now.
+    pub(crate) fn call<T>(
+        &self,
+        name: CallName,
+        call: impl Future<Output = StoreResult<T>>,
+    ) -> impl Future<Output = StoreResult<T>> {
+        self.timed(name, within(self.store_timeout, call))
     }
 
-    pub(crate) async fn timed<T>(&self, name: CallName, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
+    // These are no `async fn`s, each of which would double the size of the call's future.
+    pub(crate) fn timed<T>(
+        &self,
+        name: CallName,
+        call: impl Future<Output = StoreResult<T>>,
+    ) -> impl Future<Output = StoreResult<T>> {
         let started = self.start();
-        let result = call.await;
-        self.stop(name, started, result.as_ref().err());
-        result
+        call.inspect(move |result| self.stop(name, started, result.as_ref().err()))
     }
 
     /// Reads the clock only if there is an observer.
@@ -77,6 +86,9 @@ impl Monitor {
     }
 }
 
-pub(crate) async fn within<T>(deadline: Duration, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
-    tokio::time::timeout(deadline, call).await.map_err(StoreError::new)?
+pub(crate) fn within<T>(
+    deadline: Duration,
+    call: impl Future<Output = StoreResult<T>>,
+) -> impl Future<Output = StoreResult<T>> {
+    tokio::time::timeout(deadline, call).map(|reply| reply.map_err(StoreError::new)?)
 }
