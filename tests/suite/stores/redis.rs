@@ -1,7 +1,7 @@
 //! What is particular to Redis.
 
 use once::store::{Listing, RedisStore, Store};
-use once::{Error, Namespace, Once, RecordId};
+use once::{Error, Namespace, OnInterrupt, Once, RecordId};
 use once_tests::{Kind, Opened, Proxy, Server, Work, eventually, on_stores};
 use redis::FromRedisValue;
 use redis::aio::MultiplexedConnection;
@@ -14,7 +14,8 @@ on_stores! {
     a_refused_handshake_does_not_outlast_its_cause: redis;
     prefixes_and_databases_keep_keys_apart: redis;
     a_replay_takes_one_command_and_writes_nothing: redis;
-    a_run_of_replays_needs_no_script_and_changes_no_answer: redis;
+    a_replica_answers_no_replay: redis;
+    callers_that_share_a_pipeline_each_get_their_own_answer: redis;
     a_plain_connection_to_a_cluster_runs_replays_and_lists: cluster;
     a_full_server_refuses_new_keys_before_they_run: redis;
     a_failover_while_work_runs_gives_one_run: redis;
@@ -71,8 +72,6 @@ async fn a_replay_takes_one_command_and_writes_nothing(kind: Kind) {
     let (server, work) = (Server::start(kind).await, Work::default());
     let store = RedisStore::connect(&server.url()).await.unwrap();
     call(store.clone(), "k", &work).await.unwrap();
-    eventually("its index entry is gone", async || (server.tell_redis("DBSIZE").await == [":1\r\n"]).then_some(()))
-        .await;
     let changes = async || {
         let info = server.tell_redis("INFO persistence").await.concat();
         info.lines().find(|line| line.starts_with("rdb_changes_since_last_save")).unwrap().to_owned()
@@ -80,51 +79,59 @@ async fn a_replay_takes_one_command_and_writes_nothing(kind: Kind) {
     let before = changes().await;
     server.tell_redis("CONFIG RESETSTAT").await;
     call(store.clone(), "k", &work).await.unwrap();
-    let stats = server.tell_redis("INFO commandstats").await.concat();
-    assert!(stats.contains("cmdstat_evalsha:calls=1,"), "{stats}");
+    assert_eq!((calls(&server, "set").await, calls(&server, "eval").await), (1, 0));
     assert_eq!((changes().await, work.runs()), (before, 1));
 }
 
-async fn a_run_of_replays_needs_no_script_and_changes_no_answer(kind: Kind) {
-    let (server, work, held) = (Server::start(kind).await, Work::default(), Work::held());
+/// Its copy may be of a key that has since been forgotten.
+async fn a_replica_answers_no_replay(kind: Kind) {
+    let (server, work) = (Server::start(kind).await, Work::default());
     let store = RedisStore::connect(&server.url()).await.unwrap();
-    let replay_ten_times = async || {
-        for _ in 0..10 {
-            assert_eq!(call(store.clone(), "k", &work).await.unwrap(), 1);
-        }
-    };
-    replay_ten_times().await;
-    server.tell_redis("CONFIG RESETSTAT").await;
-    replay_ten_times().await;
-    let stats = server.tell_redis("INFO commandstats").await.concat();
-    assert!(stats.contains("cmdstat_getex:calls=10,") && !stats.contains("cmdstat_eval"), "{stats}");
-
-    let operation = Once::builder().store(store.clone()).build().unwrap().operation("op");
-    assert!(matches!(operation.execute("k", &"other", async || Ok(0)).await, Err(Error::Mismatch)));
-    let duplicate = async {
-        held.started(1).await;
-        replay_ten_times().await;
-        assert!(matches!(call(store.clone(), "new", &held).await, Err(Error::InProgress)));
-        held.open();
-    };
-    assert_eq!(tokio::join!(call(store.clone(), "new", &held), duplicate).0.unwrap(), 1);
-
-    // A replica's copy may be of a key that has since been forgotten.
-    replay_ten_times().await;
+    call(store.clone(), "k", &work).await.unwrap();
     server.tell_redis(&format!("REPLICAOF 127.0.0.1 {}", server.ports()[0])).await;
     assert!(matches!(call(store.clone(), "k", &work).await, Err(Error::Store(_))));
-    assert_eq!((work.runs(), held.runs()), (1, 1));
+    assert_eq!(work.runs(), 1);
+}
+
+async fn callers_that_share_a_pipeline_each_get_their_own_answer(kind: Kind) {
+    let (server, work) = (Server::start_for_faults(kind).await, Work::default());
+    let store = RedisStore::connect(&server.url()).await.unwrap();
+    let operation = Once::builder().store(store).build().unwrap().operation("op");
+    let call = async |key: usize| operation.execute(&key, &(), async || Ok::<_, Error>((key, work.run().await))).await;
+    let call_all = async |keys| {
+        let answers = futures_util::future::try_join_all((0..keys).map(call)).await.unwrap();
+        assert!(answers.iter().map(|(key, _)| *key).eq(0..keys));
+        assert_eq!(work.runs(), keys);
+        answers
+    };
+    let first = call_all(200).await;
+    // Pipelines now mix replays, new keys and scripts that the server has forgotten.
+    server.tell_redis("SCRIPT FLUSH").await;
+    assert_eq!(call_all(400).await[..200], first);
+    server.proxies[0].lose_reply_to(RecordId::new(Namespace::Function("op"), None, "500").to_string().as_bytes());
+    assert_eq!(call_all(600).await[..200], first);
+    assert!(!server.proxies[0].is_armed());
 }
 
 async fn a_plain_connection_to_a_cluster_runs_replays_and_lists(_: Kind) {
     let (server, work) = (Server::start_cluster_of_one().await, Work::held());
-    let store = RedisStore::connect(&server.url()).await.unwrap();
-    let list = async {
-        work.started(1).await;
-        (store.unfinished(&Listing::default()).await.unwrap().keys.len(), work.open()).0
-    };
-    let (first, listed) = tokio::join!(call(store.clone(), "k", &work), list);
-    assert_eq!((first.unwrap(), listed, call(store, "k", &work).await.unwrap(), work.runs()), (1, 1, 1, 1));
+    // Each way into the index finds out by itself that it is in another slot.
+    for (run, on_interrupt) in [(1, OnInterrupt::Retry), (2, OnInterrupt::Hold)] {
+        let store = RedisStore::connect(&server.url()).await.unwrap();
+        let once = Once::builder().store(store.clone()).on_interrupt(on_interrupt).build().unwrap();
+        let in_a_step = async || {
+            once::step("first", async |_| Ok::<_, Error>(())).await?;
+            Ok::<_, Error>(work.run().await)
+        };
+        let call = async || once.operation("op").execute(&run, &(), in_a_step).await.unwrap();
+        let list = async {
+            work.started(run).await;
+            (store.unfinished(&Listing::default()).await.unwrap().keys.len(), work.open()).0
+        };
+        work.hold();
+        assert_eq!(tokio::join!(call(), list), (run, 1));
+        assert_eq!((call().await, work.runs()), (run, run));
+    }
 }
 
 async fn a_full_server_refuses_new_keys_before_they_run(kind: Kind) {

@@ -1,5 +1,7 @@
 //! Inserting a key. A replay writes nothing, so it never waits for the server's disk.
 
+use std::time::Instant;
+
 use futures_util::future::join;
 use redis::aio::ConnectionLike;
 use redis::{Cmd, RedisError, Value};
@@ -16,15 +18,22 @@ use crate::store::{Owner, Row, Written, millis};
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     pub(super) async fn insert(&self, id: RecordId, row: &Row, input: &[u8]) -> StoreResult<Written> {
-        let ((), permitted) = join(self.refresh_eviction(), self.require_permissions(&id)).await;
-        permitted?;
-        self.eviction_problem().map(StoreError::unsupported).map_or(Ok(()), Err)?;
+        let now = Instant::now();
+        if !self.no_eviction.iter().chain([&self.permissions]).all(|requirement| requirement.is_met_at(now)) {
+            Box::pin(self.require_safe_server(&id)).await?;
+        }
         let name = KeyNames::of(&self.prefix, &id, false).main;
         if input.is_empty() && millis(row.due_in) > 0 {
             self.insert_plain(&name, id, row).await
         } else {
             Box::pin(self.insert_and_index(&name, id, row, input)).await
         }
+    }
+
+    async fn require_safe_server(&self, id: &RecordId) -> StoreResult<()> {
+        let ((), permitted) = join(self.refresh_eviction(), self.require_permissions(id)).await;
+        permitted?;
+        self.eviction_problem().map(StoreError::unsupported).map_or(Ok(()), Err)
     }
 
     /// If the owner of such a key dies before it writes again, a retry just runs the work. So nobody needs to list it.

@@ -23,7 +23,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
     }
 }
 
-async fn ask(link: &Reconnecting<impl ConnectionLike + Clone>) -> ServerAnswer {
+async fn ask(link: &Reconnecting<impl ConnectionLike + Clone + Send + 'static>) -> ServerAnswer {
     let infos = match link.send(cmd("INFO").arg("memory")).await {
         Ok(reply) => texts(reply),
         Err(error) if is_refusal(&error) => {

@@ -11,6 +11,7 @@ use parking_lot::RwLock;
 use redis::aio::{ConnectionLike, ConnectionManager, MultiplexedConnection};
 use redis::{Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, Value};
 
+use super::pipeliner::Pipeliner;
 use crate::error::StoreError;
 
 const REDIAL_PAUSE: Duration = Duration::from_millis(250);
@@ -23,18 +24,17 @@ pub(super) struct Reconnecting<C> {
     /// `None` for a connection that the user made.
     dial: Option<Dial<C>>,
     is_one_server: AtomicBool,
+    pipeliner: Pipeliner,
 }
 
-impl<C: ConnectionLike + Clone> Reconnecting<C> {
-    pub(super) fn new(connection: C, dial: Option<Dial<C>>) -> Self
-    where
-        C: 'static,
-    {
+impl<C: ConnectionLike + Clone + Send + 'static> Reconnecting<C> {
+    pub(super) fn new(connection: C, dial: Option<Dial<C>>) -> Self {
         let of_one_server = [TypeId::of::<ConnectionManager>(), TypeId::of::<MultiplexedConnection>()];
         Self {
             current: RwLock::new((connection, None)),
             dial,
             is_one_server: of_one_server.contains(&TypeId::of::<C>()).into(),
+            pipeliner: Pipeliner::default(),
         }
     }
 
@@ -51,15 +51,28 @@ impl<C: ConnectionLike + Clone> Reconnecting<C> {
     /// Sends a command that is safe to repeat, and repeats it once if the connection was stale:
     /// closed while idle, or to a server that is no longer the primary.
     pub(super) async fn send<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
-        match self.send_once(command).await {
-            Err(error) if error.is_connection_dropped() || is_from_a_replica(&error) => self.send_once(command).await,
+        let first = match self.is_one_server() {
+            true => self.decode(self.pipeliner.send(command, || self.connection()).await),
+            false => Box::pin(self.send_once(command)).await,
+        };
+        match first {
+            Err(error) if error.is_connection_dropped() || is_from_a_replica(&error) => {
+                Box::pin(self.send_once(command)).await
+            }
             result => result,
         }
     }
 
     pub(super) async fn send_once<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
-        let mut connection = self.current.read().0.clone();
-        command.query_async(&mut connection).await.inspect_err(|error| {
+        self.decode(self.connection().req_packed_command(command).await)
+    }
+
+    fn connection(&self) -> C {
+        self.current.read().0.clone()
+    }
+
+    fn decode<T: FromRedisValue>(&self, reply: RedisResult<Value>) -> RedisResult<T> {
+        reply.and_then(|value| Ok(redis::from_redis_value(value.extract_error()?)?)).inspect_err(|error| {
             if !error.is_io_error() && !matches!(error.code(), Some("OOM" | "NOSCRIPT" | "WRONGTYPE" | "CROSSSLOT")) {
                 self.redial();
             }
@@ -70,8 +83,7 @@ impl<C: ConnectionLike + Clone> Reconnecting<C> {
     pub(super) async fn send_to_server_of(&self, key: &str, command: &Cmd) -> RedisResult<Value> {
         let mut pipeline = Pipeline::new();
         pipeline.pttl(key).add_command(command.clone());
-        let mut connection = self.current.read().0.clone();
-        connection.req_packed_commands(&pipeline, 0, 2).await?.pop().unwrap_or(Value::Nil).extract_error()
+        self.connection().req_packed_commands(&pipeline, 0, 2).await?.pop().unwrap_or(Value::Nil).extract_error()
     }
 
     fn redial(&self) {

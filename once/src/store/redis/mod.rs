@@ -10,6 +10,7 @@ mod link;
 mod listing;
 mod migrate;
 mod permissions;
+mod pipeliner;
 mod reads;
 mod requirement;
 mod scripts;

@@ -54,6 +54,12 @@ impl Requirement {
         self.0.get()?.lock().problem.clone()
     }
 
+    /// Whether the servers have named no problem, and it is not yet time to ask again.
+    pub(super) fn is_met_at(&self, now: Instant) -> bool {
+        let last = self.0.get().map(Mutex::lock);
+        last.is_some_and(|last| last.has_had_answer && last.problem.is_none() && last.ask_again_at > now)
+    }
+
     pub(super) fn has_been_asked(&self) -> bool {
         self.0.initialized()
     }

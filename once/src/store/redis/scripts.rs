@@ -244,7 +244,7 @@ impl Script {
     /// on every node of a Cluster, and so fail while any one of them is down.
     pub(super) async fn run<T: FromRedisValue>(
         &self,
-        link: &Reconnecting<impl ConnectionLike + Clone>,
+        link: &Reconnecting<impl ConnectionLike + Clone + Send + 'static>,
         keys: &[&str],
         arguments: impl ToRedisArgs,
     ) -> RedisResult<T> {
@@ -254,10 +254,9 @@ impl Script {
             command
         };
         match link.send(&command("EVALSHA", &self.hash)).await {
-            Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                link.send(&command("EVAL", &self.source)).await
-            }
-            result => result,
+            Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {}
+            result => return result,
         }
+        link.send(&command("EVAL", &self.source)).await
     }
 }

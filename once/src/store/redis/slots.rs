@@ -21,7 +21,7 @@ const RECENT_FOR: Duration = Duration::from_secs(10);
 pub(super) struct Slots(Vec<(RangeInclusive<i64>, usize)>);
 
 impl Slots {
-    pub(super) async fn ask(link: &Reconnecting<impl ConnectionLike + Clone>) -> RedisResult<Self> {
+    pub(super) async fn ask(link: &Reconnecting<impl ConnectionLike + Clone + Send + 'static>) -> RedisResult<Self> {
         if link.is_one_server() {
             return Ok(Self::default());
         }
@@ -90,7 +90,7 @@ impl Slots {
 pub(super) struct RecentSlots(Mutex<Option<(Arc<Slots>, Instant)>>);
 
 impl RecentSlots {
-    pub(super) async fn get(&self, link: &Reconnecting<impl ConnectionLike + Clone>) -> Arc<Slots> {
+    pub(super) async fn get(&self, link: &Reconnecting<impl ConnectionLike + Clone + Send + 'static>) -> Arc<Slots> {
         let recent = self.0.lock().clone().filter(|(_, asked)| asked.elapsed() < RECENT_FOR);
         if let Some((slots, _)) = recent {
             return slots;
