@@ -52,10 +52,18 @@ pub async fn beside_hand_written(callers: Vec<usize>) {
     let arms = [
         arm(pool.clone(), |pool, _| own_transaction(pool)),
         arm(pool, by_hand_on_sqlx),
-        arm(on_sqlx, |operation, key| async move { operation.execute_in_transaction(&key, &100, insert).await }),
+        arm(
+            on_sqlx.clone(),
+            |operation, key| async move { operation.execute_in_transaction(&key, &100, insert).await },
+        ),
         arm(clients, by_hand_on_tokio_postgres),
         arm(on_clients, |operation, key| async move {
             operation.execute_in_transaction(&key, &100, insert_on_tokio_postgres).await
+        }),
+        // As for a handler, whose 4xx is stored.
+        arm(on_sqlx.store_err(|_: &once::Error| true), |operation, key| async move {
+            let work = async |tx: &mut sqlx::PgConnection| insert(tx).await.map_err(|_| once::Error::InProgress);
+            Ok(operation.execute_in_transaction(&key, &100, work).await?)
         }),
     ];
     let columns = [
@@ -63,6 +71,7 @@ pub async fn beside_hand_written(callers: Vec<usize>) {
         "By hand on sqlx, a second",
         "`once`, × that",
         "× bare",
+        "With `store_err`, × by hand",
         "By hand on tokio-postgres",
         "`once`, × that",
     ];
@@ -70,8 +79,8 @@ pub async fn beside_hand_written(callers: Vec<usize>) {
     for callers in if callers.is_empty() { vec![1, 16, 64] } else { callers } {
         let rounds = rounds(&arms, callers).await;
         let [sqlx, clients] = [1, 3].map(|at| median(rounds.map(|rates| rates[at])));
-        let [on_sqlx, of_bare, on_clients] =
-            [(2, 1), (2, 0), (4, 3)].map(|(at, base)| spread(rounds.map(|rates| rates[at] / rates[base])));
-        println!("| {callers} | {sqlx:.0} | {on_sqlx} | {of_bare} | {clients:.0} | {on_clients} |");
+        let [on_sqlx, of_bare, storing, on_clients] =
+            [(2, 1), (2, 0), (5, 1), (4, 3)].map(|(at, base)| spread(rounds.map(|rates| rates[at] / rates[base])));
+        println!("| {callers} | {sqlx:.0} | {on_sqlx} | {of_bare} | {storing} | {clients:.0} | {on_clients} |");
     }
 }

@@ -15,6 +15,8 @@ pub(crate) struct ClaimRequest {
     pub(crate) fingerprint: Fingerprint,
     pub(crate) settings: CallSettings,
     pub(crate) origin: Origin,
+    /// False if no error of the work is ever final.
+    pub(crate) may_store_error: bool,
     pub(crate) recovery: Option<Box<RecoveryRequest>>,
     pub(super) name: WorkName,
     /// The id and the fingerprints that this same call had under earlier rules.
@@ -36,6 +38,7 @@ impl ClaimRequest {
             fingerprint: fingerprints.current,
             settings,
             origin: Origin::CALLER,
+            may_store_error: true,
             recovery: None,
             name,
             older_id: older_id.map(Box::new),

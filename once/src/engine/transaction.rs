@@ -68,6 +68,7 @@ impl<S: TransactionStore> Transaction<S> {
         id: Option<RecordId>,
         settings: &CallSettings,
         is_unattended: bool,
+        may_undo_work: bool,
     ) -> Result<Begun<S::Open>, Error> {
         let store: &S = engine.capabilities.transactions().ok_or_else(|| {
             let problem =
@@ -75,7 +76,7 @@ impl<S: TransactionStore> Transaction<S> {
             ConfigError::new("transaction", problem)
         })?;
         let timeout = engine.monitor.store_timeout;
-        let options = BeginOptions { isolation: settings.isolation, lease: settings.lease, timeout };
+        let options = BeginOptions { isolation: settings.isolation, lease: settings.lease, timeout, may_undo_work };
         let mut deadline = timeout;
         let mut _pool_share = None;
         if is_unattended {
@@ -109,7 +110,9 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
         let Bid { engine, request, id, .. } = *bid;
         let abandoned = bid.abandoned.as_ref().map(|abandoned| &abandoned.key.found.row);
         let replaces = abandoned.map(|row| row.owner);
-        let (found, open) = Self::begin(engine, Some(id), &request.settings, request.origin.is_unattended).await?;
+        let (found, open) =
+            Self::begin(engine, Some(id), &request.settings, request.origin.is_unattended, request.may_store_error)
+                .await?;
         let is_as_judged =
             |found: &Found| found.record.is_none() && Some(found.row.owner) == replaces && found.is_due();
         if let Some(found) = found.filter(|found| !is_as_judged(found)) {
@@ -129,7 +132,7 @@ impl<S: TransactionStore> Ticket for Transaction<S> {
 
     async fn unclaimed(attempt: Arc<ActiveAttempt>, settings: &CallSettings) -> Result<Self, Error> {
         let is_unattended = attempt.lock_run().is_unattended();
-        let (_, open) = Self::begin(&attempt.engine, None, settings, is_unattended).await?;
+        let (_, open) = Self::begin(&attempt.engine, None, settings, is_unattended, true).await?;
         Ok(Self { open: open.ok_or(Error::InProgress)?, attempt, key: None })
     }
 

@@ -80,6 +80,7 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
         (Some(ticket), _) => Ok(Runner::recovered(&once, ticket)),
         (None, Ok(origin)) => {
             request.origin = origin;
+            request.may_store_error = errors.may_store();
             Runner::<K>::admit(&once, &request).await
         }
         (None, Err(error)) => Err(NotRun::Refused(id, error)),

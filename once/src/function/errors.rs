@@ -27,6 +27,10 @@ impl<E: From<Error>> CarriesRefusal for E {
 
 /// Which errors are final: [`ReleaseErrors`] or [`KeepErrors`]. It is not for implementing elsewhere.
 pub trait ErrorPolicy<E> {
+    #[doc(hidden)]
+    fn may_store(&self) -> bool {
+        true
+    }
     /// The bytes to store, if this error is final.
     #[doc(hidden)]
     fn encode(&self, error: &E) -> Option<Result<Vec<u8>, BoxError>>;
@@ -39,6 +43,10 @@ pub trait ErrorPolicy<E> {
 pub struct ReleaseErrors;
 
 impl<E> ErrorPolicy<E> for ReleaseErrors {
+    fn may_store(&self) -> bool {
+        false
+    }
+
     fn encode(&self, _: &E) -> Option<Result<Vec<u8>, BoxError>> {
         None
     }

@@ -28,6 +28,8 @@ pub struct BeginOptions {
     pub lease: Duration,
     /// The deadline of each clean-up step, after which the connection is closed instead.
     pub timeout: Duration,
+    /// Whether the record may have to commit without the work's writes.
+    pub may_undo_work: bool,
 }
 
 /// What the store has for the key, and the transaction if it holds the key's lock.

@@ -18,6 +18,9 @@ const SLOW: &str =
 
 async fn respond(mut tx: Tx<'_, '_>, work: Work, headers: HeaderMap) -> Response {
     tx.insert(1).await.unwrap();
+    for sql in headers.get_all("x-sql-first") {
+        let _ = tx.run(sql.to_str().unwrap()).await;
+    }
     let answer = work.answer().await;
     for sql in headers.get_all("x-sql") {
         let _ = tx.run(sql.to_str().unwrap()).await;

@@ -6,4 +6,5 @@ pub(crate) mod crashes;
 mod mixed_drivers;
 mod pools;
 mod postgres;
+mod postgres_functions;
 mod rules;

@@ -126,8 +126,10 @@ impl<D: Driver> TableStore<D> {
         let session = Arc::new(Mutex::new(session?));
         let transaction =
             SqlTransaction { session, id, timeout: options.timeout, complete_call, may_have_row: true, locks };
+        let with_savepoint = options.may_undo_work || !transaction.function_checks_all();
         let begin = async move {
-            let lookup = lock_and_look_up(&mut *transaction.session.lock().await, id.as_ref(), &options).await?;
+            let lookup =
+                lock_and_look_up(&mut *transaction.session.lock().await, id.as_ref(), &options, with_savepoint).await?;
             Ok((transaction, lookup))
         };
         let abandoned = async |begun: StoreResult<(SqlTransaction<D>, _)>| {

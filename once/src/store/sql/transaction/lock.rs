@@ -1,7 +1,8 @@
 //! Locking a transaction's key, and looking it up.
 //!
 //! The lock is taken before the work's savepoint. One that was taken after it would be lost when a statement of the
-//! work fails, and a duplicate could then run while this attempt's final error is being stored.
+//! work fails, and a duplicate could then run while this attempt's final error is being stored. Work that stores no
+//! error may have no savepoint.
 
 use crate::error::StoreResult;
 use crate::format::RecordId;
@@ -25,11 +26,13 @@ pub(super) struct Lookup {
 const LOCKED_WITHOUT_ROW: i64 = 1;
 const LOCKED_WITH_ROW: i64 = 2;
 
-/// Sends the dialect's [`BeginMessages`], which leave the transaction open at the work's savepoint.
+/// Sends the dialect's [`BeginMessages`], and leaves the transaction open. It sets the work's savepoint if
+/// `with_savepoint`, and may in any case.
 pub(super) async fn lock_and_look_up<D: Driver>(
     session: &mut Session<D>,
     id: Option<&RecordId>,
     options: &BeginOptions,
+    with_savepoint: bool,
 ) -> StoreResult<Lookup> {
     let statements = session.statements.clone();
     let key = id.map(|id| (id, || statements.lookup.inlined::<D::Dialect>(Values::id(id))));
@@ -38,7 +41,7 @@ pub(super) async fn lock_and_look_up<D: Driver>(
     let lookup = match (&statements.functions, id, messages.lock_number) {
         (Some(functions), Some(id), Some(number)) => {
             let values = Values { number, due_in: options.lease, ..Values::id(id) };
-            through_function(session, &messages.begin, functions, values).await
+            through_function(session, &messages.begin, functions, values, with_savepoint).await
         }
         _ => Box::pin(through_text(session, messages)).await,
     };
@@ -50,9 +53,10 @@ async fn through_function<D: Driver>(
     begin: &str,
     functions: &Functions,
     values: Values<'_>,
+    with_savepoint: bool,
 ) -> SqlResult<Lookup> {
     // A prepared statement must be alone in its message, and planning the call costs less than a round trip.
-    let is_one_message = D::Connection::READS_ROWS_OF_SEVERAL_STATEMENTS;
+    let is_one_message = with_savepoint && D::Connection::READS_ROWS_OF_SEVERAL_STATEMENTS;
     let lock = match is_one_message {
         true => Sql::Text(functions.lock.inlined::<D::Dialect>(values) + "; " + SAVEPOINT),
         false => session.sql_of(&functions.lock, values),
@@ -66,7 +70,7 @@ async fn through_function<D: Driver>(
         found = Some(decode_found(row)?);
     }
     let is_replay = found.as_ref().is_some_and(|found| found.record.is_some());
-    if !is_one_message && is_locked && !is_replay {
+    if with_savepoint && !is_one_message && is_locked && !is_replay {
         session.fetch_text(SAVEPOINT).await?;
     }
     Ok(Lookup { is_locked, found, may_have_row })

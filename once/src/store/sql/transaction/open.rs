@@ -43,6 +43,18 @@ impl<D: Driver> Drop for LocalLocks<D> {
     }
 }
 
+impl<D: Driver> SqlTransaction<D> {
+    /// Whether the function that writes the record needs no statement before it. It fails as the savepoint's release
+    /// would, if the transaction has ended or been aborted.
+    pub(super) fn function_checks_all(&self) -> bool {
+        self.function_restores_settings() && D::Connection::COUNTS_NESTED_TRANSACTIONS
+    }
+
+    fn function_restores_settings(&self) -> bool {
+        self.complete_call.as_ref().is_some_and(|call| call.works_for_any_role)
+    }
+}
+
 impl<D: Driver> OpenTransaction for SqlTransaction<D> {
     type Connection = OwnedMutexGuard<Session<D>>;
 
@@ -58,13 +70,11 @@ impl<D: Driver> OpenTransaction for SqlTransaction<D> {
 
     async fn commit(&mut self, key: Option<Completion>, keep_writes: bool) -> StoreResult<()> {
         let session = &mut *self.session.lock().await;
-        let restores_settings_itself = self.complete_call.as_ref().is_some_and(|call| call.works_for_any_role);
         let sql = match key {
             // Rolling back to the savepoint also undoes any change of role or search path.
             _ if !keep_writes => undo_work(),
-            Some(_) if !restores_settings_itself => keep_work_and([D::Dialect::USE_STORE_SETTINGS]),
-            // The function fails as the release would, if the transaction has ended or been aborted.
-            Some(_) if D::Connection::COUNTS_NESTED_TRANSACTIONS => String::new(),
+            Some(_) if self.function_checks_all() => String::new(),
+            Some(_) if !self.function_restores_settings() => keep_work_and([D::Dialect::USE_STORE_SETTINGS]),
             _ => keep_work_and([]),
         };
         let changed_settings = end_work(session, sql).await?;
