@@ -27,37 +27,37 @@ type Costs = [Cost; 3];
 #[test]
 fn in_memory() {
     let bench = Bench::new(None);
-    assert_eq!(bench.costs(attribute()), [[20, 2, 0], [1, 2, 0], [2, 0, 0]]);
-    assert_eq!(bench.costs(layer(&bench.once)), [[25, 2, 0], [2, 2, 0], [5, 0, 0]]);
+    assert_eq!(bench.costs(attribute()), [[20, 2, 0], [0, 2, 0], [2, 0, 0]]);
+    assert_eq!(bench.costs(layer(&bench.once)), [[25, 2, 0], [1, 2, 0], [5, 0, 0]]);
 }
 
 #[test]
 fn on_sqlite() {
     let bench = Bench::new(Some(Kind::Sqlite));
-    assert_near(bench.costs(attribute()), [[80, 2, 0], [26, 2, 0], [2, 0, 0]]);
-    assert_near(bench.costs(route(in_sqlite)), [[83, 2, 0], [24, 2, 0], [32, 1, 0]]);
+    assert_near(bench.costs(attribute()), [[70, 2, 0], [21, 2, 0], [2, 0, 0]]);
+    assert_near(bench.costs(route(in_sqlite)), [[79, 2, 0], [19, 2, 0], [34, 1, 0]]);
 }
 
 #[test]
 #[ignore = "needs a server: run scripts/test-all"]
 fn on_redis() {
-    assert_near(Bench::new(Some(Kind::Redis)).costs(attribute()), [[40, 2, 2], [16, 2, 1], [2, 0, 0]]);
+    assert_near(Bench::new(Some(Kind::Redis)).costs(attribute()), [[39, 2, 2], [16, 2, 1], [2, 0, 0]]);
 }
 
 #[test]
 #[ignore = "needs a server: run scripts/test-all"]
 fn on_postgres() {
     let bench = Bench::new(Some(Kind::Postgres));
-    assert_near(bench.costs(attribute()), [[71, 2, 4], [34, 2, 2], [2, 0, 0]]);
-    assert_near(bench.costs(route(in_postgres)), [[97, 3, 7], [57, 3, 6], [49, 1, 5]]);
+    assert_near(bench.costs(attribute()), [[61, 2, 2], [29, 2, 1], [2, 0, 0]]);
+    assert_near(bench.costs(route(in_postgres)), [[75, 3, 6], [61, 3, 6], [51, 1, 5]]);
 }
 
 #[test]
 #[ignore = "needs a server: run scripts/test-all"]
 fn on_mysql() {
     let bench = Bench::new(Some(Kind::MySql));
-    assert_near(bench.costs(attribute()), [[161, 2, 7], [97, 2, 3], [2, 0, 0]]);
-    assert_near(bench.costs(route(in_mysql)), [[202, 2, 10], [148, 2, 6], [91, 1, 8]]);
+    assert_near(bench.costs(attribute()), [[119, 2, 3], [76, 2, 1], [2, 0, 0]]);
+    assert_near(bench.costs(route(in_mysql)), [[203, 2, 10], [149, 2, 6], [93, 1, 8]]);
 }
 
 /// A driver's allocations depend a little on how its replies arrive, so they may be a tenth off, or four.
