@@ -85,7 +85,11 @@ pub fn take_runs() -> usize {
     RUNS.take()
 }
 
-pub fn request(key: Option<uuid::Uuid>, cookie: Option<&str>, more_headers: &[(&'static str, &'static str)]) -> Request {
+pub fn request(
+    key: Option<uuid::Uuid>,
+    cookie: Option<&str>,
+    more_headers: &[(&'static str, &'static str)],
+) -> Request {
     let mut request =
         Request::post("/charges").header("content-type", "application/json").header("authorization", AUTHORIZATION);
     if let Some(key) = key {
