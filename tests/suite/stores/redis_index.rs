@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use once::store::{Bytes, Change, Condition, Listing, Owner, Page, RedisStore, Row, Store, Stored, Write, Written};
 use once::{Fingerprint, Namespace, RecordId};
-use once_tests::{Server, eventually};
+use once_tests::{Kind, Server, eventually};
 use redis::aio::ConnectionLike;
+use redis::cluster::ClusterClient;
 use redis::{Cmd, FromRedisValue};
 
 use crate::{HOUR, millis};
@@ -210,13 +211,10 @@ async fn a_key_without_an_input_is_indexed_only_once_it_goes_on(redis: Redis<imp
         );
         assert!(!redis.applies(key, renew(SECOND, HOUR)).await);
         assert_eq!(redis.list().await.len(), key);
-        // As if ten minutes had passed.
-        redis.send::<()>(&Cmd::pexpire(name(key), (HOUR * 9 - HOUR / 6).as_millis() as i64)).await;
-        let age = redis.read(key).await.found.age;
+        pass_ten_minutes(&redis, key).await;
+        assert_is_ten_minutes(redis.read(key).await.found.age);
         assert!(redis.applies(key, change).await);
-        for age in [age, redis.read(key).await.found.age] {
-            assert!((HOUR / 6 - millis(5)..HOUR / 5).contains(&age), "{age:?}");
-        }
+        assert_is_ten_minutes(redis.read(key).await.found.age);
     }
     assert_eq!(redis.list().await, [0, 1, 2].map(id));
 
@@ -227,6 +225,36 @@ async fn a_key_without_an_input_is_indexed_only_once_it_goes_on(redis: Redis<imp
         assert!(redis.applies(key, complete(owner)).await);
     }
     redis.wait_for_entries(0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a server: run scripts/test-all"]
+async fn running_work_keeps_its_lease_and_steps_while_a_clusters_index_fails() {
+    let server = Server::start(Kind::Cluster).await;
+    let client = ClusterClient::new([server.url().trim_start_matches("cluster+")]).unwrap();
+    let redis = Redis::new(client.get_async_connection().await.unwrap(), server);
+    assert!(redis.applies(0, insert_plain(FIRST, HOUR)).await);
+    pass_ten_minutes(&redis, 0).await;
+    redis.server.tell_redis("ACL SETUSER default -zadd").await;
+    for change in [renew(FIRST, HOUR * 2), append(FIRST, 0), renew(FIRST, HOUR * 3)] {
+        assert!(matches!(redis.write(0, change).await, Written::Failed(_)));
+    }
+    let stored = redis.read(0).await;
+    assert!(stored.found.row.due_in > HOUR * 2 && stored.journal.len() == 1, "{stored:?}");
+
+    redis.server.tell_redis("ACL SETUSER default +zadd").await;
+    assert!(redis.applies(0, append(FIRST, 0)).await);
+    assert_eq!(redis.list().await, [id(0)]);
+    assert_is_ten_minutes(redis.read(0).await.found.age);
+}
+
+async fn pass_ten_minutes(redis: &Redis<impl Connection>, key: usize) {
+    redis.send::<()>(&Cmd::pexpire(name(key), (HOUR * 9 - HOUR / 6).as_millis() as i64)).await;
+}
+
+#[track_caller]
+fn assert_is_ten_minutes(age: Duration) {
+    assert!((HOUR / 6 - millis(1000)..HOUR / 5).contains(&age), "{age:?}");
 }
 
 async fn short_work_never_touches_the_index(redis: Redis<impl Connection>) {

@@ -78,9 +78,10 @@ end
 /// If it applies, it returns one string: the start that the key had, and the one that it has now. If not, it returns
 /// the value, the TTL and the time, or nil if it needs `KEYS[2]`.
 ///
-/// A key that is not in the index must be in it before a write that leaves the key unfinished. `KEYS[3]`, if given, is
-/// the index. Otherwise the script writes nothing, and returns the key's start and the milliseconds until it is due.
-/// The client adds the entry, and sends the write again with that start.
+/// A write that leaves a key unfinished puts it in the index, if it is not there yet. `KEYS[3]`, if given, is the index.
+/// Otherwise the script returns the key's start and the milliseconds until it is due. The client adds the entry, and sends
+/// the write again with that start. A renewal or an append is applied the first time too, so that running work keeps its
+/// lease and its steps while the index cannot be reached.
 ///
 /// The start is known to the millisecond. It is put as late in that as the time allows, so that two uses of a key
 /// within one millisecond get different entries.
@@ -105,16 +106,20 @@ if not holds then
     return {value and from_v1(value), redis.call('PTTL', key), now()}
 end
 
-local old_start = start
+local old_start, wanted_entry = start, nil
 local stays_unfinished = change == 'renew' or change == 'append' or bytes:sub(1, 2) == '\3U'
 if start:byte(1) == 255 and stays_unfinished then
     local time, expiry, started = now(), redis.call('PEXPIRETIME', key), tonumber(ARGV[6])
-    local due_at = expiry > 0 and expiry - struct.unpack('>i8', head, 60) or math.floor(time / 1000)
-    started = started or math.min(time, (due_at + struct.unpack('>i8', start)) * 1000 + 999)
+    local time_ms, negated_lease = math.floor(time / 1000), struct.unpack('>i8', start)
+    local due_at = expiry > 0 and expiry - struct.unpack('>i8', head, 60) or time_ms
+    started = started or math.min(time, (due_at + negated_lease) * 1000 + 999)
     if KEYS[3] then
         redis.call('ZADD', KEYS[3], score(0, due_at), string.format('%s:%d', key:sub(-64), started))
     elseif not ARGV[6] then
-        return {started, due_at - math.floor(time / 1000)}
+        wanted_entry = {started, due_at - time_ms}
+        if change == 'replace' then return wanted_entry end
+        local extension = change == 'renew' and time_ms + number - struct.unpack('>i8', bytes) - due_at or 0
+        started = math.min(-1, negated_lease - extension)
     end
     start = struct.pack('>i8', started)
     redis.call('SETRANGE', key, '50', start)
@@ -145,7 +150,7 @@ else
 end
 local expiry = has_journal and redis.call('PEXPIRETIME', key) or 0
 if expiry > 0 then redis.call('PEXPIREAT', journal, expiry) end
-return old_start .. start";
+return wanted_entry or old_start .. start";
     Script::new("allow-oom", &[COMPLETE_EARLY, FROM_V1, CLOCK, body].concat())
 });
 

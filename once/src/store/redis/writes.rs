@@ -80,6 +80,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         let mut with_journal =
             change == "append" || (link.is_one_server() && (write.may_have_journal || stays_unfinished));
         let mut indexed_start = None;
+        let mut entry_due_in = due_in.map(millis);
         let (old_start, start) = loop {
             let index = (stays_unfinished && with_journal && link.is_one_server()).then(|| self.index_name());
             let keys = KeyNames { index, ..KeyNames::of(&self.prefix, &id, with_journal) };
@@ -94,6 +95,8 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
                     let (start, due_in) = redis::from_redis_value(Value::Array(entry)).map_err(StoreError::new)?;
                     Box::pin(self.index(link, IndexEntry { id, start }, due_in)).await?;
                     indexed_start = Some(start);
+                    // It is added again afterwards, since version 3 deletes an entry whose key does not have its start yet.
+                    entry_due_in.get_or_insert(due_in);
                 }
                 Value::BulkString(starts) => {
                     let mut starts = &starts[..];
@@ -107,8 +110,8 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
                 }
             }
         };
-        if let Some(due_in) = due_in {
-            Box::pin(self.index(link, IndexEntry { id, start }, millis(due_in))).await?;
+        if let Some(due_in) = entry_due_in {
+            Box::pin(self.index(link, IndexEntry { id, start }, due_in)).await?;
         }
         if start != old_start || !stays_unfinished {
             self.unindex_soon(IndexEntry { id, start: old_start });
