@@ -73,7 +73,7 @@ impl Pipeliner {
         if let Some(full) = full {
             runtime.spawn(full.send(connection()));
         } else if is_first {
-            runtime.spawn(send_soon(TakeOnDrop(Some(self.next.clone())), connection()));
+            runtime.spawn(send_soon(TakeOnDrop { next: Some(self.next.clone()), runtime: runtime.id() }, connection()));
         }
         Some(replied)
     }
@@ -124,11 +124,14 @@ async fn go_to_the_back_of_the_queue() {
 }
 
 /// The batch that is being filled. If its runtime shuts down first, its commands fail and the next can start.
-struct TakeOnDrop(Option<Arc<Mutex<Option<Batch>>>>);
+struct TakeOnDrop {
+    next: Option<Arc<Mutex<Option<Batch>>>>,
+    runtime: runtime::Id,
+}
 
 impl TakeOnDrop {
     fn take(&mut self) -> Option<Batch> {
-        self.0.take()?.lock().take()
+        self.next.take()?.lock().take_if(|batch| batch.runtime == self.runtime)
     }
 }
 
@@ -225,6 +228,20 @@ mod tests {
         drop(call);
         tokio::task::yield_now().await;
         assert_eq!(Handle::current().metrics().num_alive_tasks(), 0);
+    }
+
+    #[test]
+    fn a_runtime_whose_batch_has_left_does_not_take_the_next() {
+        let (rig, first, other) = (Rig::default(), runtime(), runtime());
+        let _busy = rig.make_busy();
+        let start_on = |runtime: &Runtime, count| {
+            let _entered = runtime.enter();
+            (0..count).map(|number| rig.start(number)).collect::<Vec<_>>()
+        };
+        let _full = start_on(&first, MAX_COMMANDS);
+        let next = start_on(&other, 1).remove(0);
+        drop(first);
+        other.block_on(next).unwrap();
     }
 
     #[test]
