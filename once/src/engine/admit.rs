@@ -39,7 +39,7 @@ impl Engine {
     /// What [`admit`](Self::admit) would give for a finished key, if the store can find that without a claim being made.
     #[inline]
     pub(crate) fn replay_at_once(self: &Arc<Self>, request: &ClaimRequest) -> Option<Result<Bytes, Error>> {
-        let (fingerprint, record) = self.transport.finished(&request.id).filter(|_| request.older_id.is_none())?;
+        let (fingerprint, record) = request.older_id.is_none().then(|| self.transport.finished(&request.id))??;
         Some(Claimant::new(self, request, None).open_record(fingerprint, record))
     }
 
