@@ -8,6 +8,7 @@ use super::bank::{Bank, pay};
 
 on_stores! {
     without_the_functions_a_transaction_names_its_fix_and_a_lease_works: postgres, pgbouncer, other_drivers;
+    a_user_who_may_not_create_them_still_migrates_and_uses_leases: postgres;
     work_may_take_a_role_that_cannot_call_them: postgres, other_drivers;
     a_key_stays_locked_between_a_failed_statement_and_its_stored_no: postgres, pgbouncer, other_drivers;
     work_that_stores_no_error_has_no_savepoint_and_the_same_rules: postgres, pgbouncer;
@@ -31,6 +32,18 @@ async fn without_the_functions_a_transaction_names_its_fix_and_a_lease_works(kin
         bank.sql.run(DROP_FUNCTIONS).await;
         let error = call(&bank.once, "c", "SELECT 1", &bank.work).await.unwrap_err();
         assert!(format!("{error:?}").contains("`migrate()`"), "{error:?}");
+    }
+}
+
+async fn a_user_who_may_not_create_them_still_migrates_and_uses_leases(kind: Kind) {
+    for setup in [DROP_FUNCTIONS, "REVOKE EXECUTE ON ALL FUNCTIONS IN SCHEMA public FROM PUBLIC"] {
+        let Bank { server, sql, work, .. } = Bank::open(kind).await;
+        sql.run(&format!("CREATE ROLE app; GRANT ALL ON ALL TABLES IN SCHEMA public TO app; {setup}")).await;
+        let once = Opened::new(&format!("{}?options[role]=app", server.url()), 1).await.builder().build().unwrap();
+        let error = call(&once, "k", "SELECT 1", &work).await.unwrap_err();
+        assert!(format!("{error:?}").contains("may create functions"), "{error:?}");
+        let lease = once.operation("op").execute("k", &(), async || Ok::<_, Error>(work.run().await)).await;
+        assert_eq!(lease.unwrap(), 1);
     }
 }
 

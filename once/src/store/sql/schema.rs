@@ -52,7 +52,8 @@ impl<D: Driver> Session<D> {
             let table = &self.statements.table;
             return Err(StoreError::unsupported(format!(
                 "`transaction` needs the functions of the table `{table}`, which are missing or not granted to this \
-                 user; call `migrate()` on the store or run `once migrate`, and grant EXECUTE"
+                 user; call `migrate()` on the store or run `once migrate`, as a user that may create \
+                 functions, and grant EXECUTE"
             )));
         };
         let schema = row.bytes(0).map_err(failure)?.and_then(|name| String::from_utf8(name).ok());

@@ -87,6 +87,14 @@ impl<D: Driver> TableStore<D> {
                 UpgradeOutcome::Failed(_) if session.gives_a_row(&upgrade.is_done).await.unwrap_or(false) => {
                     return Ok(());
                 }
+                UpgradeOutcome::Failed(error) if upgrade.is_optional && error.kind == ErrorKind::Denied => {
+                    tracing::warn!(
+                        adds,
+                        error = %error.source,
+                        "this user may not create the functions that `transaction` needs; leases work without them"
+                    );
+                    return ended.map_err(failure);
+                }
                 UpgradeOutcome::Failed(error) => return Err(failure(error)),
                 UpgradeOutcome::NoEffect => return Err(StoreError::unsupported(upgrade.problem())),
             }

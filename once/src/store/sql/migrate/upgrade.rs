@@ -12,12 +12,14 @@ pub(super) struct Upgrade {
     /// Gives a row if the change is not needed.
     pub(super) is_done: String,
     pub(super) is_index: bool,
+    /// Whether leases work without it, so that a user who may not make it can still migrate.
+    pub(super) is_optional: bool,
     parts: Vec<Ddl>,
 }
 
 impl Upgrade {
     pub(super) fn all<D: Dialect>(table: &str) -> Vec<Self> {
-        let new = |adds, is_done, parts| Self { adds, is_done, is_index: false, parts };
+        let new = |adds, is_done, parts| Self { adds, is_done, is_index: false, is_optional: false, parts };
         let mut all = vec![
             new(table.to_owned(), D::select_column(table, "lease_until"), vec![Ddl::Text(D::schema(table))]),
             new(journal_table(table), D::select_journal(table), D::add_journal(table)),
@@ -27,7 +29,8 @@ impl Upgrade {
             all.push(new(format!("{table}.{column}"), D::select_column(table, column), vec![Ddl::Text(add)]));
         }
         all.extend(D::functions(table).map(|functions| {
-            new(format!("{table}_lock_v1"), functions.select_schema.clone(), D::add_functions(table, &functions))
+            let parts = D::add_functions(table, &functions);
+            Self { is_optional: true, ..new(format!("{table}_lock_v1"), functions.select_schema, parts) }
         }));
         let index = new(format!("{table}_due"), D::select_due_index(table), D::add_due_index(table));
         all.push(Self { is_index: true, ..index });
