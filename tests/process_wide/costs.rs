@@ -27,8 +27,11 @@ type Costs = [Cost; 3];
 #[test]
 fn in_memory() {
     let bench = Bench::new(None);
-    assert_eq!(bench.costs(attribute()), [[20, 2, 0], [0, 2, 0], [2, 0, 0]]);
-    assert_eq!(bench.costs(layer(&bench.once)), [[25, 2, 0], [1, 2, 0], [5, 0, 0]]);
+    // While the store is nearly empty, many a key makes one of its shards grow.
+    bench.cost_of_batch(&mut attribute(), &new_keys(3000));
+    RUNS.take();
+    assert_eq!(bench.costs(attribute()), [[18, 2, 0], [0, 2, 0], [2, 0, 0]]);
+    assert_eq!(bench.costs(layer(&bench.once)), [[24, 2, 0], [1, 2, 0], [5, 0, 0]]);
 }
 
 #[test]
@@ -134,7 +137,7 @@ impl Bench {
 
     fn costs(&self, router: Router) -> Costs {
         let count = BATCHES * BATCH_LEN;
-        let keys: Vec<_> = (0..count).map(|_| Some(uuid::Uuid::new_v4().to_string())).collect();
+        let keys = new_keys(count);
         let no_keys = vec![None; count];
         let [bare, ..] = self.cost(&route(charge), &keys, count);
         [(&keys, count), (&keys, 0), (&no_keys, count)].map(|(keys, runs)| {
@@ -168,6 +171,10 @@ impl Bench {
         let digests = once::__private::digests_on_this_thread() - digests_before;
         [allocations, digests, round_trips() - round_trips_before].map(|count| count as i64)
     }
+}
+
+fn new_keys(count: usize) -> Vec<Option<String>> {
+    (0..count).map(|_| Some(uuid::Uuid::new_v4().to_string())).collect()
 }
 
 fn request(key: Option<&str>) -> Request {
