@@ -41,6 +41,13 @@ impl Planted {
         self
     }
 
+    /// Running for an hour more, after a renewal, so that every store lists it.
+    pub async fn renewed(self, store: &impl Store) -> Self {
+        let renew = Change::Renew { owner: self.owner, due_in: HOUR, expires_in: HOUR * 2 };
+        self.running(store, HOUR).await.write(store, renew).await;
+        self
+    }
+
     pub async fn completed(self, store: &impl Store, record: &[u8]) -> Self {
         let (owner, row, record) = (self.owner, self.row(Duration::ZERO), Some(Bytes::copy_from_slice(record)));
         let complete = Change::Replace { owner, when: Condition::Unfinished, row, record };

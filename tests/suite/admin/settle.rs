@@ -197,7 +197,7 @@ async fn a_listing_of_many_pages_has_each_unfinished_key_once(kind: Kind) {
     if let Opened::Redis(redis) = &mut store {
         // Another application's keys, which this prefix would match as a pattern.
         Planted::new(RecordId::from_bytes([1; 32]), Fingerprint::from_bytes([0; 32]))
-            .running(&redis.clone().prefix("ab:"), HOUR)
+            .renewed(&redis.clone().prefix("ab:"))
             .await;
         *redis = redis.clone().prefix("a*:");
     }
@@ -205,7 +205,7 @@ async fn a_listing_of_many_pages_has_each_unfinished_key_once(kind: Kind) {
         for (at, id) in ids(6000).enumerate() {
             let key = Planted::new(id, Fingerprint::from_bytes([0; 32]));
             with_store!(store, |store| match at % 5 {
-                0 => key.running(&store, HOUR).await,
+                0 => key.renewed(&store).await,
                 _ => key.completed(&store, b"done").await,
             });
         }
