@@ -67,6 +67,8 @@ async fn list(name: &str, store: impl Store + Clone, fill: impl AsyncFnOnce(&Onc
     let list = async || assert_eq!(once.unfinished().try_collect::<Vec<_>>().await.unwrap().len(), UNFINISHED);
     let (listing, among_finished) = (millis(list).await, millis(&search).await);
 
+    // Redis would not index plain work before its first renewal.
+    let operation = operation.on_interrupt(once::OnInterrupt::Hold);
     let claims = Arc::new(Semaphore::new(256));
     for key in UNFINISHED..UNFINISHED + RUNNING {
         let (operation, claim) = (operation.clone(), claims.clone().acquire_owned().await);
