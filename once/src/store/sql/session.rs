@@ -7,7 +7,7 @@ use std::time::Duration;
 use self::ConnectionState::{AwaitingReply, Broken, Ready};
 use super::dialect::{Dialect, Statement, Statements, Values};
 use super::driver::spares::ReturnTime;
-use super::driver::{Connection, Driver, QueryOutput, ResultRow, ResultRowOf, Source, Sql};
+use super::driver::{Connection, Driver, QueryOutput, ResultRowOf, Source, Sql, first_integer};
 use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use crate::background;
 use crate::error::{StoreError, StoreResult};
@@ -248,7 +248,7 @@ impl<D: Driver> Session<D> {
             return Ok(true);
         }
         let rows = self.fetch_text(D::Dialect::SELECT_MAX_PACKET).await.map_err(failure)?;
-        let max_packet = rows.first().map_or(Ok(None), |row| row.integer(0)).map_err(failure)?;
+        let max_packet = first_integer(&rows).map_err(failure)?;
         Ok(record.len() <= MAX_RECORD && max_packet.is_none_or(|max| (record.len() + PACKET_OVERHEAD) as i64 <= max))
     }
 }

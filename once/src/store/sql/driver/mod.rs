@@ -158,6 +158,11 @@ pub trait ResultRow: Send + Sync + 'static {
     fn integer(&self, column: usize) -> SqlResult<Option<i64>>;
 }
 
+/// The first column of the first row.
+pub(super) fn first_integer(rows: &[impl ResultRow]) -> SqlResult<Option<i64>> {
+    rows.first().map_or(Ok(None), |row| row.integer(0))
+}
+
 pub(super) type ResultRowOf<D> = <<D as Driver>::Connection as Connection>::ResultRow;
 
 /// What a connection is asked to run. The text comes from `dialect`, and holds only fixed SQL, a validated table name,
@@ -175,13 +180,6 @@ pub enum Sql<'a> {
 pub struct QueryOutput<R> {
     pub(super) changed: u64,
     pub(super) rows: Vec<R>,
-}
-
-impl<R: ResultRow> QueryOutput<R> {
-    /// The first column of the first row.
-    pub(super) fn first_integer(&self) -> SqlResult<Option<i64>> {
-        self.rows.first().map_or(Ok(None), |row| row.integer(0))
-    }
 }
 
 impl<R> Default for QueryOutput<R> {

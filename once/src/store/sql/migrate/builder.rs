@@ -1,7 +1,7 @@
 //! The connection on which an index is built outside a transaction, where `SET LOCAL` cannot lift a timeout.
 
 use crate::store::sql::dialect::ConcurrentBuild;
-use crate::store::sql::driver::{Driver, ResultRow};
+use crate::store::sql::driver::{Driver, first_integer};
 use crate::store::sql::error::SqlResult;
 use crate::store::sql::session::Session;
 
@@ -42,5 +42,5 @@ async fn is_shared<D: Driver>(own: &mut Session<D>, other: &mut Session<D>, sql:
 }
 
 async fn backend_pid<D: Driver>(session: &mut Session<D>, sql: &ConcurrentBuild) -> SqlResult<Option<i64>> {
-    session.fetch_text(sql.select_backend_pid).await?.first().map_or(Ok(None), |row| row.integer(0))
+    first_integer(&session.fetch_text(sql.select_backend_pid).await?)
 }

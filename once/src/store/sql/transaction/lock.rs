@@ -8,7 +8,7 @@ use crate::error::StoreResult;
 use crate::format::RecordId;
 use crate::store::Found;
 use crate::store::sql::dialect::{BeginMessages, Dialect, Functions, SAVEPOINT, TableKind, Values};
-use crate::store::sql::driver::{Connection, Driver, ResultRow, ResultRowOf, Sql};
+use crate::store::sql::driver::{Connection, Driver, ResultRow, ResultRowOf, Sql, first_integer};
 use crate::store::sql::error::{SqlResult, failure};
 use crate::store::sql::reads::{FOUND_COLUMNS, decode_found};
 use crate::store::sql::session::Session;
@@ -61,7 +61,7 @@ async fn through_function<D: Driver>(
         true => Sql::Text(functions.lock.inlined::<D::Dialect>(values) + "; " + SAVEPOINT),
         false => session.sql_of(&functions.lock, values),
     };
-    let locked = session.begin_work_and_run(begin, lock).await?.first_integer()?;
+    let locked = first_integer(&session.begin_work_and_run(begin, lock).await?.rows)?;
     let is_locked = matches!(locked, Some(LOCKED_WITHOUT_ROW | LOCKED_WITH_ROW));
     let may_have_row = locked != Some(LOCKED_WITHOUT_ROW);
     let mut found = None;

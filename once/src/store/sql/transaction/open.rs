@@ -11,7 +11,7 @@ use crate::format::{RecordId, record};
 use crate::store::Write;
 use crate::store::sql::TableStore;
 use crate::store::sql::dialect::{CompleteCall, Dialect, Values, keep_work_and, undo_work};
-use crate::store::sql::driver::{Connection, Driver};
+use crate::store::sql::driver::{Connection, Driver, first_integer};
 use crate::store::sql::error::{ErrorKind, SqlResult, failure};
 use crate::store::sql::session::{ConnectionState, Session};
 use crate::store::transaction::{Completion, Ended, OpenTransaction};
@@ -128,7 +128,7 @@ async fn write_record<D: Driver>(
     };
     match session.run(&call.statement, values).await {
         Err(error) if error.kind == ErrorKind::Duplicate => Ok(false),
-        reply => Ok(reply?.first_integer()? == Some(1)),
+        reply => Ok(first_integer(&reply?.rows)? == Some(1)),
     }
 }
 
