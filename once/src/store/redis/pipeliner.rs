@@ -43,7 +43,7 @@ impl Pipeliner {
         C: ConnectionLike + Send + 'static,
     {
         let in_flight = self.in_flight.clone();
-        let is_worth_it = Arc::strong_count(&in_flight) > MIN_IN_FLIGHT && size_of(command) <= MAX_COMMAND_BYTES;
+        let is_worth_it = Arc::strong_count(&in_flight) > MIN_IN_FLIGHT && argument_bytes(command) <= MAX_COMMAND_BYTES;
         match is_worth_it.then(|| self.join_batch(command, &connection)).flatten() {
             Some(reply) => reply.await.unwrap_or_else(|_| Err((ErrorKind::Io, "the command got no reply").into())),
             None => connection().req_packed_command(command).await,
@@ -79,7 +79,7 @@ impl Pipeliner {
     }
 }
 
-fn size_of(command: &Cmd) -> usize {
+fn argument_bytes(command: &Cmd) -> usize {
     command.args_iter().map(|argument| if let Arg::Simple(bytes) = argument { bytes.len() } else { 0 }).sum()
 }
 
