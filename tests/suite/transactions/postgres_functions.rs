@@ -10,6 +10,7 @@ on_stores! {
     without_the_functions_a_transaction_names_its_fix_and_a_lease_works: postgres, pgbouncer, other_drivers;
     a_user_who_may_not_create_them_still_migrates_and_uses_leases: postgres;
     work_may_take_a_role_that_cannot_call_them: postgres, other_drivers;
+    row_level_security_binds_the_work_and_not_its_record: postgres, pgbouncer, other_drivers;
     a_key_stays_locked_between_a_failed_statement_and_its_stored_no: postgres, pgbouncer, other_drivers;
     work_that_stores_no_error_has_no_savepoint_and_the_same_rules: postgres, pgbouncer;
     a_plan_from_an_empty_table_does_not_scan_a_full_one: postgres;
@@ -56,6 +57,21 @@ async fn work_may_take_a_role_that_cannot_call_them(kind: Kind) {
         bank.send(call()).await.assert_replay("run 1");
         assert_eq!(bank.rows().await, (1, 1));
     }
+}
+
+async fn row_level_security_binds_the_work_and_not_its_record(kind: Kind) {
+    let bank = Bank::open(kind).await;
+    bank.sql
+        .run(
+            "CREATE ROLE tenant; GRANT ALL ON orders, once_records TO tenant; INSERT INTO orders VALUES (7), (8);
+             ALTER TABLE orders ENABLE ROW LEVEL SECURITY; ALTER TABLE once_records ENABLE ROW LEVEL SECURITY;
+             CREATE POLICY own ON orders TO tenant USING (amount = 7)",
+        )
+        .await;
+    let call = || pay().header("x-sql", "SET LOCAL ROLE tenant").header("x-sql", "DELETE FROM orders");
+    bank.send(call()).await.assert_ran("run 1");
+    bank.send(call()).await.assert_replay("run 1");
+    assert_eq!(bank.amounts().await, [1, 8]);
 }
 
 async fn a_key_stays_locked_between_a_failed_statement_and_its_stored_no(kind: Kind) {
