@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Write};
 use std::time::{Duration, SystemTime};
 
 use once::ParkReason;
-use once::admin::{KeyReport, StepReport, StepState, StoredResult};
+use once::admin::{Failure, KeyReport, StepReport, StepState, StoredResult};
 use once::codec::{Codec, MessagePack};
 use once::store::State;
 use serde_json::{Value, json};
@@ -32,9 +32,11 @@ pub fn escaped(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// JSON allows some control characters unescaped, which a terminal would act on.
+/// JSON allows some control characters unescaped, which a terminal would act on, as it would on those that reorder a line.
 pub fn print_json(value: &Value) {
-    let escape = |letter: char| if letter.is_control() { format!("\\u{:04x}", letter as u32) } else { letter.into() };
+    let is_active =
+        |letter: char| letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let escape = |letter: char| if is_active(letter) { format!("\\u{:04x}", letter as u32) } else { letter.into() };
     print(value.to_string().chars().map(escape).collect::<String>());
 }
 
@@ -90,6 +92,9 @@ pub fn to_json(key: &KeyReport) -> Value {
         "due_at": due_at(key).and_then(timestamp),
         "declined": key.is_declined,
         "parked_for": key.park_reason.map(ParkReason::as_str),
+        "failure": key.failure.as_ref().map(|Failure { time, attempt, step, text, .. }| {
+            json!({ "time": timestamp(*time), "attempt": attempt, "step": step, "text": text })
+        }),
         "steps": steps.collect::<Vec<_>>(),
         "unreadable": key.is_unreadable,
     })
@@ -116,12 +121,12 @@ fn due_or_reason(key: &KeyReport) -> Option<String> {
 }
 
 /// The widths are fixed, so that rows are printed as they are found.
-fn columns([id, state, next, age, attempts, operation, steps]: [&str; 7]) -> String {
-    format!("{id:64}  {state:11}  {next:14}  {age:9}  {attempts:8}  {operation:24}  {steps}")
+fn columns([id, state, next, age, attempts, operation, steps, failure]: [&str; 8]) -> String {
+    format!("{id:64}  {state:11}  {next:14}  {age:9}  {attempts:8}  {operation:24}  {steps:24}  {failure}")
 }
 
 pub fn heading() -> String {
-    columns(["ID", "STATE", "DUE/REASON", "AGE", "ATTEMPTS", "OPERATION", "STEPS"])
+    columns(["ID", "STATE", "DUE/REASON", "AGE", "ATTEMPTS", "OPERATION", "STEPS", "FAILURE"])
 }
 
 pub fn row(key: &KeyReport) -> String {
@@ -133,7 +138,9 @@ pub fn row(key: &KeyReport) -> String {
     let steps = or_dash((!steps.is_empty()).then(|| steps.join(", ")));
     let (age, attempts, operation) =
         (or_dash(age(key).map(roughly)), or_dash(key.attempts), or_dash(key.operation.as_ref()));
-    columns([&key.id.to_string(), state(key), &or_dash(due_or_reason(key)), &age, &attempts, &operation, &steps])
+    let failure = or_dash(key.failure.as_ref().and_then(|failure| failure.text.lines().next()));
+    let next = or_dash(due_or_reason(key));
+    columns([&key.id.to_string(), state(key), &next, &age, &attempts, &operation, &steps, &failure])
 }
 
 fn field(name: &str, value: impl std::fmt::Display) -> String {
@@ -152,6 +159,11 @@ pub fn details(key: &KeyReport) -> Vec<String> {
     ];
     lines.extend(due(key).map(|due| field("due", due)));
     lines.extend(key.park_reason.map(|reason| field("parked for", reason.as_str())));
+    if let Some(Failure { time, attempt, step, text, .. }) = &key.failure {
+        let step = step.as_ref().map_or(String::new(), |step| format!(", in the step {}", escaped(step)));
+        lines.push(field("failed", format_args!("{}, attempt {attempt}{step}", or_dash(timestamp(*time)))));
+        lines.extend(text.lines().map(|line| field("failure", escaped(line))));
+    }
     lines.extend(
         key.is_unreadable.then(|| field("journal", "unreadable; if it is sealed, set ONCE_KEYRING or pass --keyring")),
     );

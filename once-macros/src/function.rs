@@ -30,6 +30,7 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         ["call", "recovered", "connection", "codec", "errors"].map(local);
     let (ticket, lend_connection) = tokens::ticket(options, transaction.as_ref(), &connection);
     let work = tokens::work(&output, &lend_connection, &body);
+    let work = recover.as_ref().map_or(work.clone(), |recover| recover.observe(&output, &work));
     let (prepare, marker) = prepare(options, &item);
     let output = nameable(&output);
     let codec_value =

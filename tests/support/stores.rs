@@ -17,7 +17,7 @@ use sqlx::pool::PoolOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
 use sqlx::{AnyPool, AssertSqlSafe, MySqlPool, PgPool, Row, SqlitePool};
 
-use crate::Planted;
+use crate::{Planted, lose};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -198,6 +198,14 @@ impl AnyStore {
 
     pub fn builder(&self) -> OnceBuilder {
         self.shared.as_ref().map_or_else(|| Once::builder().store(self.memory.clone()), |(store, _)| store.builder())
+    }
+
+    /// Deletes a key behind the engine's back.
+    pub async fn lose(&self, id: RecordId) {
+        match &self.shared {
+            Some((opened, _)) => with_store!(opened, |store| Box::pin(lose(&store, id)).await),
+            None => lose(&self.memory, id).await,
+        }
     }
 
     /// Ends a running key's lease now, as if its owner had stopped renewing it.

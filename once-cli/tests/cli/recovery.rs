@@ -54,6 +54,26 @@ async fn keys_are_listed_with_their_due_time_or_reason_shown_with_their_values_a
 }
 
 #[tokio::test]
+async fn a_failure_is_listed_by_its_first_line_and_shown_whole_and_stays_text() {
+    const TEXT: &str = "refused \u{1b}[2J\u{202e}\"here\"\r\nstate          completed\u{9b}";
+    let server = Server::start(Kind::Sqlite).await;
+    let (cli, once) = (Cli::new(&server.url()), Opened::new(&server.url(), 2).await.builder().build().unwrap());
+    let work = async |(): ()| once::step("send\n", async |_| Err::<(), once::BoxError>(TEXT.into())).await;
+    let job = once.operation("mail").recover(work).unwrap();
+    once.recovery().manual().unwrap();
+    job.execute("k", ()).await.unwrap_err();
+
+    let (listed, shown) = (cli.run("unfinished"), cli.run("show --key k --function mail"));
+    assert!(listed.lines().count() == 2 && listed.ends_with("refused \\u{1b}[2J\\u{202e}\"here\"\n"), "{listed}");
+    assert!(shown.contains("attempt 1, in the step send\\n\n") && shown.contains("failure        state "), "{shown}");
+    let json = cli.run("unfinished --json");
+    for output in [&listed, &shown, &json] {
+        assert!(!output.contains(['\u{1b}', '\u{9b}', '\u{202e}', '\r']), "{output:?}");
+    }
+    assert_eq!(cli.json("show --key k --function mail")[0]["failure"]["text"], TEXT);
+}
+
+#[tokio::test]
 async fn a_key_that_no_running_build_can_take_is_listed_as_such() {
     let server = Server::start(Kind::Sqlite).await;
     let (cli, store) = (Cli::new(&server.url()), Opened::new(&server.url(), 2).await);

@@ -11,7 +11,7 @@ use syn::{Error, Ident, LitStr, Result, Type};
 use self::arguments::{Argument, Passing, Source};
 use crate::item::Function;
 use crate::options::Options;
-use crate::syntax::{bindings, borrowing, mentions};
+use crate::syntax::{bindings, borrowing, mentions, nameable};
 use crate::tokens::{self, generated_at, local, private_at};
 use crate::valid::{self, fail};
 
@@ -119,7 +119,7 @@ impl<'a> Recover<'a> {
     /// A saved argument is needed whole, so its pattern moves from the signature to here.
     pub(crate) fn open_function(&self, item: &mut Function, prepare: &TokenStream) -> TokenStream {
         let (krate, name) = (self.options.krate(), self.name);
-        let [saving, call, recovered] = ["saving", "call", "recovered"].map(local);
+        let [saving, call, recovered, observed] = ["saving", "call", "recovered", "observed"].map(local);
         let (mut borrow, mut save) = (TokenStream::new(), TokenStream::new());
         for (at, (argument, input)) in self.arguments.iter().zip(&mut item.sig.inputs).enumerate() {
             match input {
@@ -152,6 +152,21 @@ impl<'a> Recover<'a> {
             let #call = (!#saving.is_recovered()).then(|| { #borrow #prepare });
             #save
             let (#call, #recovered) = #saving.finish(#call);
+            let #observed = #krate::__private::Observed { name: #name, has_span: #recovered.is_some() };
+        }
+    }
+
+    /// A function's work, with what notes how it fails.
+    pub(crate) fn observe(&self, output: &Type, work: &TokenStream) -> TokenStream {
+        let private = private_at(self.options, output.span());
+        let [observed, error] = ["observed", "error"].map(local);
+        let output = nameable(output);
+        quote_spanned! {generated_at(output.span())=>
+            #observed.function::<#output>(#work, |#error| {
+                #[allow(unused_imports)]
+                use #private::{TextByDebug as _, TextByDisplay as _, TextOfBoxedError as _, TextOfError as _, TextOfType as _};
+                (&&&&&#private::ErrorOf(#error)).text()
+            })
         }
     }
 

@@ -15,6 +15,7 @@ use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 pub use self::report::{KeyReport, SavedValues, StepReport, StepState, StoredResult};
 pub use self::resolve::Resolution;
 use crate::error::Error;
+pub use crate::format::failure::Failure;
 use crate::instance::Once;
 use crate::store::{Finding, Listing, State};
 

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use crate::engine::key::StoredKey;
 use crate::error::Error;
+use crate::format::failure::Failure;
 use crate::format::journal::{Header, Journal, Progress, StepEnd};
 use crate::format::record::{self, Kind};
 use crate::format::status::ParkReason;
@@ -38,6 +39,8 @@ pub struct KeyReport {
     pub first_started: Option<SystemTime>,
     /// How many attempts there have been, while the key is unfinished.
     pub attempts: Option<u32>,
+    /// The latest failure of unfinished work with `recover` or `background`. An attempt whose process died leaves none.
+    pub failure: Option<Failure>,
     /// In the order in which the journal first has them. A plain step appears when it ends.
     pub steps: Vec<StepReport>,
     /// Whether the key has a journal that is damaged, or sealed with an unknown key.
@@ -135,7 +138,11 @@ impl Once {
     /// # Errors
     /// If the store fails, or the entry is unreadable.
     pub async fn describe(&self, id: RecordId) -> Result<Option<KeyReport>, Error> {
-        Ok(self.engine().read(id).await?.and_then(|(key, journal)| report(id, &key, journal.ok())))
+        let Some((key, journal)) = self.engine().read(id).await? else { return Ok(None) };
+        let failure = if key.may_have_failure() { self.engine().read_failure(id).await? } else { None };
+        // An earlier use of the key may have left one behind.
+        let failure = failure.filter(|failure| failure.attempt <= key.status.attempts);
+        Ok(report(id, &key, journal.ok(), failure))
     }
 
     /// Reads what a key replays, if it is complete.
@@ -186,7 +193,7 @@ fn stored_result(record: Bytes) -> Result<StoredResult, Error> {
 }
 
 /// `None` if the key has expired.
-fn report(id: RecordId, key: &StoredKey, journal: Option<Journal>) -> Option<KeyReport> {
+fn report(id: RecordId, key: &StoredKey, journal: Option<Journal>, failure: Option<Failure>) -> Option<KeyReport> {
     let Entry { fingerprint, state, expires_in } = key.entry()?;
     let (is_unreadable, journal) = (journal.is_none(), journal.unwrap_or_default());
     let mut failures = HashMap::<&str, u32>::new();
@@ -220,6 +227,7 @@ fn report(id: RecordId, key: &StoredKey, journal: Option<Journal>) -> Option<Key
         operation: header.map(|header| header.operation.clone()),
         first_started: header.and_then(Header::first_started).or_else(by_age),
         attempts: is_unfinished.then_some(key.status.attempts),
+        failure,
         steps: steps.collect(),
         is_unreadable,
     })

@@ -5,6 +5,7 @@
 mod admit;
 mod attempt;
 mod core;
+mod failures;
 mod io;
 pub(crate) mod key;
 mod lease;

@@ -46,7 +46,15 @@ impl Engine {
     pub(crate) async fn resolve(&self, id: RecordId, key: &StoredKey, record: Vec<u8>) -> Result<(), Error> {
         let claim = self.operators_claim(key);
         let record = self.sealing.seal(Place::Record(id), record);
-        self.intervene(id, &claim, claim.resolve(key, record.into(), self.defaults.ttl)).await
+        self.intervene(id, &claim, claim.resolve(key, record.into(), self.defaults.ttl)).await?;
+        self.delete_failure_of(id, key).await;
+        Ok(())
+    }
+
+    async fn delete_failure_of(&self, id: RecordId, key: &StoredKey) {
+        if key.may_have_failure() {
+            self.delete_failure(id).await;
+        }
     }
 
     pub(crate) async fn allow_retry(&self, id: RecordId) -> Result<(), Error> {
@@ -78,8 +86,22 @@ impl Engine {
         self.intervene(id, &release, release.allow_retry_of_held(&key)).await
     }
 
-    /// Deletes a key in any state. Returns whether there was one.
-    pub(crate) async fn remove(&self, id: RecordId) -> Result<bool, Error> {
+    /// Deletes a key that is not running, even if it cannot be read. Returns whether there was one.
+    pub(crate) async fn forget(&self, id: RecordId) -> Result<bool, Error> {
+        let key = match self.read(id).await {
+            Err(Error::RecordUnreadable) => None,
+            Ok(None) => return Ok(false),
+            read => read?.map(|(key, _)| key),
+        };
+        if let Some(key) = key.as_ref().filter(|key| key.found.record.is_none()) {
+            if !key.is_abandoned() || self.transport.is_renewing(id) {
+                return Err(Error::InProgress);
+            }
+            // The deletion has no condition, so this keeps an attempt from starting before it.
+            let claim = self.operators_claim(key);
+            self.intervene(id, &claim, claim.acquire(key)).await?;
+            self.delete_failure_of(id, key).await;
+        }
         let answer = self.transport.write(&Write::new(id, Change::Remove)).await?;
         self.waiters.wake(&id);
         Ok(answer.is_applied())

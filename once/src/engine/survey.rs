@@ -8,14 +8,16 @@ use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 use super::core::Engine;
 use super::io::monitor::within;
 use crate::error::{Error, StoreResult};
-use crate::store::{Finding, Listed, Listing, Page};
+use crate::store::{Finding, Listed, Listing, Owner, Page};
 
 /// A first listing may have to index what an earlier release stored, so it gets longer than `store_timeout`.
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Engine {
     pub(crate) async fn page(&self, listing: &Listing) -> Result<Page, Error> {
-        self.survey("unfinished", self.store.unfinished(listing)).await
+        let mut page = self.survey("unfinished", self.store.unfinished(listing)).await?;
+        page.keys.retain(|key| key.found.as_ref().is_none_or(|found| found.row.owner != Owner::OF_FAILURES));
+        Ok(page)
     }
 
     /// Every page of a listing.

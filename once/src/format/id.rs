@@ -35,6 +35,11 @@ impl RecordId {
         Self(hash.field(scope.unwrap_or_default()).field(key).finish())
     }
 
+    /// The id under which this key's latest failure is stored.
+    pub(crate) fn of_failure(&self) -> Self {
+        Self(FramedHash::default().tag(b'X').fixed(self.0).finish())
+    }
+
     /// What [`derived_key`](crate::derived_key) returns while this record's work runs.
     ///
     /// After an interruption, use it to ask the other service whether the call arrived.

@@ -6,6 +6,7 @@ pub(crate) mod arguments;
 mod depth;
 mod digest;
 pub(crate) mod explicit_some;
+pub(crate) mod failure;
 mod fingerprint;
 mod id;
 pub(crate) mod input;

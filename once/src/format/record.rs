@@ -23,6 +23,8 @@ pub(crate) enum Kind {
     Error = 4,
     /// Not a result: an entry of a journal.
     JournalEntry = 5,
+    /// Not a result: an unfinished key's latest failure.
+    Failure = 6,
 }
 
 /// Builds a record around the payload that `write` appends, of about `size` bytes.
@@ -55,6 +57,7 @@ pub(crate) fn decode(mut record: Bytes) -> Result<(Kind, Bytes), Error> {
         [VERSION, 3, ..] => Kind::Value,
         [VERSION, 4, ..] => Kind::Error,
         [VERSION, 5, ..] => Kind::JournalEntry,
+        [VERSION, 6, ..] => Kind::Failure,
         _ => return Err(Error::RecordUnreadable),
     };
     record.truncate(content.len());

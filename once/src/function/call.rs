@@ -140,6 +140,8 @@ pub(super) fn replay<T, E>(
         (Kind::Value, bytes) => codec.decode(&bytes).map(Ok).map_err(Error::Codec),
         (Kind::Error, bytes) => errors.decode(&bytes).map(Err).map_err(Error::Codec),
         (Kind::NotReplayable, _) => Err(Error::Codec("the first call's result could not be stored".into())),
-        (Kind::Response | Kind::ResponseTooLarge | Kind::JournalEntry, _) => Err(Error::RecordUnreadable),
+        (Kind::Response | Kind::ResponseTooLarge | Kind::JournalEntry | Kind::Failure, _) => {
+            Err(Error::RecordUnreadable)
+        }
     }
 }

@@ -4,7 +4,7 @@
 
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod axum;
-mod buffer;
+pub(crate) mod buffer;
 mod builder;
 mod grpc;
 pub(crate) mod guard;

@@ -93,13 +93,11 @@ impl Once {
 
     /// Deletes a key's entry, so that **its next use runs the work again**. Returns whether it had one.
     ///
-    /// Work that is still running is not stopped, and stores its result if the key is still free.
-    ///
     /// # Errors
-    /// If the store fails.
+    /// [`Error::InProgress`] if its work is running, and if the store fails.
     pub async fn forget(&self, id: RecordId) -> Result<bool, Error> {
         let engine = self.engine();
-        let existed = engine.remove(id).await?;
+        let existed = engine.forget(id).await?;
         if existed {
             engine.monitor.intervention(Action::Forget, id, None);
         }

@@ -18,7 +18,9 @@ pub use crate::recovery::handler::{RecoverableHandler, Wrapper, handle_recoverab
 #[cfg(feature = "recovery")]
 pub use crate::recovery::{
     arguments::{difference, loading::Loading, matching::Parameter, saving::Saving},
+    error_text::{ErrorOf, TextByDebug, TextByDisplay, TextOfBoxedError, TextOfError, TextOfType},
     item::{Item, Loader, Needs, loader},
+    observed::Observed,
 };
 pub use crate::transaction::Lend;
 

@@ -9,15 +9,16 @@ use serde::de::DeserializeOwned;
 
 use super::arguments::saved::Saved;
 use super::arguments::saving::Saving;
+use super::observed::{Observed, recovery_span};
 use super::recovered::Recovered;
-use super::takeover;
+use super::{failed_response, takeover};
 use crate::engine::{ClaimRequest, Lease, Start};
 use crate::format::arguments::Extractor;
 use crate::http::axum::{Handler, HandlerOutput, KeySource, Reply, instance_of};
 use crate::http::guard::Guard;
 use crate::http::request::key::Key;
 use crate::instance::detach::{Detachable, detach};
-use crate::instance::{NotRun, Runner};
+use crate::instance::{NotRun, Once, Runner};
 
 /// The marker of an extractor whose content is saved.
 pub struct Content;
@@ -101,13 +102,24 @@ where
     F: Future<Output = R> + Send + 'static,
 {
     let Handler { options, once, store_if, overridden, evaluate, key_from, heads, mut last, .. } = handler;
-    let work = move |heads, last| async move { Ok(work(heads, last, ()).await.respond()) };
+    let work = move |once: Once, has_span, heads, last| async move {
+        let mut response = Observed { name, has_span }.over(async { work(heads, last, ()).await.respond() }).await;
+        let guard = Guard { once: &once, options, store_if, is_grpc: false };
+        // Even a final error is a failure while a step or a guarded call has to be made again.
+        if response.status().as_u16() >= 400 || !guard.is_final(&response) {
+            failed_response::note(&mut response);
+        }
+        Ok(response)
+    };
     async move {
         let mut saving = Saving::for_handler(name);
         if let Some(Recovered { once, lease, .. }) = saving.take_recovered() {
             let guard = Guard { once: &once, options, store_if, is_grpc: false };
             let last = last.run().await?;
-            return Ok(guard.run(Runner::recovered(&once, lease), |()| work(heads, last)).await.into());
+            return Ok(guard
+                .run(Runner::recovered(&once, lease), |()| work(once.clone(), true, heads, last))
+                .await
+                .into());
         }
         let once = once.map_or_else(|| instance_of(&last.request), Ok)?;
         let guard = Guard { once: &once, options, store_if, is_grpc: false };
@@ -150,9 +162,11 @@ where
         let limit = takeover::detached_limit(runner.attempt(), &settings);
         // Without a saved input, as in a key from before the handler had `background`, the caller has to wait.
         let slot = slot.filter(|_| runner.attempt().lock_run().claim().is_some_and(|claim| claim.status.recovers()));
-        let attempt = guard.run(runner, move |()| work(heads, last));
+        let number = runner.attempt().lock_run().claim().map_or(1, |claim| claim.status.attempts);
+        let work = work(once.clone(), slot.is_some(), heads, last);
+        let attempt = guard.run(runner, move |()| work);
         let Some(slot) = slot else { return Ok(Detachable::new(&once, limit, None, Box::pin(attempt)).await.into()) };
-        detach(&once, takeover::span(name, id, 1), limit, async { (attempt.await, slot) });
+        detach(&once, recovery_span(name, id, number), limit, async { (attempt.await, slot) });
         Err((StatusCode::ACCEPTED, given_key, ()).into_response())
     }
 }

@@ -22,10 +22,14 @@
 //! # Ok(()) }
 //! ```
 
-// What is `pub` in these three is so only for generated code.
+// What is `pub` in the modules that allow missing docs is so only for generated code.
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod arguments;
 mod builder;
+#[allow(missing_docs, missing_debug_implementations)]
+pub(crate) mod error_text;
+#[cfg(feature = "axum")]
+mod failed_response;
 mod gauge;
 #[cfg(feature = "axum")]
 #[allow(missing_docs, missing_debug_implementations)]
@@ -34,6 +38,8 @@ pub(crate) mod handler;
 pub(crate) mod item;
 #[cfg(feature = "testing")]
 mod manual;
+#[allow(missing_docs, missing_debug_implementations)]
+pub(crate) mod observed;
 mod operation;
 mod recovered;
 pub(crate) mod registry;

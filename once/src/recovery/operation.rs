@@ -1,6 +1,6 @@
 //! `recover` for the executor.
 
-use std::fmt::{self, Display};
+use std::fmt::{self, Debug, Display};
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -9,7 +9,9 @@ use serde::de::DeserializeOwned;
 
 use super::arguments::matching::Parameter;
 use super::arguments::saving::Saving;
+use super::error_text;
 use super::item::loader;
+use super::observed::Observed;
 use super::recovered::Recovered;
 use crate::error::{ConfigError, Error};
 use crate::function::call::{PreparedCall, run};
@@ -19,7 +21,8 @@ use crate::function::{Execution, Operation};
 /// The name that the closure's argument is saved under.
 const INPUT: &str = "input";
 
-type Closure<I, T, E> = Arc<dyn Fn(I) -> BoxFuture<'static, Result<T, E>> + Send + Sync>;
+/// It is also told whether its attempt has a span already.
+type Closure<I, T, E> = Arc<dyn Fn(I, bool) -> BoxFuture<'static, Result<T, E>> + Send + Sync>;
 
 /// An [`Operation`] with the closure that recovery finishes its keys with. Made by [`Operation::recover`].
 #[must_use]
@@ -30,7 +33,8 @@ pub struct Recoverable<I, T, E, C = MessagePack, P = ReleaseErrors> {
 
 impl<C: Clone + Send + Sync + 'static, P: Clone + Send + Sync + 'static> Operation<C, P> {
     /// Registers `work` with this instance under the operation's name, as `recover` does for an annotated function.
-    /// Do so at start-up, in every process that should finish its keys.
+    /// Do so at start-up, in every process that should finish its keys. Its error needs `Debug`, since an unfinished key
+    /// keeps its [latest failure](crate::admin::Failure).
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> Result<(), once::Error> {
@@ -50,12 +54,19 @@ impl<C: Clone + Send + Sync + 'static, P: Clone + Send + Sync + 'static> Operati
     where
         I: Serialize + DeserializeOwned + Send + 'static,
         T: Send + 'static,
-        E: From<Error> + Send + 'static,
+        E: From<Error> + Debug + Send + 'static,
         F: Future<Output = Result<T, E>> + Send + 'static,
         C: Codec<T>,
         P: ErrorPolicy<E>,
     {
-        let work: Closure<I, T, E> = Arc::new(move |input| Box::pin(work(input)));
+        let shared = Arc::new((self.target.name.clone(), work));
+        let work: Closure<I, T, E> = Arc::new(move |input, has_span| {
+            let shared = shared.clone();
+            Box::pin(async move {
+                let (name, work) = &*shared;
+                Observed { name, has_span }.function(async { work(input).await }, error_text::of_any).await
+            })
+        });
         // Not the operation itself, since its instance would then hold itself.
         let parts = Arc::new((self.target.name.clone(), self.codec.clone(), self.errors.clone(), work.clone()));
         let loader = loader(self.target.options, &[Parameter::of::<I, ()>(INPUT)], move |saved| {
@@ -63,7 +74,8 @@ impl<C: Clone + Send + Sync + 'static, P: Clone + Send + Sync + 'static> Operati
             Ok(async move {
                 let (name, codec, errors, work) = &*parts;
                 if let Some(Recovered { once, request, lease }) = Recovered::take(name) {
-                    let _ = run(Ok(PreparedCall { once, request }), Some(lease), codec, errors, |()| work(input)).await;
+                    let _ = run(Ok(PreparedCall { once, request }), Some(lease), codec, errors, |()| work(input, true))
+                        .await;
                 }
             })
         });
@@ -105,7 +117,7 @@ impl<I: Serialize + DeserializeOwned, T, E: From<Error>, C: Codec<T>, P: ErrorPo
         // A type parameter does not say whether it can be compared.
         let input = saving.save::<I, ()>(INPUT, &input, |_| false).unwrap_or(input);
         let (call, lease) = saving.finish(Some(call));
-        run(call, lease, codec, errors, |()| (self.work)(input))
+        run(call, lease, codec, errors, |()| (self.work)(input, false))
     }
 }
 
@@ -115,7 +127,7 @@ impl<I, T, E, C: Clone, P: Clone> Clone for Recoverable<I, T, E, C, P> {
     }
 }
 
-impl<I, T, E, C, P> fmt::Debug for Recoverable<I, T, E, C, P> {
+impl<I, T, E, C, P> Debug for Recoverable<I, T, E, C, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Recoverable").field(&self.operation).finish()
     }

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 
 use super::arguments::loading::{Loading, Unloadable};
 use super::item::{LINK_IT, LoadedWork, Loader};
+use super::observed::recovery_span;
 use super::recovered::{RECOVERED, Recovered};
 use crate::engine::{
     AbandonedKey, ActiveAttempt, Admission, CallSettings, ClaimRequest, Lease, RecoveryRequest, Start, Ticket, WorkName,
@@ -86,7 +87,7 @@ pub(super) async fn take(
     let is_suspect = key.status.phase == Phase::Running && key.deaths() >= SUSPECT_DEATHS;
     let turn = is_suspect.then(|| suspects.clone().try_acquire_owned()).transpose().map_err(|_| Skip::Later)?;
 
-    let span = span(&name, id, key.status.attempts.saturating_add(1));
+    let span = recovery_span(&name, id, key.status.attempts.saturating_add(1));
     let fingerprints = Fingerprints::new(key.found.row.fingerprint, []);
     let settings = engine.defaults.with(&options);
     let mut request = ClaimRequest::new(id, None, fingerprints, settings, WorkName::Operation(name));
@@ -126,8 +127,4 @@ fn load(loader: &Loader, arguments: bytes::Bytes) -> Result<LoadedWork, Unloadab
     };
     // Before the claim no attempt is counted, so a panic here would be repeated without end.
     catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|_| Err(Unloadable("decoding its input panics".into())))
-}
-
-pub(super) fn span(name: &str, id: RecordId, attempt: u32) -> Span {
-    tracing::info_span!("recovery", name, %id, attempt)
 }

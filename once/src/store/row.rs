@@ -12,6 +12,9 @@ use crate::format::Fingerprint;
 pub struct Owner([u8; 16]);
 
 impl Owner {
+    /// The owner of every row that holds a key's latest failure. Such a row is no key.
+    pub(crate) const OF_FAILURES: Self = Self(*b"a latest failure");
+
     /// A token that no other attempt has, in any process.
     pub fn random() -> Self {
         Self(uuid::Uuid::new_v4().into_bytes())

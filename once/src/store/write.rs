@@ -40,6 +40,21 @@ pub enum Change {
     Remove,
 }
 
+impl Change {
+    /// The owner that the key must have, or that an insert gives it.
+    #[inline]
+    pub(crate) fn owner(&self) -> Option<Owner> {
+        match self {
+            Self::Insert { row, .. } => Some(row.owner),
+            Self::Replace { owner, .. }
+            | Self::Renew { owner, .. }
+            | Self::Append { owner, .. }
+            | Self::Delete { owner, .. } => Some(*owner),
+            Self::Remove => None,
+        }
+    }
+}
+
 /// What a [`Change::Replace`] or a [`Change::Delete`] requires of its key, beside the owner.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Condition {
@@ -90,9 +105,12 @@ impl Write {
         }
     }
 
-    /// What it is for, in logs and metrics: `claim`, `take_over`, `renew`, `append`, `complete`, `suspend`, `release`
-    /// or `remove`.
+    /// What it is for, in logs and metrics: `claim`, `take_over`, `renew`, `append`, `complete`, `suspend`, `release`,
+    /// `remove`, or `failure` for the row that holds a key's latest failure.
     pub fn name(&self) -> &'static str {
+        if self.change.owner() == Some(Owner::OF_FAILURES) {
+            return "failure";
+        }
         ["renew", "complete", "append", "release", "suspend", "take_over", "claim", "remove"][self.kind() as usize]
     }
 

@@ -186,8 +186,9 @@ impl Store for Link {
     }
 
     async fn read(&self, id: &RecordId) -> Result<Option<Stored>, StoreError> {
-        let (process, key) = (self.process, self.world.lock().key(id));
-        self.call(|_| format!("[read key {key}]"), move |world, _| world.read(key, process)).await
+        let (process, id) = (self.process, *id);
+        self.call(|world| format!("[read key {:?}]", world.find_key(&id)), move |world, _| world.read(&id, process))
+            .await
     }
 
     async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {

@@ -1,12 +1,19 @@
 //! The store's keys. It applies each write faultlessly, at the moment when the network delivers it.
 
+use std::collections::BTreeMap;
+
+use once::RecordId;
 use once::store::{Bytes, Change, Found, Listed, Listing, Page, Row, Stored, Write, Written};
 
 use crate::format;
 use crate::settings::{Millis, duration, millis};
 use crate::world::{Key, Process, World, note};
 
-pub(crate) struct Table(Vec<Option<Slot>>);
+pub(crate) struct Table {
+    keys: Vec<Option<Slot>>,
+    /// The rows that hold failures. No check reads them, since nothing may depend on one.
+    failures: BTreeMap<RecordId, Option<Slot>>,
+}
 
 #[derive(Clone)]
 pub(crate) struct Slot {
@@ -34,16 +41,27 @@ impl Slot {
 
 impl Table {
     pub(crate) fn new(keys: usize) -> Self {
-        Self(vec![None; keys])
+        Self { keys: vec![None; keys], failures: BTreeMap::new() }
     }
 
     pub(crate) fn get(&self, key: Key) -> Option<&Slot> {
-        self.0[key].as_ref()
+        self.keys[key].as_ref()
+    }
+
+    fn apply_to_failure(&mut self, write: &Write, now: Millis) -> Written {
+        assert_eq!(write.name(), "failure", "the engine uses only the callers' keys");
+        let slot = self.failures.entry(write.id).or_default();
+        let found = slot.as_ref().map(|slot| slot.found(now));
+        if !write.applies_to(found.as_ref(), &[]) {
+            return Written::Refused(found);
+        }
+        Self::change(slot, write.change.clone(), now);
+        Written::Applied
     }
 
     /// Makes a change whose condition holds.
-    fn change(&mut self, key: Key, change: Change, now: Millis) {
-        match (change, &mut self.0[key]) {
+    fn change(slot: &mut Option<Slot>, change: Change, now: Millis) {
+        match (change, slot) {
             (Change::Insert { row, input }, absent) => {
                 let (journal, first_due_at) = (Vec::new(), now + millis(row.due_in));
                 *absent =
@@ -76,7 +94,9 @@ impl World {
     pub(crate) fn expire_keys(&mut self) {
         for key in 0..self.ids.len() {
             let now = self.now;
-            if let Some(slot) = self.table.0[key].take_if(|slot| slot.written_at + millis(slot.row.expires_in) <= now) {
+            if let Some(slot) =
+                self.table.keys[key].take_if(|slot| slot.written_at + millis(slot.row.expires_in) <= now)
+            {
                 note!(self, "store: key {key} has expired");
                 self.check_expiry(key, &slot, slot.written_at);
             }
@@ -84,7 +104,8 @@ impl World {
     }
 
     pub(crate) fn apply(&mut self, write: &Write, sender: Process) -> Written {
-        let (key, now) = (self.key(&write.id), self.now);
+        let now = self.now;
+        let Some(key) = self.find_key(&write.id) else { return self.table.apply_to_failure(write, now) };
         let slot = self.table.get(key);
         let found = slot.map(|slot| slot.found(now));
         if !write.applies_to(found.as_ref(), slot.map_or(&[], |slot| &slot.journal)) {
@@ -93,11 +114,15 @@ impl World {
         }
         note!(self, "store: applies {} from process {sender}", self.describe(write));
         self.check_write(key, &write.change);
-        self.table.change(key, write.change.clone(), now);
+        Table::change(&mut self.table.keys[key], write.change.clone(), now);
         Written::Applied
     }
 
-    pub(crate) fn read(&mut self, key: Key, sender: Process) -> Option<Stored> {
+    pub(crate) fn read(&mut self, id: &RecordId, sender: Process) -> Option<Stored> {
+        let Some(key) = self.find_key(id) else {
+            let found = self.table.failures.get(id)?.as_ref()?.found(self.now);
+            return Some(Stored { found, input: Bytes::new(), journal: Vec::new() });
+        };
         note!(self, "store: process {sender} reads key {key}");
         let slot = self.table.get(key)?;
         let mut journal = slot.journal.clone();
@@ -124,12 +149,13 @@ impl World {
     }
 
     pub(crate) fn describe(&self, write: &Write) -> String {
+        let Some(key) = self.find_key(&write.id) else { return "[a failure]".into() };
         let detail = match &write.change {
             Change::Replace { record: Some(record), .. } => format!(" = {:?}", format::answer(record)),
             Change::Replace { row, .. } => format!(" -> {:?}", format::phase(row)),
             Change::Append { number, entry, .. } => format!(" #{number} {:?}", format::entry(entry)),
             _ => String::new(),
         };
-        format!("[{} key {}{detail}, {}]", write.name(), self.key(&write.id), self.ledger.author(&write.change))
+        format!("[{} key {key}{detail}, {}]", write.name(), self.ledger.author(&write.change))
     }
 }

@@ -92,7 +92,12 @@ impl World {
     }
 
     pub(crate) fn key(&self, id: &RecordId) -> Key {
-        self.ids.iter().position(|known| known == id).expect("the engine uses only the callers' keys")
+        self.find_key(id).expect("the engine uses only the callers' keys")
+    }
+
+    /// `None` for the row that holds a key's latest failure.
+    pub(crate) fn find_key(&self, id: &RecordId) -> Option<Key> {
+        self.ids.iter().position(|known| known == id)
     }
 
     pub(crate) fn compare_of(&self, process: Process) -> Compare {

@@ -4,6 +4,7 @@ mod accepted;
 mod background;
 mod counting;
 mod detached_limit;
+mod failures;
 mod faults;
 mod fronts;
 mod inputs;

@@ -275,10 +275,10 @@ async fn a_step_whose_value_could_not_be_saved_is_not_undone() {
 
 #[tokio::test]
 async fn a_key_that_the_store_lost_gets_its_saved_failures_back() {
-    let (key, _, effects) = on_faulty();
+    let (key, store, effects) = on_faulty();
     key.fail_after(async {
         checkout(&effects, fail(&effects, "charge")).await.unwrap_err();
-        key.once.forget(key.id).await?;
+        once_tests::lose(&store.inner, key.id).await;
         effects.step("mail").await
     })
     .await;

@@ -17,7 +17,7 @@ on_every_store! {
     steps_are_known_by_name_not_by_position,
     an_owner_that_lost_its_key_starts_and_saves_nothing,
     steps_end_with_their_key,
-    a_forgotten_key_that_still_runs_keeps_its_steps,
+    a_running_key_cannot_be_forgotten_and_keeps_its_steps_if_the_store_loses_it,
     work_survives_death_at_every_point,
     steps_past_the_limits_are_refused_before_they_run,
 }
@@ -179,13 +179,18 @@ async fn steps_end_with_their_key(store: &AnyStore) {
     assert_eq!(keys[3], key.id.step_key(&key.once.inspect(key.id).await.unwrap().unwrap().fingerprint, "a"));
 }
 
-async fn a_forgotten_key_that_still_runs_keeps_its_steps(store: &AnyStore) {
+async fn a_running_key_cannot_be_forgotten_and_keeps_its_steps_if_the_store_loses_it(store: &AnyStore) {
     let (key, effects) = (Key::new(store.builder().build()), Effects::default());
     key.fail_after(async {
         effects.at_most_once("a").await?;
-        key.once.forget(key.id).await?;
+        assert!(matches!(key.once.forget(key.id).await, Err(Error::InProgress)));
+        Box::pin(store.lose(key.id)).await;
         effects.at_most_once("b").await?;
-        step("c", async |_| key.once.forget(key.id).await.map_err(Failure::from).and(effects.add("c"))).await
+        step("c", async |_| {
+            Box::pin(store.lose(key.id)).await;
+            effects.add("c")
+        })
+        .await
     })
     .await;
     key.fail_after(effects.step("c")).await;

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -15,8 +15,11 @@ use super::turns::{QueuePosition, Turns};
 use crate::engine::core::Engine;
 use crate::engine::io::answer::Answer;
 use crate::engine::request::WorkName;
-use crate::engine::run::{Action, EntryToWrite, Holder, Mode, Now, Origin, ReplayOrder, Reply, Run, Task};
+use crate::engine::run::{
+    Action, EntryToWrite, FailureReport, Holder, Mode, Now, Origin, ReplayOrder, Reply, Run, Task,
+};
 use crate::error::{Error, StoreError};
+use crate::format::failure::{self, Failure};
 use crate::format::journal::{self, Header};
 use crate::format::sealing::Place;
 use crate::format::{Fingerprint, Namespace, RecordId};
@@ -109,6 +112,8 @@ impl ActiveAttempt {
                 Action::SavePath => Box::pin(self.join_path_write()).await?,
                 Action::WaitForTurn { order, is_first } => self.wait_for_turn(order, is_first).await,
                 Action::Sleep(duration) => Box::pin(self.sleep(duration)).await?,
+                Action::ReportFailure(report) => Box::pin(self.report_failure(*report)).await,
+                Action::DeleteFailure => Box::pin(self.engine.delete_failure(self.id)).map(|()| Reply::None).await,
                 Action::StopRenewals => self.stop_renewals(),
             };
         }
@@ -183,6 +188,23 @@ impl ActiveAttempt {
             self.locked.lock().header = Some(Box::new(header));
         }
         Ok(Reply::Journal(Box::new(journal)))
+    }
+
+    async fn report_failure(&self, FailureReport { error, attempt, step, keep_for }: FailureReport) -> Reply {
+        let mut text = error.message;
+        if !error.has_caller {
+            // As `Debug`, so that a line break in it cannot forge a line of the log.
+            tracing::warn!(id = %self.id, attempt, step, error = ?text, "an attempt failed, and no caller gets its error");
+        }
+        if !error.body.is_empty() {
+            text = text + ": " + &error.body;
+        }
+        text.truncate(text.floor_char_boundary(failure::MAX_TEXT));
+        if let Some(keep_for) = keep_for {
+            let failure = Failure { time: SystemTime::now(), attempt, step, text };
+            let _ = self.engine.save_failure(self.id, &failure, keep_for).await;
+        }
+        Reply::None
     }
 
     /// Whichever step is polled drives the write, so a step that the work has set aside blocks no other.

@@ -184,7 +184,7 @@ impl Claim {
     }
 
     pub(crate) fn renew(&self) -> Change {
-        Change::Renew { owner: self.owner, due_in: self.lease, expires_in: self.lease.saturating_add(self.keep) }
+        Change::Renew { owner: self.owner, due_in: self.lease, expires_in: self.expiry_after(self.lease) }
     }
 
     pub(crate) fn append(&self, number: u32, entry: Bytes) -> Change {
@@ -306,10 +306,16 @@ impl Claim {
         self.row(Status { parks_at, retries, ..suspended(self.status) }, Duration::ZERO)
     }
 
+    /// How long a key is kept that is left to be due after this long.
+    #[inline]
+    pub(crate) fn expiry_after(&self, due_in: Duration) -> Duration {
+        due_in.saturating_add(self.keep)
+    }
+
     #[inline]
     fn row(&self, status: Status, due_in: Duration) -> Row {
         let Self { fingerprint, owner, .. } = *self;
-        let expires_in = due_in.saturating_add(self.keep);
+        let expires_in = self.expiry_after(due_in);
         Row { fingerprint, owner, status: status.encode(owner.as_bytes()), due_in, expires_in }
     }
 }

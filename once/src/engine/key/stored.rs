@@ -40,6 +40,10 @@ impl StoredKey {
         self.has_journal || self.status.has_input || self.status.was_suspended
     }
 
+    pub(crate) fn may_have_failure(&self) -> bool {
+        self.found.record.is_none() && self.status.recovers() && !self.status.is_queued()
+    }
+
     pub(crate) fn is_resolved(&self) -> bool {
         self.found.record.is_some() && self.status.phase == Phase::Resolved
     }

@@ -54,6 +54,7 @@ impl Run {
                 let missed = self.steps.as_ref().and_then(|steps| missed_step(&steps.table));
                 ownership.incidents.extend(missed.map(|step| (Incident::Diverged, Some(step.to_owned()))));
                 ending.write = FinalWrite::Complete(record);
+                ending.ends_a_failure = ownership.claim.status.recovers() && ownership.claim.status.attempts > 1;
             }
             (Some(ownership), Err(cause)) => {
                 if let Some(steps) = &mut self.steps {
@@ -64,6 +65,7 @@ impl Run {
                 }
                 ending.cause = Some(cause);
                 ending.write = ownership.leave_or_release(cause, has_effects);
+                ending.failure = self.failure_report(cause, &ending.write);
             }
         }
         self.phase = RunPhase::Ending(ending);
@@ -128,16 +130,22 @@ impl Run {
     }
 
     pub(super) fn next_last_write(&mut self, task: &mut Task) -> Option<Action> {
-        let (RunPhase::Ending(ending), Some(ownership)) = (&self.phase, &mut self.ownership) else { return None };
+        let (RunPhase::Ending(ending), Some(ownership)) = (&mut self.phase, &mut self.ownership) else { return None };
         if let Some((number, entry)) = ending.entries.last() {
             task.sent = Sent::LastEntry;
             return Some(Action::Append(*number, entry.clone()));
+        }
+        if let Some(failure) = ending.failure.take() {
+            return Some(Action::ReportFailure(failure));
         }
         let is_unconfirmed = ending.state == FinalWriteState::Unconfirmed;
         // A lease is renewed for as long as its record cannot be written.
         let needs_lease = is_unconfirmed && matches!(ending.write, FinalWrite::Complete(_));
         if !needs_lease && std::mem::take(&mut ownership.is_renewed) && ownership.can_lapse() {
             return Some(Action::StopRenewals);
+        }
+        if ending.state == FinalWriteState::Confirmed && std::mem::take(&mut ending.ends_a_failure) {
+            return Some(Action::DeleteFailure);
         }
         task.sent = Sent::FinalWrite;
         is_unconfirmed.then(|| Action::Write(ownership.claim.end(&ending.write)))
@@ -214,7 +222,15 @@ impl Run {
 
 impl Ending {
     fn of(write: FinalWrite) -> Self {
-        Self { entries: Vec::new(), write, cause: None, is_premature: false, state: FinalWriteState::Unconfirmed }
+        Self {
+            entries: Vec::new(),
+            failure: None,
+            ends_a_failure: false,
+            write,
+            cause: None,
+            is_premature: false,
+            state: FinalWriteState::Unconfirmed,
+        }
     }
 }
 

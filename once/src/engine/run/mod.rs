@@ -9,6 +9,7 @@
 mod advance;
 mod calls;
 mod ending;
+mod failure;
 mod ownership;
 mod path;
 mod state;
@@ -25,5 +26,8 @@ pub(crate) use self::state::Mode;
 pub(crate) use self::state::{Origin, Run};
 pub(crate) use self::step_table::{StepId, StepKind};
 pub(crate) use self::steps::{Replay, StepResult};
+pub(super) use self::task::FailureReport;
 pub(crate) use self::task::Task;
+#[cfg(any(feature = "recovery", test))]
+pub(crate) use self::task::WorkError;
 pub(super) use self::task::{Action, EntryToWrite, Holder, Now, Reply};

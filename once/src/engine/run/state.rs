@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::ownership::Ownership;
 use super::path::Path;
 use super::step_table::{Blocker, StepId, StepTable};
-use super::task::EntryToWrite;
+use super::task::{EntryToWrite, FailureReport, WorkError};
 use crate::engine::key::{Cause, Claim, FinalWrite};
 use crate::format::RecordId;
 use crate::observe::Incident;
@@ -25,6 +25,7 @@ pub(crate) struct Run {
     /// Whether a guarded call has run its work or been unfinished, so that it may have had an effect.
     pub(super) has_called: bool,
     pub(super) obstacle: Obstacle,
+    pub(super) error: Option<Box<WorkError>>,
 }
 
 #[derive(Default)]
@@ -33,6 +34,8 @@ pub(super) struct Steps {
     pub(super) path: Path,
     /// The steps whose last call did not tell the work their result.
     pub(super) refused: BTreeMap<StepId, Blocker>,
+    /// The first step that ended without a value since the work last called one.
+    pub(super) failed: Option<StepId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -72,6 +75,10 @@ pub(super) enum RunPhase {
 pub(super) struct Ending {
     /// The journal entries that the store has not confirmed. They are written from the back.
     pub(super) entries: Vec<(u32, EntryToWrite)>,
+    /// Reported before the final write, so that whoever sees the key fail can see why.
+    pub(super) failure: Option<Box<FailureReport>>,
+    /// Whether an earlier attempt may have stored a failure, which this one's record ends.
+    pub(super) ends_a_failure: bool,
     pub(super) write: FinalWrite,
     /// Why there is no record, if there is none.
     pub(super) cause: Option<Cause>,
@@ -114,6 +121,7 @@ impl Run {
             unfinished_calls: BTreeSet::new(),
             has_called: false,
             obstacle: Obstacle::None,
+            error: None,
         }
     }
 

@@ -53,10 +53,11 @@ impl Run {
         let unfinished_call = self.has_unfinished_call(None).then_some(Blocker::UnfinishedCall);
         let step = self.steps_mut().table.find_or_add(name);
         let repeats_a_call = self.has_unfinished_call(Some(step));
-        let Steps { table, path, refused } = self.steps_mut();
+        let Steps { table, path, refused, failed } = self.steps_mut();
         if table[step].call.is_some() || table[step].has_succeeded {
             return Err("has already run, or is running; give each step its own name");
         }
+        *failed = None;
         let (plan, order) = path.call(table, step);
         let blockers =
             refused.iter().filter(|(other, _)| goes_on_from(table, **other, step)).map(|(_, blocker)| *blocker);
@@ -145,13 +146,14 @@ impl Run {
     pub(crate) fn end_step(&mut self, step: StepId, result: StepResult, always_retries: bool, now: Instant) {
         let has_journal = self.ownership.is_some();
         let has_unfinished_call = self.has_unfinished_call(Some(step));
-        let Steps { table, path, refused } = self.steps_mut();
+        let Steps { table, path, refused, failed } = self.steps_mut();
         let Some(call) = table[step].call.take() else { return };
         if call.phase == StepPhase::Beginning {
             // The store may say that it began, but its closure did not, so it may run later.
             table.set_unconfirmed_progress(step, Progress::Failed);
         }
         table[step].has_succeeded = result == StepResult::Value;
+        *failed = failed.or((result != StepResult::Value).then_some(step));
         let blocker = match call.blocked_by {
             Some(Blocker::UnfinishedCall | Blocker::Skipped) if call.plan == Plan::Execute => Some(Blocker::Skipped),
             _ if has_unfinished_call && !always_retries => Some(Blocker::UnfinishedCall),

@@ -137,6 +137,9 @@ pub(crate) enum Action {
         is_first: bool,
     },
     Sleep(Duration),
+    ReportFailure(Box<FailureReport>),
+    /// Delete what earlier attempts stored of their failures.
+    DeleteFailure,
     StopRenewals,
     Done(Result<(), Error>),
 }
@@ -154,6 +157,25 @@ impl EntryToWrite {
             Self::Path { start, items } => NewEntry::Path { start: *start, items },
         }
     }
+}
+
+/// What the work gave in place of a final result.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct WorkError {
+    pub(crate) message: String,
+    /// The start of a response's body. It is stored, and never logged.
+    pub(crate) body: String,
+    pub(crate) has_caller: bool,
+}
+
+/// A failure to store, to log, or both.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct FailureReport {
+    pub(crate) error: WorkError,
+    pub(crate) attempt: u32,
+    pub(crate) step: Option<String>,
+    /// As long as the key. `None` if the key is freed, or is another's.
+    pub(crate) keep_for: Option<Duration>,
 }
 
 pub(crate) enum Reply {

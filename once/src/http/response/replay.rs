@@ -66,7 +66,7 @@ pub(crate) fn replay(record: Bytes, settings: &HttpSettings) -> Result<Response,
         }),
         Kind::ResponseTooLarge => take_status(&mut payload).map(|status| Err(Rejection::response_too_large(status))),
         Kind::NotReplayable => Some(Err(Rejection::not_replayable())),
-        Kind::Value | Kind::Error | Kind::JournalEntry => None,
+        Kind::Value | Kind::Error | Kind::JournalEntry | Kind::Failure => None,
     };
     replayed.unwrap_or_else(|| Err(Error::RecordUnreadable.into()))
 }

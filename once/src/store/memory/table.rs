@@ -35,7 +35,7 @@ const JOURNAL_ENTRY_OVERHEAD: u64 = 80;
 /// That covers the input of held work.
 const INCLUDED_BYTES: u64 = 250;
 
-/// An unfinished key, or the rare finished one that has a status.
+/// An unfinished key, the rare finished one that has a status, or a key's latest failure.
 struct Open {
     /// `advance_to` brings its `elapsed` and `age` up to date.
     stored: Stored,
@@ -45,6 +45,10 @@ struct Open {
 }
 
 impl Open {
+    fn is_finished(&self) -> bool {
+        self.stored.found.record.is_some()
+    }
+
     fn expires_at(&self) -> Timestamp {
         self.written_at.saturating_add(nanos(self.stored.found.row.expires_in))
     }
@@ -196,10 +200,11 @@ impl Table {
     }
 
     fn finish(&self, shard: &mut Shard, id: RecordId, row: &Row, record: &Bytes, now: Timestamp) {
+        let has_deadline = row.owner == Owner::OF_FAILURES && shard.open.get(&id).is_some_and(Open::is_finished);
         self.delete(shard, &id);
         self.expire(shard, now, EXPIRED_PER_WRITE);
         let deadline = now.saturating_add(nanos(row.expires_in));
-        if row.status.is_empty() {
+        if row.status.is_empty() && row.owner != Owner::OF_FAILURES {
             self.budget.charge(ENTRY_OVERHEAD + record.len() as u64);
             // A copy, because the caller's bytes may be a part of a far larger buffer.
             let (fingerprint, owner, record) = (row.fingerprint, row.owner, Arc::from(&record[..]));
@@ -212,7 +217,10 @@ impl Table {
             let open = Open { stored, inserted_at: now, written_at: now, payload_bytes: record.len() as u64 };
             self.budget.charge(open.bytes());
             shard.open.insert(id, open);
-            shard.open_deadlines.push((deadline, id));
+            // A failure that is replaced again and again keeps one place in the queue.
+            if !has_deadline {
+                shard.open_deadlines.push((deadline, id));
+            }
         }
     }
 
@@ -307,6 +315,10 @@ impl Table {
     /// Deletes the entry that a deadline was queued for, unless it has changed since.
     fn delete_if_unchanged(&self, shard: &mut Shard, (deadline, id): Deadline, now: Timestamp) -> bool {
         let due = match shard.open.get(&id) {
+            Some(open) if open.stored.found.row.owner == Owner::OF_FAILURES && open.expires_at() > now => {
+                shard.open_deadlines.push((open.expires_at(), id));
+                false
+            }
             Some(open) => open.expires_at() <= now,
             None => self.finished.get(&id).is_some_and(|finished| finished.expires_at == deadline),
         };

@@ -205,7 +205,7 @@ impl World {
     /// Learns whose a new owner token is.
     pub(crate) fn note_sent(&mut self, write: &Write, process: Process) {
         let (Change::Insert { row, .. } | Change::Replace { row, record: None, .. }) = &write.change else { return };
-        if self.ledger.owners.contains_key(&row.owner) {
+        if self.ledger.owners.contains_key(&row.owner) || self.find_key(&write.id).is_none() {
             return;
         }
         let call = millis(row.expires_in - row.due_in - keep_unfinished_of(0));

@@ -16,6 +16,7 @@ use crate::store::{Change, Found, Owner};
 
 mod calls;
 mod endings;
+mod failures;
 mod ownership;
 mod paths;
 mod steps;
@@ -47,6 +48,8 @@ struct Rig {
     /// The entries that the store has.
     entries: Vec<(u32, EntryToWrite)>,
     log: Vec<String>,
+    /// The failure that the store has, or that was only logged.
+    failure: Option<FailureReport>,
 }
 
 fn plain() -> Claim {
@@ -123,6 +126,7 @@ impl Rig {
             script: VecDeque::new(),
             entries: Vec::new(),
             log: Vec::new(),
+            failure: None,
         }
     }
 
@@ -210,6 +214,11 @@ impl Rig {
                 self.log.push("read".into());
                 return Ok(Reply::Journal(Box::new(self.journal())));
             }
+            Action::ReportFailure(report) => {
+                self.failure = Some(*report);
+                return Ok(Reply::None);
+            }
+            Action::DeleteFailure => "delete failure".into(),
             Action::SavePath => return self.perform(Task::save_path()).map(|()| Reply::None),
             Action::WaitForTurn { order, is_first } => {
                 format!("wait {}{}", order as i64, if is_first { " first" } else { "" })

@@ -1,0 +1,40 @@
+//! What an attempt at work with `recover` keeps and logs of its failure.
+
+use super::state::{Obstacle, Run};
+use super::task::{FailureReport, WorkError};
+use crate::engine::key::{Cause, FinalWrite};
+
+impl Run {
+    #[cfg(any(feature = "recovery", test))]
+    pub(crate) fn note_error(&mut self, error: WorkError) {
+        self.error = Some(Box::new(WorkError { has_caller: error.has_caller && !self.is_unattended, ..error }));
+    }
+
+    /// What there is to report of an attempt that ends with `write`. Being handed over is no failure.
+    pub(super) fn failure_report(&mut self, cause: Cause, write: &FinalWrite) -> Option<Box<FailureReport>> {
+        let ownership = self.ownership.as_ref().filter(|ownership| ownership.claim.status.recovers())?;
+        if self.obstacle == Obstacle::Shutdown {
+            return None;
+        }
+        let error = self.error.take().map_or_else(|| self.error_for(cause), |error| *error);
+        let keep_for = match write {
+            FinalWrite::Leave(_, due_in) if !ownership.is_lost => Some(ownership.claim.expiry_after(*due_in)),
+            _ => None,
+        };
+        let step = self.steps.as_ref().and_then(|steps| Some(steps.table[steps.failed?].name.to_string()));
+        Some(Box::new(FailureReport { error, attempt: ownership.claim.status.attempts, step, keep_for }))
+    }
+
+    /// Stands in for the error of work that gave none.
+    fn error_for(&self, cause: Cause) -> WorkError {
+        let message = match cause {
+            Cause::Timeout => "no step or guarded call ended within `detached_limit`",
+            Cause::Cancellation => "the attempt was dropped while its work ran",
+            Cause::Panic => "the work panicked",
+            Cause::Stopped => "a step or a guarded call has to be made again",
+            Cause::Failure | Cause::UnsettledStep | Cause::Shutdown => "the work gave no final result",
+        };
+        let has_caller = !self.is_unattended && !matches!(cause, Cause::Timeout | Cause::Cancellation);
+        WorkError { message: message.into(), body: String::new(), has_caller }
+    }
+}
