@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use tokio::time::Instant;
 
 use super::attempt::{ActiveAttempt, detached_limit};
 use super::io::answer::Answer;
@@ -39,6 +40,7 @@ impl Ticket for Lease {
         };
         let new_run = |input| {
             let mut ownership = Ownership::new(*claim, input, sent_at.map(Into::into));
+            ownership.began_at = request.recovery.as_ref().map(|_| sent_at.unwrap_or_else(Instant::now).into_std());
             if let (Some(AbandonedKey { key, read_at }), Some((.., put_back))) =
                 (abandoned.as_deref(), takeover.as_deref())
             {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use crate::engine::run::{CallEnd, Origin};
 use crate::engine::{ActiveAttempt, detached_limit};
 use crate::error::Error;
@@ -57,7 +59,11 @@ impl Drop for ReportOnDrop {
             };
             let end = CallEnd { has_run: self.attempt.is_some(), is_unfinished };
             let caller = context.attempt();
-            caller.lock_run().end_call(context.step(), self.callee, end, caller.engine.shutdown.initialized());
+            let failed = self.attempt.as_ref().filter(|_| self.state != CallState::Finished);
+            let wait = failed.map(|attempt| attempt.lock_run().wait_for_caller());
+            let mut run = caller.lock_run();
+            run.end_call(context.step(), self.callee, end, caller.engine.shutdown.initialized());
+            wait.inspect(|wait| run.retry_after(*wait, Instant::now().into_std()));
         });
         detached_limit::note_progress();
     }

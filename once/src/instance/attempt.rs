@@ -1,4 +1,8 @@
-//! What running work can learn about its attempt.
+//! What running work can learn about its attempt, and ask of the next.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::Context;
 
@@ -44,6 +48,22 @@ pub fn attempt() -> Attempt {
         run.claim().map(|claim| Attempt { number: claim.status.attempts, is_last: claim.is_last() })
     };
     Context::with_work(read).flatten().unwrap_or(Attempt { number: 1, is_last: false })
+}
+
+/// If this attempt fails, recovery waits at least this long before the next. Call it when a provider says when to come back.
+///
+/// The wait is shortened if the [last attempt](Attempt::is_last) would come too late. Guarded work that called this work
+/// waits as long. A client's own retry does not. On a handler, `Retry-After` in its answer does the same.
+///
+/// ```
+/// #[once::idempotent(key = order)]
+/// async fn pay(order: u64) -> Result<(), once::BoxError> {
+///     once::retry_after(std::time::Duration::from_secs(60));
+///     Err("the bank answered 429".into())
+/// }
+/// ```
+pub fn retry_after(wait: Duration) {
+    Context::with_work(|context| context.attempt().lock_run().retry_after(wait, Instant::now().into_std()));
 }
 
 /// An idempotency key to hand to another service, for the call that `label` names.

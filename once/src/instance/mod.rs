@@ -14,7 +14,7 @@ pub(crate) mod unsettled;
 use std::fmt;
 use std::sync::Arc;
 
-pub use self::attempt::{Attempt, attempt, derived_key};
+pub use self::attempt::{Attempt, attempt, derived_key, retry_after};
 pub use self::builder::OnceBuilder;
 #[cfg(feature = "axum")]
 pub(crate) use self::context::InContext;

@@ -11,6 +11,7 @@ mod inputs;
 mod nested;
 mod nested_crashes;
 mod parking;
+mod retry_after;
 mod rules;
 mod timing;
 

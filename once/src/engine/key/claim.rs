@@ -67,6 +67,8 @@ pub(crate) struct Claim {
     pub(super) is_background: bool,
     /// How long from this attempt's start until recovery must begin the last one.
     pub(super) until_last_attempt: Duration,
+    /// The least wait after a failure, from `retry_after`.
+    pub(super) least_wait: Duration,
     /// Spreads the retries of keys that failed together.
     pub(super) jitter: u8,
 }
@@ -102,6 +104,7 @@ impl Claim {
             max_attempts,
             is_background: false,
             until_last_attempt: until_last_attempt(&status, Duration::ZERO),
+            least_wait: Duration::ZERO,
             jitter: 0,
         }
     }
@@ -233,6 +236,13 @@ impl Claim {
         Self { status: Status { retries, ..self.status }, ..*self }
     }
 
+    /// Makes the next attempt wait at least this long, unless the last attempt would then come too late.
+    /// `elapsed` is how long this attempt has run.
+    pub(crate) fn waiting(self, wait: Duration, elapsed: Duration) -> Self {
+        let least_wait = wait.min(self.until_last_attempt.saturating_sub(elapsed));
+        Self { least_wait: least_wait.max(self.least_wait), ..self }
+    }
+
     /// The wait after a failure. The last attempt must still come in time.
     pub(super) fn retry_delay(&self) -> Duration {
         self.back_off(self.status.counted_attempts()).min(self.until_last_attempt)
@@ -244,10 +254,10 @@ impl Claim {
         if self.until_last_attempt.is_zero() { delay } else { delay.min(self.until_last_attempt) }
     }
 
-    /// It doubles with each attempt, and jitter takes up to a quarter off.
+    /// It doubles with each attempt, and jitter takes up to a quarter off. Jitter never shortens `least_wait`.
     fn back_off(&self, attempts: u32) -> Duration {
         let delay = FIRST_RETRY.saturating_mul(2u32.saturating_pow(attempts.saturating_sub(1))).min(SLOWEST_RETRY);
-        delay - delay * self.jitter.into() / 1024
+        (delay - delay * self.jitter.into() / 1024).max(self.least_wait)
     }
 
     pub(crate) fn end(&self, end: &FinalWrite) -> Change {

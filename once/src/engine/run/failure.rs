@@ -1,4 +1,6 @@
-//! What an attempt at work with `recover` keeps and logs of its failure.
+//! What an attempt at work with `recover` keeps and logs of its failure, and how long the next one waits.
+
+use std::time::{Duration, Instant};
 
 use super::state::{Obstacle, Run};
 use super::task::{FailureReport, WorkError};
@@ -8,6 +10,20 @@ impl Run {
     #[cfg(any(feature = "recovery", test))]
     pub(crate) fn note_error(&mut self, error: WorkError) {
         self.error = Some(Box::new(WorkError { has_caller: error.has_caller && !self.is_unattended, ..error }));
+    }
+
+    /// Notes the least wait before the next attempt, if this one fails.
+    pub(crate) fn retry_after(&mut self, wait: Duration, now: Instant) {
+        self.retry_after = self.retry_after.max(wait);
+        if let Some(ownership) = &mut self.ownership {
+            let elapsed = ownership.began_at.map_or(Duration::ZERO, |began| now.saturating_duration_since(began));
+            ownership.claim = ownership.claim.waiting(wait, elapsed);
+        }
+    }
+
+    /// What a caller must wait too after this attempt has failed, since its own retry would call this work again.
+    pub(crate) fn wait_for_caller(&self) -> Duration {
+        self.retry_after
     }
 
     /// What there is to report of an attempt that ends with `write`. Being handed over is no failure.

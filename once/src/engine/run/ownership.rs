@@ -27,6 +27,8 @@ pub(crate) struct Ownership {
     pub(super) is_renewed: bool,
     /// When the key's `resume_within` ends, if an earlier attempt began it.
     resume_deadline: Option<Instant>,
+    /// When the claim was sent. Only work with `recover` needs it.
+    pub(crate) began_at: Option<Instant>,
     /// Whether earlier attempts may have had effects.
     pub(super) resumes: bool,
     /// Those that are yet to be reported, each with the step that it is about.
@@ -47,6 +49,7 @@ impl Ownership {
             is_loss_reported: false,
             is_renewed: true,
             resume_deadline: None,
+            began_at: None,
             resumes: false,
             incidents: Vec::new(),
         }

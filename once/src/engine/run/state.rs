@@ -1,6 +1,7 @@
 //! The state of one attempt.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::ownership::Ownership;
 use super::path::Path;
@@ -26,6 +27,8 @@ pub(crate) struct Run {
     pub(super) has_called: bool,
     pub(super) obstacle: Obstacle,
     pub(super) error: Option<Box<WorkError>>,
+    /// The longest wait that the work or a failed call of it has asked for.
+    pub(super) retry_after: Duration,
 }
 
 #[derive(Default)]
@@ -122,6 +125,7 @@ impl Run {
             has_called: false,
             obstacle: Obstacle::None,
             error: None,
+            retry_after: Duration::ZERO,
         }
     }
 

@@ -42,3 +42,18 @@ fn only_a_later_attempts_stored_record_deletes_the_failure() {
     assert_eq!(Rig::new(recovering()).retry().end(Ok("done")), ["complete done", "stop", "delete failure"]);
     assert!(!Rig::new(recovering()).retry().script([TAKEN]).end(Ok("done")).contains(&"delete failure".into()));
 }
+
+#[test]
+fn the_next_attempt_waits_as_long_as_asked_unless_the_last_would_come_too_late() {
+    // `resume_within` is 100 s, so the last attempt must begin by 50 s.
+    for (elapsed, waits, due_in) in [(0, [0, 0], 1), (0, [30, 5], 30), (0, [u64::MAX, 0], 50), (8, [60, 0], 42)] {
+        for cause in [Cause::Failure, Cause::Panic, Cause::Stopped] {
+            let mut rig = Rig::new(recovering());
+            rig.step("a");
+            rig.pass(SECOND * elapsed);
+            waits.into_iter().for_each(|wait| rig.run.retry_after(Duration::from_secs(wait), rig.now.time));
+            rig.end(Err(cause));
+            assert!(matches!(rig.run.final_write(), Some(FinalWrite::Leave(_, wait)) if *wait == SECOND * due_in));
+        }
+    }
+}

@@ -133,7 +133,8 @@ impl Rig {
     /// A first attempt whose claim has just been answered.
     fn claimed(claim: Claim, origin: Origin, is_store_shared: bool) -> Self {
         let time = Instant::now();
-        let ownership = Ownership::new(claim, "input".into(), Some(time));
+        let mut ownership = Ownership::new(claim, "input".into(), Some(time));
+        ownership.began_at = Some(time);
         Self::with(time, Run::leased(ownership, origin, is_store_shared))
     }
 
