@@ -10,10 +10,12 @@ const EXAMPLES: &str = "\
 Examples:
   export ONCE_STORE=postgres://shop@db/shop
   once unfinished --older-than 10m
+  once unfinished --input ada@example.com
   once show --key pay-order-17 --scope user-7
   once resolve ID --status 201 --body '{\"charge\": \"ch_7\"}'
   once resolve ID --step mail --value null --yes
   once forget ID --step mail
+  once cancel ID
   once retry ID ID
   once retry --parked --operation checkout
 
@@ -57,11 +59,14 @@ pub struct StoreOptions {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the keys that are running, interrupted, suspended or parked
+    /// List the keys that are running, interrupted, suspended, parked or cancelled, each with its latest failure
     Unfinished {
         /// Leave out keys that began less than this long ago, such as 10m, and running keys of unknown age
         #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
         older_than: Option<Duration>,
+        /// Only keys whose saved input has this text, in a string or in the JSON that `show --values` prints
+        #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+        input: Option<String>,
     },
     /// Show one key and its steps
     Show {
@@ -95,7 +100,15 @@ pub enum Command {
         #[arg(long)]
         yes: bool,
     },
-    /// Let recovery or the next retry resume keys that are parked or held, and start their limits again
+    /// Stop a key's work: a running step ends, and no other starts
+    Cancel {
+        #[command(flatten)]
+        target: Target,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Let recovery or the next retry resume keys that are parked, held or cancelled, and start their limits again
     #[command(mut_group("record", |group| group.arg("parked")))]
     Retry {
         #[command(flatten)]

@@ -27,7 +27,7 @@ impl Session {
     pub async fn run(&self, command: &Command) -> Outcome {
         let once = &self.once;
         match command {
-            Command::Unfinished { older_than } => self.list(*older_than).await?,
+            Command::Unfinished { older_than, input } => self.list(*older_than, input.as_deref()).await?,
             Command::Show { target, body, values } => self.show(target.id(), *body, *values).await?,
             Command::Resolve { target, answer, yes } => {
                 let (id, resolution) = (target.id(), answer.resolution()?);
@@ -57,6 +57,16 @@ impl Session {
                 }
                 self.say(format_args!("forgot {id}"), json!({ "forgot": id.to_string(), "step": step }));
             }
+            Command::Cancel { target, yes } => {
+                let key = self.key(target.id()).await?;
+                if let State::Completed(_) = key.state {
+                    return Err(Error::AlreadyComplete.into());
+                }
+                // Running work changes while the question is open, so the answer counts whatever has become of it.
+                ask(*yes, &output::details(&key).join("\n"), "No further step will start, and nothing is undone.")?;
+                once.cancel(key.id).await?;
+                self.say(format_args!("cancelled {}", key.id), json!({ "cancelled": key.id.to_string() }));
+            }
             Command::Retry { target, more, operation, yes, .. } => {
                 let mut keys = Vec::new();
                 if let Some(name) = operation {
@@ -83,11 +93,16 @@ impl Session {
         if self.json { print_json(&json) } else { print(text) }
     }
 
-    async fn list(&self, older_than: Option<Duration>) -> Outcome {
+    async fn list(&self, older_than: Option<Duration>, input: Option<&str>) -> Outcome {
         let (mut keys, mut is_first) = (self.once.unfinished(), true);
         while let Some(key) = keys.try_next().await? {
             let is_running = matches!(key.state, State::Running(_));
             if older_than.is_some_and(|least| output::age(&key).map_or(is_running, |age| age < least)) {
+                continue;
+            }
+            if let Some(text) = input
+                && !self.has_in_its_input(&key, text).await?
+            {
                 continue;
             }
             if std::mem::take(&mut is_first) && !self.json {
@@ -99,6 +114,15 @@ impl Session {
             print("no unfinished keys");
         }
         Ok(())
+    }
+
+    /// An input that cannot be read may be the one that is wanted, so that is an error and no miss.
+    async fn has_in_its_input(&self, key: &KeyReport, text: &str) -> Outcome<bool> {
+        let input = self.once.saved_values(key.id).await?.input;
+        Ok(input.iter().any(|(_, bytes)| {
+            // MessagePack holds a string or a body as it is, and JSON has the numbers and the shape.
+            String::from_utf8_lossy(bytes).contains(text) || output::saved_value(bytes).to_string().contains(text)
+        }))
     }
 
     async fn key(&self, id: RecordId) -> Outcome<KeyReport> {

@@ -46,7 +46,7 @@ impl From<once::Error> for Failure {
     fn from(error: once::Error) -> Self {
         match error {
             once::Error::InProgress => {
-                Exit::WrongState.because("the key is running; wait until it ends or its lease lapses")
+                Exit::WrongState.because("the key is running; cancel it, or wait until it ends or its lease lapses")
             }
             once::Error::AlreadyComplete => Exit::WrongState.because("the key is already complete"),
             once::Error::NotFound(_) => Exit::NotFound.because(error),

@@ -46,6 +46,7 @@ fn state(key: &KeyReport) -> &'static str {
         State::Interrupted(_) => "interrupted",
         State::Suspended(_) => "suspended",
         State::Parked(_) => "parked",
+        State::Cancelled(_) => "cancelled",
         State::Completed(_) => "completed",
         _ => "unknown",
     }
@@ -90,6 +91,7 @@ pub fn to_json(key: &KeyReport) -> Value {
         "expires_at": key.expires_in.and_then(|left| SystemTime::now().checked_add(left)).and_then(timestamp),
         "attempts": key.attempts,
         "due_at": due_at(key).and_then(timestamp),
+        "cancelled": key.is_cancelled,
         "declined": key.is_declined,
         "parked_for": key.park_reason.map(ParkReason::as_str),
         "failure": key.failure.as_ref().map(|Failure { time, attempt, step, text, .. }| {
@@ -117,7 +119,13 @@ fn due(key: &KeyReport) -> Option<String> {
 }
 
 fn due_or_reason(key: &KeyReport) -> Option<String> {
-    due(key).or(key.park_reason.map(|reason| reason.as_str().into()))
+    due(key)
+        .or(key.park_reason.map(|reason| reason.as_str().into()))
+        .or(is_cancelling(key).then(|| "cancelling".into()))
+}
+
+fn is_cancelling(key: &KeyReport) -> bool {
+    key.is_cancelled && matches!(key.state, State::Running(_))
 }
 
 /// The widths are fixed, so that rows are printed as they are found.
@@ -158,6 +166,7 @@ pub fn details(key: &KeyReport) -> Vec<String> {
         field("expires in", or_dash(key.expires_in.map(roughly))),
     ];
     lines.extend(due(key).map(|due| field("due", due)));
+    lines.extend(is_cancelling(key).then(|| field("cancelling", "its running step has yet to end")));
     lines.extend(key.park_reason.map(|reason| field("parked for", reason.as_str())));
     if let Some(Failure { time, attempt, step, text, .. }) = &key.failure {
         let step = step.as_ref().map_or(String::new(), |step| format!(", in the step {}", escaped(step)));

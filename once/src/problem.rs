@@ -28,6 +28,7 @@ problems! {
     InProgress: CONFLICT, "idempotency_in_progress", "Request in progress";
     RequestTooLarge: PAYLOAD_TOO_LARGE, "idempotency_request_too_large", "Request too large";
     Mismatch: UNPROCESSABLE_ENTITY, "idempotency_key_conflict", "Idempotency key already used";
+    Cancelled: UNPROCESSABLE_ENTITY, "idempotency_cancelled", "Request cancelled";
     ResponseTooLarge: INTERNAL_SERVER_ERROR, "idempotency_response_too_large", "Response too large";
     NotReplayable: INTERNAL_SERVER_ERROR, "idempotency_response_not_replayable", "Response not replayable";
     OutcomeUnknown: INTERNAL_SERVER_ERROR, "idempotency_outcome_unknown", "Outcome unknown";

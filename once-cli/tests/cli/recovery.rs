@@ -90,3 +90,26 @@ async fn a_key_that_no_running_build_can_take_is_listed_as_such() {
     assert_eq!((new_recovery.run_due().await.unwrap(), is_listed()), (0, (true, true)));
     assert_eq!((old_recovery.run_due().await.unwrap(), is_listed()), (1, (false, false)));
 }
+
+#[tokio::test]
+async fn a_customers_key_is_found_by_its_input_and_cancelled() {
+    let server = Server::start(Kind::Sqlite).await;
+    let (cli, once) = (Cli::new(&server.url()), Opened::new(&server.url(), 2).await.builder().build().unwrap());
+    let work = async |_: (String, u32)| once::step("send", async |_| Err::<(), _>(Error::InvalidScope)).await;
+    let (job, recovery) = (once.operation("mail").recover(work).unwrap(), once.recovery().manual().unwrap());
+    for (key, input) in [("a", ("Zoë \"Z\" <z@example.com>", 70_001)), ("b", ("%", 5))] {
+        job.execute(key, (input.0.into(), input.1)).await.unwrap_err();
+    }
+    let id = |key| RecordId::new(Namespace::Function("mail"), None, key);
+    for (text, keys) in [("Zoë \"Z\"", &["a"][..]), ("70001", &["a"]), ("%", &["b"]), ("-none", &[])] {
+        let listed = cli.run(&format!("unfinished|--json|--input|{text}"));
+        assert!(listed.lines().count() == keys.len() && keys.iter().all(|key| listed.contains(&id(key).to_string())));
+    }
+
+    assert_eq!(cli.answering("cancel --key a --function mail", "n\n").code, 6);
+    assert_eq!(cli.json(&format!("cancel {} --yes", id("a"))), [json!({ "cancelled": id("a").to_string() })]);
+    assert_eq!(cli.run("unfinished").matches("cancelled").count(), 1);
+    cli.assert_refuses("cancel --key c --function mail --yes", 3, "no such key");
+    assert_eq!(cli.json(&format!("retry {} --yes", id("a"))).len(), 1);
+    assert!(recovery.run_due().await.unwrap() >= 1 && cli.json("show --key a --function mail")[0]["attempts"] == 2);
+}

@@ -31,6 +31,8 @@ pub struct KeyReport {
     pub overdue_by: Option<Duration>,
     /// Whether an instance has found that it cannot run the key, and none has taken it since. Its log says why.
     pub is_declined: bool,
+    /// Whether it was [cancelled](Once::cancel). Its state says so too, once its last attempt has ended.
+    pub is_cancelled: bool,
     /// Why the key is parked, if it is.
     pub park_reason: Option<ParkReason>,
     /// The `name` of a function or of a handler with `recover`, or else the method and route pattern.
@@ -221,6 +223,7 @@ fn report(id: RecordId, key: &StoredKey, journal: Option<Journal>, failure: Opti
         due_in: key.recovered_in(),
         overdue_by: is_due.then(|| key.overdue_by()),
         is_declined: is_due && key.status.is_declined,
+        is_cancelled: is_unfinished && key.status.retries.is_cancelled,
         park_reason: key.park_reason().filter(|_| matches!(state, State::Parked(_))),
         state,
         expires_in,

@@ -1,4 +1,4 @@
-//! Giving a key or a step the result that its work did not record.
+//! Settling a key or a step: giving it a result, letting it go on, or stopping it.
 
 use std::fmt;
 
@@ -100,7 +100,7 @@ impl Once {
         Ok(())
     }
 
-    /// Lets recovery or the key's next retry resume it now, even if it is parked or held. Its
+    /// Lets recovery or the key's next retry resume it now, even if it is parked, held or cancelled. Its
     /// [`resume_within`](crate::OnceBuilder::resume_within) and [`max_attempts`](crate::OnceBuilder::max_attempts) start again.
     ///
     /// **What has no saved result then runs again**, and a provider may have forgotten the key that it was sent with.
@@ -110,6 +110,20 @@ impl Once {
     pub async fn retry(&self, id: RecordId) -> Result<(), Error> {
         self.engine().allow_retry(id).await?;
         self.engine().monitor.intervention(Action::Retry, id, None);
+        Ok(())
+    }
+
+    /// Stops a key's work. A step that is running ends and is saved, and no other starts: each gets [`Error::Cancelled`], as
+    /// the key's retries do. Nothing is undone. The key can still be [retried](Self::retry) or [resolved](Self::resolve).
+    ///
+    /// It returns at once, and the key is running until its attempt ends. Work with no step left completes as usual.
+    ///
+    /// # Errors
+    /// [`Error::AlreadyComplete`] or [`Error::NotFound`], which change nothing. After [`Error::Store`], cancel it again.
+    pub async fn cancel(&self, id: RecordId) -> Result<(), Error> {
+        if self.engine().cancel(id).await? {
+            self.engine().monitor.intervention(Action::Cancel, id, None);
+        }
         Ok(())
     }
 

@@ -10,6 +10,9 @@ use crate::format::journal::{self, Journal, NewEntry, Progress};
 use crate::format::sealing::Place;
 use crate::store::{Change, Owner, State, Write};
 
+/// A cancel reads its key again if an attempt begins or ends in between.
+const MAX_CANCEL_TRIES: usize = 5;
+
 impl Engine {
     /// A key that is neither running nor complete, and its journal.
     ///
@@ -61,6 +64,32 @@ impl Engine {
         let (key, _) = self.unsettled(id).await?;
         let claim = self.operators_claim(&key);
         self.intervene(id, &claim, claim.allow_retry(&key)).await
+    }
+
+    /// Returns false if the key was cancelled already.
+    pub(crate) async fn cancel(&self, id: RecordId) -> Result<bool, Error> {
+        for _ in 0..MAX_CANCEL_TRIES {
+            if let Some(is_changed) = self.transport.run_between_suspensions(|| self.try_to_cancel(id)).await? {
+                self.waiters.wake(&id);
+                return Ok(is_changed);
+            }
+        }
+        Err(Error::InProgress)
+    }
+
+    /// `None` if the key changed hands between the read and the write.
+    async fn try_to_cancel(&self, id: RecordId) -> Result<Option<bool>, Error> {
+        let (key, _) = self.read(id).await?.ok_or(Error::NotFound("key"))?;
+        if let State::Completed(_) = key.state().ok_or(Error::NotFound("key"))? {
+            return Err(Error::AlreadyComplete);
+        }
+        let Some(change) = key.cancel(self.monitor.store_timeout * 5) else { return Ok(Some(false)) };
+        Ok(match self.transport.write(&Write::new(id, change)).await? {
+            Answer::Applied => Some(true),
+            // It was sent twice.
+            Answer::Refused(Some(found)) if found.row.owner == key.found.row.owner.after_cancel() => Some(true),
+            Answer::Refused(_) => None,
+        })
     }
 
     /// Also takes the step's saved failures back, and lets the next retry resume.

@@ -11,7 +11,7 @@ impl Engine {
     pub(crate) async fn park(&self, id: RecordId, key: &StoredKey) -> bool {
         let Some(change) = key.park().filter(|_| !self.transport.is_renewing(id)) else { return false };
         // No search lists the key after this write, and its reply may never come. So the report goes first, at the risk of a repeat.
-        if !key.status.says_parked() {
+        if !key.status.says_parked() && !key.status.retries.is_cancelled {
             self.monitor.incident(Incident::Parked, id);
         }
         self.transport.write(&Write::new(id, change)).await.is_ok_and(|answer| answer.is_applied())

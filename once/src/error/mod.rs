@@ -84,6 +84,9 @@ pub enum Error {
     /// `once` is set up wrongly.
     #[error(transparent)]
     Config(#[from] ConfigError),
+    /// The key was [cancelled](crate::Once::cancel). From a step: that step did not start.
+    #[error("the work with this idempotency key was cancelled")]
+    Cancelled,
 }
 
 impl Error {

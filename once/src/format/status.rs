@@ -11,6 +11,9 @@ const LEN: usize = 47;
 /// With its [`Retries`], which are left out while they have their default.
 const LONG_LEN: usize = LEN + 13;
 
+/// Stands where a [`ParkReason`] would. An earlier release finds such a status unreadable, and so leaves the key alone.
+const CANCELLED: u8 = 6;
+
 /// It has the five high bits of the flags.
 pub(crate) const MAX_TIMEOUTS: u8 = 31;
 
@@ -39,14 +42,17 @@ pub enum ParkReason {
     KeepsDying = 3,
     /// A step gives an error that only an operator can clear.
     UnsettledStep = 4,
+    /// It has more steps, or larger results, than one key holds. Save a job for each item instead.
+    StepLimit = 5,
 }
 
 impl ParkReason {
-    const ALL: [Self; 4] = [Self::ResumeWithin, Self::MaxAttempts, Self::KeepsDying, Self::UnsettledStep];
+    const ALL: [Self; 5] =
+        [Self::ResumeWithin, Self::MaxAttempts, Self::KeepsDying, Self::UnsettledStep, Self::StepLimit];
 
     /// The name used in logs and in the command line's output.
     pub fn as_str(self) -> &'static str {
-        ["resume_within", "max_attempts", "keeps_dying", "unsettled_step"][self as usize - 1]
+        ["resume_within", "max_attempts", "keeps_dying", "unsettled_step", "step_limit"][self as usize - 1]
     }
 }
 
@@ -67,6 +73,8 @@ pub(crate) struct Retries {
     pub(crate) recovers_as: Option<NameTag>,
     /// Set if no attempt may follow the latest.
     pub(crate) parks_for: Option<ParkReason>,
+    /// Whether an operator has said that no step may start. It is stored in place of `parks_for`.
+    pub(crate) is_cancelled: bool,
     /// The attempts that `once` stopped, or that came before an operator's retry.
     pub(crate) uncounted: u32,
     /// How many attempts in a row before the latest died without saving a step.
@@ -79,7 +87,7 @@ impl Retries {
     fn encode(&self, mut out: &mut [u8]) {
         out.put_u8(self.recovers_as.is_some().into());
         out.put_u32(self.recovers_as.map_or(0, |tag| tag.0));
-        out.put_u8(self.parks_for.map_or(0, |reason| reason as u8));
+        out.put_u8(if self.is_cancelled { CANCELLED } else { self.parks_for.map_or(0, |reason| reason as u8) });
         out.put_u32(self.uncounted);
         out.put_u8(self.deaths);
         out.put_u16(self.saved_steps);
@@ -87,12 +95,14 @@ impl Retries {
 
     fn decode(mut bytes: &[u8]) -> Option<Self> {
         let (recovers, tag) = (bytes.get_u8() == 1, NameTag(bytes.get_u32()));
-        let parks_for = match bytes.get_u8().checked_sub(1) {
-            Some(index) => Some(*ParkReason::ALL.get(usize::from(index))?),
-            None => None,
+        let reason = bytes.get_u8();
+        let parks_for = match reason {
+            0 | CANCELLED => None,
+            _ => Some(*ParkReason::ALL.get(usize::from(reason - 1))?),
         };
+        let is_cancelled = reason == CANCELLED;
         let (uncounted, deaths, saved_steps) = (bytes.get_u32(), bytes.get_u8(), bytes.get_u16());
-        Some(Self { recovers_as: recovers.then_some(tag), parks_for, uncounted, deaths, saved_steps })
+        Some(Self { recovers_as: recovers.then_some(tag), parks_for, is_cancelled, uncounted, deaths, saved_steps })
     }
 }
 
@@ -129,6 +139,17 @@ impl Status {
     /// Whether its writer knew that the key is parked, and so has reported that.
     pub(crate) fn says_parked(&self) -> bool {
         self.phase != Phase::Running && self.retries.parks_for.is_some()
+    }
+
+    /// Whether its writer knew that no attempt follows, because the key is parked or cancelled.
+    pub(crate) fn says_stopped(&self) -> bool {
+        self.says_parked() || (self.phase != Phase::Running && self.retries.is_cancelled)
+    }
+
+    /// `was_suspended` keeps the key, and so its refusal, beyond its TTL.
+    pub(crate) fn cancelled(self) -> Self {
+        let retries = Retries { is_cancelled: true, parks_for: None, ..self.retries };
+        Self { was_suspended: true, is_declined: false, retries, ..self }
     }
 
     /// The attempts that count towards `max_attempts`.

@@ -81,6 +81,7 @@ impl Error {
             Self::Mismatch => "mismatch",
             Self::OutcomeUnknown => "outcome_unknown",
             Self::InvalidScope => "invalid_scope",
+            Self::Cancelled => "cancelled",
             _ => "other",
         }
     }
@@ -104,7 +105,7 @@ impl Serialize for Error {
 impl<'de> Deserialize<'de> for Error {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let name = String::deserialize(deserializer)?;
-        [Self::InProgress, Self::Mismatch, Self::OutcomeUnknown, Self::InvalidScope]
+        [Self::InProgress, Self::Mismatch, Self::OutcomeUnknown, Self::InvalidScope, Self::Cancelled]
             .into_iter()
             .find(|error| error.name() == name)
             .or_else(|| name.strip_prefix(STEP_FAILED).map(|step| Self::StepFailed(step.into())))

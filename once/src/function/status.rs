@@ -25,6 +25,8 @@ pub enum Status<T> {
     Parked,
     /// Its work is done, with this result.
     Complete(T),
+    /// It was [cancelled](Once::cancel), and has stopped.
+    Cancelled,
 }
 
 impl Once {
@@ -38,6 +40,7 @@ impl Once {
             None => Status::Unknown,
             Some(State::Running(_) | State::Interrupted(_) | State::Suspended(_)) => Status::Unfinished,
             Some(State::Parked(_)) => Status::Parked,
+            Some(State::Cancelled(_)) => Status::Cancelled,
             Some(State::Completed(record)) => {
                 Status::Complete(decode(self.engine().sealing.open(Place::Record(id), record)?)?)
             }

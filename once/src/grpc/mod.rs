@@ -13,6 +13,7 @@ pub(crate) const RECORD_METADATA: &str = "idempotency-record";
 
 const INVALID_ARGUMENT: i32 = 3;
 const RESOURCE_EXHAUSTED: i32 = 8;
+const FAILED_PRECONDITION: i32 = 9;
 const ABORTED: i32 = 10;
 const INTERNAL: i32 = 13;
 const UNAVAILABLE: i32 = 14;
@@ -22,6 +23,7 @@ pub(crate) fn status_of(refusal: Outcome) -> i32 {
     match refusal {
         Outcome::InProgress => ABORTED,
         Outcome::Mismatch | Outcome::InvalidKey | Outcome::MissingKey => INVALID_ARGUMENT,
+        Outcome::Cancelled => FAILED_PRECONDITION,
         Outcome::RequestTooLarge => RESOURCE_EXHAUSTED,
         Outcome::StoreUnavailable => UNAVAILABLE,
         _ => INTERNAL,

@@ -94,7 +94,7 @@ impl Once {
     /// Deletes a key's entry, so that **its next use runs the work again**. Returns whether it had one.
     ///
     /// # Errors
-    /// [`Error::InProgress`] if its work is running, and if the store fails.
+    /// [`Error::InProgress`] if its work is running, which [`cancel`](Self::cancel) stops. Also if the store fails.
     pub async fn forget(&self, id: RecordId) -> Result<bool, Error> {
         let engine = self.engine();
         let existed = engine.forget(id).await?;

@@ -182,6 +182,8 @@ named_enum! {
         StepFailed = "step_failed",
         /// Recovery ran it, with no caller.
         Recovered = "recovered",
+        /// Its key was cancelled.
+        Cancelled = "cancelled",
     }
 }
 
@@ -214,6 +216,8 @@ named_enum! {
         Forget = "forget",
         /// A key may be resumed again.
         Retry = "retry",
+        /// A key's work was told to stop.
+        Cancel = "cancel",
     }
 }
 
@@ -224,6 +228,7 @@ impl Error {
             Self::Mismatch => Outcome::Mismatch,
             Self::OutcomeUnknown => Outcome::OutcomeUnknown,
             Self::StepFailed(_) => Outcome::StepFailed,
+            Self::Cancelled => Outcome::Cancelled,
             Self::InvalidKey(_) => Outcome::InvalidKey,
             Self::InvalidScope => Outcome::InvalidScope,
             Self::Store(_) | Self::Commit(_) => Outcome::StoreUnavailable,

@@ -26,7 +26,7 @@ pub(super) enum Need {
 }
 
 pub(super) enum Note {
-    /// It is parked, or may be by its journal, and is still due.
+    /// It is cancelled or parked, or may be parked by its journal, and is still due.
     Park(StoredKey),
     /// This build lacks its name, and no other has taken it.
     Decline(StoredKey),
@@ -63,8 +63,9 @@ impl Relevance {
         let Some(found) = found else { return Need::Later };
         let Ok(key) = once.engine().key(found.clone(), None) else { return Need::Nothing };
         let (Some(tag), Some(due_in)) = (key.status.retries.recovers_as, key.recovered_in()) else {
-            let may_be_parked = found.is_due() && (key.park_reason().is_some() || key.may_be_parked_by_its_journal());
-            return if may_be_parked { Need::Note(Box::new(Note::Park(key))) } else { Need::Nothing };
+            let has_stopped = key.park_reason().is_some() || key.status.retries.is_cancelled;
+            let may_have_stopped = found.is_due() && (has_stopped || key.may_be_parked_by_its_journal());
+            return if may_have_stopped { Need::Note(Box::new(Note::Park(key))) } else { Need::Nothing };
         };
         let registry = once.registry();
         if !due_in.is_zero() {

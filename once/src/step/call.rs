@@ -152,6 +152,7 @@ impl StepCall {
         self.outcome = if is_unknown { StepOutcome::OutcomeUnknown } else { StepOutcome::Refused };
         self.result = match &error {
             Error::Commit(cause) if !cause.is_timeout() => StepResult::FailedCommit,
+            Error::Cancelled => StepResult::Refusal,
             _ if error.is_retryable() => StepResult::Refusal,
             _ if error.outcome().needs_operator() => StepResult::Unsettled,
             _ => StepResult::Misuse,

@@ -178,6 +178,7 @@ async fn commit(call: &StepCall, transaction: impl StepTransaction, progress: Pr
     };
     if !transaction.commit_step(&append, lease).await? {
         attempt.perform(Task::confirm_ownership()).await?;
+        attempt.lock_run().check_cancel()?;
         return Err(Error::Commit(StoreError::new("the step's entry was refused, so its writes were undone")));
     }
     attempt.lock_run().note_commit(call.id, progress);

@@ -22,6 +22,8 @@ pub enum State {
     Suspended(Owner),
     /// It began too long ago to be resumed safely. Nothing runs until an operator acts.
     Parked(Owner),
+    /// It was [cancelled](crate::Once::cancel), and its last attempt has ended. Nothing runs unless an operator says so.
+    Cancelled(Owner),
 }
 
 // Operators log this, so it leaves the stored result out.
@@ -32,6 +34,7 @@ impl fmt::Debug for State {
             Self::Interrupted(_) => f.write_str("Interrupted"),
             Self::Suspended(_) => f.write_str("Suspended"),
             Self::Parked(_) => f.write_str("Parked"),
+            Self::Cancelled(_) => f.write_str("Cancelled"),
             Self::Completed(record) => write!(f, "Completed({} bytes)", record.len()),
         }
     }

@@ -20,6 +20,13 @@ impl Owner {
         Self(uuid::Uuid::new_v4().into_bytes())
     }
 
+    /// What a key's owner becomes when the key is cancelled. The attempt's next write is refused, and it can tell why.
+    pub(crate) fn after_cancel(mut self) -> Self {
+        // No other token has this bit: a random one has a UUID's version here, and a counter has zeros.
+        self.0[6] |= 0x80;
+        self
+    }
+
     /// Wraps bytes that came from [`as_bytes`](Self::as_bytes).
     pub const fn from_bytes(bytes: [u8; 16]) -> Self {
         Self(bytes)

@@ -2,6 +2,7 @@
 
 mod accepted;
 mod background;
+mod cancel;
 mod counting;
 mod detached_limit;
 mod failures;

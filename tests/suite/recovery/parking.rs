@@ -237,3 +237,24 @@ async fn a_key_that_the_stores_clock_has_jumped_past_is_still_recovered() {
     store.wait(62).await;
     assert_eq!(heir.status().await, Status::Complete(2));
 }
+
+#[tokio::test]
+async fn work_past_the_limit_of_steps_is_parked_at_once_and_told_to_fan_out() {
+    for ignores_errors in [false, true] {
+        let job = Job::new(move |shop, _| async move {
+            for customer in 0..5000 {
+                match shop.effects.step(&customer.to_string()).await {
+                    Err(error) if !ignores_errors => return Err(error),
+                    _ => {}
+                }
+            }
+            Ok(0)
+        });
+        let instance = job.on(once::Once::builder());
+        instance.call().await.unwrap_err();
+        instance.assert_parked("step_limit", 1).await;
+        let text = instance.report().await.failure.unwrap().text;
+        let page = text.rsplit(' ').next().unwrap();
+        assert!(job.effects().len() == 1000 && page.ends_with("fan-out.md"), "{text}");
+    }
+}

@@ -139,7 +139,7 @@ impl ActiveAttempt {
         let write = self.write_of(change);
         Ok(match self.engine.transport.write_within(deadline, &write).await? {
             Answer::Applied => Reply::Applied,
-            Answer::Refused(found) => Reply::Refused(found.map(|found| self.holder_of(found))),
+            Answer::Refused(found) => Reply::Refused(found.map(|found| self.holder_of(found, &write.change))),
         })
     }
 
@@ -147,13 +147,16 @@ impl ActiveAttempt {
         Write { id: self.id, change, may_have_journal: self.lock_run().may_have_journal() }
     }
 
-    fn owner(&self) -> Owner {
+    /// The owner that claimed the key. Its renewals stay under that after a cancel.
+    fn first_owner(&self) -> Owner {
         self.lease.as_ref().map_or(Owner::from_bytes([0; 16]), |(owner, _)| *owner)
     }
 
-    fn holder_of(&self, found: Found) -> Holder {
-        if found.row.owner == self.owner() {
+    fn holder_of(&self, found: Found, refused: &Change) -> Holder {
+        if Some(found.row.owner) == refused.owner() {
             Holder::ThisAttempt
+        } else if found.row.owner == self.first_owner().after_cancel() {
+            Holder::Cancelled
         } else if self.engine.key(found, None).is_ok_and(|key| key.is_resolved()) {
             Holder::Operator
         } else {
@@ -169,7 +172,8 @@ impl ActiveAttempt {
     pub(crate) fn append(&self, number: u32, entry: &EntryToWrite) -> Change {
         let entry = journal::encode(&self.header(), entry.borrowed());
         let entry = self.engine.sealing.seal(Place::JournalEntry(self.id, number), entry);
-        Change::Append { owner: self.owner(), number, entry: entry.into() }
+        let owner = self.lock_run().claim().map_or(self.first_owner(), |claim| claim.owner);
+        Change::Append { owner, number, entry: entry.into() }
     }
 
     fn header(&self) -> Header {
@@ -181,7 +185,8 @@ impl ActiveAttempt {
 
     /// If the key is another's, it is in progress.
     async fn read_journal(&self) -> Result<Reply, Error> {
-        let own = self.engine.read(self.id).await?.filter(|(key, _)| key.found.row.owner == self.owner());
+        let owners = [self.first_owner(), self.first_owner().after_cancel()];
+        let own = self.engine.read(self.id).await?.filter(|(key, _)| owners.contains(&key.found.row.owner));
         let (_, journal) = own.ok_or(Error::InProgress)?;
         let mut journal = journal?;
         if let Some(header) = journal.header.take() {
@@ -270,19 +275,19 @@ impl ActiveAttempt {
     pub(crate) fn start_renewals(self: &Arc<Self>, lease: Duration, since: Instant) {
         let attempt = Arc::downgrade(self);
         let renew = move || attempt.upgrade().map(|attempt| attempt.renew().boxed());
-        self.engine.transport.start_renewals((self.id, self.owner()), lease, since, renew);
+        self.engine.transport.start_renewals((self.id, self.first_owner()), lease, since, renew);
     }
 
     async fn renew(self: Arc<Self>) {
         let sent_at = Instant::now();
         let answered_since = self.perform(Task::renew()).await.ok().map(|()| sent_at);
-        if !self.engine.transport.schedule_next_renewal((self.id, self.owner()), answered_since) {
+        if !self.engine.transport.schedule_next_renewal((self.id, self.first_owner()), answered_since) {
             let _ = self.perform(Task::release_reclaimed_key()).await;
         }
     }
 
     pub(super) fn stop_renewals(&self) -> Reply {
-        self.engine.transport.stop_renewals((self.id, self.owner()));
+        self.engine.transport.stop_renewals((self.id, self.first_owner()));
         Reply::None
     }
 }

@@ -22,7 +22,8 @@ impl ActiveAttempt {
         if self.try_to_end(self.engine.monitor.store_timeout).await.is_err() && self.record_len().is_some() {
             self.engine.monitor.incident(Incident::CompletionFailed, self.id);
         }
-        if self.lock_run().may_deliver() { Ok(()) } else { Err(Error::InProgress) }
+        let run = self.lock_run();
+        if run.may_deliver() { Ok(()) } else { Err(run.refusal()) }
     }
 
     async fn try_to_end(self: &Arc<Self>, deadline: Duration) -> Result<(), Error> {

@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either, Ready, ready};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
@@ -27,6 +28,9 @@ use crate::background;
 use crate::error::{ConfigError, Error, StoreError, StoreResult};
 use crate::format::{Fingerprint, RecordId};
 use crate::store::{Capabilities, ErasedStore, Owner, Stored, Write, WriteKind, Written};
+
+/// See [`Transport::run_between_suspensions`]. It is for the process, since instances can share an inline store.
+static INLINE_SUSPENSIONS: Mutex<()> = Mutex::new(());
 
 pub(crate) struct Transport {
     store: Arc<dyn ErasedStore>,
@@ -87,6 +91,16 @@ impl Transport {
         }
     }
 
+    /// Like [`run`](Self::run), for calls that read a running key and write it as running again. If its owner left the
+    /// key in between, it would stay running until its lease lapses, which on an inline store is never.
+    pub(crate) fn run_between_suspensions<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        calls: impl FnOnce() -> F,
+    ) -> impl Future<Output = F::Output> {
+        let _turn = self.remote.is_none().then(|| INLINE_SUSPENSIONS.lock());
+        self.run(calls)
+    }
+
     /// Runs store calls that no caller waits for, and that `drain` does.
     pub(crate) fn run_in_background(&self, calls: impl Future<Output = ()> + Send + 'static) {
         match &self.remote {
@@ -108,7 +122,10 @@ impl Transport {
     #[inline]
     fn write_inline(&self, write: &Write) -> StoreResult<Answer> {
         let started = self.monitor.start();
-        let written = self.store.write_now(write);
+        let written = {
+            let _turn = (write.kind() == WriteKind::Suspend).then(|| INLINE_SUSPENSIONS.lock());
+            self.store.write_now(write)
+        };
         self.monitor.stop(
             write.name(),
             started,

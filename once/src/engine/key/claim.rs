@@ -43,6 +43,8 @@ pub(crate) enum Cause {
     Failure,
     /// It failed after an error that only an operator can clear.
     UnsettledStep,
+    /// It called a step past the limits of one key, as every later attempt would.
+    StepLimit,
     /// It failed after a step was told to retry, or with a guarded call unfinished. The work itself is not at fault.
     Stopped,
     /// It failed after a step was refused because the instance is shutting down.
@@ -137,8 +139,10 @@ impl Claim {
             _ if !is_same_call => Err(Error::Mismatch),
             Some(State::Completed(record)) => Ok(Verdict::Replay(record)),
             _ if self.is_background && key.recovered_in().is_some() => Ok(Verdict::Accepted),
+            Some(State::Running(_)) if self.is_background && key.status.recovers() => Ok(Verdict::Accepted),
             Some(State::Running(_)) => Err(Error::InProgress),
             _ if runs_here => Err(Error::InProgress),
+            Some(State::Cancelled(_)) => Err(Error::Cancelled),
             Some(State::Suspended(_)) => Ok(Verdict::TakeOver),
             Some(State::Interrupted(_)) if self.on_interrupt == OnInterrupt::Retry => Ok(Verdict::TakeOver),
             _ => Err(Error::OutcomeUnknown),
@@ -201,6 +205,8 @@ impl Claim {
         let Status { was_suspended, attempts, retries, .. } = self.status;
         let recovers = self.status.recovers();
         let interrupted = Status { phase: Phase::Interrupted, ..self.status };
+        let parked =
+            |reason| Status { retries: Retries { parks_for: Some(reason), ..retries }, ..suspended(self.status) };
         let status = match cause {
             Cause::Timeout => {
                 let timeouts = MAX_TIMEOUTS.min(self.status.timeouts + u8::from(recovers));
@@ -214,10 +220,8 @@ impl Claim {
                     write => write,
                 };
             }
-            Cause::UnsettledStep if recovers => Status {
-                retries: Retries { parks_for: Some(ParkReason::UnsettledStep), ..retries },
-                ..suspended(self.status)
-            },
+            Cause::UnsettledStep if recovers => parked(ParkReason::UnsettledStep),
+            Cause::StepLimit => parked(ParkReason::StepLimit),
             Cause::Cancellation | Cause::Panic if self.on_interrupt == OnInterrupt::Hold => interrupted,
             Cause::Panic if recovers => interrupted,
             _ if has_effects || was_suspended => suspended(self.status),
@@ -264,13 +268,33 @@ impl Claim {
         let (row, record) = match end {
             FinalWrite::Release => return Change::Delete { owner: self.owner, when: Condition::Unfinished },
             FinalWrite::Complete(record) => (self.completed_row(), Some(record.clone())),
-            // A parked key is not due before it expires, so that no search for due keys has to pass it.
-            FinalWrite::Leave(status, _) if status.says_parked() => {
-                (Row { due_in: self.keep, ..self.row(*status, Duration::ZERO) }, None)
-            }
+            FinalWrite::Leave(status, _) if status.says_stopped() => (self.stopped_row(*status), None),
             FinalWrite::Leave(status, due_in) => (self.row(*status, *due_in), None),
         };
         Change::Replace { owner: self.owner, when: Condition::Unfinished, row, record }
+    }
+
+    /// A parked or cancelled key is not due before it expires, so that no search for due keys has to pass it.
+    fn stopped_row(&self, status: Status) -> Row {
+        Row { due_in: self.keep, ..self.row(status, Duration::ZERO) }
+    }
+
+    /// The claim that this one becomes when its key is [cancelled](StoredKey::cancel).
+    pub(crate) fn cancelled(self) -> Self {
+        Self { owner: self.owner.after_cancel(), status: self.status.cancelled(), ..self }
+    }
+
+    /// What stands in for `write` if the key is cancelled. A record is still stored, since the work has run.
+    pub(crate) fn unless_cancelled(&self, write: FinalWrite) -> FinalWrite {
+        match write {
+            FinalWrite::Release if self.status.retries.is_cancelled => {
+                FinalWrite::Leave(suspended(self.status), Duration::ZERO)
+            }
+            FinalWrite::Leave(status, _) if self.status.retries.is_cancelled => {
+                FinalWrite::Leave(status.cancelled(), Duration::ZERO)
+            }
+            write => write,
+        }
     }
 
     pub(crate) fn completed_row(&self) -> Row {
@@ -297,22 +321,24 @@ impl Claim {
         key.replace(Row { expires_in: ttl.max(key.expires_in()), ..row }, Some(record))
     }
 
-    /// Lets the next retry resume `key`, even if it is held or parked, and starts its limits again.
+    /// Lets the next retry resume `key`, even if it is held, parked or cancelled, and starts its limits again.
     pub(crate) fn allow_retry(&self, key: &StoredKey) -> Change {
         key.replace(self.row_for_retry(key), None)
     }
 
     /// The same for a key that another claim of this operator holds. The owner changes once more, which fences off a
-    /// late write by an instance that found that claim lapsed and parked the key.
+    /// late write by an instance that found that claim lapsed and parked the key. A cancelled key stays cancelled.
     pub(crate) fn allow_retry_of_held(&self, key: &StoredKey) -> Change {
         let owner = key.found.row.owner;
-        Change::Replace { owner, when: Condition::Unfinished, row: self.row_for_retry(key), record: None }
+        let is_cancelled = self.status.retries.is_cancelled;
+        let row = if is_cancelled { self.stopped_row(suspended(self.status)) } else { self.row_for_retry(key) };
+        Change::Replace { owner, when: Condition::Unfinished, row, record: None }
     }
 
     fn row_for_retry(&self, key: &StoredKey) -> Row {
         let parks_at = key.found.age.saturating_add(self.status.resume_within);
         let Status { attempts, retries, .. } = self.status;
-        let retries = Retries { parks_for: None, uncounted: attempts, ..retries };
+        let retries = Retries { parks_for: None, is_cancelled: false, uncounted: attempts, ..retries };
         self.row(Status { parks_at, retries, ..suspended(self.status) }, Duration::ZERO)
     }
 

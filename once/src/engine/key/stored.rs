@@ -32,7 +32,7 @@ impl StoredKey {
     /// A parked key is due when it expires, and a renewed one at least a TTL sooner.
     fn is_renewed_since_parking(&self) -> bool {
         let Row { due_in, expires_in, .. } = self.found.row;
-        self.status.says_parked() && expires_in.saturating_sub(due_in) > self.status.ttl / 2
+        self.status.says_stopped() && expires_in.saturating_sub(due_in) > self.status.ttl / 2
     }
 
     /// Whether work may be half done, so that the key must outlast its TTL.
@@ -65,6 +65,7 @@ impl StoredKey {
             Some(record) => State::Completed(record.clone()),
             None if !self.is_abandoned() => State::Running(owner),
             None if self.expires_in().is_zero() => return None,
+            None if self.status.retries.is_cancelled => State::Cancelled(owner),
             None if self.park_reason().is_some() => State::Parked(owner),
             None if self.status.phase == Phase::Suspended => State::Suspended(owner),
             None => State::Interrupted(owner),
@@ -97,7 +98,12 @@ impl StoredKey {
     pub(crate) fn park_reason(&self) -> Option<ParkReason> {
         let keeps_dying = (self.deaths() >= MAX_DEATHS).then_some(ParkReason::KeepsDying);
         let is_too_old = self.resumable_for().is_zero().then_some(ParkReason::ResumeWithin);
-        self.status.retries.parks_for.or(keeps_dying).or(is_too_old).filter(|_| self.is_kept())
+        self.status
+            .retries
+            .parks_for
+            .or(keeps_dying)
+            .or(is_too_old)
+            .filter(|_| self.is_kept() && !self.status.retries.is_cancelled)
     }
 
     /// How many of the latest attempts at an abandoned key died in a row, without saving a step.
@@ -110,7 +116,8 @@ impl StoredKey {
     /// How long until recovery takes the key, if it will. For running work, that is the end of its lease.
     pub(crate) fn recovered_in(&self) -> Option<Duration> {
         let may_run = matches!(self.state()?, State::Running(_) | State::Interrupted(_) | State::Suspended(_));
-        (may_run && self.status.recovers()).then(|| self.found.row.due_in.saturating_sub(self.found.elapsed))
+        (may_run && self.status.recovers() && !self.status.retries.is_cancelled)
+            .then(|| self.found.row.due_in.saturating_sub(self.found.elapsed))
     }
 
     /// How long it has been due.
@@ -126,12 +133,33 @@ impl StoredKey {
         self.is_abandoned() && self.park_reason().is_none() && (is_old || parks_for.is_some() || deaths > 0)
     }
 
-    /// Writes down that the key is parked, if it is and is still due, as after a death in its last attempt.
+    /// Writes down that the key is parked or cancelled, if it is and is still due, as after a death in its last attempt.
     pub(crate) fn park(&self) -> Option<Change> {
-        let is_parked = self.found.is_due() && matches!(self.state()?, State::Parked(_));
+        let is_parked = self.found.is_due() && matches!(self.state()?, State::Parked(_) | State::Cancelled(_));
         let phase = if self.status.phase == Phase::Running { Phase::Interrupted } else { self.status.phase };
         let retries = Retries { parks_for: self.park_reason(), ..self.status.retries };
         is_parked.then(|| self.annotate(Status { phase, retries, ..self.status }, self.expires_in()))
+    }
+
+    /// Lets no further step of the key start. `None` if it is cancelled already.
+    ///
+    /// The new owner follows from the old, so that an attempt can go on as that owner: to save the step that it is
+    /// running, or to complete. Until that attempt has ended, the key stays running, for at least `lease`.
+    pub(crate) fn cancel(&self, lease: Duration) -> Option<Change> {
+        let Row { fingerprint, owner: old_owner, due_in, .. } = self.found.row;
+        let owner = old_owner.after_cancel();
+        let mut status = self.status.cancelled();
+        let expires_in = self.found.expires_in();
+        let due_in = if self.is_abandoned() {
+            status.phase = if status.phase == Phase::Running { Phase::Interrupted } else { status.phase };
+            expires_in
+        } else {
+            status.phase = Phase::Running;
+            due_in.saturating_sub(self.found.elapsed).max(lease)
+        };
+        let row = Row { fingerprint, owner, status: status.encode(owner.as_bytes()), due_in, expires_in };
+        let when = if self.is_abandoned() { self.unchanged() } else { Condition::Unfinished };
+        (!self.status.retries.is_cancelled).then_some(Change::Replace { owner: old_owner, when, row, record: None })
     }
 
     /// Writes down that an instance cannot run the key, unless that is noted already. The key stays due for other instances.

@@ -6,7 +6,7 @@ use super::ownership::Ownership;
 use super::path::Path;
 use super::state::{Obstacle, Run, RunPhase, Steps};
 use super::step_table::{Blocker, OpenStep, Plan, StepId, StepKind, StepPhase, StepTable};
-use super::steps::MAX_SAVED_BYTES;
+use super::steps::{FAN_OUT, MAX_SAVED_BYTES};
 use super::task::{Action, Goal, Holder, Now, OwnershipCheck, Reply, Sent, StartStage, Task};
 use crate::error::{ConfigError, Error, StoreError};
 use crate::format::journal::{Journal, Progress};
@@ -29,6 +29,7 @@ impl Run {
         match reply {
             Reply::None => {}
             Reply::Applied => self.note_answer(task, Ok(())),
+            Reply::Refused(Some(Holder::Cancelled)) => self.note_cancel(task),
             Reply::Refused(holder) => self.note_answer(task, Err(holder)),
             Reply::Journal(journal) => self.note_journal(task, &journal),
         }
@@ -36,9 +37,28 @@ impl Run {
             match self.next(task, now) {
                 Ok(None) => {}
                 Ok(Some(action)) => return action,
-                Err(error) => return Action::Done(Err(error)),
+                Err(error) => {
+                    // Only a limit is a configuration error here.
+                    if matches!(error, Error::Config(_)) && self.claim().is_some_and(|claim| claim.status.recovers()) {
+                        self.set_obstacle(Obstacle::StepLimit);
+                    }
+                    return Action::Done(Err(error));
+                }
             }
         }
+    }
+
+    /// The attempt goes on as the key's new owner, and sends the write again.
+    fn note_cancel(&mut self, task: &mut Task) {
+        let Some(ownership) = &mut self.ownership else { return };
+        ownership.claim = ownership.claim.cancelled();
+        if let RunPhase::Ending(ending) = &mut self.phase {
+            ending.write = ownership.claim.unless_cancelled(ending.write.clone());
+        }
+        let was_renewal = matches!(task.sent, Sent::Renewal { .. } | Sent::Reclaim { .. });
+        // A renewal that outlasts its attempt must not make the key run again.
+        task.check = (was_renewal && ownership.is_renewed).then_some(OwnershipCheck::Renew);
+        task.sent = Sent::Nothing;
     }
 
     /// `Err` is a refusal, with the key's holder.
@@ -184,6 +204,7 @@ impl Run {
             }
             StartStage::SaveEarlierSteps => match steps.write_again(task) {
                 Some(append) => act(append),
+                None if ownership.claim.status.retries.is_cancelled => self.check_cancel().map(|()| None),
                 None if call.blocked_by.is_some() => Err(call.refusal()),
                 None if steps.path.len() >= MAX_PATH_LEN => {
                     Err(steps.past_limit(step, &format!("{MAX_PATH_LEN} results and failures")))
@@ -193,6 +214,9 @@ impl Run {
             StartStage::SavePath if steps.path.unconfirmed().is_some() => act(Action::SavePath),
             StartStage::SavePath => task.move_to(step, StartStage::Begin),
             StartStage::SaveBeginning if steps.table.is_unconfirmed(step) => Ok(steps.write_if_unconfirmed(task, step)),
+            StartStage::Begin | StartStage::SaveBeginning if ownership.claim.status.retries.is_cancelled => {
+                self.check_cancel().map(|()| None)
+            }
             StartStage::Begin | StartStage::SaveBeginning if ownership.may_have_lapsed(now.time) => {
                 match task.has_renewed {
                     false => task.renew_once(),
@@ -326,6 +350,7 @@ impl Steps {
     }
 
     fn past_limit(&self, step: StepId, limit: &str) -> Error {
-        ConfigError::new("step", format!("{:?} is past the limit of {limit} for a key", self.table[step].name)).into()
+        let name = &self.table[step].name;
+        ConfigError::new("step", format!("{name:?} is past the limit of {limit} for a key; {FAN_OUT}")).into()
     }
 }

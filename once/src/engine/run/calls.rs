@@ -25,6 +25,10 @@ impl Run {
         let kind = self.kind_of(step);
         let is_boundary = matches!(self.phase, RunPhase::Working) && kind != Some(StepKind::AtMostOnce);
         self.check_shutdown(is_shutting_down && is_boundary)?;
+        // A step that is running may end, and may need its call for that.
+        if step.is_none() && is_boundary {
+            self.check_cancel()?;
+        }
         // A caller that holds a connection must not wait without limit for a second one: all such callers could be waiting.
         let holds_connection = self.mode == Mode::Transaction || kind == Some(StepKind::Transactional);
         Ok(Origin {

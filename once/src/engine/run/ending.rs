@@ -8,6 +8,7 @@ use super::state::{Ending, FinalWriteState, Mode, Obstacle, Origin, Run, RunPhas
 use super::step_table::Blocker;
 use super::task::{Action, Holder, OwnershipCheck, Sent, Task};
 use crate::engine::key::{Cause, Claim, FinalWrite};
+use crate::error::Error;
 use crate::format::record;
 use crate::observe::Incident;
 use crate::store::Change;
@@ -40,6 +41,8 @@ impl Run {
         let result = match (self.obstacle, result) {
             // Work may ignore a step's error. If that step is still to run, completing the key would lose it.
             (Obstacle::Shutdown, _) => Err(Cause::Shutdown),
+            (Obstacle::Cancelled, _) => Err(Cause::Stopped),
+            (Obstacle::StepLimit, _) => Err(Cause::StepLimit),
             (_, Ok(_)) if self.has_skipped_a_step() => Err(Cause::Stopped),
             (_, Err(Cause::Failure)) if self.is_stopped() => Err(Cause::Stopped),
             (Obstacle::SavedFailure | Obstacle::UnsettledStep, Err(Cause::Failure)) => Err(Cause::UnsettledStep),
@@ -204,10 +207,19 @@ impl Run {
         }
     }
 
+    /// What the caller gets if it [may not](Self::may_deliver) have the work's result: the same as a retry would.
+    pub(crate) fn refusal(&self) -> Error {
+        match self.obstacle {
+            Obstacle::Cancelled => Error::Cancelled,
+            Obstacle::StepLimit => Error::OutcomeUnknown,
+            _ => Error::InProgress,
+        }
+    }
+
     /// After the attempt has ended without a value: whether its work may still succeed.
     pub(crate) fn is_unfinished(&self) -> bool {
         let may_go_on = |(ownership, ending): (&Ownership, &Ending)| match (ending.state, &ending.write) {
-            (FinalWriteState::Confirmed, FinalWrite::Leave(status, _)) => status.recovers() && !status.says_parked(),
+            (FinalWriteState::Confirmed, FinalWrite::Leave(status, _)) => status.recovers() && !status.says_stopped(),
             (FinalWriteState::Confirmed, _) => false,
             (FinalWriteState::Refused, _) => true,
             // Dropped work's final write is sent in the background. Only recovery or another owner could finish that work.
@@ -216,7 +228,10 @@ impl Run {
                 !was_dropped || ownership.claim.status.recovers() || ownership.holder != Holder::ThisAttempt
             }
         };
-        self.must_retry() || self.ownership.as_ref().zip(self.ending()).is_some_and(may_go_on)
+        // The step that a cancel refused is not made again.
+        let must_retry =
+            if self.obstacle == Obstacle::Cancelled { !self.unfinished_calls.is_empty() } else { self.must_retry() };
+        must_retry || self.ownership.as_ref().zip(self.ending()).is_some_and(may_go_on)
     }
 }
 
@@ -236,7 +251,7 @@ impl Ending {
 
 impl Ownership {
     fn leave_or_release(&mut self, cause: Cause, has_effects: bool) -> FinalWrite {
-        let write = self.claim.after(cause, has_effects);
+        let write = self.claim.unless_cancelled(self.claim.after(cause, has_effects));
         if matches!(write, FinalWrite::Leave(status, _) if status.says_parked()) && !self.is_lost {
             self.report(Incident::Parked);
         }

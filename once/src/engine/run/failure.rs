@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::state::{Obstacle, Run};
+use super::steps::FAN_OUT;
 use super::task::{FailureReport, WorkError};
 use crate::engine::key::{Cause, FinalWrite};
 
@@ -26,13 +27,15 @@ impl Run {
         self.retry_after
     }
 
-    /// What there is to report of an attempt that ends with `write`. Being handed over is no failure.
+    /// What there is to report of an attempt that ends with `write`. Being handed over or cancelled is no failure.
     pub(super) fn failure_report(&mut self, cause: Cause, write: &FinalWrite) -> Option<Box<FailureReport>> {
         let ownership = self.ownership.as_ref().filter(|ownership| ownership.claim.status.recovers())?;
-        if self.obstacle == Obstacle::Shutdown {
+        if matches!(self.obstacle, Obstacle::Shutdown | Obstacle::Cancelled) {
             return None;
         }
-        let error = self.error.take().map_or_else(|| self.error_for(cause), |error| *error);
+        // Work can ignore a limit, or hide it in an error of its own.
+        let own = self.error.take().filter(|_| cause != Cause::StepLimit);
+        let error = own.map_or_else(|| self.error_for(cause), |error| *error);
         let keep_for = match write {
             FinalWrite::Leave(_, due_in) if !ownership.is_lost => Some(ownership.claim.expiry_after(*due_in)),
             _ => None,
@@ -48,6 +51,7 @@ impl Run {
             Cause::Cancellation => "the attempt was dropped while its work ran",
             Cause::Panic => "the work panicked",
             Cause::Stopped => "a step or a guarded call has to be made again",
+            Cause::StepLimit => &format!("it has more steps, or larger results, than one key holds; {FAN_OUT}"),
             Cause::Failure | Cause::UnsettledStep | Cause::Shutdown => "the work gave no final result",
         };
         let has_caller = !self.is_unattended && !matches!(cause, Cause::Timeout | Cause::Cancellation);

@@ -66,7 +66,7 @@ impl Ownership {
 
     /// The final write of an attempt whose work does not begin.
     pub(super) fn undo(&self) -> FinalWrite {
-        self.put_back.as_deref().cloned().unwrap_or_else(|| self.claim.not_begun())
+        self.claim.unless_cancelled(self.put_back.as_deref().cloned().unwrap_or_else(|| self.claim.not_begun()))
     }
 
     pub(super) fn can_lapse(&self) -> bool {

@@ -106,8 +106,12 @@ pub(super) enum Obstacle {
     SavedFailure,
     /// An error that only an operator can clear. It counts until a step runs, or is told to retry.
     UnsettledStep,
-    /// A shutdown refused a step or a guarded call. Nothing clears this.
+    /// A shutdown refused a step or a guarded call. Nothing clears this, or the two below.
     Shutdown,
+    /// A step or a guarded call was refused because the key is cancelled.
+    Cancelled,
+    /// Work with `recover` called a step past the limits of one key.
+    StepLimit,
 }
 
 impl Run {
@@ -179,7 +183,7 @@ impl Run {
     }
 
     pub(super) fn set_obstacle(&mut self, obstacle: Obstacle) {
-        if self.obstacle != Obstacle::Shutdown {
+        if !matches!(self.obstacle, Obstacle::Shutdown | Obstacle::Cancelled | Obstacle::StepLimit) {
             self.obstacle = obstacle;
         }
     }

@@ -10,6 +10,7 @@ use crate::error::{Error, StoreError};
 use crate::format::journal::{Progress, StepEnd};
 
 pub(super) const MAX_SAVED_BYTES: usize = 1 << 20;
+pub(super) const FAN_OUT: &str = "to work through many items, save a job for each, as in docs/recipes/fan-out.md";
 
 /// What stands in for running a step.
 #[derive(Debug, PartialEq)]
@@ -93,8 +94,17 @@ impl Run {
     /// Refuses what another instance is to run.
     pub(crate) fn check_shutdown(&mut self, is_shutting_down: bool) -> Result<(), Error> {
         if self.stops_at_shutdown && is_shutting_down {
-            self.obstacle = Obstacle::Shutdown;
+            self.set_obstacle(Obstacle::Shutdown);
             return Err(StoreError::shutting_down().into());
+        }
+        Ok(())
+    }
+
+    /// Refuses what would start although the key is known to be cancelled.
+    pub(crate) fn check_cancel(&mut self) -> Result<(), Error> {
+        if self.claim().is_some_and(|claim| claim.status.retries.is_cancelled) {
+            self.obstacle = Obstacle::Cancelled;
+            return Err(Error::Cancelled);
         }
         Ok(())
     }

@@ -191,6 +191,8 @@ pub(crate) enum Reply {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Holder {
     ThisAttempt,
+    /// It was cancelled, and is this attempt's under the owner that follows from its own.
+    Cancelled,
     Another,
     /// An operator has given it its record.
     Operator,

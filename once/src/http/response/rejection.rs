@@ -202,6 +202,9 @@ impl From<Error> for Rejection {
             Error::Mismatch => KEY_REUSED.into(),
             Error::OutcomeUnknown => format!("The first request with this key was interrupted. {CHECK_FIRST}").into(),
             Error::StepFailed(_) => format!("A part of the first request with this key failed. {CHECK_FIRST}").into(),
+            Error::Cancelled => {
+                format!("The request with this key was cancelled, perhaps midway. {CHECK_FIRST}").into()
+            }
             Error::InvalidKey(cause) => format!("The idempotency key {cause}. Send one key, such as a UUID.").into(),
             Error::InvalidScope => "The key belongs to no caller. Authenticate, and retry.".into(),
             Error::Store(_) => "The request was not completed. Retry with the same key.".into(),

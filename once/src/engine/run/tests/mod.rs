@@ -15,6 +15,7 @@ use crate::format::{Fingerprint, RecordId, record};
 use crate::store::{Change, Found, Owner};
 
 mod calls;
+mod cancels;
 mod endings;
 mod failures;
 mod ownership;
@@ -88,7 +89,8 @@ fn callee(byte: u8) -> RecordId {
 
 fn describe_status(status: &Status) -> String {
     let parked = status.retries.parks_for.map_or(String::new(), |reason| format!(" parked:{}", reason.as_str()));
-    format!("{:?} counted:{}{parked}", status.phase, status.counted_attempts())
+    let cancelled = if status.retries.is_cancelled { " cancelled" } else { "" };
+    format!("{:?} counted:{}{parked}{cancelled}", status.phase, status.counted_attempts())
 }
 
 fn describe_change(change: &Change) -> String {
@@ -267,7 +269,14 @@ impl Rig {
     }
 
     fn refuse(&mut self, step: StepId, error: &Error) {
-        self.end_step(step, if error.is_retryable() { StepResult::Refusal } else { StepResult::Misuse });
+        self.end_step(
+            step,
+            if error.is_retryable() || matches!(error, Error::Cancelled) {
+                StepResult::Refusal
+            } else {
+                StepResult::Misuse
+            },
+        );
     }
 
     fn begin(&mut self, name: &str) -> StepId {
