@@ -39,6 +39,10 @@ pub(crate) fn attempts(input: ParseStream) -> Result<Setting> {
     constant(input, "attempts")
 }
 
+pub(crate) fn concurrency(input: ParseStream) -> Result<Setting> {
+    constant(input, "concurrency")
+}
+
 pub(crate) fn size(input: ParseStream) -> Result<Setting> {
     if input.peek(LitStr) {
         Ok(Setting::Literal(Literal::u64_unsuffixed(size_literal(input)?).into_token_stream()))

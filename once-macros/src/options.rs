@@ -73,6 +73,7 @@ options! {
         detached_limit: Option<Setting> = value(literal::duration) => Override::To;
         max_attempts: Option<Setting> = value(literal::attempts) => Override::To;
         recover: Recovery = flag_or_type();
+        concurrency: Option<Setting> = value(literal::concurrency) => Override::To;
         wait: Option<Setting> = value(literal::duration_or_off) => Override::To;
         scope: Option<Expr> = value(Expr::parse);
         fingerprint: Option<Expr> = value(Expr::parse);

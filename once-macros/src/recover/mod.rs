@@ -28,7 +28,11 @@ pub(crate) struct Recover<'a> {
 
 impl<'a> Recover<'a> {
     pub(crate) fn of(options: &'a Options, item: &Function) -> Result<Option<Self>> {
-        let Some(span) = options.recovery() else { return Ok(None) };
+        let Some(span) = options.recovery() else {
+            let problem =
+                "`concurrency` limits attempts that have no caller; add `background` or `recover`, or remove it";
+            return options.span_of("concurrency").map_or(Ok(None), |span| Err(Error::new(span, problem)));
+        };
         let function = item.sig.ident.clone();
         let refuse = |problem: &str| Err(Error::new(span, problem));
         if options.transaction.is_some() {

@@ -27,6 +27,7 @@ macro_rules! settings {
     (
         overridable { $($(#[$doc:meta])* $name:ident: $type:ty = $default:expr $(, $check:ident)?;)* }
         optional { $($(#[$optional_doc:meta])* $optional:ident: $optional_type:ty;)* }
+        item_only { $($(#[$item_doc:meta])* $item:ident: $item_type:ty;)* }
         builder_only { $($(#[$fixed_doc:meta])* $fixed:ident: $fixed_type:ty = $fixed_default:expr;)* }
         flags { $($(#[$flag_doc:meta])* $flag:ident;)* }
     ) => {
@@ -35,12 +36,13 @@ macro_rules! settings {
         pub struct Options {
             $($(#[$doc])* pub $name: Option<$type>,)*
             $($(#[$optional_doc])* pub $optional: Option<$optional_type>,)*
+            $($(#[$item_doc])* pub $item: Option<$item_type>,)*
             $($(#[$flag_doc])* pub $flag: bool,)*
         }
 
         impl Options {
             /// Overrides nothing.
-            pub const NONE: Self = Self { $($name: None,)* $($optional: None,)* $($flag: false,)* };
+            pub const NONE: Self = Self { $($name: None,)* $($optional: None,)* $($item: None,)* $($flag: false,)* };
         }
 
         /// The settings in force for one call.
@@ -100,6 +102,10 @@ settings! {
     optional {
         /// The level of the work's transaction, if it is not the database's own.
         isolation: Isolation;
+    }
+    item_only {
+        /// How many of its attempts without a caller one instance runs at a time.
+        concurrency: usize;
     }
     builder_only {
         /// The default `ttl` of a handler with `key_from`. Senders of webhooks redeliver for 3 to 7 days.
@@ -164,6 +170,12 @@ pub mod checked {
     pub const fn attempts(count: u32) -> u32 {
         assert!(count > 0, "there must be at least one attempt");
         count
+    }
+
+    #[track_caller]
+    pub const fn concurrency(attempts: usize) -> usize {
+        assert!(attempts > 0, "this must be at least 1; to leave a name to other instances, use `only`");
+        attempts
     }
 
     #[track_caller]

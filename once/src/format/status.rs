@@ -57,7 +57,7 @@ impl ParkReason {
 }
 
 /// Stands for the name of work with `recover`, so that a listing tells an instance which keys it can finish.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NameTag(u32);
 
 impl NameTag {

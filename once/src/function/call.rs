@@ -91,7 +91,7 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
         Err(not_run) => {
             let result = match not_run {
                 NotRun::Replay(_, record) => replay(record, codec, errors),
-                NotRun::Accepted(_) => Err(Error::InProgress),
+                NotRun::Accepted(..) => Err(Error::InProgress),
                 NotRun::Refused(_, error) => Err(error),
             };
             once.engine().monitor.count(result.as_ref().map_or_else(Error::outcome, |_| Outcome::Replayed));

@@ -1,10 +1,12 @@
 //! The settings in force for one request. `request/` and `response/` add the steps before and after its handler.
 
+use axum::http::header::RETRY_AFTER;
 use axum::http::request::Parts;
 use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
 
 use super::request::key::{self, Key};
+use super::response::rejection::whole_seconds;
 use super::response::replay;
 use super::{Rejection, grpc};
 use crate::engine::{CallSettings, Options};
@@ -86,6 +88,11 @@ impl<'a> Guard<'a> {
         }
     }
 
+    /// The 202 of `background` work. It says when to ask again.
+    pub(crate) fn accepted(&self) -> Response {
+        (StatusCode::ACCEPTED, [(RETRY_AFTER, whole_seconds(self.once.http().retry_after))]).into_response()
+    }
+
     /// The response to a request whose handler does not run.
     pub(crate) fn answer(&self, not_run: NotRun) -> Response {
         let monitor = &self.once.engine().monitor;
@@ -97,9 +104,9 @@ impl<'a> Guard<'a> {
                 }
                 Err(rejection) => (id, rejection),
             },
-            NotRun::Accepted(outcome) => {
+            NotRun::Accepted(_, outcome) => {
                 monitor.count(outcome);
-                return StatusCode::ACCEPTED.into_response();
+                return self.accepted();
             }
             NotRun::Refused(id, Error::Mismatch) if self.compare() == Compare::Bytes => (id, Rejection::bytes_differ()),
             NotRun::Refused(id, error) => (id, error.into()),

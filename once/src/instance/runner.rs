@@ -37,7 +37,7 @@ impl Drop for CountOnDrop {
 pub(crate) enum NotRun {
     Replay(RecordId, Bytes),
     /// Recovery will finish the work.
-    Accepted(Outcome),
+    Accepted(RecordId, Outcome),
     Refused(RecordId, Error),
 }
 
@@ -55,7 +55,7 @@ impl<K: Ticket> Runner<K> {
         let drain_token = once.engine().tasks.token();
         match once.engine().admit(request).await {
             (_, Ok(Admission::Run(ticket, outcome))) => Ok(Self::new(once, ticket, outcome, drain_token)),
-            (_, Ok(Admission::Accepted(outcome))) => Err(NotRun::Accepted(outcome)),
+            (id, Ok(Admission::Accepted(outcome))) => Err(NotRun::Accepted(id, outcome)),
             (id, Ok(Admission::Replay(record))) => Err(NotRun::Replay(id, record)),
             (id, Err(error)) => Err(NotRun::Refused(id, error)),
         }

@@ -49,6 +49,9 @@ impl Recovery {
 
     /// How many recovered or `background` attempts run at a time; 64 by default. With 0 this instance leaves
     /// them to others, and needs nothing provided.
+    ///
+    /// A free slot goes to the name with the fewest running. If this instance runs several names, one takes at most three
+    /// quarters of the slots, rounded up. `concurrency = n` in its attribute lowers that.
     pub fn concurrency(mut self, attempts: usize) -> Self {
         self.concurrency = attempts;
         self
@@ -118,7 +121,7 @@ impl Recovery {
         }
         loaders.iter().try_for_each(|(name, loader)| items.check(&once.engine().defaults, name, loader))?;
         items.start(only, slots);
-        loaders.into_iter().for_each(|(name, loader)| items.add(name, loader));
+        loaders.into_iter().for_each(|(name, loader)| items.add(name, loader.into()));
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! What `recover` and `background` on a handler expand to.
 
 use axum::extract::{Path, Query, State};
-use axum::http::{HeaderValue, StatusCode};
+use axum::http::HeaderValue;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Form, Json};
 use serde::Serialize;
@@ -19,6 +19,7 @@ use crate::http::guard::Guard;
 use crate::http::request::key::Key;
 use crate::instance::detach::{Detachable, detach};
 use crate::instance::{NotRun, Once, Runner};
+use crate::observe::Outcome;
 
 /// The marker of an extractor whose content is saved.
 pub struct Content;
@@ -155,7 +156,12 @@ where
 
         let runner = match Runner::<Lease>::admit(&once, &request).await {
             Ok(runner) => runner,
-            Err(accepted @ NotRun::Accepted(_)) => return Err((given_key, guard.answer(accepted)).into_response()),
+            Err(NotRun::Accepted(id, outcome)) => {
+                if outcome == Outcome::Acquired {
+                    once.registry().note_queued(name, id);
+                }
+                return Err((given_key, guard.answer(NotRun::Accepted(id, outcome))).into_response());
+            }
             Err(not_run) => return Err(guard.answer(not_run)),
         };
         let ClaimRequest { id, settings, .. } = { request };
@@ -167,6 +173,6 @@ where
         let attempt = guard.run(runner, move |()| work);
         let Some(slot) = slot else { return Ok(Detachable::new(&once, limit, None, Box::pin(attempt)).await.into()) };
         detach(&once, recovery_span(name, id, number), limit, async { (attempt.await, slot) });
-        Err((StatusCode::ACCEPTED, given_key, ()).into_response())
+        Err((given_key, guard.accepted()).into_response())
     }
 }

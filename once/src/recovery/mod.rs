@@ -41,10 +41,14 @@ mod manual;
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod observed;
 mod operation;
+mod queue;
 mod recovered;
 pub(crate) mod registry;
 mod relevance;
+mod scan;
 mod search;
+mod slots;
+mod starter;
 mod takeover;
 
 pub use self::builder::Recovery;

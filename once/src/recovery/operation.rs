@@ -31,6 +31,14 @@ pub struct Recoverable<I, T, E, C = MessagePack, P = ReleaseErrors> {
     work: Closure<I, T, E>,
 }
 
+impl<C, P> Operation<C, P> {
+    /// How many of this name's recovered or `background` attempts one instance runs at a time, at most.
+    pub fn concurrency(mut self, attempts: usize) -> Self {
+        self.target.options.concurrency = Some(attempts);
+        self
+    }
+}
+
 impl<C: Clone + Send + Sync + 'static, P: Clone + Send + Sync + 'static> Operation<C, P> {
     /// Registers `work` with this instance under the operation's name, as `recover` does for an annotated function.
     /// Do so at start-up, in every process that should finish its keys. Its error needs `Debug`, since an unfinished key
@@ -82,7 +90,7 @@ impl<C: Clone + Send + Sync + 'static, P: Clone + Send + Sync + 'static> Operati
         let (once, name) = (&self.target.once, &*self.target.name);
         let mut items = once.registry().items.write();
         items.check(&once.engine().defaults, name, &loader)?;
-        items.add(name, loader);
+        items.add(name, loader.into());
         drop(items);
         Ok(Recoverable { operation: self, work })
     }

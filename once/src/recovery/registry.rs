@@ -5,12 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::RwLock;
-use tokio::sync::Semaphore;
 
 use super::item::Loader;
+use super::queue::DueKey;
+use super::scan::DueTime;
+use super::slots::{Slot, Slots};
 use crate::engine::{CallSettings, OnInterrupt};
 use crate::error::ConfigError;
+use crate::format::RecordId;
 use crate::format::status::NameTag;
+use crate::store::Owner;
 
 #[derive(Default)]
 pub(crate) struct Registry {
@@ -24,20 +28,29 @@ pub(super) struct Items {
     tags: HashSet<NameTag>,
     /// The names that recovery was limited to.
     only: Option<HashSet<String>>,
-    /// A permit for each attempt that recovery may run at a time. `None` until it starts.
-    pub(super) slots: Option<Arc<Semaphore>>,
+    /// `None` until recovery starts.
+    pub(super) slots: Option<Arc<Slots>>,
+    /// Whether the slots get used without a test's say.
+    runs_work: bool,
 }
 
 impl Registry {
-    pub(super) fn started(&self) -> Option<Arc<Semaphore>> {
+    pub(super) fn started(&self) -> Option<Arc<Slots>> {
         self.items.read().slots.clone()
     }
 
     /// The right to begin an attempt at this work now, if this instance runs it and has room.
-    #[cfg(feature = "axum")]
-    pub(super) fn free_slot_for(&self, name: &str) -> Option<tokio::sync::OwnedSemaphorePermit> {
-        let items = self.items.read();
-        items.slots.clone().filter(|_| items.contains(name))?.try_acquire_owned().ok()
+    pub(super) fn free_slot_for(&self, name: &str) -> Option<Slot> {
+        self.items.read().slots_for(name)?.for_new_work(NameTag::of(name))
+    }
+
+    /// Has a key that this instance has just queued start without waiting for the next search.
+    pub(super) fn note_queued(&self, name: &str, id: RecordId) {
+        // The owner only names a key that this build declines, and this build has just made it.
+        let key = DueKey { id, owner: Owner::from_bytes([0; 16]) };
+        if let Some(slots) = self.items.read().slots_for(name) {
+            slots.update(|queue| queue.offer(NameTag::of(name), &[key], DueTime::now()));
+        }
     }
 
     /// Whether work with `recover` has been called, or recovery has been started.
@@ -83,6 +96,10 @@ impl Items {
         self.only.as_ref().is_some_and(|only| !only.contains(name))
     }
 
+    fn slots_for(&self, name: &str) -> Option<&Arc<Slots>> {
+        self.slots.as_ref().filter(|_| self.runs_work && self.contains(name))
+    }
+
     pub(super) fn contains(&self, name: &str) -> bool {
         self.loaders.contains_key(name)
     }
@@ -91,6 +108,9 @@ impl Items {
         let settings = defaults.with(&loader.options);
         settings.check()?;
         check_not_held(name, settings.on_interrupt)?;
+        if loader.options.concurrency == Some(0) {
+            return Err(ConfigError::new("concurrency", "must be at least 1; to leave a name to others, use `only`"));
+        }
         if self.contains(name) {
             return Err(ConfigError::new(
                 "name",
@@ -100,18 +120,22 @@ impl Items {
         Ok(())
     }
 
-    pub(super) fn add(&mut self, name: &str, loader: Loader) {
+    pub(super) fn add(&mut self, name: &str, loader: Arc<Loader>) {
         if !self.leaves_out(name) {
             self.tags.insert(NameTag::of(name));
-            self.loaders.insert(name.to_owned(), Arc::new(loader));
+            if let Some(slots) = &self.slots {
+                slots.update(|queue| queue.add_name(NameTag::of(name), loader.options.concurrency));
+            }
+            self.loaders.insert(name.to_owned(), loader);
         }
     }
 
     pub(super) fn start(&mut self, only: Option<HashSet<String>>, concurrency: usize) {
-        self.slots = Some(Arc::new(Semaphore::new(concurrency.min(Semaphore::MAX_PERMITS))));
-        self.loaders.retain(|name, _| only.as_ref().is_none_or(|only| only.contains(name)));
-        self.tags = self.loaders.keys().map(|name| NameTag::of(name)).collect();
+        self.slots = Some(Slots::new(concurrency));
+        self.runs_work = concurrency > 0;
         self.only = only;
+        self.tags.clear();
+        std::mem::take(&mut self.loaders).into_iter().for_each(|(name, loader)| self.add(&name, loader));
     }
 }
 

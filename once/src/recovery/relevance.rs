@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::queue::DueKey;
 use crate::engine::key::StoredKey;
 use crate::format::RecordId;
 use crate::format::status::{NameTag, Phase};
@@ -16,10 +17,7 @@ use crate::store::{Listed, Owner};
 const UNCLAIMED_AFTER: Duration = Duration::from_secs(5);
 
 pub(super) enum Need {
-    /// An attempt at the key of this owner.
-    Attempt(Owner),
-    /// Nothing now, but it may need an attempt later without any write.
-    Later,
+    Attempt(NameTag, DueKey),
     /// A write that is no attempt.
     Note(Box<Note>),
     Nothing,
@@ -51,16 +49,19 @@ impl Note {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Relevance {
-    pub(super) declined: Arc<Mutex<Declined>>,
+    declined: Arc<Mutex<Declined>>,
     /// The names that this instance lacks, and has read one key of to log that.
     unknown: HashSet<NameTag>,
 }
 
 impl Relevance {
+    pub(super) fn new(declined: Arc<Mutex<Declined>>) -> Self {
+        Self { declined, unknown: HashSet::new() }
+    }
+
     pub(super) fn need_of(&mut self, once: &Once, Listed { id, found, .. }: &Listed) -> Need {
-        let Some(found) = found else { return Need::Later };
+        let Some(found) = found else { return Need::Nothing };
         let Ok(key) = once.engine().key(found.clone(), None) else { return Need::Nothing };
         let (Some(tag), Some(due_in)) = (key.status.retries.recovers_as, key.recovered_in()) else {
             let has_stopped = key.park_reason().is_some() || key.status.retries.is_cancelled;
@@ -68,12 +69,10 @@ impl Relevance {
             return if may_have_stopped { Need::Note(Box::new(Note::Park(key))) } else { Need::Nothing };
         };
         let registry = once.registry();
-        if !due_in.is_zero() {
-            Need::Later
-        } else if self.declined.lock().has((*id, found.row.owner)) {
+        if !due_in.is_zero() || self.declined.lock().has((*id, found.row.owner)) {
             Need::Nothing
         } else if registry.knows(tag) || self.unknown.insert(tag) {
-            Need::Attempt(found.row.owner)
+            Need::Attempt(tag, DueKey { id: *id, owner: found.row.owner })
         } else if !registry.is_limited() && !key.status.is_declined && key.overdue_by() >= UNCLAIMED_AFTER {
             Need::Note(Box::new(Note::Decline(key)))
         } else {

@@ -1,9 +1,16 @@
 //! The search for keys that are due. Instances do not know of each other: a conditional write decides who has a key.
 //!
-//! The first pass lists every due key. Later ones start near the present, so their cost does not grow with the keys
-//! that this instance leaves alone. A slow review goes through those again, a page at a time.
+//! The store lists keys by due time alone, and no name's backlog may hide another's keys. So no listing waits for a
+//! slot, and these take turns, a page each:
+//!
+//! | Scan | Lists |
+//! |---|---|
+//! | Thorough | At first every due key, and then each second the last ten seconds. After a long pass it rests |
+//! | Recent | The last second, while the thorough scan is long or rests |
+//! | Refill | One name's backlog, whenever that name has room for more |
+//! | Review | All due keys again, a page a minute |
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,193 +19,180 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::{OptionFuture, join, select};
 use futures_util::{StreamExt, stream};
-use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, timeout_at};
 
 use super::gauge;
+use super::queue::DueKey;
 use super::relevance::{Need, Note, Relevance};
-use super::takeover::{self, Skip};
-use crate::engine::detached_limit;
+use super::scan::{DueTime, Scan};
+use super::starter::Starter;
 use crate::error::Error;
 use crate::format::RecordId;
+use crate::format::status::NameTag;
 use crate::instance::Once;
-use crate::store::{Listed, Listing, Owner, Page};
+use crate::store::{Listing, Page};
 
-const PAUSE: Duration = Duration::from_secs(1);
-/// A write can be seen a little after its due time, so a pass starts this much earlier than it has to.
+const TICK: Duration = Duration::from_secs(1);
+/// How long after its due time a write may be seen, and still be found without the review.
 const LATE_WRITES: Duration = Duration::from_secs(10);
+/// A thorough pass that lists more keys than this is followed by a rest of `LATE_WRITES`.
+const LONG_PASS: usize = 1000;
 /// How often the review reads a page, for a key whose write was later still, or that time has parked.
 const REVIEW_EVERY: Duration = Duration::from_secs(60);
 const NOTES_AT_A_TIME: usize = 4;
 
 pub(super) async fn run(once: Once, runs_work: bool) {
     let engine = once.engine();
-    let search = OptionFuture::from(Search::new(&once).filter(|_| runs_work).map(Search::repeat));
+    let starter = once.registry().started().filter(|_| runs_work).map(|slots| Starter::new(once.clone(), slots));
+    let search = OptionFuture::from(starter.as_ref().map(|it| join(Search::new(it).repeat(), it.repeat())));
     let gauge = OptionFuture::from(engine.monitor.observer.is_some().then(|| gauge::report(&once)));
     select(pin!(engine.shutdown.wait()), pin!(join(search, gauge))).await;
-    if let Some(search) = Search::new(&once).filter(|_| !engine.is_shared()) {
-        search.finish_queue().await;
+    if let Some(starter) = starter.as_ref().filter(|_| !engine.is_shared()) {
+        starter.finish_queue().await;
     }
     once.registry().clear();
 }
 
 struct Search<'a> {
-    once: &'a Once,
-    slots: Arc<Semaphore>,
-    suspects: Arc<Semaphore>,
+    starter: &'a Starter,
     relevance: Relevance,
-    start: PassStart,
+    /// How many names the registry had when the scans began.
+    names: usize,
+    thorough: Scan,
+    rests_until: Instant,
+    recent: Scan,
+    refills: BTreeMap<NameTag, Scan>,
     review_cursor: Bytes,
     reviewed_at: Instant,
-    /// Set while more keys may need a note than have had one. The review then reads a page after each pass.
+    /// Set while more keys may need a note than have had one. The review then reads a page at each tick.
     is_behind: Arc<AtomicBool>,
-    /// One page's notes are written at a time, and no pass waits for them.
+    /// One page's notes are written at a time, and no scan waits for them.
     notes_turn: Arc<Semaphore>,
-    /// During a shutdown, the keys that have had their one attempt.
-    attempted: Option<Arc<Mutex<HashSet<RecordId>>>>,
 }
 
-/// Where a pass starts. The default is the beginning.
+/// What the keys of one page need.
 #[derive(Default)]
-struct PassStart {
-    /// No key that was due before this needs an attempt here.
-    due_time: Option<DueTime>,
-    /// The same as a cursor, for a store that lists by that alone.
-    cursor: Bytes,
-}
-
-/// A time on the store's clock: `overdue_by` before `seen_at`.
-#[derive(Clone, Copy)]
-struct DueTime {
-    seen_at: Instant,
-    overdue_by: Duration,
-}
-
-impl DueTime {
-    /// `None` if the key could not be read.
-    fn of(key: &Listed, seen_at: Instant) -> Option<Self> {
-        key.found.as_ref().map(|found| Self { seen_at, overdue_by: found.elapsed.saturating_sub(found.row.due_in) })
-    }
-
-    fn elapsed(self) -> Duration {
-        self.overdue_by.saturating_add(self.seen_at.elapsed())
-    }
+struct Needs {
+    /// For each name, the due time of its first key, and its keys.
+    attempts: BTreeMap<NameTag, (DueTime, Vec<DueKey>)>,
+    notes: Vec<(RecordId, Box<Note>)>,
 }
 
 impl<'a> Search<'a> {
-    fn new(once: &'a Once) -> Option<Self> {
-        Some(Self {
-            once,
-            slots: once.registry().started()?,
-            suspects: Arc::new(Semaphore::new(1)),
-            relevance: Relevance::default(),
-            start: PassStart::default(),
+    fn new(starter: &'a Starter) -> Self {
+        Self {
+            starter,
+            relevance: Relevance::new(starter.declined.clone()),
+            names: starter.once.registry().len(),
+            thorough: Scan::new(None, LATE_WRITES),
+            rests_until: Instant::now(),
+            recent: Scan::new(Some(DueTime::now()), TICK),
+            refills: BTreeMap::new(),
             review_cursor: Bytes::new(),
             reviewed_at: Instant::now(),
             is_behind: Arc::default(),
             notes_turn: Arc::new(Semaphore::new(1)),
-            attempted: None,
-        })
+        }
     }
 
-    /// A failure of the store has been logged and observed, and the next pass tries again.
+    /// A failure of the store has been logged and observed, and each scan goes on from its place at the next tick.
     async fn repeat(mut self) {
-        let registry = self.once.registry();
-        let mut items = registry.len();
         loop {
-            let is_whole = self.pass().await.unwrap_or(true);
-            let is_catching_up = self.is_behind.load(Relaxed) && self.notes_turn.available_permits() > 0;
-            if is_catching_up || self.reviewed_at.elapsed() >= REVIEW_EVERY {
-                let _ = self.review().await;
+            let next_tick = Instant::now() + TICK;
+            self.tick().await;
+            let mut has_more = self.read_pages().await;
+            while Instant::now() < next_tick {
+                match has_more {
+                    // The starter runs in this task, and an inline store never waits.
+                    Ok(true) => tokio::task::yield_now().await,
+                    Ok(false) if timeout_at(next_tick, self.starter.slots.needs_refill.notified()).await.is_ok() => {}
+                    _ => break,
+                }
+                has_more = self.read_pages().await;
             }
-            if is_whole {
-                sleep(PAUSE).await;
-            }
-            if registry.len() != items {
-                items = registry.len();
-                self.relevance = Relevance::default();
-                self.start = PassStart::default();
-            }
+            tokio::time::sleep_until(next_tick).await;
         }
     }
 
-    /// Runs the keys that are due, since no other process can. Each gets one attempt, so that this ends.
-    async fn finish_queue(mut self) {
-        let attempted = self.attempted.insert(Arc::default()).clone();
-        self.once.drain().await;
-        loop {
-            let count = attempted.lock().len();
-            let pass = self.pass().await;
-            self.once.drain().await;
-            if pass.is_err() || attempted.lock().len() == count {
-                return;
-            }
+    async fn tick(&mut self) {
+        self.recent.catch_up_with(&self.thorough);
+        let names = self.starter.once.registry().len();
+        if std::mem::replace(&mut self.names, names) != names {
+            *self.starter.declined.lock() = Default::default();
+            self.relevance = Relevance::new(self.starter.declined.clone());
+            self.thorough = Scan::new(None, LATE_WRITES);
+            self.rests_until = Instant::now();
+        }
+        self.starter.slots.update(|queue| queue.resume_postponed());
+        if self.thorough.is_under_way() || self.thorough.listed > LONG_PASS {
+            self.recent.begin_pass();
+        }
+        if Instant::now() >= self.rests_until {
+            self.thorough.begin_pass();
+        }
+        let is_catching_up = self.is_behind.load(Relaxed) && self.notes_turn.available_permits() > 0;
+        if is_catching_up || self.reviewed_at.elapsed() >= REVIEW_EVERY {
+            let _ = self.review().await;
         }
     }
 
-    /// Starts the work that is due, as slots become free. Returns whether it went through all of it.
-    async fn pass(&mut self) -> Result<bool, Error> {
-        let from = self.start.due_time;
-        let began = DueTime { seen_at: Instant::now(), overdue_by: Duration::ZERO };
-        let mut cursor = self.start.cursor.clone();
-        // The due time of the first key that needs an attempt. If that attempt is not made, the next pass must see it.
-        let mut first_needed = None;
-        let mut is_whole = true;
-        loop {
-            let max_overdue = from.map(|from| from.elapsed().saturating_add(LATE_WRITES));
-            let seen_at = Instant::now();
-            let Page { keys, next } = self.once.engine().page(&Listing { cursor, only_due: true, max_overdue }).await?;
-            let mut due = Vec::new();
-            let mut notes = Vec::new();
-            for key in keys {
-                let due_time = DueTime::of(&key, seen_at);
-                let need = self.relevance.need_of(self.once, &key);
-                if matches!(need, Need::Attempt(_) | Need::Later) {
-                    first_needed.get_or_insert(due_time.or(from));
-                }
-                match need {
-                    Need::Attempt(owner) => due.push((key.id, owner)),
-                    Need::Note(note) => notes.push((key.id, note)),
-                    Need::Later | Need::Nothing => {}
-                }
-                if first_needed.is_none() && due_time.is_some_and(|time| time.overdue_by > LATE_WRITES) {
-                    self.start.cursor = key.cursor;
-                }
-            }
-            self.write_notes(notes);
-            is_whole &= self.take_all(due, next.is_some()).await;
-            let Some(next) = next else { break };
-            cursor = next;
+    /// Reads a page for each scan that can go on. Returns whether there was one.
+    async fn read_pages(&mut self) -> Result<bool, Error> {
+        let Starter { once, slots, .. } = self.starter;
+        let mut has_read = false;
+        if let Some(needs) = read_page(once, &mut self.recent, &mut self.relevance).await? {
+            self.offer(&needs);
+            has_read = true;
         }
-        // A long pass may have gone by a late write, so the next starts no later than this one began.
-        let earlier = |time: DueTime| if time.elapsed() > began.elapsed() { time } else { began };
-        self.start.due_time = first_needed.map_or(Some(began), |time| time.map(earlier));
-        Ok(is_whole)
+        if let Some(needs) = read_page(once, &mut self.thorough, &mut self.relevance).await? {
+            self.offer(&needs);
+            self.write_notes(needs.notes);
+            if self.thorough.listed > LONG_PASS {
+                self.rests_until = Instant::now() + LATE_WRITES;
+            }
+            has_read = true;
+        }
+        let refills = slots.update(|queue| queue.refills());
+        for (name, from) in refills.iter().filter(|(_, from)| from.is_some()) {
+            self.refills.entry(*name).insert_entry(Scan::new(*from, LATE_WRITES)).get_mut().begin_pass();
+        }
+        for (name, _) in refills {
+            let Some(scan) = self.refills.get_mut(&name) else { continue };
+            let needs = read_page(once, scan, &mut self.relevance).await?.unwrap_or_default();
+            slots.update(|queue| {
+                queue.add(name, needs.attempts.get(&name).map_or(&[], |(_, keys)| keys));
+                if !scan.is_under_way() {
+                    queue.end_refill(name);
+                }
+            });
+            has_read = true;
+        }
+        Ok(has_read)
     }
 
-    /// Reads the next page of all due keys. If one needs an attempt, the next pass starts no later than that.
+    fn offer(&self, needs: &Needs) {
+        for (name, (from, keys)) in &needs.attempts {
+            self.starter.slots.update(|queue| queue.offer(*name, keys, *from));
+        }
+    }
+
+    /// Reads the next page of all due keys. If one needs an attempt, its name is refilled from there.
     async fn review(&mut self) -> Result<(), Error> {
         self.reviewed_at = Instant::now();
-        let listing = Listing { cursor: self.review_cursor.clone(), only_due: true, max_overdue: None };
-        let Page { keys, next } = self.once.engine().page(&listing).await?;
-        let mut notes = Vec::new();
-        for key in keys {
-            match (self.relevance.need_of(self.once, &key), DueTime::of(&key, self.reviewed_at)) {
-                (Need::Attempt(_), Some(time)) if time.overdue_by > LATE_WRITES => {
-                    let earlier = |start: DueTime| if start.elapsed() > time.elapsed() { start } else { time };
-                    self.start = PassStart { due_time: self.start.due_time.map(earlier), cursor: Bytes::new() };
-                }
-                (Need::Note(note), _) => notes.push((key.id, note)),
-                _ => {}
-            }
+        let listing = Listing { cursor: self.review_cursor.clone(), only_due: true, ..Listing::default() };
+        let page = self.starter.once.engine().page(&listing).await?;
+        let needs = Needs::of(&self.starter.once, &page, self.reviewed_at, &mut self.relevance);
+        self.offer(&needs);
+        for (name, (from, _)) in needs.attempts.iter().filter(|_| page.next.is_some()) {
+            self.starter.slots.update(|queue| queue.note_backlog(*name, *from));
         }
-        if next.is_none() {
+        if page.next.is_none() {
             self.is_behind.store(false, Relaxed);
-            self.relevance.declined.lock().forget_unseen();
+            self.starter.declined.lock().forget_unseen();
         }
-        self.review_cursor = next.unwrap_or_default();
-        self.write_notes(notes);
+        self.review_cursor = page.next.unwrap_or_default();
+        self.write_notes(needs.notes);
         Ok(())
     }
 
@@ -209,9 +203,9 @@ impl<'a> Search<'a> {
         let Ok(turn) = self.notes_turn.clone().try_acquire_owned() else {
             return self.is_behind.store(true, Relaxed);
         };
-        let once = self.once.clone();
+        let once = self.starter.once.clone();
         let is_behind = self.is_behind.clone();
-        self.once.engine().tasks.spawn(async move {
+        self.starter.once.engine().tasks.spawn(async move {
             let _turn = turn;
             let write = async |(id, note): (RecordId, Box<Note>)| {
                 if !once.engine().shutdown.initialized() && note.write(&once, id).await {
@@ -221,41 +215,34 @@ impl<'a> Search<'a> {
             stream::iter(notes).for_each_concurrent(NOTES_AT_A_TIME, write).await;
         });
     }
+}
 
-    /// In a backlog, instances would race for the same keys. So each starts a page at a random place, and leaves it
-    /// when it meets another. Returns whether it tried every key.
-    async fn take_all(&self, mut due: Vec<(RecordId, Owner)>, is_backlog: bool) -> bool {
-        if let Some(attempted) = &self.attempted {
-            due.retain(|(id, _)| !attempted.lock().contains(id));
-        }
-        if is_backlog && due.len() > 1 {
-            let start = uuid::Uuid::new_v4().as_fields().0 as usize % due.len();
-            due.rotate_left(start);
-        }
-        let has_met_another = Arc::new(AtomicBool::new(false));
-        for (id, owner) in due {
-            let Ok(slot) = self.slots.clone().acquire_owned().await else { break };
-            if is_backlog && has_met_another.load(Relaxed) {
-                return false;
-            }
-            let once = self.once.clone();
-            let suspects = self.suspects.clone();
-            let declined = self.relevance.declined.clone();
-            let has_met_another = has_met_another.clone();
-            let attempted = self.attempted.clone();
-            self.once.engine().tasks.spawn(async move {
-                let _slot = slot;
-                match takeover::take(&once, id, Duration::ZERO, &suspects).await {
-                    Ok((attempt, limit)) => {
-                        attempted.inspect(|attempted| _ = attempted.lock().insert(id));
-                        detached_limit::enforce(limit, attempt).await;
-                    }
-                    Err(Skip::Changed) => has_met_another.store(true, Relaxed),
-                    Err(Skip::Declined) => declined.lock().add(id, owner),
-                    Err(Skip::Later) => {}
+/// `None` if the scan has no pass under way.
+async fn read_page(once: &Once, scan: &mut Scan, relevance: &mut Relevance) -> Result<Option<Needs>, Error> {
+    let Some(listing) = scan.listing() else { return Ok(None) };
+    let seen_at = Instant::now();
+    let page = once.engine().page(&listing).await?;
+    scan.advance(&page, seen_at);
+    Ok(Some(Needs::of(once, &page, seen_at, relevance)))
+}
+
+impl Needs {
+    fn of(once: &Once, page: &Page, seen_at: Instant, relevance: &mut Relevance) -> Self {
+        let mut needs = Self::default();
+        for listed in &page.keys {
+            match (relevance.need_of(once, listed), DueTime::of(listed, seen_at)) {
+                (Need::Attempt(name, key), Some(time)) => {
+                    needs.attempts.entry(name).or_insert_with(|| (time, Vec::new())).1.push(key);
                 }
-            });
+                (Need::Note(note), _) => needs.notes.push((listed.id, note)),
+                _ => {}
+            }
         }
-        true
+        // In a backlog, instances would race for the same keys. So each starts a page at a random place.
+        for (_, keys) in needs.attempts.values_mut().filter(|(_, keys)| page.next.is_some() && keys.len() > 1) {
+            let start = uuid::Uuid::new_v4().as_fields().0 as usize % keys.len();
+            keys.rotate_left(start);
+        }
+        needs
     }
 }

@@ -28,7 +28,7 @@ const SUSPECT_DEATHS: u8 = 3;
 
 /// Why a key was not taken.
 pub(super) enum Skip {
-    /// It has changed since it was listed, probably because another instance has it.
+    /// It has changed since it was listed, and a later listing has it if it becomes due again.
     Changed,
     /// The store failed, or the key must wait for its turn.
     Later,
@@ -46,10 +46,15 @@ pub(super) async fn take(
     let engine = once.engine();
     let read_at = Instant::now();
     let (key, journal) = match engine.read(id).await {
-        Ok(read) => read.filter(|(key, _)| key.is_abandoned()).ok_or(Skip::Changed)?,
+        Ok(read) => read.ok_or(Skip::Changed)?,
         Err(Error::RecordUnreadable) => return Err(decline(id, None, Unloadable::unreadable())),
         Err(_) => return Err(Skip::Later),
     };
+    if !key.is_abandoned() {
+        // On SQLite a heartbeat can put a lease's end off without a write, so no later listing would have the key.
+        let is_nearly_due = key.recovered_in().is_some_and(|due_in| due_in < Duration::from_millis(2));
+        return Err(if is_nearly_due { Skip::Later } else { Skip::Changed });
+    }
     let Some(due_in) = key.recovered_in() else {
         engine.park(id, &key).await;
         return Err(Skip::Declined);
@@ -97,7 +102,8 @@ pub(super) async fn take(
     let claim = Box::pin(engine.take_over::<Lease>(&request, AbandonedKey { key, read_at }));
     let lease = match claim.instrument(span.clone()).await {
         Ok(Admission::Run(lease, _)) => lease,
-        Err(Error::Store(_)) => return Err(Skip::Later),
+        // A key that was only locked is in progress too, and has no new due time to be listed by.
+        Err(Error::InProgress | Error::Store(_) | Error::Config(_)) => return Err(Skip::Later),
         _ => return Err(Skip::Changed),
     };
     let limit = detached_limit(lease.attempt(), &request.settings);

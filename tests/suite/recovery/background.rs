@@ -49,7 +49,8 @@ async fn a_request_gets_202_until_its_work_is_done_within_recoverys_limit(store:
     recovery.concurrency(1).allow_loss().start().unwrap();
     shop.gate.hold();
     for id in ["a", "b", "a", "b"] {
-        assert_eq!(event(id, 0).to(&app).await.status, 202);
+        let answer = event(id, 0).to(&app).await;
+        assert!(answer.status == 202 && answer.headers["retry-after"] == "1");
         shop.gate.started(1).await;
     }
     assert_eq!(shop.gate.runs(), 1);
@@ -89,6 +90,7 @@ async fn a_request_without_a_key_is_given_one_for_its_status() {
     let accepted = post("/report").body("sales").to(&app).await;
     let key = accepted.headers["idempotency-key"].to_str().unwrap();
     let id = RecordId::new(Namespace::Handlers, None, key);
+    assert_eq!(accepted.headers["retry-after"], "1");
     assert!(accepted.status == 202 && matches!(once.status(id).await, Ok(Status::Unfinished)));
     assert_eq!(recovery.run_due().await.unwrap(), 1);
     assert!(matches!(once.status(id).await, Ok(Status::Complete(StoredResult::Response(_)))));

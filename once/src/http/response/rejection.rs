@@ -167,8 +167,7 @@ impl Rejection {
         };
         if self.asks_to_wait() {
             let delay = settings.map_or(Duration::from_secs(1), |settings| settings.retry_after);
-            let seconds = delay.as_secs() + u64::from(delay.subsec_nanos() > 0);
-            response.headers_mut().entry(RETRY_AFTER).or_insert(seconds.into());
+            response.headers_mut().entry(RETRY_AFTER).or_insert(whole_seconds(delay));
         }
         if self.closes_connection {
             close_connection(&mut response);
@@ -224,6 +223,11 @@ impl From<Error> for Rejection {
         let closes_connection = matches!(&error, Error::Store(error) if error.is_shutting_down());
         Self { record, closes_connection, ..Self::new(error.outcome(), detail) }
     }
+}
+
+/// A wait as `Retry-After` has it, rounded up.
+pub(crate) fn whole_seconds(delay: Duration) -> HeaderValue {
+    delay.as_secs().saturating_add((delay.subsec_nanos() > 0).into()).into()
 }
 
 /// Makes a keep-alive client connect anew for its retry. hyper leaves the header out of HTTP/2.

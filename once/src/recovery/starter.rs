@@ -1,0 +1,79 @@
+//! Starting an attempt for each key that gets a slot.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::queue::DueKey;
+use super::relevance::{Declined, Need, Relevance};
+use super::slots::{Slot, Slots};
+use super::takeover::{self, Skip};
+use crate::engine::detached_limit;
+use crate::instance::Once;
+use crate::store::Listing;
+
+pub(super) struct Starter {
+    pub(super) once: Once,
+    pub(super) slots: Arc<Slots>,
+    pub(super) declined: Arc<Mutex<Declined>>,
+    suspects: Arc<Semaphore>,
+}
+
+impl Starter {
+    pub(super) fn new(once: Once, slots: Arc<Slots>) -> Arc<Self> {
+        Arc::new(Self { once, slots, declined: Arc::default(), suspects: Arc::new(Semaphore::new(1)) })
+    }
+
+    pub(super) async fn repeat(self: &Arc<Self>) {
+        loop {
+            self.start_all();
+            self.slots.changed.notified().await;
+        }
+    }
+
+    fn start_all(self: &Arc<Self>) {
+        while let Some((slot, key)) = self.slots.for_next_key() {
+            self.once.engine().tasks.spawn(self.clone().attempt(slot, key));
+        }
+    }
+
+    async fn attempt(self: Arc<Self>, slot: Slot, DueKey { id, owner }: DueKey) {
+        match takeover::take(&self.once, id, Duration::ZERO, &self.suspects).await {
+            Ok((attempt, limit)) => detached_limit::enforce(limit, attempt).await,
+            Err(Skip::Changed) => {}
+            Err(Skip::Declined) => self.declined.lock().add(id, owner),
+            Err(Skip::Later) => slot.postpone(),
+        }
+    }
+
+    /// Runs the keys that are due, since no other process can. Each gets one attempt, so that this ends.
+    pub(super) async fn finish_queue(self: &Arc<Self>) {
+        let mut relevance = Relevance::new(self.declined.clone());
+        let mut attempted = HashSet::new();
+        loop {
+            self.once.drain().await;
+            let due = self.once.engine().list(Listing { only_due: true, ..Listing::default() });
+            let Ok(due) = due.try_collect::<Vec<_>>().await else { return };
+            let count = attempted.len();
+            self.slots.update(|queue| queue.clear());
+            for key in due {
+                if let Need::Attempt(name, key) = relevance.need_of(&self.once, &key)
+                    && attempted.insert(key.id)
+                {
+                    self.slots.update(|queue| queue.add(name, &[key]));
+                }
+            }
+            if attempted.len() == count {
+                return;
+            }
+            while !self.slots.is_idle() {
+                self.slots.changed.notified().await;
+                self.start_all();
+            }
+        }
+    }
+}
