@@ -3,11 +3,12 @@
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::visit::{self, Visit};
-use syn::{Block, Expr, ExprCall, Result, Stmt, Type};
+use syn::{Block, Expr, ExprCall, FnArg, Result, Stmt, Type};
 
+use crate::attrs::is_named;
 use crate::item::Function;
 use crate::options::Options;
-use crate::recover::Recover;
+use crate::recover::{Recover, work_name};
 use crate::syntax::{bindings, mentions, nameable};
 use crate::tokens::{self, generated_at, local, optional, private_at};
 use crate::valid;
@@ -56,6 +57,18 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         None => quote_spanned!(generated_at(span)=> #run.await),
     };
     let (open, registration) = match &recover {
+        Some(recover) if options.background => {
+            let caller = job_caller(options, recover, &item, &output, [&codec_value, &errors_value]);
+            hide_work(&mut item);
+            let (inside, beside) = recover.register(|values| values);
+            let open = recover.open_job();
+            // An argument that is there only for one of these is not unused.
+            let Options { key, scope, fingerprint, once, .. } = options;
+            let read = valid::argument_names(&item)
+                .into_iter()
+                .filter(|name| mentions(&quote!(#key #scope #fingerprint #once), name));
+            (quote!(#inside #(let _ = &#read;)* #open), quote!(#caller #beside))
+        }
         Some(recover) => {
             let ((inside, beside), open) =
                 (recover.register(|values| values), recover.open_function(&mut item, &prepare));
@@ -74,6 +87,44 @@ pub(crate) fn expand(options: &Options, mut item: Box<Function>) -> Result<Token
         item.set_body(wrapper.into_token_stream());
     }
     Ok(tokens::needing_features(options, quote!(#item #marker #registration)))
+}
+
+/// What callers of a function with `background` call. It has the function's name and docs, and its saved arguments.
+fn job_caller(
+    options: &Options,
+    recover: &Recover,
+    work: &Function,
+    output: &Type,
+    [codec, errors]: [&TokenStream; 2],
+) -> Function {
+    let mut caller = work.clone();
+    caller.attrs.retain(|attr| is_for_callers(attr) || is_named(attr, "allow") || is_named(attr, "cfg"));
+    caller.sig.asyncness = None;
+    let is_passed = |input: &FnArg| match input {
+        FnArg::Receiver(receiver) => !options.is_provided_to_job(&receiver.self_token.into()),
+        FnArg::Typed(input) => !bindings(&input.pat).iter().any(|name| options.is_provided_to_job(name)),
+    };
+    caller.sig.inputs = work.sig.inputs.iter().filter(|input| is_passed(input)).cloned().collect();
+    let (krate, span) = (options.krate(), generated_at(work.output_span()));
+    let result = quote_spanned!(span=> <#output as #krate::__private::Fallible>);
+    let error = options.store_err.as_ref().map(|_| quote_spanned!(span=> #result::Failure));
+    caller.sig.output = syn::parse_quote_spanned!(span=> -> #krate::NewJob<#result::Value, #error>);
+    let (prepare, _) = prepare(options, &caller);
+    let body = recover.save_job(&mut caller, work.sig.inputs.iter().map(is_passed), &prepare, codec, errors);
+    caller.attrs.push(syn::parse_quote!(#[allow(clippy::needless_pass_by_value)]));
+    caller.set_body(body);
+    caller
+}
+
+/// Makes a function with `background` the private one that only recovery calls.
+fn hide_work(item: &mut Function) {
+    item.attrs.retain(|attr| !is_for_callers(attr));
+    item.vis = syn::Visibility::Inherited;
+    item.sig.ident = work_name(&item.sig.ident);
+}
+
+fn is_for_callers(attr: &syn::Attribute) -> bool {
+    ["doc", "deprecated", "must_use"].iter().any(|name| is_named(attr, name))
 }
 
 /// The expression that makes the call's id and fingerprint, and an item that it needs beside the function.

@@ -73,6 +73,7 @@ options! {
         detached_limit: Option<Setting> = value(literal::duration) => Override::To;
         max_attempts: Option<Setting> = value(literal::attempts) => Override::To;
         recover: Recovery = flag_or_type();
+        background: bool = flag();
         concurrency: Option<Setting> = value(literal::concurrency) => Override::To;
         wait: Option<Setting> = value(literal::duration_or_off) => Override::To;
         scope: Option<Expr> = value(Expr::parse);
@@ -92,7 +93,6 @@ options! {
         max_response: Option<Setting> = value(literal::size);
         store_if: Option<Expr> = value(Expr::parse);
         key_from: Option<Expr> = value(Expr::parse) => |_| Override::Flag;
-        background: bool = flag();
     }
     Functions {
         key: Option<Expr> = value(Expr::parse);
@@ -168,6 +168,11 @@ impl Options {
         self.span_of("background")
             .filter(|_| self.background)
             .or(self.span_of("recover").filter(|_| self.recover.is_on))
+    }
+
+    /// Whether a job's callers leave this argument out. A `self` that is compared is still passed.
+    pub(crate) fn is_provided_to_job(&self, name: &Ident) -> bool {
+        self.skip.contains(name) || (name == "self" && self.fingerprint.is_some())
     }
 
     /// Whether `on_interrupt` is `"hold"`.

@@ -67,7 +67,8 @@ pub(crate) fn common_options(options: &Options) -> TokenStream {
         };
         quote!(#field: #value)
     });
-    quote!(#krate::__private::Options { #(#fields,)* ..#krate::__private::Options::NONE })
+    let saves_jobs = (options.background && options.key.is_some()).then(|| quote!(saves_jobs: true,));
+    quote!(#krate::__private::Options { #(#fields,)* #saves_jobs ..#krate::__private::Options::NONE })
 }
 
 /// The value of `once`, which may be a `Once` or anything that derefs to one.

@@ -79,9 +79,8 @@ pub(crate) fn handler(options: &Options, item: &Function) -> Result<()> {
 }
 
 pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool) -> Result<()> {
-    if let Some(span) = options.span_of("background") {
-        let problem = "`background` makes a handler answer 202; on a function, write `recover`, and spawn the call";
-        return Err(Error::new(span, problem));
+    if options.background {
+        job(options, item, is_boxed_method)?;
     }
     if let Some(option) = options.written.iter().find(|option| option.mode == Mode::Handlers) {
         return fail(
@@ -111,6 +110,33 @@ pub(crate) fn function(options: &Options, item: &Function, is_boxed_method: bool
     }
     owns_its_arguments(options, item)?;
     tells_its_instances_apart(options, item)
+}
+
+/// A function with `background` has no caller while it runs.
+fn job(options: &Options, item: &Function, is_boxed_method: bool) -> Result<()> {
+    if is_boxed_method {
+        return fail(
+            &item.sig.ident,
+            "`background` changes the signature, which a trait fixes; move the work to a function",
+        );
+    }
+    for (option, problem) in [
+        ("detach", "a job does not depend on its caller; remove `detach`"),
+        ("wait", "saving a job does not wait for it; remove `wait`, and await `job.result()`"),
+    ] {
+        options.span_of(option).map_or(Ok(()), |span| Err(Error::new(span, problem)))?;
+    }
+    let Options { key, scope, fingerprint, once, codec, store_err, .. } = options;
+    for name in argument_names(item).iter().filter(|name| options.is_provided_to_job(name)) {
+        if let Some(expression) =
+            [key, scope, fingerprint, once, codec, store_err].into_iter().find(|it| mentions(it, name))
+        {
+            let problem =
+                format!("callers do not pass `{name}`, since recovery provides it; read an argument that is saved");
+            return fail(expression, problem);
+        }
+    }
+    Ok(())
 }
 
 /// Whether its signature shows that it is in an `impl` block.

@@ -119,6 +119,9 @@ pub use self::function::{Execution, Operation, Status, codec};
 #[doc(inline)]
 pub use self::http::layer::IdempotencyLayer;
 pub use self::instance::{Attempt, Once, OnceBuilder, Sweeper, attempt, derived_key, retry_after};
+#[cfg(feature = "recovery")]
+#[doc(inline)]
+pub use self::recovery::{Job, NewJob};
 pub use self::step::{Step, TransactionWork, step, step_at_most_once, step_in_transaction};
 pub use self::store::transaction::Isolation;
 pub use self::transaction::TransactionConnection;

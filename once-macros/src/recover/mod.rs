@@ -15,6 +15,11 @@ use crate::syntax::{bindings, borrowing, mentions, nameable};
 use crate::tokens::{self, generated_at, local, private_at};
 use crate::valid::{self, fail};
 
+/// The name of the function that holds a job's body.
+pub(crate) fn work_name(function: &Ident) -> Ident {
+    format_ident!("__work_of_{}", function.unraw(), span = function.span())
+}
+
 /// An item with `recover`.
 pub(crate) struct Recover<'a> {
     options: &'a Options,
@@ -119,13 +124,70 @@ impl<'a> Recover<'a> {
     }
 
     /// The statements that open a function: they leave its call in `call`, and any lease of recovery's in `recovered`.
-    ///
-    /// A saved argument is needed whole, so its pattern moves from the signature to here.
     pub(crate) fn open_function(&self, item: &mut Function, prepare: &TokenStream) -> TokenStream {
         let (krate, name) = (self.options.krate(), self.name);
-        let [saving, call, recovered, observed] = ["saving", "call", "recovered", "observed"].map(local);
+        let [saving, call] = ["saving", "call"].map(local);
+        let (borrow, save) = self.save_arguments(item, self.arguments.iter());
+        let finish = self.finish(&quote!(#saving.finish(#call)));
+        quote! {
+            #[allow(unused_mut)]
+            let mut #saving = #krate::__private::Saving::new(#name);
+            let #call = (!#saving.is_recovered()).then(|| { #borrow #prepare });
+            #save
+            #finish
+        }
+    }
+
+    /// The same for a job's work, which only recovery calls.
+    pub(crate) fn open_job(&self) -> TokenStream {
+        let (krate, name) = (self.options.krate(), self.name);
+        self.finish(&quote!(#krate::__private::Saving::new(#name).finish(::core::option::Option::None)))
+    }
+
+    fn finish(&self, call_and_lease: &TokenStream) -> TokenStream {
+        let (krate, name) = (self.options.krate(), self.name);
+        let [call, recovered, observed] = ["call", "recovered", "observed"].map(local);
+        quote! {
+            let (#call, #recovered) = #call_and_lease;
+            let #observed = #krate::__private::Observed { name: #name, has_span: #recovered.is_some() };
+        }
+    }
+
+    /// The body of the function that a job's callers call. `is_passed` says which of the work's arguments it has.
+    pub(crate) fn save_job(
+        &self,
+        caller: &mut Function,
+        is_passed: impl Iterator<Item = bool>,
+        prepare: &TokenStream,
+        codec: &TokenStream,
+        errors: &TokenStream,
+    ) -> TokenStream {
+        let (krate, name) = (self.options.krate(), self.name);
+        let [saving, call] = ["saving", "call"].map(local);
+        let passed =
+            self.arguments.iter().zip(is_passed).filter_map(|(argument, is_passed)| is_passed.then_some(argument));
+        let (borrow, save) = self.save_arguments(caller, passed);
+        quote! {
+            #[allow(unused_mut)]
+            let mut #saving = #krate::__private::Saving::for_job(#name);
+            let #call = { #borrow #prepare };
+            #[allow(unused_mut)]
+            { #save }
+            #saving.into_job(#call, #codec, #errors)
+        }
+    }
+
+    /// Statements that bind the parts of the item's arguments by reference, and statements that save the arguments.
+    ///
+    /// A saved argument is needed whole, so its pattern moves from the signature to these.
+    fn save_arguments<'s>(
+        &self,
+        item: &mut Function,
+        arguments: impl Iterator<Item = &'s Argument>,
+    ) -> (TokenStream, TokenStream) {
+        let saving = local("saving");
         let (mut borrow, mut save) = (TokenStream::new(), TokenStream::new());
-        for (at, (argument, input)) in self.arguments.iter().zip(&mut item.sig.inputs).enumerate() {
+        for (at, (argument, input)) in arguments.zip(&mut item.sig.inputs).enumerate() {
             match input {
                 syn::FnArg::Typed(input) if argument.is_saved() => {
                     let (pattern, attrs) = ((*input.pat).clone(), &input.attrs);
@@ -150,14 +212,7 @@ impl<'a> Recover<'a> {
                 _ => {}
             }
         }
-        quote! {
-            #[allow(unused_mut)]
-            let mut #saving = #krate::__private::Saving::new(#name);
-            let #call = (!#saving.is_recovered()).then(|| { #borrow #prepare });
-            #save
-            let (#call, #recovered) = #saving.finish(#call);
-            let #observed = #krate::__private::Observed { name: #name, has_span: #recovered.is_some() };
-        }
+        (borrow, save)
     }
 
     /// A function's work, with what notes how it fails.
@@ -183,6 +238,7 @@ impl<'a> Recover<'a> {
         let Self { options, name, function, owner, .. } = self;
         let krate = options.krate();
         let private = quote!(#krate::__private);
+        let work = if options.background && options.key.is_some() { work_name(function) } else { function.clone() };
         let signature = quote! {
             fn bind(needs: &mut #private::Needs<'_>) -> ::core::result::Result<#private::Loader, #private::ConfigError>
         };
@@ -202,7 +258,7 @@ impl<'a> Recover<'a> {
                 function.unraw(),
                 span = generated_at(function.span())
             );
-            let (bind, submit) = (self.bind(&quote!(#function), pass), submit(quote!(__OnceItem::bind)));
+            let (bind, submit) = (self.bind(&quote!(#work), pass), submit(quote!(__OnceItem::bind)));
             let beside = quote! {
                 #[doc(hidden)]
                 #[allow(non_upper_case_globals, dead_code)]
@@ -214,7 +270,7 @@ impl<'a> Recover<'a> {
             };
             return (TokenStream::new(), beside);
         };
-        let (bind, submit) = (self.bind(&quote!(Self::#function), pass), submit(quote!(<#owner as __OnceItem>::bind)));
+        let (bind, submit) = (self.bind(&quote!(Self::#work), pass), submit(quote!(<#owner as __OnceItem>::bind)));
         let is_self = quote_spanned! {generated_at(owner.span())=>
             let _: ::core::marker::PhantomData<Self> = ::core::marker::PhantomData::<#owner>;
         };

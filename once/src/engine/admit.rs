@@ -1,13 +1,13 @@
 //! Decides whether a call runs, replays, waits or is refused.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::attempt::ActiveAttempt;
 use super::core::Engine;
+use super::io::waiters::{FIRST_POLL, SLOWEST_POLL};
 use super::key::{StoredKey, Verdict};
 use super::request::ClaimRequest;
 use super::ticket::{AbandonedKey, Bid, BidResult, Ticket};
@@ -20,8 +20,6 @@ use crate::store::{Found, Owner, Write};
 
 /// A claim bids again if another writer changes its key in between. After this many bids, it is "in progress".
 const MAX_BIDS: usize = 5;
-const FIRST_POLL: Duration = Duration::from_millis(10);
-const SLOWEST_POLL: Duration = Duration::from_millis(250);
 
 /// What a claim that was not refused leads to.
 pub(crate) enum Admission<K> {
@@ -138,7 +136,8 @@ impl<'a> Claimant<'a> {
         let Bid { engine, request, id, .. } = self.bid;
         let mut key = engine.key(found, None)?;
         let mut saved_input = Ok(None);
-        if key.is_abandoned() {
+        // A queued key has no journal, and a background call does not take it over.
+        if key.is_abandoned() && !(key.status.is_queued() && request.is_background()) {
             let Some((read, journal)) = engine.read(id).await? else { return Ok((Verdict::Free, key)) };
             key = read;
             saved_input = journal.map(|journal| journal.input);

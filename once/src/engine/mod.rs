@@ -18,6 +18,8 @@ mod stored_keys;
 mod survey;
 mod ticket;
 mod transaction;
+#[cfg(feature = "recovery")]
+mod watch;
 
 pub(crate) use self::admit::Admission;
 pub(crate) use self::attempt::{ActiveAttempt, detached_limit};

@@ -46,6 +46,10 @@ impl ClaimRequest {
         }
     }
 
+    pub(super) fn is_background(&self) -> bool {
+        self.recovery.as_ref().is_some_and(|recovery| recovery.start != Start::Foreground)
+    }
+
     pub(super) fn would_drop_part_of(&self, saved_input: &Bytes) -> bool {
         self.recovery.as_ref().is_some_and(|recovery| (recovery.would_drop)(saved_input, &recovery.arguments))
     }
@@ -74,7 +78,7 @@ type WouldDrop = Box<dyn Fn(&Bytes, &Bytes) -> bool + Send + Sync>;
 
 /// When the first attempt at work with `recover` begins.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[cfg_attr(not(all(feature = "recovery", feature = "axum")), allow(dead_code))]
+#[cfg_attr(not(feature = "recovery"), allow(dead_code))]
 pub(crate) enum Start {
     /// Now, and its caller waits for the result.
     Foreground,

@@ -118,6 +118,8 @@ settings! {
         transaction;
         /// Whether a handler's key is in its arguments.
         key_from;
+        /// Whether it is a function with `background`.
+        saves_jobs;
     }
 }
 

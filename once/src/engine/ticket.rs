@@ -40,7 +40,7 @@ impl Bid<'_> {
         let claim = Claim::first(*fingerprint, owner, &CallSettings { lease, ..*settings });
         let Some(recovery) = recovery else { return claim };
         let name = NameTag::of(&recovery.header.operation);
-        let claim = claim.with_recovery(name, recovery.start != Start::Foreground, self.id.as_bytes()[31]);
+        let claim = claim.with_recovery(name, self.request.is_background(), self.id.as_bytes()[31]);
         if recovery.start == Start::Queued { claim.queued() } else { claim }
     }
 }

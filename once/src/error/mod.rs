@@ -78,7 +78,7 @@ pub enum Error {
     /// An operator tried to settle a key that has its result already.
     #[error("this idempotency key is already complete")]
     AlreadyComplete,
-    /// An operator tried to settle a key, or a step of it, that the store does not have.
+    /// An operator tried to settle a key or a step, or a caller waited for a job, that the store does not have.
     #[error("the store has no such {0}")]
     NotFound(&'static str),
     /// `once` is set up wrongly.
@@ -93,6 +93,11 @@ impl Error {
     /// Whether the same call may succeed if it is simply made again later.
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::InProgress | Self::Store(_) | Self::Commit(_))
+    }
+
+    /// Whether the call's work may be running, or done. A key that this instance cannot read may be so for one that can.
+    pub(crate) fn may_still_succeed(&self) -> bool {
+        self.is_retryable() || matches!(self, Self::RecordUnreadable)
     }
 }
 

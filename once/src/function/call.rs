@@ -95,8 +95,7 @@ pub(crate) async fn run<K: Ticket, T, E: CarriesRefusal, F: Future<Output = Resu
                 NotRun::Refused(_, error) => Err(error),
             };
             once.engine().monitor.count(result.as_ref().map_or_else(Error::outcome, |_| Outcome::Replayed));
-            // A key that this instance cannot read may be at work, or done, for one that can.
-            if !result.as_ref().is_err_and(|error| error.is_retryable() || matches!(error, Error::RecordUnreadable)) {
+            if !result.as_ref().is_err_and(Error::may_still_succeed) {
                 report.state = CallState::Finished;
             }
             return result.map_or_else(
@@ -131,7 +130,7 @@ fn encode(id: RecordId, kind: Kind, encoded: Result<Vec<u8>, BoxError>) -> Vec<u
     record::wrap(kind, &bytes)
 }
 
-pub(super) fn replay<T, E>(
+pub(crate) fn replay<T, E>(
     record: Bytes,
     codec: &impl Codec<T>,
     errors: &impl ErrorPolicy<E>,

@@ -11,7 +11,7 @@ use crate::format::RecordId;
 use crate::instance::Context;
 
 /// Asks the work that the task is running, if there is any, whether it may make a call.
-pub(super) fn begin_call() -> Result<Origin, Error> {
+pub(crate) fn begin_call() -> Result<Origin, Error> {
     let begin = |context: &Context| {
         let caller = context.attempt();
         caller.lock_run().begin_call(context.step(), caller.engine.shutdown.initialized())
@@ -21,30 +21,33 @@ pub(super) fn begin_call() -> Result<Origin, Error> {
 
 /// Tells the work that the task is running how a call ended. It does so when it is dropped, so that a panic or a
 /// cancellation is seen too.
-pub(super) struct ReportOnDrop {
+pub(crate) struct ReportOnDrop {
     callee: RecordId,
     /// The callee's, once its work has begun.
-    pub(super) attempt: Option<Arc<ActiveAttempt>>,
-    pub(super) state: CallState,
+    pub(crate) attempt: Option<Arc<ActiveAttempt>>,
+    pub(crate) state: CallState,
 }
 
 #[derive(PartialEq)]
-pub(super) enum CallState {
+pub(crate) enum CallState {
     /// A write is in flight, or the call was told to retry.
     Unfinished,
     /// Its work is running or has failed, so only its attempt can say.
     AsItsAttemptEnds,
     Finished,
+    /// Its job is saved. The call is finished, and has had its effect.
+    #[cfg_attr(not(feature = "recovery"), allow(dead_code))]
+    Saved,
     Reported,
 }
 
 impl ReportOnDrop {
-    pub(super) fn new(callee: RecordId) -> Self {
+    pub(crate) fn new(callee: RecordId) -> Self {
         Self { callee, attempt: None, state: CallState::Unfinished }
     }
 
     /// Reports nothing, because another has reported this call.
-    pub(super) fn dismiss(mut self) {
+    pub(crate) fn dismiss(mut self) {
         self.state = CallState::Reported;
     }
 }
@@ -55,9 +58,9 @@ impl Drop for ReportOnDrop {
             let is_unfinished = match (&self.state, &self.attempt) {
                 (CallState::Reported, _) => return,
                 (CallState::AsItsAttemptEnds, Some(attempt)) => attempt.lock_run().is_unfinished(),
-                (state, _) => *state != CallState::Finished,
+                (state, _) => !matches!(state, CallState::Finished | CallState::Saved),
             };
-            let end = CallEnd { has_run: self.attempt.is_some(), is_unfinished };
+            let end = CallEnd { has_run: self.attempt.is_some() || self.state == CallState::Saved, is_unfinished };
             let caller = context.attempt();
             let failed = self.attempt.as_ref().filter(|_| self.state != CallState::Finished);
             let wait = failed.map(|attempt| attempt.lock_run().wait_for_caller());

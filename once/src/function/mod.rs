@@ -3,7 +3,7 @@
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod attribute;
 pub(crate) mod call;
-mod caller;
+pub(crate) mod caller;
 pub mod codec;
 mod errors;
 mod operation;

@@ -9,7 +9,7 @@ pub use crate::format::Fingerprints;
 #[cfg(feature = "testing")]
 pub use crate::format::digests_on_this_thread;
 pub use crate::format::input::{Arguments, Text, text};
-pub use crate::function::attribute::{AnnotatedFunction, Detach, call, error_filter};
+pub use crate::function::attribute::{AnnotatedFunction, Detach, Fallible, call, error_filter};
 pub use crate::function::request_argument::{CallInput, HasCaller, MaybeRequest, NoCaller};
 #[cfg(feature = "axum")]
 pub use crate::http::axum::*;

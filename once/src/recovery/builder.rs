@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
+use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
 use super::item::{Item, LINK_IT, Needs, Provided};
+use super::registry::would_be_lost;
 use super::search;
+use super::slots::Slots;
 use crate::error::ConfigError;
 use crate::instance::Once;
 
@@ -59,7 +62,7 @@ impl Recovery {
 
     /// Accepts `background` work on a store that ends with its process, such as the memory store.
     ///
-    /// **If the process dies, work that was answered with a 202 is lost.** [`Once::shutdown`] runs the queue to its
+    /// **If the process dies, work that was accepted is lost.** [`Once::shutdown`] runs the queue to its
     /// end, and logs the keys that it leaves.
     pub fn allow_loss(mut self) -> Self {
         self.allows_loss = true;
@@ -78,31 +81,28 @@ impl Recovery {
         if concurrency == 0 && !once.engine().is_shared() {
             return Err(ConfigError::new("concurrency", "is 0, but no other process can finish this store's work"));
         }
-        self.check_durability()?;
-        self.register(concurrency > 0, concurrency)?;
-        once.engine().recovery.spawn_on(search::run(once.clone(), concurrency > 0), &runtime);
+        let refuses_background = !once.engine().is_shared() && !self.allows_loss;
+        if refuses_background {
+            self.check_has_no_background()?;
+        }
+        let runs_work = concurrency > 0;
+        self.register(runs_work, Slots::new(concurrency, runs_work.then(|| runtime.clone())))?;
+        once.registry().items.write().refuses_background = refuses_background;
+        once.engine().recovery.spawn_on(search::run(once.clone(), runs_work), &runtime);
         Ok(())
     }
 
-    fn check_durability(&self) -> Result<(), ConfigError> {
-        if self.once.engine().is_shared() || self.allows_loss {
-            return Ok(());
-        }
-        let is_wanted = |item: &Item| self.only.as_ref().is_none_or(|only| only.contains(item.name));
-        let Some(Item { name, location, .. }) =
-            annotated_items()?.into_values().find(|item| item.is_background && is_wanted(item))
-        else {
-            return Ok(());
-        };
-        let problem = format!(
-            "{name:?} at {location} would answer 202 for work that is lost when this process ends; use a store that \
-             lasts, such as `SqliteStore` on a file, or accept that with `allow_loss()`"
-        );
-        Err(ConfigError::new("background", problem))
+    fn check_has_no_background(&self) -> Result<(), ConfigError> {
+        let is_wanted = |name: &str| self.only.as_ref().is_none_or(|only| only.contains(name));
+        let annotated = annotated_items()?.into_values().find(|item| item.is_background && is_wanted(item.name));
+        let annotated = annotated.map(|Item { name, location, .. }| format!("{name:?} at {location}"));
+        let items = self.once.registry().items.read();
+        let closure = items.job_names().find(|name| is_wanted(name)).map(|name| format!("{name:?}"));
+        annotated.or(closure).map_or(Ok(()), |item| Err(would_be_lost(&item)))
     }
 
     /// Changes nothing if it fails.
-    pub(super) fn register(self, runs_work: bool, slots: usize) -> Result<(), ConfigError> {
+    pub(super) fn register(self, runs_work: bool, slots: Arc<Slots>) -> Result<(), ConfigError> {
         let Self { once, provided, only, .. } = self;
         let (provided, annotated) = (provided?, annotated_items()?);
         let mut items = once.registry().items.write();

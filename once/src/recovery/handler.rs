@@ -164,15 +164,17 @@ where
             }
             Err(not_run) => return Err(guard.answer(not_run)),
         };
-        let ClaimRequest { id, settings, .. } = { request };
+        let ClaimRequest { settings, .. } = { request };
         let limit = takeover::detached_limit(runner.attempt(), &settings);
         // Without a saved input, as in a key from before the handler had `background`, the caller has to wait.
         let slot = slot.filter(|_| runner.attempt().lock_run().claim().is_some_and(|claim| claim.status.recovers()));
-        let number = runner.attempt().lock_run().claim().map_or(1, |claim| claim.status.attempts);
+        let slot = slot.map(|slot| (slot, recovery_span(name, runner.attempt())));
         let work = work(once.clone(), slot.is_some(), heads, last);
         let attempt = guard.run(runner, move |()| work);
-        let Some(slot) = slot else { return Ok(Detachable::new(&once, limit, None, Box::pin(attempt)).await.into()) };
-        detach(&once, recovery_span(name, id, number), limit, async { (attempt.await, slot) });
+        let Some((slot, span)) = slot else {
+            return Ok(Detachable::new(&once, limit, None, Box::pin(attempt)).await.into());
+        };
+        detach(&once, span, limit, async { (attempt.await, slot) });
         Err((given_key, guard.accepted()).into_response())
     }
 }

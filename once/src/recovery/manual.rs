@@ -8,8 +8,10 @@ use futures_util::{FutureExt, TryStreamExt};
 use tokio::sync::Semaphore;
 
 use super::builder::Recovery;
+use super::slots::Slots;
 use super::takeover;
 use crate::error::{ConfigError, Error};
+use crate::format::RecordId;
 use crate::instance::Once;
 use crate::store::Listing;
 
@@ -27,7 +29,7 @@ impl Recovery {
     /// As for [`start`](Self::start).
     pub fn manual(self) -> Result<ManualRecovery, ConfigError> {
         let once = self.once.clone();
-        self.register(true, 0).map(|()| ManualRecovery { once })
+        self.register(true, Slots::new(0, None)).map(|()| ManualRecovery { once })
     }
 }
 
@@ -40,16 +42,20 @@ impl ManualRecovery {
     /// # Errors
     /// If the store fails to list its keys.
     pub async fn run_due(&self) -> Result<usize, Error> {
-        self.run_within(Duration::ZERO).await
+        self.run_within(Duration::ZERO, |_| true).await
     }
 
-    /// The same for the keys that are due within `horizon`.
-    pub(crate) async fn run_within(&self, horizon: Duration) -> Result<usize, Error> {
+    /// The same for the wanted keys that are due within `horizon`.
+    pub(crate) async fn run_within(
+        &self,
+        horizon: Duration,
+        is_wanted: impl Fn(&RecordId) -> bool,
+    ) -> Result<usize, Error> {
         let (engine, suspects, mut attempts) = (self.once.engine(), Arc::new(Semaphore::new(1)), 0);
         self.once.drain().await;
         let keys: Vec<_> =
             engine.list(Listing { only_due: horizon.is_zero(), ..Listing::default() }).try_collect().await?;
-        for key in keys {
+        for key in keys.into_iter().filter(|key| is_wanted(&key.id)) {
             if let Ok((attempt, _)) = takeover::take(&self.once, key.id, horizon, &suspects).await {
                 let _ = AssertUnwindSafe(attempt).catch_unwind().await;
                 attempts += 1;

@@ -25,6 +25,7 @@
 // What is `pub` in the modules that allow missing docs is so only for generated code.
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod arguments;
+mod background;
 mod builder;
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod error_text;
@@ -36,8 +37,10 @@ mod gauge;
 pub(crate) mod handler;
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod item;
+mod job;
 #[cfg(feature = "testing")]
 mod manual;
+mod new_job;
 #[allow(missing_docs, missing_debug_implementations)]
 pub(crate) mod observed;
 mod operation;
@@ -51,7 +54,10 @@ mod slots;
 mod starter;
 mod takeover;
 
+pub use self::background::{Background, JobErrors};
 pub use self::builder::Recovery;
+pub use self::job::Job;
 #[cfg(feature = "testing")]
 pub use self::manual::ManualRecovery;
+pub use self::new_job::NewJob;
 pub use self::operation::Recoverable;

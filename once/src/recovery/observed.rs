@@ -6,15 +6,15 @@ use futures_util::FutureExt;
 use tracing::{Instrument, Span};
 
 use super::error_text;
-use crate::engine::detached_limit;
 use crate::engine::run::WorkError;
-use crate::format::RecordId;
+use crate::engine::{ActiveAttempt, detached_limit};
 use crate::function::attribute::Fallible;
 use crate::instance::Context;
 
 /// The span of an attempt that has no caller.
-pub(super) fn recovery_span(name: &str, id: RecordId, attempt: u32) -> Span {
-    tracing::info_span!("recovery", name, %id, attempt)
+pub(super) fn recovery_span(name: &str, attempt: &ActiveAttempt) -> Span {
+    let number = attempt.number();
+    tracing::info_span!("recovery", name, id = %attempt.id, attempt = number)
 }
 
 /// One attempt's observer. Its methods must be polled in the work's context.
@@ -34,7 +34,7 @@ impl Observed<'_> {
     /// Notes a panic's message, and lets the panic go on.
     pub(super) async fn over<F: Future>(self, work: F) -> F::Output {
         let span = |context: &Context| {
-            let number = context.attempt().lock_run().claim().map(|claim| claim.status.attempts);
+            let number = context.attempt().number();
             tracing::info_span!("attempt", name = self.name, id = %context.attempt().id, attempt = number)
         };
         let span = (!self.has_span).then(|| Context::with_work(span)).flatten().unwrap_or_else(Span::none);

@@ -19,7 +19,7 @@ use crate::function::codec::{Codec, ErrorPolicy, MessagePack, ReleaseErrors};
 use crate::function::{Execution, Operation};
 
 /// The name that the closure's argument is saved under.
-const INPUT: &str = "input";
+pub(super) const INPUT: &str = "input";
 
 /// It is also told whether its attempt has a span already.
 type Closure<I, T, E> = Arc<dyn Fn(I, bool) -> BoxFuture<'static, Result<T, E>> + Send + Sync>;
@@ -27,7 +27,7 @@ type Closure<I, T, E> = Arc<dyn Fn(I, bool) -> BoxFuture<'static, Result<T, E>> 
 /// An [`Operation`] with the closure that recovery finishes its keys with. Made by [`Operation::recover`].
 #[must_use]
 pub struct Recoverable<I, T, E, C = MessagePack, P = ReleaseErrors> {
-    operation: Operation<C, P>,
+    pub(super) operation: Operation<C, P>,
     work: Closure<I, T, E>,
 }
 

@@ -30,8 +30,8 @@ pub(super) struct Items {
     only: Option<HashSet<String>>,
     /// `None` until recovery starts.
     pub(super) slots: Option<Arc<Slots>>,
-    /// Whether the slots get used without a test's say.
-    runs_work: bool,
+    /// Whether `background` work must be refused, since it would be lost with this process.
+    pub(super) refuses_background: bool,
 }
 
 impl Registry {
@@ -97,7 +97,12 @@ impl Items {
     }
 
     fn slots_for(&self, name: &str) -> Option<&Arc<Slots>> {
-        self.slots.as_ref().filter(|_| self.runs_work && self.contains(name))
+        self.slots.as_ref().filter(|slots| slots.runs_work() && self.contains(name))
+    }
+
+    /// The functions and closures with `background`.
+    pub(super) fn job_names(&self) -> impl Iterator<Item = &str> {
+        self.loaders.iter().filter(|(_, loader)| loader.options.saves_jobs).map(|(name, _)| &**name)
     }
 
     pub(super) fn contains(&self, name: &str) -> bool {
@@ -110,6 +115,9 @@ impl Items {
         check_not_held(name, settings.on_interrupt)?;
         if loader.options.concurrency == Some(0) {
             return Err(ConfigError::new("concurrency", "must be at least 1; to leave a name to others, use `only`"));
+        }
+        if loader.options.saves_jobs && self.refuses_background && !self.leaves_out(name) {
+            return Err(would_be_lost(&format!("{name:?}")));
         }
         if self.contains(name) {
             return Err(ConfigError::new(
@@ -130,9 +138,8 @@ impl Items {
         }
     }
 
-    pub(super) fn start(&mut self, only: Option<HashSet<String>>, concurrency: usize) {
-        self.slots = Some(Slots::new(concurrency));
-        self.runs_work = concurrency > 0;
+    pub(super) fn start(&mut self, only: Option<HashSet<String>>, slots: Arc<Slots>) {
+        self.slots = Some(slots);
         self.only = only;
         self.tags.clear();
         std::mem::take(&mut self.loaders).into_iter().for_each(|(name, loader)| self.add(&name, loader));
@@ -145,4 +152,12 @@ pub(super) fn check_not_held(name: &str, on_interrupt: OnInterrupt) -> Result<()
         return Err(ConfigError::new("on_interrupt", problem));
     }
     Ok(())
+}
+
+pub(super) fn would_be_lost(item: &str) -> ConfigError {
+    let problem = format!(
+        "{item} would accept work that is lost when this process ends; use a store that lasts, such as `SqliteStore` on \
+         a file, or accept that with `allow_loss()`"
+    );
+    ConfigError::new("background", problem)
 }

@@ -2,14 +2,19 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio_util::task::TaskTracker;
 
 use super::queue::{DueKey, Queue};
 use crate::format::status::NameTag;
 
 pub(super) struct Slots {
     queue: Mutex<Queue>,
+    /// The one that recovery was started on, which may outlast a caller's. `None` if this instance starts no attempts by itself.
+    runtime: Option<Handle>,
     /// Notified when a key may be able to start.
     pub(super) changed: Notify,
     /// Notified when a name has room for more of its backlog.
@@ -17,8 +22,13 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub(super) fn new(count: usize) -> Arc<Self> {
-        Arc::new(Self { queue: Mutex::new(Queue::new(count)), changed: Notify::new(), needs_refill: Notify::new() })
+    pub(super) fn new(count: usize, runtime: Option<Handle>) -> Arc<Self> {
+        Arc::new(Self {
+            queue: Mutex::new(Queue::new(count)),
+            runtime,
+            changed: Notify::new(),
+            needs_refill: Notify::new(),
+        })
     }
 
     /// Changes the queue in a way that may let a key start.
@@ -26,6 +36,10 @@ impl Slots {
         let output = change(&mut self.queue.lock());
         self.changed.notify_one();
         output
+    }
+
+    pub(super) fn runs_work(&self) -> bool {
+        self.runtime.is_some()
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -60,6 +74,13 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
+    /// Runs an attempt in this slot.
+    pub(super) fn spawn(self, tasks: &TaskTracker, attempt: impl Future<Output = ()> + Send + 'static) {
+        if let Some(runtime) = self.slots.runtime.clone() {
+            tasks.spawn_on(attempt.map(|()| drop(self)), &runtime);
+        }
+    }
+
     /// Frees the slot, and has its key tried again in about a second.
     pub(super) fn postpone(mut self) {
         self.is_postponed = true;

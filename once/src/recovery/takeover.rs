@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -92,7 +93,6 @@ pub(super) async fn take(
     let is_suspect = key.status.phase == Phase::Running && key.deaths() >= SUSPECT_DEATHS;
     let turn = is_suspect.then(|| suspects.clone().try_acquire_owned()).transpose().map_err(|_| Skip::Later)?;
 
-    let span = recovery_span(&name, id, key.status.attempts.saturating_add(1));
     let fingerprints = Fingerprints::new(key.found.row.fingerprint, []);
     let settings = engine.defaults.with(&options);
     let mut request = ClaimRequest::new(id, None, fingerprints, settings, WorkName::Operation(name));
@@ -100,19 +100,28 @@ pub(super) async fn take(
     let would_drop = Box::new(|_: &_, _: &_| false);
     request.recovery = Some(Box::new(RecoveryRequest { header, arguments, start: Start::Foreground, would_drop }));
     let claim = Box::pin(engine.take_over::<Lease>(&request, AbandonedKey { key, read_at }));
-    let lease = match claim.instrument(span.clone()).await {
+    let lease = match claim.await {
         Ok(Admission::Run(lease, _)) => lease,
         // A key that was only locked is in progress too, and has no new due time to be listed by.
         Err(Error::InProgress | Error::Store(_) | Error::Config(_)) => return Err(Skip::Later),
         _ => return Err(Skip::Changed),
     };
+    let (attempt, limit) = attempt(once, request, lease, work);
+    Ok((attempt.map(|()| drop(turn)), limit))
+}
+
+/// The attempt that runs `work` under a claim that has been won, and its `detached_limit`.
+pub(super) fn attempt(
+    once: &Once,
+    request: ClaimRequest,
+    lease: Lease,
+    work: LoadedWork,
+) -> (impl Future<Output = ()> + use<>, Duration) {
+    let name = request.recovery.as_ref().map_or("", |recovery| &recovery.header.operation);
+    let span = recovery_span(name, lease.attempt());
     let limit = detached_limit(lease.attempt(), &request.settings);
     let recovered = Cell::new(Some(Recovered { once: once.clone(), request, lease }));
-    let work = async {
-        let _turn = turn;
-        work.await;
-    };
-    Ok((RECOVERED.scope(recovered, work).instrument(span), limit))
+    (RECOVERED.scope(recovered, work).instrument(span), limit)
 }
 
 /// How long this attempt may go on without a caller and without progress.
@@ -125,7 +134,7 @@ fn decline(id: RecordId, name: Option<&str>, Unloadable(reason): Unloadable) -> 
     Skip::Declined
 }
 
-fn load(loader: &Loader, arguments: bytes::Bytes) -> Result<LoadedWork, Unloadable> {
+pub(super) fn load(loader: &Loader, arguments: bytes::Bytes) -> Result<LoadedWork, Unloadable> {
     let load = || {
         let mut loading = Loading::new(&loader.parameters, arguments)?;
         let work = (loader.load)(&mut loading)?;

@@ -29,3 +29,14 @@ tokio::task_local! {
 pub(super) fn point(once: &Once, step: (&str, &Step), moment: Moment) -> Result<(), Error> {
     HOOK.try_with(|hook| hook(once, step, moment)).unwrap_or(Ok(()))
 }
+
+#[cfg(all(feature = "testing", feature = "recovery"))]
+tokio::task_local! {
+    /// The keys with `recover` that this task has made calls on.
+    pub(crate) static KEYS: std::sync::Arc<parking_lot::Mutex<std::collections::HashSet<crate::format::RecordId>>>;
+}
+
+#[cfg(all(feature = "testing", feature = "recovery"))]
+pub(crate) fn note_key(id: crate::format::RecordId) {
+    let _ = KEYS.try_with(|keys| keys.lock().insert(id));
+}

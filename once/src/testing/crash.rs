@@ -103,14 +103,19 @@ impl Trial {
     /// Like [`run`](Self::run), but the caller never retries: `recovery` finishes the work, without waiting between
     /// attempts. `background` work meets the fault there. Assert on the work's effects afterwards.
     ///
+    /// It recovers only the keys that `call` and its work use, so the store may hold others.
+    ///
     /// # Panics
     /// If the store fails, or the work is neither finished nor parked after 100 attempts.
     #[cfg(feature = "recovery")]
     pub async fn recover(&self, recovery: &crate::recovery::ManualRecovery, call: impl Future) {
-        self.with_fault(call).await;
+        use crate::step::crash::KEYS;
+        let keys = Arc::<Mutex<HashSet<_>>>::default();
+        KEYS.scope(keys.clone(), self.with_fault(call)).await;
+        let is_own = |id: &_| keys.lock().contains(id);
         for _ in 0..100 {
-            let attempts = self.with_fault(recovery.run_within(std::time::Duration::MAX)).await;
-            if attempts.transpose().expect("the store lists its keys") == Some(0) {
+            let attempts = self.with_fault(recovery.run_within(std::time::Duration::MAX, is_own));
+            if KEYS.scope(keys.clone(), attempts).await.transpose().expect("the store lists its keys") == Some(0) {
                 return;
             }
         }

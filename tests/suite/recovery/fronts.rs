@@ -25,7 +25,9 @@ on_every_store! {
 
 /// Recovery of every annotated item in these tests.
 pub(super) fn provide_all(once: &Once) -> Recovery {
-    once.recovery().provide(super::nested::Shop::default()).provide(Shop::default()).provide(Warehouse { site: 1 })
+    let for_jobs =
+        once.recovery().provide(super::fairness::Gauge::default()).provide(super::jobs::Mailer(String::new()));
+    for_jobs.provide(super::nested::Shop::default()).provide(Shop::default()).provide(Warehouse { site: 1 })
 }
 
 impl Shop {

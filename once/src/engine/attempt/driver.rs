@@ -86,6 +86,11 @@ impl ActiveAttempt {
         self.has_key.then_some(self.id)
     }
 
+    /// Which attempt at its key this is, from 1.
+    pub(crate) fn number(&self) -> u32 {
+        self.lock_run().claim().map_or(1, |claim| claim.status.attempts)
+    }
+
     pub(crate) fn has_lease(&self) -> bool {
         self.lease.is_some()
     }
@@ -177,9 +182,9 @@ impl ActiveAttempt {
     }
 
     fn header(&self) -> Header {
-        let Locked { run, header, .. } = &mut *self.locked.lock();
+        let attempt = self.number();
+        let header = &mut self.locked.lock().header;
         let name = self.lease.as_ref().map_or(&WorkName::Function(""), |(_, name)| name);
-        let attempt = run.claim().map_or(1, |claim| claim.status.attempts);
         Header { attempt, ..Header::clone(header.get_or_insert_with(|| Box::new(name.first_header()))) }
     }
 

@@ -5,12 +5,17 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 use crate::format::RecordId;
+
+/// Work in another process wakes nobody here, so a waiter also polls, at pauses that double between these two.
+pub(crate) const FIRST_POLL: Duration = Duration::from_millis(10);
+pub(crate) const SLOWEST_POLL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Waiters {
     max: usize,

@@ -11,7 +11,7 @@ use crate::format::RecordId;
 /// How a guarded call ended for the work that made it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct CallEnd {
-    /// Whether its work began.
+    /// Whether its work began, or was saved as a job.
     pub(crate) has_run: bool,
     /// Whether it may still succeed.
     pub(crate) is_unfinished: bool,

@@ -29,8 +29,12 @@ pub struct Saving<'a> {
 
 impl<'a> Saving<'a> {
     pub fn new(name: &'a str) -> Self {
-        let recovered = Recovered::take(name);
-        Self { name, recovered, saved: Ok(Vec::new()), parameters: Vec::new(), room: MAX_FUNCTION_INPUT }
+        Self { recovered: Recovered::take(name), ..Self::for_job(name) }
+    }
+
+    /// Recovery never makes this call: it calls the job's work.
+    pub fn for_job(name: &'a str) -> Self {
+        Self { name, recovered: None, saved: Ok(Vec::new()), parameters: Vec::new(), room: MAX_FUNCTION_INPUT }
     }
 
     /// A request's limit is `max_body`, however much larger its saved form is.
@@ -119,6 +123,8 @@ impl<'a> Saving<'a> {
         check_not_held(self.name, request.settings.on_interrupt)?;
         check_will_be_finished(once, self.name, start)?;
         once.registry().note_saved_input();
+        #[cfg(feature = "testing")]
+        crate::step::crash::note_key(request.id);
         // A claim that timed out may still land, and recovery would then run the work a second time.
         request.settings.fail_open = false;
         let header = Header::first(is_http, self.name.to_owned());
