@@ -1,11 +1,15 @@
 //! What work does with its transaction, in each library's own terms.
 
 use diesel::ExpressionMethods;
-use diesel_async::{AsyncConnection, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection};
-use once::BoxError;
+use diesel_async::{
+    AnsiTransactionManager, AsyncConnection, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection, TransactionManager,
+};
+use once::{BoxError, Error, Job, NewJob};
 use sea_orm::{ConnectionTrait, DatabaseTransaction, EntityTrait, Set, TransactionTrait};
 use sqlx::{AssertSqlSafe, Connection, Executor, MySqlConnection, PgConnection, SqliteConnection};
 use tokio_postgres::{GenericClient, Transaction};
+
+use crate::Opened;
 
 diesel::table! {
     orders (amount) {
@@ -53,7 +57,7 @@ pub enum Tx<'a, 'b> {
     TokioPostgres(&'a mut Transaction<'b>),
 }
 
-/// What becomes of a nested transaction.
+/// What becomes of a transaction.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Ending {
     Commit,
@@ -85,6 +89,17 @@ impl Tx<'_, '_> {
             _ => self.run(&format!("INSERT INTO orders VALUES ({amount})")).await?,
         }
         Ok(())
+    }
+
+    pub async fn save<T: 'static>(&mut self, job: NewJob<T>) -> Result<Job<T>, Error> {
+        match self {
+            Self::Postgres(tx) => job.in_transaction(&mut **tx).await,
+            Self::MySql(tx) => job.in_transaction(&mut **tx).await,
+            Self::Sqlite(tx) => job.in_transaction(&mut **tx).await,
+            Self::SeaOrm(tx) => job.in_transaction(*tx).await,
+            Self::Diesel(tx) => job.in_transaction(&mut **tx).await,
+            Self::TokioPostgres(tx) => job.in_transaction(&**tx).await,
+        }
     }
 
     /// Inserts in a nested transaction.
@@ -119,6 +134,52 @@ impl Tx<'_, '_> {
         }
         Ok(())
     }
+}
+
+impl Opened {
+    /// Runs `work` in a transaction of the application's own, which the store knows nothing of.
+    pub async fn transact<T>(&self, ending: Ending, work: impl AsyncFnOnce(&mut Tx<'_, '_>) -> T) -> T {
+        macro_rules! transact {
+            ($variant:ident, $begin:expr) => {{
+                let mut tx = $begin.await.unwrap();
+                let borrowed = &mut tx;
+                let output = work(&mut Tx::$variant(borrowed)).await;
+                if ending == Ending::Commit {
+                    tx.commit().await.unwrap()
+                } else {
+                    tx.rollback().await.unwrap()
+                }
+                output
+            }};
+        }
+        match self {
+            Self::Postgres(_, pool) => transact!(Postgres, pool.begin()),
+            Self::MySql(_, pool) => transact!(MySql, pool.begin()),
+            Self::Sqlite(_, pool) => transact!(Sqlite, pool.begin_with("BEGIN IMMEDIATE")),
+            Self::SeaOrm(_, pool) => transact!(SeaOrm, pool.begin()),
+            Self::TokioPostgres(_, pool) => {
+                let mut client = pool.get().await.unwrap();
+                transact!(TokioPostgres, client.transaction())
+            }
+            Self::Diesel(_, pool) => transact_on_diesel(&mut pool.get().await.unwrap(), ending, work).await,
+            Self::DieselBb8(_, pool) => transact_on_diesel(&mut pool.get().await.unwrap(), ending, work).await,
+            Self::Redis(_) | Self::Cluster(_) => panic!("not a SQL store"),
+        }
+    }
+}
+
+async fn transact_on_diesel<T>(
+    connection: &mut AsyncPgConnection,
+    ending: Ending,
+    work: impl AsyncFnOnce(&mut Tx<'_, '_>) -> T,
+) -> T {
+    AnsiTransactionManager::begin_transaction(connection).await.unwrap();
+    let output = work(&mut Tx::Diesel(connection)).await;
+    match ending {
+        Ending::Commit => AnsiTransactionManager::commit_transaction(connection).await.unwrap(),
+        _ => AnsiTransactionManager::rollback_transaction(connection).await.unwrap(),
+    }
+    output
 }
 
 async fn insert_with(client: &impl GenericClient, amount: i32) -> Result<u64, tokio_postgres::Error> {

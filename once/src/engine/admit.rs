@@ -19,7 +19,7 @@ use crate::observe::{Incident, Outcome};
 use crate::store::{Found, Owner, Write};
 
 /// A claim bids again if another writer changes its key in between. After this many bids, it is "in progress".
-const MAX_BIDS: usize = 5;
+pub(super) const MAX_BIDS: usize = 5;
 
 /// What a claim that was not refused leads to.
 pub(crate) enum Admission<K> {

@@ -129,7 +129,7 @@ impl Drop for Lease {
 }
 
 /// Work with `recover` saves its arguments, and held work its name, for the operator. Other work has no input.
-fn sealed_input(bid: &Bid<'_>) -> Bytes {
+pub(super) fn sealed_input(bid: &Bid<'_>) -> Bytes {
     let ClaimRequest { recovery, settings, name, .. } = bid.request;
     let entry = match (recovery, settings.on_interrupt) {
         (Some(recovery), _) => journal::encode(&recovery.header, NewEntry::Input(&recovery.arguments)),

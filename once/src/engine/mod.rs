@@ -10,6 +10,8 @@ mod io;
 pub(crate) mod key;
 mod lease;
 mod operator;
+#[cfg(feature = "recovery")]
+mod outbox;
 mod parking;
 mod request;
 pub(crate) mod run;

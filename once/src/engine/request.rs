@@ -50,6 +50,12 @@ impl ClaimRequest {
         self.recovery.as_ref().is_some_and(|recovery| recovery.start != Start::Foreground)
     }
 
+    /// Whether a key with this fingerprint was made by the same call, under today's rules or earlier ones.
+    #[cfg(feature = "recovery")]
+    pub(super) fn accepts(&self, fingerprint: Fingerprint) -> bool {
+        fingerprint == self.fingerprint || self.after_mismatch.details().older.contains(&fingerprint)
+    }
+
     pub(super) fn would_drop_part_of(&self, saved_input: &Bytes) -> bool {
         self.recovery.as_ref().is_some_and(|recovery| (recovery.would_drop)(saved_input, &recovery.arguments))
     }

@@ -61,3 +61,4 @@ pub use self::job::Job;
 pub use self::manual::ManualRecovery;
 pub use self::new_job::NewJob;
 pub use self::operation::Recoverable;
+pub use crate::store::outbox::JobTransaction;

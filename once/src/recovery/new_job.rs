@@ -12,12 +12,13 @@ use super::slots::Slot;
 use super::takeover;
 use crate::engine::run::Origin;
 use crate::engine::{Admission, ClaimRequest, Lease, Start, Ticket, WorkResult, detached_limit};
-use crate::error::Error;
+use crate::error::{Error, StoreError};
 use crate::function::call::PreparedCall;
 use crate::function::caller::{CallState, ReportOnDrop, begin_call};
 use crate::function::codec::{Codec, ErrorPolicy};
 use crate::instance::Once;
 use crate::observe::Outcome;
+use crate::store::outbox::JobTransaction;
 
 /// A call of a function with `background`. Await it to save the job.
 ///
@@ -65,6 +66,36 @@ impl<T, E> NewJob<T, E> {
     }
 }
 
+impl<T: 'static, E: 'static> NewJob<T, E> {
+    /// Saves the job in `transaction`, so that it runs if and only if that commits. It starts within two seconds of the commit.
+    ///
+    /// The transaction is your own, or the one of `transaction` or [`step_in_transaction`](crate::step_in_transaction).
+    /// It must be in the store's database. If another open transaction has saved this key, the call waits for that to end.
+    ///
+    /// # Errors
+    /// - [`Error::Mismatch`] and [`Error::InputTooLarge`] leave the transaction usable.
+    /// - [`Error::Config`] if the store is not on this library and database, or lacks its function on PostgreSQL.
+    /// - After [`Error::Store`], roll back: the job may or may not be in the transaction.
+    pub fn in_transaction<'a>(
+        self,
+        mut transaction: impl JobTransaction + 'a,
+    ) -> BoxFuture<'a, Result<Job<T, E>, Error>> {
+        Box::pin(async move {
+            let PreparedCall { once, request } = *self.call?;
+            let engine = once.engine();
+            let saved = async {
+                if !may_save_during_shutdown(&once)? && engine.shutdown.initialized() {
+                    return Err(StoreError::shutting_down().into());
+                }
+                engine.save_in(&mut transaction, &request).await
+            };
+            let saved = saved.await;
+            engine.monitor.count(saved.as_ref().map_or_else(Error::outcome, |outcome| *outcome));
+            saved.map(|_| Job { once, id: request.id, decode: self.decode })
+        })
+    }
+}
+
 impl<T: 'static, E: 'static> IntoFuture for NewJob<T, E> {
     type Output = Result<Job<T, E>, Error>;
     type IntoFuture = BoxFuture<'static, Self::Output>;
@@ -89,10 +120,8 @@ impl<T: 'static, E: 'static> IntoFuture for NewJob<T, E> {
 /// Makes the job's one write: as running if this instance has a free slot, and otherwise as queued.
 async fn save(once: &Once, mut request: ClaimRequest) -> Result<Outcome, Error> {
     let engine = once.engine();
-    let is_nested = begin_call()?.is_part_of_running_work;
+    let is_part_of_running_work = may_save_during_shutdown(once)?;
     let _drain_token = engine.tasks.token();
-    // Another instance can run it, so a request that is ending during a shutdown may still save its job.
-    let is_part_of_running_work = is_nested || engine.is_shared();
     request.origin = Origin { is_part_of_running_work, may_stop_at_shutdown: true, is_unattended: true };
     request.settings.wait = Duration::ZERO;
     let start = start_here(once, &mut request);
@@ -114,6 +143,11 @@ async fn save(once: &Once, mut request: ClaimRequest) -> Result<Outcome, Error> 
         (Err(error @ (Error::OutcomeUnknown | Error::Cancelled)), _) => Ok(error.outcome()),
         (Err(error), _) => Err(error),
     }
+}
+
+/// Another instance can run it, so a request that is ending during a shutdown may still save its job.
+fn may_save_during_shutdown(once: &Once) -> Result<bool, Error> {
+    Ok(begin_call()?.is_part_of_running_work || once.engine().is_shared())
 }
 
 /// A slot and the job's work, if it can start at once. The request then claims the key as running.

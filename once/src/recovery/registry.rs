@@ -80,6 +80,10 @@ impl Registry {
         self.items.read().only.is_some()
     }
 
+    pub(super) fn has_jobs(&self) -> bool {
+        self.items.read().job_names().next().is_some()
+    }
+
     pub(super) fn len(&self) -> usize {
         self.items.read().loaders.len()
     }

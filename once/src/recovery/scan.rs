@@ -86,7 +86,12 @@ impl Scan {
     /// What to ask the store for next, if a pass is under way.
     pub(super) fn listing(&self) -> Option<Listing> {
         let max_overdue = self.start.map(|start| start.ago(Instant::now()).saturating_add(self.overlap));
-        self.pass.as_ref().map(|pass| Listing { cursor: pass.cursor.clone(), only_due: true, max_overdue })
+        self.pass.as_ref().map(|pass| Listing {
+            cursor: pass.cursor.clone(),
+            only_due: true,
+            max_overdue,
+            ..Listing::default()
+        })
     }
 
     /// Moves past a page that was asked for at `seen_at`.

@@ -8,6 +8,7 @@
 //! | Thorough | At first every due key, and then each second the last ten seconds. After a long pass it rests |
 //! | Recent | The last second, while the thorough scan is long or rests |
 //! | Refill | One name's backlog, whenever that name has room for more |
+//! | Outbox | Each second, the jobs that transactions have committed. It moves them to the present |
 //! | Review | All due keys again, a page a minute |
 
 use std::collections::BTreeMap;
@@ -63,6 +64,8 @@ struct Search<'a> {
     rests_until: Instant,
     recent: Scan,
     refills: BTreeMap<NameTag, Scan>,
+    /// `None` between passes.
+    outbox_cursor: Option<Bytes>,
     review_cursor: Bytes,
     reviewed_at: Instant,
     /// Set while more keys may need a note than have had one. The review then reads a page at each tick.
@@ -89,6 +92,7 @@ impl<'a> Search<'a> {
             rests_until: Instant::now(),
             recent: Scan::new(Some(DueTime::now()), TICK),
             refills: BTreeMap::new(),
+            outbox_cursor: None,
             review_cursor: Bytes::new(),
             reviewed_at: Instant::now(),
             is_behind: Arc::default(),
@@ -125,6 +129,9 @@ impl<'a> Search<'a> {
             self.rests_until = Instant::now();
         }
         self.starter.slots.update(|queue| queue.resume_postponed());
+        if self.starter.once.engine().has_outbox() && self.starter.once.registry().has_jobs() {
+            self.outbox_cursor.get_or_insert_default();
+        }
         if self.thorough.is_under_way() || self.thorough.listed > LONG_PASS {
             self.recent.begin_pass();
         }
@@ -140,7 +147,7 @@ impl<'a> Search<'a> {
     /// Reads a page for each scan that can go on. Returns whether there was one.
     async fn read_pages(&mut self) -> Result<bool, Error> {
         let Starter { once, slots, .. } = self.starter;
-        let mut has_read = false;
+        let mut has_read = self.read_outbox().await;
         if let Some(needs) = read_page(once, &mut self.recent, &mut self.relevance).await? {
             self.offer(&needs);
             has_read = true;
@@ -169,6 +176,21 @@ impl<'a> Search<'a> {
             has_read = true;
         }
         Ok(has_read)
+    }
+
+    /// Returns whether it read a page. If the store fails, the other scans go on, and the next tick begins a new pass.
+    async fn read_outbox(&mut self) -> bool {
+        let Some(cursor) = self.outbox_cursor.take() else { return false };
+        let once = &self.starter.once;
+        let listing = Listing { cursor, only_due: true, only_outbox: true, ..Listing::default() };
+        let Ok(page) = once.engine().page(&listing).await else { return false };
+        let moved_at = DueTime::now();
+        let is_moved = once.engine().move_out_of_outbox(&page.keys).await.is_ok();
+        let mut needs = Needs::of(once, &page, Instant::now(), &mut self.relevance);
+        needs.attempts.values_mut().for_each(|(from, _)| *from = moved_at);
+        self.offer(&needs);
+        self.outbox_cursor = page.next.filter(|_| is_moved);
+        true
     }
 
     fn offer(&self, needs: &Needs) {

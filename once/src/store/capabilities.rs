@@ -45,6 +45,12 @@ impl Capabilities {
         Self { is_in_process: true, ..self }
     }
 
+    /// Whether jobs can be saved in a transaction of the application's.
+    #[cfg(feature = "recovery")]
+    pub(crate) fn has_outbox(&self) -> bool {
+        self.transactions.is_some()
+    }
+
     /// The store that lends transactions, if it is of the kind that the work needs.
     pub(crate) fn transactions<S: TransactionStore>(&self) -> Option<&S> {
         self.transactions.as_deref()?.downcast_ref()

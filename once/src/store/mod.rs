@@ -8,6 +8,8 @@ mod capabilities;
 mod entry;
 mod erased;
 mod memory;
+#[cfg(feature = "recovery")]
+pub(crate) mod outbox;
 #[cfg(feature = "redis")]
 mod redis;
 mod row;

@@ -19,6 +19,9 @@ pub struct Listing {
     /// If set, the store may leave out the keys that have been due for longer than this, on its own clock.
     /// Recovery sets it so that each search starts near the present, and not among keys that it has seen.
     pub max_overdue: Option<Duration>,
+    /// Asks a SQL store for only the jobs that transactions have saved, and that no search has moved yet.
+    #[allow(dead_code, reason = "only the SQL stores read it")]
+    pub(crate) only_outbox: bool,
 }
 
 /// One page of [`Store::unfinished`](super::Store::unfinished).

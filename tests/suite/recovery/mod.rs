@@ -13,6 +13,7 @@ mod inputs;
 mod jobs;
 mod nested;
 mod nested_crashes;
+mod outbox;
 mod parking;
 mod retry_after;
 mod rules;

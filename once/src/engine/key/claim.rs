@@ -151,8 +151,12 @@ impl Claim {
 
     #[inline]
     pub(crate) fn insert(&self, input: Bytes) -> Change {
-        let due_in = if self.status.is_queued() { Duration::ZERO } else { self.lease };
-        Change::Insert { row: self.row(self.status, due_in), input }
+        Change::Insert { row: self.first_row(), input }
+    }
+
+    #[inline]
+    pub(crate) fn first_row(&self) -> Row {
+        self.row(self.status, if self.status.is_queued() { Duration::ZERO } else { self.lease })
     }
 
     /// A first claim that begins no attempt. Its insert leaves the key for recovery.

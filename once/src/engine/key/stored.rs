@@ -120,9 +120,16 @@ impl StoredKey {
             .then(|| self.found.row.due_in.saturating_sub(self.found.elapsed))
     }
 
-    /// How long it has been due.
+    /// How long it has been due. A job in the outbox has a due time from before it was saved.
     pub(crate) fn overdue_by(&self) -> Duration {
-        self.found.elapsed.saturating_sub(self.found.row.due_in)
+        let overdue_by = self.found.elapsed.saturating_sub(self.found.row.due_in);
+        if self.status.is_queued() { overdue_by.min(self.found.age) } else { overdue_by }
+    }
+
+    /// Changes only the due time of a queued key. Whoever takes or cancels the key changes its owner, which stops this.
+    #[cfg(feature = "recovery")]
+    pub(crate) fn make_due_now(&self) -> Change {
+        Change::Renew { owner: self.found.row.owner, due_in: Duration::ZERO, expires_in: self.found.expires_in() }
     }
 
     /// Whether the key's journal must be read to know if it is parked. A listing has no journals.

@@ -14,6 +14,8 @@ pub(crate) mod driver;
 mod error;
 mod heartbeat;
 mod migrate;
+#[cfg(feature = "recovery")]
+mod outbox;
 mod public;
 mod reads;
 mod schema;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::dialect::{PAGE_ROWS, Values};
+use super::dialect::{OUTBOX_AGE, PAGE_ROWS, Values};
 use super::driver::{Driver, QueryOutput, ResultRow, ResultRowOf};
 use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use super::session::Session;
@@ -27,13 +27,14 @@ impl<D: Driver> Session<D> {
 
     /// A cursor is the due time and the id of a row.
     pub(super) async fn unfinished(&mut self, listing: &Listing) -> StoreResult<Page> {
-        let Listing { cursor, only_due, max_overdue } = listing;
+        let Listing { cursor, only_due, max_overdue, only_outbox } = listing;
         self.require_schema().await?;
         let (due_at, id) =
             cursor.split_first_chunk().map_or((-1, &[][..]), |(due_at, id)| (i64::from_be_bytes(*due_at), id));
         let due_in = if *only_due { Duration::ZERO } else { Duration::MAX };
         let max_overdue = max_overdue.unwrap_or(Duration::MAX);
-        let bounds = Values { id: Some(id), number: due_at, due_in, max_overdue, ..Values::default() };
+        let backdated_by = if *only_outbox { OUTBOX_AGE / 2 } else { Duration::ZERO };
+        let bounds = Values { id: Some(id), number: due_at, due_in, backdated_by, max_overdue, ..Values::default() };
         let rows = self.select_page(bounds).await.map_err(failure)?.rows;
         let mut keys = Vec::new();
         let mut cursor = Bytes::new();

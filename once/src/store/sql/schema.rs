@@ -86,6 +86,7 @@ impl Statements {
         if error.kind == ErrorKind::Denied {
             self.has_schema.store(false, Relaxed);
             *self.complete_call.lock() = None;
+            *self.job_call.lock() = None;
         }
     }
 }
@@ -94,6 +95,7 @@ impl<D: Driver> TableStore<D> {
     pub(super) fn schema(&self) -> String {
         let table = &self.statements.table;
         let functions = self.statements.functions.as_ref().map_or("", |functions| &functions.create);
-        D::Dialect::schema(table) + &D::Dialect::journal_schema(&journal_table(table)) + functions
+        let job_function = self.statements.job_function.as_ref().map_or("", |function| &function.create);
+        D::Dialect::schema(table) + &D::Dialect::journal_schema(&journal_table(table)) + functions + job_function
     }
 }

@@ -184,7 +184,7 @@ impl<D: Driver> Session<D> {
     ) -> SqlResult<QueryOutput<ResultRowOf<D>>> {
         let mut tries = 1;
         loop {
-            let result = match self.sql_of(statement, values) {
+            let result = match sql_of::<D>(&self.statements, statement, values) {
                 sql @ Sql::Prepared { named: false, .. } if !self.in_transaction => {
                     self.send_in_a_transaction(sql).await
                 }
@@ -196,19 +196,6 @@ impl<D: Driver> Session<D> {
                 return result;
             }
             tries += 1;
-        }
-    }
-
-    /// With prepared statements turned off, values are written into the text. A record or an input is still bound as a
-    /// parameter, because libraries log the text.
-    pub(super) fn sql_of<'a>(&self, statement: &Statement, values: Values<'a>) -> Sql<'a> {
-        match self.statements.are_prepared {
-            false if !values.has_payload() => Sql::Text(statement.inlined::<D::Dialect>(values)),
-            named => Sql::Prepared {
-                text: self.statements.text_to_prepare(statement),
-                values: statement.bind(values),
-                named,
-            },
         }
     }
 
@@ -250,6 +237,15 @@ impl<D: Driver> Session<D> {
         let rows = self.fetch_text(D::Dialect::SELECT_MAX_PACKET).await.map_err(failure)?;
         let max_packet = first_integer(&rows).map_err(failure)?;
         Ok(record.len() <= MAX_RECORD && max_packet.is_none_or(|max| (record.len() + PACKET_OVERHEAD) as i64 <= max))
+    }
+}
+
+/// With prepared statements turned off, values are written into the text. A record or an input is still bound as a
+/// parameter, because libraries log the text.
+pub(super) fn sql_of<'a, D: Driver>(statements: &Statements, statement: &Statement, values: Values<'a>) -> Sql<'a> {
+    match statements.are_prepared {
+        false if !values.has_payload() => Sql::Text(statement.inlined::<D::Dialect>(values)),
+        named => Sql::Prepared { text: statements.text_to_prepare(statement), values: statement.bind(values), named },
     }
 }
 

@@ -66,6 +66,12 @@ impl<D: Driver> Store for TableStore<D> {
     }
 
     async fn unfinished(&self, listing: &Listing) -> StoreResult<Page> {
+        // Behind a pooler, the first transactions that save a job may hold every server connection. So look for the
+        // function ahead of them.
+        #[cfg(feature = "recovery")]
+        if listing.only_outbox {
+            self.job_call().await?;
+        }
         on_own_connection!(self, Own, |session| session.unfinished(listing)).await
     }
 

@@ -1,10 +1,14 @@
 //! The statements that list unfinished keys. Each reads one page of the index on their due times, and no more.
 
+use std::time::Duration;
+
 use super::Dialect;
 use super::params::Param::{DueIn, Id, MaxOverdue, Number};
 use super::statements::found_columns;
 
 pub(crate) const PAGE_ROWS: usize = 500;
+/// How long ago a job is due that a transaction saves: about 40 years. The outbox is all that is due over half of that ago.
+pub(crate) const OUTBOX_AGE: Duration = Duration::from_secs(40 * 365 * 86_400);
 
 /// The due time after which a page starts: the cursor's, or the last one that is more than `MaxOverdue` ago, whichever
 /// is later. Given two separate bounds, the server may seek to the earlier one and scan from there.

@@ -12,7 +12,7 @@ mod statements;
 
 use std::time::Duration;
 
-pub(super) use self::listing::PAGE_ROWS;
+pub(super) use self::listing::{OUTBOX_AGE, PAGE_ROWS};
 pub(super) use self::params::{BoundValue, Statement, Values};
 pub(super) use self::statements::{
     ADDED_COLUMNS, BatchStatements, CompleteCall, SWEEP_BATCH, SingleStatements, SliceSize, Statements, TableKind,
@@ -194,7 +194,11 @@ pub trait Dialect {
         None
     }
 
-    fn add_functions(_table: &str, _functions: &Functions) -> Vec<Ddl> {
+    fn job_function(_table: &str) -> Option<JobFunction> {
+        None
+    }
+
+    fn add_functions(_table: &str, _create: &str) -> Vec<Ddl> {
         Vec::new()
     }
 
@@ -231,9 +235,38 @@ impl Functions {
     /// Writes the key's record, and gives 1 if it did. `Number` is 1 if the key may have a row, which is then replaced
     /// on the terms of `Statements::overwrite`.
     pub(crate) fn complete<D: Dialect>(&self, schema: Option<&str>) -> Statement {
-        let prefix = schema.map(|schema| D::quoted(schema) + ".").unwrap_or_default();
-        Statement::new::<D>(format!("SELECT {prefix}{}", self.complete_call))
+        Statement::new::<D>(format!("SELECT {}{}", schema_prefix::<D>(schema), self.complete_call))
     }
+}
+
+/// The server-side function that saves a job in a transaction of the application's.
+#[derive(Debug)]
+pub struct JobFunction {
+    pub(crate) create: String,
+    /// Gives a row if the function exists, and this user may call it. It has the name of the function's schema if that is
+    /// plain, and the role and the search path of this connection.
+    pub(crate) select_settings: String,
+    /// The function's name and its first arguments.
+    #[cfg_attr(not(feature = "recovery"), allow(dead_code))]
+    call: String,
+}
+
+impl JobFunction {
+    /// Inserts the key or overwrites it as `Statements::overwrite` does, under this role and search path. Gives the key
+    /// as `Statements::lookup` does, or no row if the transaction cannot see it.
+    #[cfg(feature = "recovery")]
+    pub(crate) fn call<D: Dialect>(&self, schema: Option<&str>, role: &[u8], search_path: &[u8]) -> Statement {
+        let [role, search_path] = [role, search_path].map(|setting| D::bytes_literal(&hex::encode(setting)));
+        Statement::new::<D>(format!(
+            "SELECT * FROM {}{}, {role}, {search_path})",
+            schema_prefix::<D>(schema),
+            self.call
+        ))
+    }
+}
+
+fn schema_prefix<D: Dialect>(schema: Option<&str>) -> String {
+    schema.map(|schema| D::quoted(schema) + ".").unwrap_or_default()
 }
 
 /// A part of a change to the tables.

@@ -61,6 +61,8 @@ pub(crate) struct Values<'a> {
     pub(crate) owner: Option<&'a [u8]>,
     pub(crate) row: Option<&'a Row>,
     pub(crate) due_in: Duration,
+    /// Is taken off `due_in`.
+    pub(crate) backdated_by: Duration,
     pub(crate) expires_in: Duration,
     pub(crate) record: Option<&'a [u8]>,
     pub(crate) input: Option<&'a [u8]>,
@@ -130,7 +132,7 @@ impl<'a> Values<'a> {
             Param::NewOwner => BoundValue::Bytes(self.row.map(|row| &row.owner.as_bytes()[..])),
             Param::Fingerprint => BoundValue::Bytes(self.row.map(|row| &row.fingerprint.as_bytes()[..])),
             Param::Status => BoundValue::Bytes(self.row.map(|row| &row.status[..])),
-            Param::DueIn => BoundValue::Integer(millis(self.due_in)),
+            Param::DueIn => BoundValue::Integer(millis(self.due_in) - millis(self.backdated_by)),
             Param::ExpiresIn => BoundValue::Integer(millis(self.expires_in)),
             Param::Record => BoundValue::Bytes(self.record),
             Param::Input => BoundValue::Bytes(self.input),

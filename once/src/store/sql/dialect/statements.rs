@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::params::Param::{DueIn, ExpiresIn, Fingerprint, Id, Input, NewOwner, Number, Owner, Record, Status};
-use super::{Dialect, Functions, Statement, listing};
+use super::{Dialect, Functions, JobFunction, Statement, listing};
 
 /// Rows that one statement of a sweep deletes.
 pub(crate) const SWEEP_BATCH: u64 = 1000;
@@ -97,6 +97,7 @@ pub(crate) struct Statements {
     /// See `Dialect::page_by_index`.
     pub(crate) select_unfinished_by_index: Option<Statement>,
     pub(crate) functions: Option<Functions>,
+    pub(crate) job_function: Option<JobFunction>,
     pub(crate) insert: Statement,
     /// Replaces a row that has expired, or an unfinished one of `Owner` that is due.
     pub(crate) overwrite: Statement,
@@ -114,6 +115,8 @@ pub(crate) struct Statements {
     pub(crate) has_schema: AtomicBool,
     /// Set once the functions have been seen.
     pub(crate) complete_call: Mutex<Option<Arc<CompleteCall>>>,
+    /// Set once the job function has been seen.
+    pub(crate) job_call: Mutex<Option<Arc<Statement>>>,
     /// The size class of each table, indexed by [`TableKind`]. See `note_table_size`.
     size_classes: [AtomicU32; 2],
 }
@@ -184,6 +187,7 @@ impl Statements {
             table: name.to_owned(),
             are_prepared: prepared,
             functions: D::functions(name),
+            job_function: D::job_function(name),
             lookup: statement(format!("SELECT {found} FROM {table} WHERE {live}")),
             read: statement(format!(
                 "SELECT {found}, input FROM {table} WHERE {live} UNION ALL \
@@ -212,6 +216,7 @@ impl Statements {
             select_orphans_of_id: statement(format!("{orphans} AND id = {Id}")),
             has_schema: AtomicBool::new(false),
             complete_call: Mutex::default(),
+            job_call: Mutex::default(),
             size_classes: Default::default(),
         }
     }

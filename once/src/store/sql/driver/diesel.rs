@@ -100,20 +100,6 @@ impl DieselConnection {
         &mut self.0
     }
 
-    async fn run_one(&mut self, statement: DieselStatement<'_>, reply: &mut QueryOutput<DieselRow>) -> QueryResult<()> {
-        if gives_rows(statement.text) {
-            let mut rows = self.client().load(statement).await?;
-            while let Some(row) = rows.try_next().await? {
-                reply.rows.push(DieselRow(row));
-            }
-        } else if statement.values.is_empty() && !statement.is_cached {
-            self.client().batch_execute(statement.text).await?;
-        } else {
-            reply.changed += self.client().execute_returning_count(statement).await? as u64;
-        }
-        Ok(())
-    }
-
     /// Sends `COMMIT` or `ROLLBACK` directly, and resets Diesel's transaction manager. The manager would end only the
     /// innermost level, and can panic if the work cancelled a nested transaction.
     async fn end(&mut self, sql: &str) -> SqlResult<()> {
@@ -128,22 +114,7 @@ impl Connection for DieselConnection {
     type ResultRow = DieselRow;
 
     async fn run(&mut self, sql: Sql<'_>) -> SqlResult<QueryOutput<DieselRow>> {
-        let mut reply = QueryOutput::default();
-        match sql {
-            // Statements that give no rows go in one message, which makes them one transaction. A takeover relies on
-            // that to change the owner of a key and of its journal together.
-            Sql::Text(sql) if !each_statement(&sql).any(gives_rows) => self.client().batch_execute(&sql).await?,
-            Sql::Text(sql) => {
-                for text in each_statement(&sql) {
-                    self.run_one(DieselStatement { text, values: Vec::new(), is_cached: false }, &mut reply).await?;
-                }
-            }
-            Sql::Prepared { text, values, named } => {
-                let values = values.into_iter().map(Bind).collect();
-                self.run_one(DieselStatement { text: &text, values, is_cached: named }, &mut reply).await?;
-            }
-        }
-        Ok(reply)
+        run(self.client(), sql).await
     }
 
     async fn end_foreign_transaction(&mut self) -> SqlResult<()> {
@@ -184,6 +155,43 @@ impl Connection for DieselConnection {
     fn discard(self) {
         self.0.discard();
     }
+}
+
+pub(super) async fn run(client: &mut AsyncPgConnection, sql: Sql<'_>) -> SqlResult<QueryOutput<DieselRow>> {
+    let mut reply = QueryOutput::default();
+    match sql {
+        // Statements that give no rows go in one message, which makes them one transaction. A takeover relies on
+        // that to change the owner of a key and of its journal together.
+        Sql::Text(sql) if !each_statement(&sql).any(gives_rows) => client.batch_execute(&sql).await?,
+        Sql::Text(sql) => {
+            for text in each_statement(&sql) {
+                run_one(client, DieselStatement { text, values: Vec::new(), is_cached: false }, &mut reply).await?;
+            }
+        }
+        Sql::Prepared { text, values, named } => {
+            let values = values.into_iter().map(Bind).collect();
+            run_one(client, DieselStatement { text: &text, values, is_cached: named }, &mut reply).await?;
+        }
+    }
+    Ok(reply)
+}
+
+async fn run_one(
+    client: &mut AsyncPgConnection,
+    statement: DieselStatement<'_>,
+    reply: &mut QueryOutput<DieselRow>,
+) -> QueryResult<()> {
+    if gives_rows(statement.text) {
+        let mut rows = client.load(statement).await?;
+        while let Some(row) = rows.try_next().await? {
+            reply.rows.push(DieselRow(row));
+        }
+    } else if statement.values.is_empty() && !statement.is_cached {
+        client.batch_execute(statement.text).await?;
+    } else {
+        reply.changed += client.execute_returning_count(statement).await? as u64;
+    }
+    Ok(())
 }
 
 /// Unlike `sql_query`, this can stay in the connection's cache of prepared statements.

@@ -1,5 +1,7 @@
 //! Takes connections and runs statements. What to run, and what an answer means, is decided elsewhere.
 
+#[cfg(feature = "recovery")]
+pub(super) mod borrowed;
 #[cfg(any(feature = "diesel-async", feature = "tokio-postgres"))]
 pub(crate) mod clients;
 #[cfg(feature = "diesel-async")]

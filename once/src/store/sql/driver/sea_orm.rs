@@ -246,7 +246,7 @@ async fn undo_every_level(transaction: &DatabaseTransaction) -> bool {
     state.is_some_and(|state| state == NO_ACTIVE_TRANSACTION) && transaction.begin().await.is_ok()
 }
 
-async fn run_in(transaction: &DatabaseTransaction, sql: Sql<'_>) -> Result<QueryOutput<SeaOrmRow>, DbErr> {
+pub(super) async fn run_in(transaction: &DatabaseTransaction, sql: Sql<'_>) -> Result<QueryOutput<SeaOrmRow>, DbErr> {
     let mut reply = QueryOutput::default();
     let statements = match sql {
         Sql::Text(sql) => each_statement(&sql).map(|text| Statement::from_string(DbBackend::Postgres, text)).collect(),

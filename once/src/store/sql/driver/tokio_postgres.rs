@@ -96,7 +96,7 @@ impl Connection for TokioPostgresConnection {
             Some(transaction) => (transaction.client(), &transaction.statement_cache),
             None => self.client().map(|client| (&**client, &client.statement_cache))?,
         };
-        run(client, cache, sql).await
+        run(client, Some(cache), sql).await
     }
 
     async fn end_foreign_transaction(&mut self) -> SqlResult<()> {
@@ -115,7 +115,8 @@ impl Connection for TokioPostgresConnection {
     async fn begin_work_and_run(&mut self, begin: &str, sql: Sql<'_>) -> SqlResult<QueryOutput<TokioPostgresRow>> {
         let work = self.open().await?;
         // Each is sent at its first poll, and `join` polls them in this order.
-        let (begun, reply) = join(work.batch_execute(begin), run(work.client(), &work.statement_cache, sql)).await;
+        let (begun, reply) =
+            join(work.batch_execute(begin), run(work.client(), Some(&work.statement_cache), sql)).await;
         begun?;
         reply
     }
@@ -144,7 +145,11 @@ impl Connection for TokioPostgresConnection {
     }
 }
 
-async fn run(client: &Client, cache: &StatementCache, sql: Sql<'_>) -> SqlResult<QueryOutput<TokioPostgresRow>> {
+pub(super) async fn run(
+    client: &Client,
+    cache: Option<&StatementCache>,
+    sql: Sql<'_>,
+) -> SqlResult<QueryOutput<TokioPostgresRow>> {
     let mut reply = QueryOutput::default();
     match sql {
         Sql::Text(sql) => {
@@ -158,7 +163,7 @@ async fn run(client: &Client, cache: &StatementCache, sql: Sql<'_>) -> SqlResult
         }
         Sql::Prepared { text, values, named } => {
             let (values, types): (Vec<_>, Vec<_>) = values.iter().map(bind).unzip();
-            let mut rows = std::pin::pin!(if named {
+            let mut rows = std::pin::pin!(if let Some(cache) = cache.filter(|_| named) {
                 client.query_raw(&cache.prepare_typed(client, &text, &types).await?, values).await?
             } else {
                 client.query_typed_raw(&text, values.into_iter().zip(types).collect::<Vec<_>>()).await?
@@ -196,7 +201,7 @@ impl TokioPostgresTransaction {
         self.get().prepare_cached(query).await
     }
 
-    fn get(&self) -> &deadpool_postgres::Transaction<'_> {
+    pub(super) fn get(&self) -> &deadpool_postgres::Transaction<'_> {
         self.0.get().expect("the work gets either this or the transaction in it")
     }
 

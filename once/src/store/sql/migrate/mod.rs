@@ -91,7 +91,7 @@ impl<D: Driver> TableStore<D> {
                     tracing::warn!(
                         adds,
                         error = %error.source,
-                        "this user may not create the functions that `transaction` needs; leases work without them"
+                        "this user may not create the functions that `transaction` and `in_transaction` need; leases work without them"
                     );
                     return ended.map_err(failure);
                 }

@@ -28,10 +28,12 @@ impl Upgrade {
             let add = format!("ALTER TABLE {} ADD COLUMN {column} {kind}", D::quoted(table));
             all.push(new(format!("{table}.{column}"), D::select_column(table, column), vec![Ddl::Text(add)]));
         }
-        all.extend(D::functions(table).map(|functions| {
-            let parts = D::add_functions(table, &functions);
-            Self { is_optional: true, ..new(format!("{table}_lock_v1"), functions.select_schema, parts) }
-        }));
+        let function = |name, is_done, create: &str| Self {
+            is_optional: true,
+            ..new(format!("{table}_{name}"), is_done, D::add_functions(table, create))
+        };
+        all.extend(D::functions(table).map(|it| function("lock_v1", it.select_schema, &it.create)));
+        all.extend(D::job_function(table).map(|it| function("save_job_v1", it.select_settings, &it.create)));
         let index = new(format!("{table}_due"), D::select_due_index(table), D::add_due_index(table));
         all.push(Self { is_index: true, ..index });
         all

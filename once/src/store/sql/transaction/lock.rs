@@ -11,7 +11,7 @@ use crate::store::sql::dialect::{BeginMessages, Dialect, Functions, SAVEPOINT, T
 use crate::store::sql::driver::{Connection, Driver, ResultRow, ResultRowOf, Sql, first_integer};
 use crate::store::sql::error::{SqlResult, failure};
 use crate::store::sql::reads::{FOUND_COLUMNS, decode_found};
-use crate::store::sql::session::Session;
+use crate::store::sql::session::{Session, sql_of};
 use crate::store::transaction::BeginOptions;
 
 pub(super) struct Lookup {
@@ -59,7 +59,7 @@ async fn through_function<D: Driver>(
     let is_one_message = with_savepoint && D::Connection::READS_ROWS_OF_SEVERAL_STATEMENTS;
     let lock = match is_one_message {
         true => Sql::Text(functions.lock.inlined::<D::Dialect>(values) + "; " + SAVEPOINT),
-        false => session.sql_of(&functions.lock, values),
+        false => sql_of::<D>(&session.statements, &functions.lock, values),
     };
     let locked = first_integer(&session.begin_work_and_run(begin, lock).await?.rows)?;
     let is_locked = matches!(locked, Some(LOCKED_WITHOUT_ROW | LOCKED_WITH_ROW));

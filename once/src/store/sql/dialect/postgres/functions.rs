@@ -11,6 +11,9 @@ use crate::store::sql::dialect::params::Param::{DueIn, ExpiresIn, Fingerprint, I
 use crate::store::sql::dialect::statements::found_columns;
 use crate::store::sql::dialect::{Dialect, Functions, Statement};
 
+/// A schema's name goes into the text of a statement, so it is used only if it is plain.
+pub(super) const SCHEMA_IS_PLAIN: &str = "nspname !~ '[^-_ [:alnum:]]'";
+
 fn lock_name(table: &str) -> String {
     format!("\"{table}_lock_v1\"")
 }
@@ -115,11 +118,10 @@ $$;
     )
 }
 
-/// The schema's name goes into the text of a statement, so it is given only if it is plain.
 fn select_schema(table: &str) -> String {
     format!(
         "SELECT CASE WHEN has_schema_privilege('public', pronamespace, 'USAGE') \
-         AND has_function_privilege('public', _complete.oid, 'EXECUTE') AND nspname !~ '[^-_ [:alnum:]]' \
+         AND has_function_privilege('public', _complete.oid, 'EXECUTE') AND {SCHEMA_IS_PLAIN} \
          THEN convert_to(nspname, 'UTF8') END FROM pg_proc _complete JOIN pg_namespace _schema ON _schema.oid = pronamespace \
          WHERE _complete.oid = to_regprocedure('{}(bytea, bytea, bytea, bigint, bytea, bigint, bytea)') \
          AND has_function_privilege(_complete.oid, 'EXECUTE') \

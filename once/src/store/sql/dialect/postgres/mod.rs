@@ -2,14 +2,15 @@
 
 mod batches;
 mod functions;
+mod job_function;
 mod liveness;
 mod migration;
 
 use std::time::Duration;
 
 use super::{
-    BatchStatements, BeginMessages, BeginOptions, ConcurrentBuild, Ddl, Dialect, Functions, Risk, SAVEPOINT, SliceSize,
-    level,
+    BatchStatements, BeginMessages, BeginOptions, ConcurrentBuild, Ddl, Dialect, Functions, JobFunction, Risk,
+    SAVEPOINT, SliceSize, level,
 };
 use crate::format::{FramedHash, RecordId};
 use crate::store::millis;
@@ -169,8 +170,12 @@ CREATE INDEX IF NOT EXISTS "{table}_due" ON "{table}" {DUE_INDEX};
         Some(functions::new(table))
     }
 
-    fn add_functions(table: &str, functions: &Functions) -> Vec<Ddl> {
-        vec![migration::use_schema_of(table), Ddl::Text(functions.create.clone())]
+    fn job_function(table: &str) -> Option<JobFunction> {
+        Some(job_function::new(table))
+    }
+
+    fn add_functions(table: &str, create: &str) -> Vec<Ddl> {
+        vec![migration::use_schema_of(table), Ddl::Text(create.to_owned())]
     }
 
     fn begin(
