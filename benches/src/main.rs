@@ -6,6 +6,7 @@ mod compare;
 mod executor;
 mod footprint;
 mod in_process;
+mod jobs;
 mod operator;
 mod over_http;
 mod parked;
@@ -54,6 +55,8 @@ enum Benchmark {
     Steps,
     /// Two instances that finish 10,000 and 100,000 abandoned keys
     Backlog,
+    /// Empty jobs on PostgreSQL beside River
+    Jobs,
     /// Listing 100 unfinished keys among a million, and recovering one behind a million parked ones
     Listing,
     /// What sealing a record costs
@@ -89,6 +92,7 @@ fn main() {
             TableSize,
             Steps,
             Backlog,
+            Jobs,
             Listing,
             Encryption,
         ]
@@ -108,6 +112,7 @@ fn main() {
             Executor { callers } => two_workers().block_on(executor::beside_dbos(callers)),
             Transaction { callers } => two_workers().block_on(transaction::beside_hand_written(callers)),
             Backlog => two_workers().block_on(backlog::clear()),
+            Jobs => two_workers().block_on(jobs::beside_river()),
             Recover { url, table } => one_thread().block_on(backlog::recover(&url, &table)),
             TableSize => two_workers().block_on(executor::table_sizes()),
             Steps => two_workers().block_on(steps::beside_dbos()),
