@@ -122,6 +122,6 @@ pub use self::instance::{Attempt, Once, OnceBuilder, Sweeper, attempt, derived_k
 #[cfg(feature = "recovery")]
 #[doc(inline)]
 pub use self::recovery::{Job, NewJob};
-pub use self::step::{Step, TransactionWork, step, step_at_most_once, step_in_transaction};
+pub use self::step::{Step, StepError, TransactionWork, step, step_at_most_once, step_in_transaction};
 pub use self::store::transaction::Isolation;
 pub use self::transaction::TransactionConnection;

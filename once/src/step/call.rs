@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::crash::{self, Moment};
+use super::error::StepError;
 use super::handle::{RUNNING, Step};
 use crate::engine::run::{Replay, Run, StepId, StepKind, StepResult, Task};
 use crate::engine::{ActiveAttempt, detached_limit};
@@ -67,12 +68,12 @@ impl StepCall {
     }
 
     /// Returns what stands in for running the step, if anything does.
-    pub(super) async fn start<E: From<Error>>(&mut self) -> Result<Option<Replay>, E> {
+    pub(super) async fn start<E: StepError>(&mut self) -> Result<Option<Replay>, E> {
         self.attempt.perform(Task::start_step(self.id)).await.map_err(|error| self.refuse::<E>(error))?;
         Ok(self.attempt.lock_run().replay_of(self.id))
     }
 
-    pub(super) fn replay<T: Serialize + DeserializeOwned, E: From<Error>>(&mut self, replay: Replay) -> Result<T, E> {
+    pub(super) fn replay<T: Serialize + DeserializeOwned, E: StepError>(&mut self, replay: Replay) -> Result<T, E> {
         // An error that the step gives every time is the better answer, since the work may have matched on it.
         let value = match replay.progress {
             Progress::Failed => None,
@@ -88,7 +89,7 @@ impl StepCall {
     }
 
     /// Runs the step's closure. Its future is boxed, like the store's, so that work with many steps fits the stack.
-    pub(super) async fn effect<T, E: From<Error>, F>(&mut self, work: impl FnOnce(Step) -> F) -> Result<T, E>
+    pub(super) async fn effect<T, E: StepError, F>(&mut self, work: impl FnOnce(Step) -> F) -> Result<T, E>
     where
         F: Future<Output = Result<T, E>>,
     {
@@ -98,7 +99,7 @@ impl StepCall {
         let work = Box::pin(async { work(handle).await });
         let context = Context::of_step(self.once.clone(), self.attempt.clone(), self.id);
         let output = RUNNING.scope(self.handle.clone(), context.over(work)).instrument(self.span.clone()).await;
-        self.crash_point(Moment::BeforeSave)?;
+        self.crash_point(Moment::BeforeSave).map_err(E::from_refusal)?;
         let value = output?;
         let checked = self.attempt.lock_run().check_value(self.id, self.handle.always_retries());
         checked.map(|()| value).map_err(|error| self.refuse(error))
@@ -124,7 +125,7 @@ impl StepCall {
     }
 
     /// Ends a step whose closure returned `value`. The work gets what was saved of it, as its retries will.
-    pub(super) fn finish<T: Serialize + DeserializeOwned, E: From<Error>>(
+    pub(super) fn finish<T: Serialize + DeserializeOwned, E: StepError>(
         &mut self,
         saved: Result<(), Error>,
         progress: Progress,
@@ -134,7 +135,7 @@ impl StepCall {
         let value = value.map_err(|error| self.refuse::<E>(error))?;
         self.outcome = StepOutcome::Ran;
         self.result = StepResult::Value;
-        self.crash_point(Moment::AfterSave)?;
+        self.crash_point(Moment::AfterSave).map_err(E::from_refusal)?;
         Ok(value)
     }
 
@@ -147,7 +148,7 @@ impl StepCall {
         self.result = StepResult::Failure;
     }
 
-    pub(super) fn refuse<E: From<Error>>(&mut self, error: Error) -> E {
+    pub(super) fn refuse<E: StepError>(&mut self, error: Error) -> E {
         let is_unknown = matches!(error, Error::OutcomeUnknown);
         self.outcome = if is_unknown { StepOutcome::OutcomeUnknown } else { StepOutcome::Refused };
         self.result = match &error {
@@ -160,8 +161,8 @@ impl StepCall {
         self.deliver(error)
     }
 
-    fn deliver<E: From<Error>>(&self, error: Error) -> E {
-        unsettled::deliver(self.attempt.record_id(), Some(&self.name), error, E::from)
+    fn deliver<E: StepError>(&self, error: Error) -> E {
+        unsettled::deliver(self.attempt.record_id(), Some(&self.name), error, E::from_refusal)
     }
 }
 

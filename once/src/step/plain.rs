@@ -6,8 +6,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::call::StepCall;
+use super::error::StepError;
 use super::handle::Step;
 use crate::engine::run::StepKind;
+#[cfg(doc)]
 use crate::error::Error;
 
 /// Runs `work` until its result is saved. Later attempts at the same key get that result instead.
@@ -37,7 +39,7 @@ pub fn step<T, E, F>(name: impl Display, work: impl FnOnce(Step) -> F) -> impl F
 where
     F: Future<Output = Result<T, E>>,
     T: Serialize + DeserializeOwned,
-    E: From<Error>,
+    E: StepError,
 {
     run(name.to_string(), StepKind::Plain, work)
 }
@@ -66,17 +68,17 @@ pub fn step_at_most_once<T, E, F>(
 where
     F: Future<Output = Result<T, E>>,
     T: Serialize + DeserializeOwned,
-    E: From<Error>,
+    E: StepError,
 {
     run(name.to_string(), StepKind::AtMostOnce, work)
 }
 
-async fn run<T: Serialize + DeserializeOwned, E: From<Error>, F: Future<Output = Result<T, E>>>(
+async fn run<T: Serialize + DeserializeOwned, E: StepError, F: Future<Output = Result<T, E>>>(
     name: String,
     kind: StepKind,
     work: impl FnOnce(Step) -> F,
 ) -> Result<T, E> {
-    let mut call = StepCall::new(&name, kind)?;
+    let mut call = StepCall::new(&name, kind).map_err(E::from_refusal)?;
     if let Some(replay) = Box::pin(call.start::<E>()).await? {
         return call.replay(replay);
     }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::call::StepCall;
+use super::error::StepError;
 use crate::engine::run::{StepKind, Task};
 use crate::engine::{StepTransaction, Ticket, WorkResult};
 use crate::error::{Error, StoreError};
@@ -38,7 +39,7 @@ pub fn step_in_transaction<X, T, E>(
 ) -> impl Future<Output = Result<T, E>>
 where
     T: Serialize + DeserializeOwned,
-    E: From<Error>,
+    E: StepError,
 {
     run(name.to_string(), work)
 }
@@ -128,10 +129,10 @@ work_for_any_lifetime! {
 async fn run<X, T, E, W>(name: String, work: W) -> Result<T, E>
 where
     T: Serialize + DeserializeOwned,
-    E: From<Error>,
+    E: StepError,
     W: TransactionWork<X, T, E>,
 {
-    let mut call = StepCall::new(&name, StepKind::Transactional)?;
+    let mut call = StepCall::new(&name, StepKind::Transactional).map_err(E::from_refusal)?;
     if let Some(replay) = Box::pin(call.start::<E>()).await? {
         return call.replay(replay);
     }
