@@ -17,8 +17,8 @@ async fn held(id: u64) -> Result<(), Error> {
     Ok(())
 }
 
-#[idempotent(name = "c", key = id, background)]
-async fn function_in_the_background(id: u64) -> Result<(), Error> {
+#[idempotent(key = id, concurrency = 2)]
+async fn limited_without_recover(id: u64) -> Result<(), Error> {
     Ok(())
 }
 
