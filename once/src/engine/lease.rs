@@ -54,7 +54,9 @@ impl Ticket for Lease {
             attempt.lock_run().interrupt(Cause::Cancellation);
             attempt.end_with_retries().boxed()
         };
-        let write = Write { id: *id, change, may_have_journal: abandoned.is_some() };
+        // No step of a queued key has begun, so none can be saved late.
+        let may_have_journal = abandoned.as_ref().is_some_and(|it| it.key.has_journal || !it.key.status.is_queued());
+        let write = Write { id: *id, change, may_have_journal };
         match engine.transport.write_claim(write, lease, undo_claim).await {
             Ok(Some(Answer::Applied)) => {}
             // The write was sent twice, and has met its own first copy.

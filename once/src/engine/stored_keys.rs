@@ -17,12 +17,25 @@ pub(super) const INPUT_NUMBER: u32 = u32::MAX;
 impl Engine {
     /// Reads a key, which may have expired. Its journal is an error if it is damaged, or sealed with an unknown key.
     pub(crate) async fn read(&self, id: RecordId) -> Result<Option<(StoredKey, Result<Journal, Error>)>, Error> {
-        let Some(Stored { found, input, journal }) = self.transport.read(id).await? else { return Ok(None) };
+        self.transport.read(id).await?.map(|stored| self.decode(id, stored)).transpose()
+    }
+
+    /// Those of these keys that the store reads in one call. After a failure there are none.
+    #[cfg(feature = "recovery")]
+    pub(crate) async fn read_many(&self, ids: &[RecordId]) -> std::collections::HashMap<RecordId, Stored> {
+        if ids.len() < 2 || !self.capabilities.batched.contains(&crate::store::WriteKind::Takeover) {
+            return Default::default();
+        }
+        self.monitor.call("read", self.store.read_many(ids)).await.unwrap_or_default().into_iter().collect()
+    }
+
+    pub(crate) fn decode(&self, id: RecordId, stored: Stored) -> Result<(StoredKey, Result<Journal, Error>), Error> {
+        let Stored { found, input, journal } = stored;
         let has_journal = !journal.is_empty();
         let journal = self.open_journal(id, input, journal);
         let key = self.key(found, journal.as_ref().ok().and_then(|journal| journal.header.as_ref()))?;
         let saved_steps = journal.as_ref().ok().map(Journal::saved_steps);
-        Ok(Some((StoredKey { has_journal, saved_steps, ..key }, journal)))
+        Ok((StoredKey { has_journal, saved_steps, ..key }, journal))
     }
 
     /// Decodes a key whose journal has this header, as far as it has been read.

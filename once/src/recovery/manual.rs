@@ -56,7 +56,7 @@ impl ManualRecovery {
         let keys: Vec<_> =
             engine.list(Listing { only_due: horizon.is_zero(), ..Listing::default() }).try_collect().await?;
         for key in keys.into_iter().filter(|key| is_wanted(&key.id)) {
-            if let Ok((attempt, _)) = takeover::take(&self.once, key.id, horizon, &suspects).await {
+            if let Ok((attempt, _)) = takeover::take(&self.once, key.id, None, horizon, &suspects).await {
                 let _ = AssertUnwindSafe(attempt).catch_unwind().await;
                 attempts += 1;
             }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 use super::queue::DueKey;
 use super::relevance::{Declined, Need, Relevance};
@@ -14,7 +15,7 @@ use super::slots::{Slot, Slots};
 use super::takeover::{self, Skip};
 use crate::engine::detached_limit;
 use crate::instance::Once;
-use crate::store::Listing;
+use crate::store::{Listing, Stored};
 
 pub(super) struct Starter {
     pub(super) once: Once,
@@ -30,19 +31,26 @@ impl Starter {
 
     pub(super) async fn repeat(self: &Arc<Self>) {
         loop {
-            self.start_all();
+            self.start_all().await;
             self.slots.changed.notified().await;
         }
     }
 
-    fn start_all(self: &Arc<Self>) {
-        while let Some((slot, key)) = self.slots.for_next_key() {
-            self.once.engine().tasks.spawn(self.clone().attempt(slot, key));
+    /// Slots that become free during the read wait for the next call, so a backlog is read in large batches.
+    async fn start_all(self: &Arc<Self>) {
+        let keys: Vec<_> = std::iter::from_fn(|| self.slots.for_next_key()).collect();
+        let ids: Vec<_> = keys.iter().map(|(_, key)| key.id).collect();
+        let _drain_token = self.once.engine().tasks.token();
+        let read_at = Instant::now();
+        let mut read = self.once.engine().read_many(&ids).await;
+        for (slot, key) in keys {
+            let read = read.remove(&key.id).map(|stored| (stored, read_at));
+            self.once.engine().tasks.spawn(self.clone().attempt(slot, key, read));
         }
     }
 
-    async fn attempt(self: Arc<Self>, slot: Slot, DueKey { id, owner }: DueKey) {
-        match takeover::take(&self.once, id, Duration::ZERO, &self.suspects).await {
+    async fn attempt(self: Arc<Self>, slot: Slot, DueKey { id, owner }: DueKey, read: Option<(Stored, Instant)>) {
+        match takeover::take(&self.once, id, read, Duration::ZERO, &self.suspects).await {
             Ok((attempt, limit)) => detached_limit::enforce(limit, attempt).await,
             Err(Skip::Changed) => {}
             Err(Skip::Declined) => self.declined.lock().add(id, owner),
@@ -72,7 +80,7 @@ impl Starter {
             }
             while !self.slots.is_idle() {
                 self.slots.changed.notified().await;
-                self.start_all();
+                self.start_all().await;
             }
         }
     }

@@ -22,6 +22,7 @@ use crate::format::journal::Journal;
 use crate::format::status::Phase;
 use crate::format::{Fingerprints, RecordId};
 use crate::instance::Once;
+use crate::store::Stored;
 
 /// After this many deaths in a row, a key runs beside no other such key. So an input that kills the process does not
 /// get the keys that were recovered with it parked.
@@ -38,15 +39,21 @@ pub(super) enum Skip {
 }
 
 /// Claims a key that is due within `horizon`, and returns its attempt with that attempt's `detached_limit`.
+///
+/// `read` is the key and a time from before it was read, if that has just been done.
 pub(super) async fn take(
     once: &Once,
     id: RecordId,
+    read: Option<(Stored, Instant)>,
     horizon: Duration,
     suspects: &Arc<Semaphore>,
 ) -> Result<(impl Future<Output = ()> + use<>, Duration), Skip> {
     let engine = once.engine();
-    let read_at = Instant::now();
-    let (key, journal) = match engine.read(id).await {
+    let (read_at, read) = match read {
+        Some((stored, read_at)) => (read_at, engine.decode(id, stored).map(Some)),
+        None => (Instant::now(), engine.read(id).await),
+    };
+    let (key, journal) = match read {
         Ok(read) => read.ok_or(Skip::Changed)?,
         Err(Error::RecordUnreadable) => return Err(decline(id, None, Unloadable::unreadable())),
         Err(_) => return Err(Skip::Later),

@@ -10,9 +10,9 @@ use super::{Finding, Listing, MemoryStore, Page, Store, StoreResult, Stored, Wri
 use crate::format::{Fingerprint, RecordId};
 
 macro_rules! erased_store {
-    ($($method:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
+    ($($(#[$attribute:meta])? $method:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
         pub(crate) trait ErasedStore: Send + Sync {
-            $(fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, StoreResult<$output>>;)*
+            $($(#[$attribute])? fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, StoreResult<$output>>;)*
 
             /// The call that every request makes, without a box. A store that would have to wait is busy.
             fn write_now(&self, write: &Write) -> Written;
@@ -22,7 +22,7 @@ macro_rules! erased_store {
         }
 
         impl<S: Store> ErasedStore for S {
-            $(fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, StoreResult<$output>> {
+            $($(#[$attribute])? fn $method<'a>(&'a self, $($argument: $type),*) -> BoxFuture<'a, StoreResult<$output>> {
                 Box::pin(Store::$method(self, $($argument),*))
             })*
 
@@ -48,6 +48,8 @@ macro_rules! erased_store {
 erased_store! {
     write(writes: &'a [Write]) -> Vec<Written>;
     read(id: &'a RecordId) -> Option<Stored>;
+    #[cfg(feature = "recovery")]
+    read_many(ids: &'a [RecordId]) -> Vec<(RecordId, Stored)>;
     unfinished(listing: &'a Listing) -> Page;
     sweep() -> u64;
     check() -> Vec<Finding>;

@@ -72,6 +72,14 @@ pub trait Store: Send + Sync + 'static {
     /// Reads a key with its input and journal, all as of one moment.
     fn read(&self, id: &RecordId) -> impl Future<Output = Result<Option<Stored>, StoreError>> + Send;
 
+    /// Reads those of these keys that are cheap to read together, each as [`read`](Self::read) would.
+    ///
+    /// Recovery calls it for a backlog, if the store [takes batches](Capabilities::with_batches). It may leave out any
+    /// key, which is then read alone, and by default it leaves out all.
+    fn read_many(&self, _ids: &[RecordId]) -> impl Future<Output = Result<Vec<(RecordId, Stored)>, StoreError>> + Send {
+        async { Ok(Vec::new()) }
+    }
+
     /// Lists the keys that have no record, in order of due time.
     ///
     /// It does no harm to list more than was asked for, a key twice, or one that has ended or expired.
@@ -96,6 +104,7 @@ macro_rules! forward_store {
             $this $inner;
             write(writes: &[$crate::store::Write]) -> Vec<$crate::store::Written>;
             read(id: &$crate::format::RecordId) -> Option<$crate::store::Stored>;
+            read_many(ids: &[$crate::format::RecordId]) -> Vec<($crate::format::RecordId, $crate::store::Stored)>;
             unfinished(listing: &$crate::store::Listing) -> $crate::store::Page;
             sweep() -> u64;
             check() -> Vec<$crate::store::Finding>;

@@ -29,6 +29,7 @@ cases! {
     an_entry_that_races_a_new_owner_is_kept_or_refused,
     ids_that_differ_in_one_bit_are_apart,
     any_payload_comes_back_whole,
+    keys_that_are_read_together_are_as_they_are_alone,
     times_count_from_the_last_write,
     a_keys_next_use_sees_nothing_of_the_last,
     a_journal_lasts_as_long_as_its_key,
@@ -294,6 +295,18 @@ async fn a_listing_has_every_key_within_max_overdue(s: StoreUnderTest<impl Store
         let listing = Listing { only_due, max_overdue: Some(max_overdue), ..Listing::default() };
         let listed = s.list(listing.clone(), &ids).await?;
         expect(&format!("the keys of {listing:?}"), listed.iter().map(|key| key.id).collect(), ids)?;
+    }
+    Ok(())
+}
+
+async fn keys_that_are_read_together_are_as_they_are_alone(s: StoreUnderTest<impl Store>) -> Checked {
+    let keys @ [plain, with_journal, finished, _absent] = &[(); 4].map(|()| Key::new(NOW, LONG));
+    s.apply([plain.insert(), with_journal.insert(), finished.insert()]).await?;
+    s.apply([with_journal.append(0, b"entry"), finished.complete(b"record", LONG)]).await?;
+    for (id, stored) in s.0.read_many(&keys.each_ref().map(|key| key.id)).await? {
+        let is_wanted = keys.iter().any(|key| key.id == id);
+        let alone = s.0.read(&id).await?.filter(|_| is_wanted).map(Content::of);
+        expect("a key that was read with others", Some(Content::of(stored)), alone)?;
     }
     Ok(())
 }

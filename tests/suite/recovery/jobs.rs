@@ -1,7 +1,10 @@
 //! `background` on functions: a call saves a job, and any instance runs it.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use once::observe::Event;
 use once::recovery::ManualRecovery;
 use once::store::MemoryStore;
 use once::{BoxError, Error, Job, Once, OnceBuilder, Status, idempotent, step};
@@ -51,6 +54,31 @@ async fn a_job_runs_once_on_any_instance_and_its_result_is_awaited_on_any_other(
     assert_eq!(save(&worker, 2, 0).await.unwrap().result().await.unwrap(), 2);
     worker.shutdown().await;
     assert_eq!(shop.gate.runs(), 2);
+}
+
+once_tests::on_stores! {
+    a_backlog_is_read_in_batches: postgres, pgbouncer, other_drivers;
+}
+
+async fn a_backlog_is_read_in_batches(kind: once_tests::Kind) {
+    let (store, shop, reads) = (AnyStore::start(Some(kind)).await, Shop::default(), Arc::new(AtomicUsize::new(0)));
+    let (caller, _) = manual(store.builder(), &shop);
+    for order in 0..640 {
+        save(&caller, order, 0).await.unwrap();
+    }
+    let counted = reads.clone();
+    let count = move |event: &Event| {
+        counted.fetch_add(matches!(event, Event::StoreCall { operation: "read", .. }).into(), Relaxed);
+    };
+    let worker = store.builder().observer(count).build().unwrap();
+    shop.gate.hold();
+    worker.recovery().only(["receipt"]).provide(shop.clone()).start().unwrap();
+    shop.gate.started(64).await;
+    assert_eq!(reads.load(Relaxed), 1);
+    shop.gate.open();
+    shop.gate.started(640).await;
+    worker.shutdown().await;
+    assert_eq!(shop.gate.runs(), 640);
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::dialect::{OUTBOX_AGE, PAGE_ROWS, Values};
+use super::dialect::{OUTBOX_AGE, PAGE_ROWS, Statement, TableKind, Values};
 use super::driver::{Driver, QueryOutput, ResultRow, ResultRowOf};
 use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use super::session::Session;
@@ -23,6 +23,25 @@ impl<D: Driver> Session<D> {
             Ok(reply) => decode_stored(&reply.rows).map_err(failure),
             Err(error) => Err(self.diagnose(error).await),
         }
+    }
+
+    /// A key that cannot be decoded is left out, so that it fails only its own read.
+    pub(super) async fn read_many(
+        &mut self,
+        select: &Statement,
+        ids: &[RecordId],
+    ) -> StoreResult<Vec<(RecordId, Stored)>> {
+        self.require_schema().await?;
+        let mut keys = Vec::with_capacity(ids.len());
+        for row in self.run(select, Values { ids: Some(ids), ..Values::default() }).await.map_err(failure)?.rows {
+            match decode_id(&row).map_err(failure)? {
+                Some(id) => keys.extend(decode_stored(&[row]).ok().flatten().map(|stored| (id, stored))),
+                None => self
+                    .statements
+                    .note_table_size(TableKind::Records, row.integer(2).map_err(failure)?.unwrap_or_default()),
+            }
+        }
+        Ok(keys)
     }
 
     /// A cursor is the due time and the id of a row.

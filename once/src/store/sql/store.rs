@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::TableStore;
 use super::connections::on_own_connection;
-use super::dialect::{Dialect, SWEEP_BATCH, Values, WriteStatements};
+use super::dialect::{Dialect, SWEEP_BATCH, SliceSize, Values, WriteStatements};
 use super::driver::Driver;
 use super::error::failure;
 use crate::error::StoreError;
@@ -63,6 +63,11 @@ impl<D: Driver> Store for TableStore<D> {
         let mut stored = on_own_connection!(self, Own, |session| session.read(id)).await?;
         stored.iter_mut().for_each(|stored| self.apply_heartbeat(&mut stored.found));
         Ok(stored)
+    }
+
+    async fn read_many(&self, ids: &[RecordId]) -> StoreResult<Vec<(RecordId, Stored)>> {
+        let WriteStatements::Batches(batches) = &self.statements.writes else { return Ok(Vec::new()) };
+        on_own_connection!(self, Own, |session| session.read_many(&batches[SliceSize::Many as usize].read, ids)).await
     }
 
     async fn unfinished(&self, listing: &Listing) -> StoreResult<Page> {

@@ -88,6 +88,9 @@ impl<D: Driver> Session<D> {
         };
         let statement = match kind {
             WriteKind::Claim => return self.insert_all(&batches.insert, values, writes).await,
+            WriteKind::Takeover if writes.iter().all(|write| !write.may_have_journal) => {
+                &batches.replace_without_journal
+            }
             WriteKind::Takeover | WriteKind::Suspend => {
                 self.send_one_message(batches.replace.inlined::<D::Dialect>(values)).await?;
                 &batches.select_replaced

@@ -58,6 +58,8 @@ pub enum BoundValue<'a> {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Values<'a> {
     pub(crate) id: Option<&'a [u8]>,
+    /// With this, `Id` is an array.
+    pub(crate) ids: Option<&'a [RecordId]>,
     pub(crate) owner: Option<&'a [u8]>,
     pub(crate) row: Option<&'a Row>,
     pub(crate) due_in: Duration,
@@ -127,7 +129,10 @@ impl<'a> Values<'a> {
             return Self::get_array(writes, param);
         }
         match param {
-            Param::Id => BoundValue::Bytes(self.id),
+            Param::Id => match self.ids {
+                Some(ids) => BoundValue::BytesArray(ids.iter().map(|id| &id.as_bytes()[..]).collect()),
+                None => BoundValue::Bytes(self.id),
+            },
             Param::Owner => BoundValue::Bytes(self.owner),
             Param::NewOwner => BoundValue::Bytes(self.row.map(|row| &row.owner.as_bytes()[..])),
             Param::Fingerprint => BoundValue::Bytes(self.row.map(|row| &row.fingerprint.as_bytes()[..])),

@@ -48,6 +48,9 @@ pub struct BatchStatements {
     /// Two statements for `Dialect::ONE_MESSAGE`, which give nothing. `select_replaced` then says which writes applied.
     pub(crate) replace: Statement,
     pub(crate) select_replaced: Statement,
+    pub(crate) replace_without_journal: Statement,
+    /// Gives the keys that have a small input and no journal, each as `Statements::read` does, and then the table's size.
+    pub(crate) read: Statement,
     pub(crate) renew: Statement,
     pub(crate) append: Statement,
     pub(crate) complete: Statement,

@@ -5,8 +5,8 @@ use crate::store::sql::dialect::params::Param::{self, *};
 use crate::store::sql::dialect::statements::{IS_UNFINISHED, condition, found_columns};
 use crate::store::sql::dialect::{BatchStatements, Dialect, SliceSize, Statement};
 
-/// A larger record is left out of a batch's reply, so that its replay slows no other claim.
-const MAX_BATCHED_REPLAY: usize = 64 << 10;
+/// A larger record or input is left out of a batch's reply, so that it slows no other key.
+const MAX_BATCHED_REPLY: usize = 64 << 10;
 
 /// Every alias here starts with an underscore. No table's name may, so an alias cannot shadow a table.
 pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> BatchStatements {
@@ -61,16 +61,27 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> BatchStatement
         format!("FROM {rows} {name}")
     };
     let has_new_owner = format!("(SELECT owner FROM {table} WHERE id = _id) = _new_owner");
+    let replace = format!(
+        "UPDATE {table} SET owner = _new_owner, status = _status, {times}, started_at = COALESCE(started_at, {now}) \
+         {}{} WHERE id = _id",
+        from(&[Owner, NewOwner, Status, DueIn, ExpiresIn, Number]),
+        lock(&condition("_number", now), "UPDATE"),
+    );
     BatchStatements {
         // The first statement locks the keys' rows, which stops appends. So the second sees every journal entry of the
         // old owners, and moves them all to the new ones.
         replace: statement(format!(
-            "UPDATE {table} SET owner = _new_owner, status = _status, {times}, started_at = COALESCE(started_at, {now}) \
-             {}{} WHERE id = _id; \
+            "{replace}; \
              UPDATE {journal} SET owner = _new_owner {} WHERE id = _id AND owner = _owner AND _owner <> _new_owner AND {has_new_owner}",
-            from(&[Owner, NewOwner, Status, DueIn, ExpiresIn, Number]),
-            lock(&condition("_number", now), "UPDATE"),
             from(&[Owner, NewOwner]),
+        )),
+        replace_without_journal: statement(format!("{replace} RETURNING _place")),
+        read: statement(format!(
+            "{} SELECT {found}, input FROM {table} WHERE id = ANY (ARRAY (SELECT _id FROM _call)) AND expires_at > {now} \
+             AND {IS_UNFINISHED} AND octet_length(input) <= {MAX_BATCHED_REPLY} \
+             AND (SELECT 1 FROM {journal} _entry WHERE (_entry.id, _entry.owner) = ({table}.id, {table}.owner) LIMIT 1) IS NULL \
+             UNION ALL SELECT NULL, NULL, pg_relation_size('{table}'), NULL, NULL, NULL, NULL, NULL, NULL",
+            calls(&[])
         )),
         select_replaced: statement(format!(
             "SELECT _place {} WHERE (SELECT owner = _new_owner AND status = _status AND record IS NULL FROM {table} \
@@ -84,7 +95,7 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> BatchStatement
             ),
             // Inserts go in order of id, so that two instances cannot deadlock.
             SliceSize::Many => format!(
-                "{} WHERE record IS NULL OR octet_length(record) <= {MAX_BATCHED_REPLAY} \
+                "{} WHERE record IS NULL OR octet_length(record) <= {MAX_BATCHED_REPLY} \
                  UNION ALL SELECT NULL, NULL, pg_relation_size('{table}'), NULL, NULL, NULL, NULL, NULL",
                 insert(
                     "ANY (ARRAY (SELECT _id FROM _call))",
