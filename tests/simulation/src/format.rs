@@ -44,6 +44,10 @@ pub(crate) fn says_parked(row: &Row) -> bool {
     matches!(phase(row), Phase::Interrupted | Phase::Suspended) && row.status.get(PARK_REASON) > Some(&0)
 }
 
+pub(crate) fn is_cancelled(row: &Row) -> bool {
+    row.status.get(PARK_REASON) == Some(&6)
+}
+
 /// Whether `max_attempts` is used up.
 pub(crate) fn is_last_attempt(row: &Row) -> bool {
     row.status.get(PARK_REASON) == Some(&2)

@@ -13,9 +13,10 @@
 //! | `service`, `router` | The application in a process, behind the executor or an axum `Router` |
 //! | `network`, `store` | Calls to the store and their faults; the keys that it holds |
 //! | `callers`, `work`, `operator` | Who uses the engine |
+//! | `jobs` | One history in ten has jobs instead, with checks of its own |
 //! | `checks` | The guarantees, and the exceptions that the manual allows |
 //!
-//! `step_in_transaction` and `transaction` need a SQL driver, so they cannot run on a simulated store. The crash tests
+//! `transaction`, `step_in_transaction` and `in_transaction` need a SQL driver, so they cannot run on a simulated store. The crash tests
 //! cover them. Nor is there a socket here, or a store that loses what it has confirmed. An instance
 //! pauses only where it waits, so never between the engine's last look at its clock and the start of a step.
 
@@ -23,6 +24,7 @@ mod callers;
 mod checks;
 mod format;
 mod instance;
+mod jobs;
 mod network;
 mod operator;
 mod router;

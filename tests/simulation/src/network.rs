@@ -191,6 +191,13 @@ impl Store for Link {
             .await
     }
 
+    async fn read_many(&self, ids: &[RecordId]) -> Result<Vec<(RecordId, Stored)>, StoreError> {
+        let (process, ids) = (self.process, ids.to_vec());
+        let read =
+            move |world: &mut World, _| ids.iter().filter_map(|id| Some((*id, world.read(id, process)?))).collect();
+        self.call(|_| "[read many]".into(), read).await
+    }
+
     async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
         let listing = listing.clone();
         self.call(|_| "[list]".into(), move |world, _| world.list(&listing)).await

@@ -10,6 +10,7 @@ use fastrand::Rng;
 
 use crate::callers::{self, Request};
 use crate::instance::Instance;
+use crate::jobs::{self, Jobs};
 use crate::operator;
 use crate::service::Service;
 use crate::settings::{DAY, LEASE, Millis, Settings, pick};
@@ -28,6 +29,7 @@ const ROUNDS_PER_KEY: u64 = 10;
 
 enum Item {
     Call(Request),
+    Job(jobs::Action),
     Operator,
     Shutdown,
     StopFaults,
@@ -59,8 +61,13 @@ impl Scheduler {
     fn new(seed: u64, is_printed: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
         let settings = Settings::draw(&mut rng);
-        let works = Work::draw_all(&mut rng, &settings);
-        let mut agenda = Vec::new();
+        let settings = if seed % 10 == 9 { settings.for_jobs() } else { settings };
+        let works = if settings.has_jobs { Vec::new() } else { Work::draw_all(&mut rng, &settings) };
+        let (jobs, actions) = if settings.has_jobs { Jobs::draw(&mut rng) } else { Default::default() };
+        let mut agenda: Vec<_> = actions.into_iter().map(|(at, action)| (at, Item::Job(action))).collect();
+        if settings.has_jobs && rng.u8(..4) == 0 {
+            agenda.push((rng.u64(..LEASE * 4), Item::Shutdown));
+        }
         for (key, work) in works.iter().enumerate().filter(|(_, work)| !work.is_callee) {
             for (at, request) in callers::draw_requests(&mut rng, key, work, &settings) {
                 agenda.push((at, Item::Call(request)));
@@ -77,6 +84,7 @@ impl Scheduler {
         let faults_go_on_for = if settings.has_recovery { SEVERAL_RECOVERIES } else { LEASE * 3 };
         agenda.push((agenda.last().map_or(0, |(at, _)| *at) + faults_go_on_for, Item::StopFaults));
         let mut world = World::new(rng, settings, works, is_printed);
+        world.jobs = jobs;
         note!(world, "{settings:?}");
         world.works.clone().iter().enumerate().for_each(|(key, work)| note!(world, "key {key}: {work:?}"));
         let world = Shared::new(world);
@@ -143,6 +151,7 @@ impl Scheduler {
     fn start(&mut self, item: Item, now: Millis) {
         match item {
             Item::Call(request) => self.spawn(|service| callers::call(service, request)),
+            Item::Job(action) => self.spawn(|service| service.workers.clone().expect("it has jobs").act(action)),
             Item::Operator => self.spawn(|service| operator::make_round(service, None)),
             Item::Shutdown => self.spawn(Service::shut_down),
             Item::StopFaults => {
@@ -156,6 +165,10 @@ impl Scheduler {
 
     fn finish_keys(&mut self, since: Millis, round: u64, now: Millis) {
         let mut world = self.world.lock();
+        if let Some(number) = world.unfinished_job() {
+            world.require(round < ROUNDS_PER_KEY, format_args!("job {number} is never finished"));
+            return self.agenda.push_back((now + ROUND, Item::Finish { since, round: round + 1 }));
+        }
         let keys = 0..world.ids.len();
         keys.clone().for_each(|key| world.check_parking_is_reported(key));
         let Some(first) = keys.clone().find(|key| !world.is_finished(*key, since)) else { return };

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::callers::Request;
 use crate::checks::keep_unfinished_of;
+use crate::jobs::Workers;
 use crate::network::Link;
 use crate::router;
 use crate::settings::{Front, KEEP_UNFINISHED, LEASE, RESUME_WITHIN, duration};
@@ -39,6 +40,8 @@ pub(crate) struct Service {
     pub(crate) world: Shared,
     /// `None` if callers use the executor.
     pub(crate) router: Option<Router>,
+    /// `None` unless it is a history of jobs.
+    pub(crate) workers: Option<Arc<Workers>>,
     /// By key.
     recoverables: Vec<Option<RecoverableWork>>,
 }
@@ -87,10 +90,11 @@ impl Service {
                 })
             };
             let recoverables = works.iter().enumerate().map(register).collect();
-            let router = router::build(&works[0], &once, handle);
-            Self { once, admin, process, world: world.clone(), router, recoverables }
+            let router = works.first().and_then(|work| router::build(work, &once, handle));
+            let workers = settings.has_jobs.then(|| Workers::start(&once, world, process));
+            Self { once, admin, process, world: world.clone(), router, workers, recoverables }
         });
-        if settings.has_recovery {
+        if settings.has_recovery && !settings.has_jobs {
             service.start_recovery(&works);
         }
         service
@@ -130,6 +134,7 @@ impl Service {
 
     /// The scheduler then replaces the process.
     pub(crate) async fn shut_down(self: Arc<Self>) {
+        self.world.lock().jobs.note_shutdown();
         self.world.lock().begin_shutdown(self.process);
         self.once.shutdown().await;
         self.world.lock().note_shutdown(self.process);
@@ -166,6 +171,7 @@ fn operation(once: &Once, key: Key, work: &Work) -> Operation<MessagePack, KeepD
 
 fn observe(world: &Shared, process: Process, event: &Event) {
     match (event, CALLER.try_get()) {
+        _ if world.lock().settings.has_jobs => {}
         (Event::Incident { kind: Incident::Parked, id, .. }, _) => world.lock().note_parked_incident(process, id),
         (Event::StoreCall { failed, .. }, Ok(call)) => world.lock().note_store_call(call, *failed),
         _ => {}

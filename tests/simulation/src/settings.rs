@@ -50,6 +50,7 @@ pub(crate) struct Settings {
     /// Whether the first instance compares by content, and the others by bytes, as in a deploy that changes `compare`.
     pub(crate) has_mixed_compare: bool,
     pub(crate) fail_open: bool,
+    pub(crate) has_jobs: bool,
     pub(crate) odds: Odds,
 }
 
@@ -98,6 +99,7 @@ impl Settings {
             max_attempts: draw_max_attempts(rng),
             has_mixed_compare: rng.u8(..5) == 0,
             fail_open: !is_nested && rng.u8(..8) == 0,
+            has_jobs: false,
             has_batches: rng.bool(),
             store_timeout: pick(rng, &[LEASE / 6, LEASE / 6, LEASE * 2 / 3, LEASE * 2]),
             ttl: pick(rng, &[DAY * 3 / 2, 500 * DAY, 500 * DAY, 500 * DAY]),
@@ -109,6 +111,20 @@ impl Settings {
                 failure: pick(rng, &[0, 20, 45]),
                 timeout: 60,
             },
+        }
+    }
+
+    /// The same store and faults, for a history of jobs.
+    pub(crate) fn for_jobs(self) -> Self {
+        Self {
+            has_jobs: true,
+            has_recovery: true,
+            front: Front::Executor,
+            on_interrupt: OnInterrupt::Retry,
+            max_attempts: u32::MAX,
+            has_mixed_compare: false,
+            fail_open: false,
+            ..self
         }
     }
 

@@ -11,8 +11,8 @@ use crate::world::{Key, Process, World, note};
 
 pub(crate) struct Table {
     keys: Vec<Option<Slot>>,
-    /// The rows that hold failures. No check reads them, since nothing may depend on one.
-    failures: BTreeMap<RecordId, Option<Slot>>,
+    /// Jobs, and the rows that hold failures. No check reads a failure, since nothing may depend on one.
+    others: BTreeMap<RecordId, Option<Slot>>,
 }
 
 #[derive(Clone)]
@@ -41,22 +41,15 @@ impl Slot {
 
 impl Table {
     pub(crate) fn new(keys: usize) -> Self {
-        Self { keys: vec![None; keys], failures: BTreeMap::new() }
+        Self { keys: vec![None; keys], others: BTreeMap::new() }
     }
 
     pub(crate) fn get(&self, key: Key) -> Option<&Slot> {
         self.keys[key].as_ref()
     }
 
-    fn apply_to_failure(&mut self, write: &Write, now: Millis) -> Written {
-        assert_eq!(write.name(), "failure", "the engine uses only the callers' keys");
-        let slot = self.failures.entry(write.id).or_default();
-        let found = slot.as_ref().map(|slot| slot.found(now));
-        if !write.applies_to(found.as_ref(), &[]) {
-            return Written::Refused(found);
-        }
-        Self::change(slot, write.change.clone(), now);
-        Written::Applied
+    pub(crate) fn other(&self, id: &RecordId) -> Option<&Slot> {
+        self.others.get(id)?.as_ref()
     }
 
     /// Makes a change whose condition holds.
@@ -103,45 +96,52 @@ impl World {
         }
     }
 
+    fn slot(&self, id: &RecordId) -> Option<&Slot> {
+        self.find_key(id).map_or_else(|| self.table.other(id), |key| self.table.get(key))
+    }
+
     pub(crate) fn apply(&mut self, write: &Write, sender: Process) -> Written {
         let now = self.now;
-        let Some(key) = self.find_key(&write.id) else { return self.table.apply_to_failure(write, now) };
-        let slot = self.table.get(key);
+        let slot = self.slot(&write.id);
         let found = slot.map(|slot| slot.found(now));
         if !write.applies_to(found.as_ref(), slot.map_or(&[], |slot| &slot.journal)) {
             note!(self, "store: refuses {} from process {sender}", self.describe(write));
             return Written::Refused(found);
         }
         note!(self, "store: applies {} from process {sender}", self.describe(write));
-        self.check_write(key, &write.change);
-        Table::change(&mut self.table.keys[key], write.change.clone(), now);
+        let key = self.find_key(&write.id);
+        match (key, self.jobs.number_of(&write.id)) {
+            (Some(key), _) => self.check_write(key, &write.change),
+            (_, Some(number)) => self.check_job_write(number, write, sender),
+            _ => assert_eq!(write.name(), "failure", "the engine uses only the callers' keys"),
+        }
+        let Table { keys, others } = &mut self.table;
+        let slot = key.map_or_else(|| others.entry(write.id).or_default(), |key| &mut keys[key]);
+        Table::change(slot, write.change.clone(), now);
         Written::Applied
     }
 
     pub(crate) fn read(&mut self, id: &RecordId, sender: Process) -> Option<Stored> {
-        let Some(key) = self.find_key(id) else {
-            let found = self.table.failures.get(id)?.as_ref()?.found(self.now);
-            return Some(Stored { found, input: Bytes::new(), journal: Vec::new() });
-        };
-        note!(self, "store: process {sender} reads key {key}");
-        let slot = self.table.get(key)?;
-        let mut journal = slot.journal.clone();
-        self.rng.shuffle(&mut journal);
-        Some(Stored { found: slot.found(self.now), input: slot.input.clone(), journal })
+        note!(self, "store: process {sender} reads key {:?}", self.find_key(id).or(self.jobs.number_of(id)));
+        let slot = self.slot(id)?;
+        let mut stored =
+            Stored { found: slot.found(self.now), input: slot.input.clone(), journal: slot.journal.clone() };
+        self.rng.shuffle(&mut stored.journal);
+        Some(stored)
     }
 
     /// One key to a page. A cursor is a due time and a key, in bytes that sort as they do.
     pub(crate) fn list(&self, listing: &Listing) -> Page {
-        let listed = |key: usize| {
-            let slot = self.table.get(key).filter(|slot| slot.record.is_none())?;
+        let listed = |(key, id): (usize, RecordId)| {
+            let slot = self.slot(&id).filter(|slot| slot.record.is_none())?;
             let (found, cursor) = (slot.found(self.now), [&slot.due_at().to_be_bytes()[..], &[key as u8]].concat());
             let overdue_by = duration(self.now.saturating_sub(slot.due_at()));
             // A store may ignore the bound.
             let is_recent = !self.settings.has_batches || listing.max_overdue.is_none_or(|max| overdue_by <= max);
             (cursor > listing.cursor && is_recent && (found.is_due() || !listing.only_due))
-                .then(|| Listed::new(self.ids[key], Some(found), cursor.into()))
+                .then(|| Listed::new(id, Some(found), cursor.into()))
         };
-        let mut keys: Vec<_> = (0..self.ids.len()).filter_map(listed).collect();
+        let mut keys: Vec<_> = self.ids.iter().copied().chain(self.jobs.ids()).enumerate().filter_map(listed).collect();
         keys.sort_unstable_by_key(|key| key.cursor.clone());
         let next = (keys.len() > 1).then(|| keys[0].cursor.clone());
         keys.truncate(1);
@@ -149,7 +149,9 @@ impl World {
     }
 
     pub(crate) fn describe(&self, write: &Write) -> String {
-        let Some(key) = self.find_key(&write.id) else { return "[a failure]".into() };
+        let Some(key) = self.find_key(&write.id) else {
+            return format!("[{} job {:?}]", write.name(), self.jobs.number_of(&write.id));
+        };
         let detail = match &write.change {
             Change::Replace { record: Some(record), .. } => format!(" = {:?}", format::answer(record)),
             Change::Replace { row, .. } => format!(" -> {:?}", format::phase(row)),

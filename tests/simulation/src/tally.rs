@@ -68,6 +68,11 @@ events! {
     ResolveStep "steps resolved",
     ForgetStep "steps forgotten",
     Retry "retries allowed",
+    JobSaved "jobs acknowledged",
+    NameAtItsLimit "jobs that took their name's last slot",
+    RetryAfter "waits that retry_after set",
+    Cancel "jobs cancelled",
+    CancelledInAStep "steps that ended after their job's cancel",
     Batch "batches of several writes",
     Busy "writes answered busy",
     LostRequest "requests lost",
@@ -84,6 +89,7 @@ events! {
     UnconfirmedAnswer "exception: answers whose record the store had not confirmed",
     SideBySideAnswer "exception: answers of work without steps that had lost its key",
     Unguarded "exception: runs that fail_open left unguarded",
+    WaitCutShort "exception: waits of retry_after that a late renewal cut short",
     UndoneDespite "exception: calls both undone and done",
 }
 

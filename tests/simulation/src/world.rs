@@ -7,6 +7,7 @@ use fastrand::Rng;
 use once::{Compare, RecordId};
 
 use crate::checks::Ledger;
+use crate::jobs::Jobs;
 use crate::network::Network;
 use crate::service::record_id;
 use crate::settings::{DAY, Millis, Odds, Settings};
@@ -35,6 +36,7 @@ pub(crate) struct World {
     pub(crate) table: Table,
     pub(crate) network: Network,
     pub(crate) ledger: Ledger,
+    pub(crate) jobs: Jobs,
     pub(crate) log: Log,
     next_value: u32,
 }
@@ -84,6 +86,7 @@ impl World {
             table: Table::new(ids.len()),
             network: Network::default(),
             ledger: Ledger::new(ids.len()),
+            jobs: Jobs::default(),
             ids,
             works: works.into(),
             log: Log { lines: is_printed.then(Vec::new), ..Log::default() },
@@ -95,7 +98,7 @@ impl World {
         self.find_key(id).expect("the engine uses only the callers' keys")
     }
 
-    /// `None` for the row that holds a key's latest failure.
+    /// `None` for a job, and for the row that holds a key's latest failure.
     pub(crate) fn find_key(&self, id: &RecordId) -> Option<Key> {
         self.ids.iter().position(|known| known == id)
     }
