@@ -4,6 +4,7 @@
 mod checkouts;
 mod kills;
 mod orders;
+mod outbox;
 mod provider;
 mod store;
 mod transfers;
@@ -56,6 +57,12 @@ struct Arguments {
     /// Leave `recover` off `ship`. An order may then be refunded after any failure of the carrier
     #[arg(long, requires = "orders", conflicts_with_all = ["without_transaction", "checkout"])]
     ship_without_recover: bool,
+    /// Place orders that each save a job in their transaction, and then commit or roll back
+    #[arg(long, conflicts_with_all = ["without_transaction", "checkout", "orders"])]
+    outbox: bool,
+    /// Save each job after the commit instead. The run then passes only if it finds lost jobs
+    #[arg(long, requires = "outbox")]
+    after_commit: bool,
     /// Be one of the servers, on this store
     #[arg(long, hide = true)]
     serve: Option<String>,
@@ -69,7 +76,7 @@ struct Arguments {
 
 impl Arguments {
     fn clients_send_once(&self) -> bool {
-        self.send_once || self.orders.is_some()
+        self.send_once || self.orders.is_some() || self.outbox
     }
 }
 
@@ -90,6 +97,7 @@ async fn main() -> anyhow::Result<ExitCode> {
         match arguments.provider {
             Some(provider) if arguments.orders.is_some() => orders::server::serve(url, provider, &arguments).await?,
             Some(provider) => checkouts::server::serve(url, provider, &arguments).await?,
+            None if arguments.outbox => outbox::serve(url, arguments.after_commit).await?,
             None => transfers::server::serve(url, arguments.without_transaction).await?,
         }
         return Ok(ExitCode::SUCCESS);
@@ -97,6 +105,7 @@ async fn main() -> anyhow::Result<ExitCode> {
     let passed = match (arguments.checkout, arguments.orders) {
         (Some(store), _) => checkouts::run(&arguments, store).await,
         (None, Some(store)) => orders::run(&arguments, store).await,
+        (None, None) if arguments.outbox => outbox::run(&arguments).await,
         (None, None) => transfers::run(&arguments).await,
     };
     Ok(if passed? { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -6,6 +6,8 @@ use once::recovery::Background;
 use once::{BoxError, Error, Job, NewJob, Once, Status, idempotent, step_in_transaction};
 use once_tests::{Ending, Kind, Opened, Server, Sql, Tx, Work, eventually, on_stores, with_sql, with_tx_type};
 
+use crate::transactions::crashes::crash_test;
+
 on_stores! {
     a_job_runs_once_if_its_transaction_commits_and_never_if_not: sqlite, postgres, pgbouncer, mysql, other_drivers;
     a_key_in_the_way_leaves_the_transaction_usable: sqlite, postgres, pgbouncer, mysql, other_drivers;
@@ -17,6 +19,8 @@ on_stores! {
     an_expired_key_is_saved_again: sqlite, postgres, mysql;
     the_transaction_keeps_its_role_and_search_path: postgres, pgbouncer, other_drivers;
     what_is_missing_is_a_configuration_error_that_names_its_fix: postgres;
+    random_kills_leave_one_receipt_for_each_committed_order: postgres;
+    the_same_kills_lose_jobs_that_are_saved_after_the_commit: postgres;
 }
 
 /// An instance with a job that sends a mail for an order.
@@ -139,7 +143,12 @@ async fn a_job_commits_with_the_guarded_work_that_saves_it(kind: Kind) {
         ($variant:ident, $tx:ty) => {{
             #[allow(non_snake_case, reason = "each function needs its own name")]
             #[idempotent(key = order, transaction = tx, skip(mail))]
-            async fn $variant(tx: $tx, mail: &Background<String, usize>, order: i32, fails: bool) -> Result<(), BoxError> {
+            async fn $variant(
+                tx: $tx,
+                mail: &Background<String, usize>,
+                order: i32,
+                fails: bool,
+            ) -> Result<(), BoxError> {
                 order_and_mail(Tx::$variant(tx), mail, order, fails).await
             }
             for fails in [true, false, false] {
@@ -272,6 +281,14 @@ async fn what_is_missing_is_a_configuration_error_that_names_its_fix(kind: Kind)
     assert!(refusal(&room.store, room.job(1, ""), "SELECT 1").await.contains("`migrate()`"));
     with_sql!(&room.store, |store, _| store.migrate().await.unwrap());
     assert_eq!(room.order(1, Ending::Commit).await.result().await.unwrap(), 1);
+}
+
+async fn random_kills_leave_one_receipt_for_each_committed_order(_: Kind) {
+    crash_test("--requests 200 --kills 50 --outbox");
+}
+
+async fn the_same_kills_lose_jobs_that_are_saved_after_the_commit(_: Kind) {
+    crash_test("--requests 200 --kills 50 --outbox --after-commit");
 }
 
 #[tokio::test]
