@@ -217,3 +217,11 @@ fn the_checkout_demo_finishes_its_order_with_one_charge() {
     let bank = r#"bank: ["charged 100 for order 1"]"#;
     assert_eq!(states, [format!("pending; {bank}"), format!("sent; {bank}")], "{output:?}");
 }
+
+#[test]
+fn the_outbox_mails_once_after_a_death_between_the_commit_and_the_mail() {
+    let output = Command::new(env!("CARGO_BIN_EXE_outbox")).output().unwrap();
+    let expected = "committed order 1, and now the shop dies\nthe shop starts again\nmailed the receipt of order 1\n\
+        the shop starts again\n";
+    assert_eq!(String::from_utf8_lossy(&output.stdout), expected, "{output:?}");
+}
