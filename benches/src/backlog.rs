@@ -24,7 +24,7 @@ pub async fn clear() {
     table("Two instances, beside 64 callers that make first calls", &columns);
     let once = instance_on(&pool, "first_calls").await;
     let work = once.operation(NAME).recover(counted_steps).unwrap();
-    once.recovery().start().unwrap();
+    once.recovery().only([NAME]).start().unwrap();
     let first_calls = arm(work, |work, key| async move { work.execute(&key, 100).await });
     for keys in [10_000, 100_000] {
         let (table, mut rates) = (format!("backlog_{keys}"), Vec::new());
@@ -61,7 +61,7 @@ async fn abandon(pool: &PgPool, table: &str, keys: usize) -> i64 {
         std::future::pending::<Result<(), BoxError>>()
     };
     let work = once.operation(NAME).recover(never_ends).unwrap();
-    once.recovery().concurrency(0).start().unwrap();
+    once.recovery().only([NAME]).concurrency(0).start().unwrap();
     let copy = async {
         begun.notified().await;
         let row = "fingerprint, owner, started_at - 1000 - n / 10, expires_at, NULL::bytea, started_at, status, input";
@@ -78,7 +78,7 @@ pub async fn recover(url: &str, table: &str) {
     let once = instance_on(&PgPool::connect(url).await.unwrap(), table).await;
     let work = async |_: u64| steps(3).await.map(|()| _ = RECOVERED.fetch_add(1, Relaxed));
     let _registered = once.operation(NAME).recover(work).unwrap();
-    once.recovery().start().unwrap();
+    once.recovery().only([NAME]).start().unwrap();
     let (live, mut millis) = (once.operation("live"), Vec::new());
     let serve = async {
         loop {

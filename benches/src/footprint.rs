@@ -17,7 +17,11 @@ const KEYS: usize = 200_000;
 pub const MIB: f64 = (1 << 20) as f64;
 
 pub fn status_bytes(field: &str) -> f64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status_bytes_of(std::process::id(), field)
+}
+
+pub fn status_bytes_of(process: u32, field: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
     let kib = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<f64>().ok());
     kib.unwrap() * 1024.0
 }

@@ -55,7 +55,7 @@ async fn on_once(pool: &PgPool, store: &PostgresStore, load: Load) -> f64 {
         let once = Once::builder().store(store.clone()).build().unwrap();
         let work = async |_: usize| Ok::<_, Error>(_ = RUNS.fetch_add(1, Relaxed));
         let jobs = once.operation("empty").background(work).unwrap();
-        once.recovery().concurrency(workers).start().unwrap();
+        once.recovery().only(["empty"]).concurrency(workers).start().unwrap();
         (once, jobs)
     };
     let save = |jobs: Background<usize, ()>, number| async move { drop(jobs.job(&number, number).await.unwrap()) };
@@ -107,7 +107,10 @@ async fn on_river(pool: &PgPool, load: Load) -> f64 {
     rate
 }
 
-async fn hand_in<C: Clone + Send + 'static, F: Future<Output = ()> + Send + 'static>(client: C, save: fn(C, usize) -> F) {
+async fn hand_in<C: Clone + Send + 'static, F: Future<Output = ()> + Send + 'static>(
+    client: C,
+    save: fn(C, usize) -> F,
+) {
     let caller = |first| {
         let client = client.clone();
         async move {
@@ -122,7 +125,9 @@ async fn hand_in<C: Clone + Send + 'static, F: Future<Output = ()> + Send + 'sta
 /// The database is asked only once every job has run, so that asking slows neither arm.
 async fn rate_when_none_is_left(pool: &PgPool, unfinished: &str, started: Instant) -> f64 {
     let select = format!("SELECT 1 FROM {unfinished} LIMIT 1");
-    while RUNS.load(Relaxed) < JOBS || sqlx::query(AssertSqlSafe(&*select)).fetch_optional(pool).await.unwrap().is_some() {
+    while RUNS.load(Relaxed) < JOBS
+        || sqlx::query(AssertSqlSafe(&*select)).fetch_optional(pool).await.unwrap().is_some()
+    {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
     JOBS as f64 / started.elapsed().as_secs_f64()

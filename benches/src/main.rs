@@ -4,6 +4,7 @@ mod arms;
 mod backlog;
 mod compare;
 mod executor;
+mod fan_out;
 mod footprint;
 mod in_process;
 mod jobs;
@@ -57,6 +58,8 @@ enum Benchmark {
     Backlog,
     /// Empty jobs on PostgreSQL beside River
     Jobs,
+    /// One job that saves 10,000 and 100,000 jobs, and whose worker is killed halfway
+    FanOut,
     /// Listing 100 unfinished keys among a million, and recovering one behind a million parked ones
     Listing,
     /// What sealing a record costs
@@ -71,6 +74,8 @@ enum Benchmark {
     Upload { mib: usize },
     #[command(hide = true)]
     Recover { url: String, table: String },
+    #[command(hide = true)]
+    Work { url: String },
 }
 
 fn main() {
@@ -93,6 +98,7 @@ fn main() {
             Steps,
             Backlog,
             Jobs,
+            FanOut,
             Listing,
             Encryption,
         ]
@@ -113,6 +119,8 @@ fn main() {
             Transaction { callers } => two_workers().block_on(transaction::beside_hand_written(callers)),
             Backlog => two_workers().block_on(backlog::clear()),
             Jobs => two_workers().block_on(jobs::beside_river()),
+            FanOut => one_thread().block_on(fan_out::killed_halfway()),
+            Work { url } => two_workers().block_on(fan_out::work(&url)),
             Recover { url, table } => one_thread().block_on(backlog::recover(&url, &table)),
             TableSize => two_workers().block_on(executor::table_sizes()),
             Steps => two_workers().block_on(steps::beside_dbos()),

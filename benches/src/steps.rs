@@ -26,7 +26,7 @@ pub async fn beside_dbos() {
     let (once, dbos) = (instance_on(&pool, "once_records").await, dbos_on(&server));
     let (operation, recoverable) =
         (once.operation("charge"), once.operation("recover").recover(counted_steps).unwrap());
-    once.recovery().start().unwrap();
+    once.recovery().only(["recover"]).start().unwrap();
     let three_steps = async |_: u64| {
         for name in ["0", "1", "2"] {
             dbos::step(name, || async { dbos::Result::<u64>::Ok(1) }).await?;
