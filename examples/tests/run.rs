@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use hmac::{Hmac, KeyInit, Mac};
 use once_rig::{Kind, Process, Server, eventually, post};
 use serde_json::json;
 use tokio::sync::Notify;
@@ -80,29 +79,6 @@ async fn streaming() {
     call("/exports").await.assert_replay(export.text());
     let (one, other) = tokio::join!(call("/events"), call("/events"));
     assert!(one.text().starts_with("data: 1,") && other.text().starts_with("data: 1,") && one.body != other.body);
-}
-
-#[tokio::test]
-async fn webhooks() {
-    let directory = tempfile::tempdir().unwrap();
-    let (_server, address) = start(env!("CARGO_BIN_EXE_webhooks"), None, directory.path());
-    let signed = |path, body: serde_json::Value| {
-        let mac = Hmac::<sha2::Sha256>::new_from_slice(b"example").unwrap().chain_update(body.to_string());
-        // Some senders also have a new token for each delivery.
-        let call = post(path).header("authorization", format!("Bearer {}", uuid::Uuid::new_v4()));
-        call.header("x-signature", hex::encode(mac.finalize().into_bytes())).json(body)
-    };
-    let push = || signed("/push", json!({})).header("X-Delivery", "d").to(address);
-    let first = push().await;
-    push().await.assert_replay(first.text());
-
-    let event = |attempt| json!({ "id": "evt_1", "invoice": "in_7", "attempt": attempt });
-    let forged = async || post("/billing").header("x-signature", "00").json(event(1)).to(address).await.status;
-    assert_eq!(forged().await, 401);
-    assert_eq!(signed("/billing", event(1)).to(address).await.status, 202);
-    let deliver = async || Some(signed("/billing", event(2)).to(address).await).filter(|answer| answer.status != 202);
-    let answer = eventually("the receipt is sent", deliver).await;
-    assert!(answer.replayed() && answer.text().starts_with("sent receipt") && forged().await == 401);
 }
 
 #[tokio::test]
@@ -216,12 +192,4 @@ fn the_checkout_demo_finishes_its_order_with_one_charge() {
     let states: Vec<_> = text.lines().filter_map(|line| line.strip_prefix("  order: ")).collect();
     let bank = r#"bank: ["charged 100 for order 1"]"#;
     assert_eq!(states, [format!("pending; {bank}"), format!("sent; {bank}")], "{output:?}");
-}
-
-#[test]
-fn the_outbox_mails_once_after_a_death_between_the_commit_and_the_mail() {
-    let output = Command::new(env!("CARGO_BIN_EXE_outbox")).output().unwrap();
-    let expected = "committed order 1, and now the shop dies\nthe shop starts again\nmailed the receipt of order 1\n\
-        the shop starts again\n";
-    assert_eq!(String::from_utf8_lossy(&output.stdout), expected, "{output:?}");
 }

@@ -1,19 +1,63 @@
 //! Safe retries. Put [`#[idempotent]`](idempotent) on an axum handler or a plain async function:
 //! it runs once per key, and a retry gets the first result.
 //!
-//! ```
-//! use once::idempotent;
+//! The package is `once-idempotency`. The registry's crate named `once` is unrelated.
 //!
-//! #[idempotent(key = order_id, ttl = "24h")]
-//! async fn ship(order_id: u64) -> Result<String, once::Error> {
-//!     Ok(uuid::Uuid::new_v4().to_string())
+//! # A handler
+//!
+//! The client sends an `Idempotency-Key` header, and repeats it when it retries. The `scope` says whose key it is, so
+//! take it from what has authenticated the caller.
+//!
+//! ```
+//! # #[cfg(feature = "axum")] {
+//! use axum::{Extension, Router, routing::post};
+//! # #[derive(Clone)] struct User { id: u64 }
+//!
+//! #[once::idempotent(require_key, scope = user.id)]
+//! async fn charge(user: Extension<User>, amount: String) -> String {
+//!     format!("charged {amount}")
 //! }
 //!
-//! # #[tokio::main] async fn main() -> Result<(), once::Error> {
-//! let tracking_number = ship(7).await?;
-//! assert_eq!(ship(7).await?, tracking_number);
+//! let app: Router = Router::new().route("/charges", post(charge));
+//! # }
+//! ```
+//!
+//! A retry gets the first response for 24 hours, or a 409 while that request is running. The same key with another request
+//! gets a 422. A 5xx is not kept, so its retry runs.
+//!
+//! # A store
+//!
+//! Results are kept in memory by default, and end with the process. To keep and share them, install a [`store`] at start-up:
+//!
+//! ```no_run
+//! # #[cfg(feature = "postgres")] async fn start(pool: sqlx::PgPool) -> Result<(), once::BoxError> {
+//! let store = once::store::PostgresStore::new(pool);
+//! store.migrate().await?;
+//! once::Once::builder().store(store).build()?.install()?;
 //! # Ok(()) }
 //! ```
+//!
+//! # Surviving a crash
+//!
+//! If the process dies midway, a retry runs the work again. For writes to the store's own database, add `transaction = tx`,
+//! and they commit with the result, exactly once. Write any other effect as a [`step()`], which a retry does not repeat once
+//! it is saved. A function takes its key from its arguments:
+//!
+//! ```
+//! #[once::idempotent(name = "checkout", key = order)]
+//! async fn checkout(order: u64) -> Result<String, once::Error> {
+//!     // The bank gets the same key on every attempt, so it can drop a repeat.
+//!     let charge = once::step("charge", async |step| charge_card(step.key()).await).await?;
+//!     Ok(format!("order {order} is paid by {charge}"))
+//! }
+//! # async fn charge_card(_: &str) -> Result<String, once::Error> { Ok(uuid::Uuid::new_v4().to_string()) }
+//! # #[tokio::main] async fn main() { assert_eq!(checkout(7).await.unwrap(), checkout(7).await.unwrap()); }
+//! ```
+//!
+//! With `recover`, any instance finishes such work even if no retry comes. With `background`, the caller does not wait at all.
+//! The guide in the repository's `docs/` builds one shop with each of these.
+//!
+//! # Where to look
 //!
 //! | To | Use |
 //! |---|---|
@@ -21,13 +65,11 @@
 //! | Guard a whole router | `IdempotencyLayer`, with [`#[no_idempotency]`](no_idempotency) for exceptions |
 //! | Guard a closure | [`Once::operation`] |
 //! | Resume work that has several effects | [`step()`], [`step_at_most_once`], [`step_in_transaction`], [`attempt`] |
-//! | Finish work whose caller has gone | `recover` in the attribute, and the `recovery` module |
+//! | Finish work without its caller, or save a job in a transaction | `recover` and `background` in the attribute, and the `recovery` module |
 //! | Choose a store and defaults | [`Once::builder`], [`store`] |
 //! | Pass a key on to another service | [`derived_key`] |
-//! | Find and settle unfinished keys | [`Once::unfinished`], [`Once::resolve`], [`admin`] |
+//! | Find and settle unfinished keys | [`Once::unfinished`], [`Once::describe`], [`Once::resolve`], [`admin`] |
 //! | Count outcomes | [`observe`] |
-//!
-//! The package is `once-idempotency`. The registry's crate named `once` is unrelated.
 //!
 //! # Features
 //!

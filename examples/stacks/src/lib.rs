@@ -4,9 +4,9 @@ pub mod retrying;
 pub mod shop;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/grpc.md")]
+#[doc = include_str!("../../../docs/reference/grpc.md")]
 struct GrpcPage;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/calling.md")]
+#[doc = include_str!("../../../docs/reference/clients.md")]
 struct CallingPage;

@@ -1,6 +1,6 @@
 //! For whoever is on call: finding the keys that nobody finished, and settling them.
 //!
-//! The methods are on [`Once`]. `docs/operations.md` is the runbook.
+//! The methods are on [`Once`]. `docs/reference/runbook.md` is the runbook.
 
 pub(crate) mod backlog;
 mod report;

@@ -1,6 +1,6 @@
 //! Which record a call belongs to, and whether two calls are the same call.
 //!
-//! Everything hashed here is part of the stored format: see `docs/format.md`.
+//! Everything hashed here is part of the stored format: see `docs/internals/format.md`.
 
 pub(crate) mod arguments;
 mod depth;

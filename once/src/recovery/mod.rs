@@ -1,7 +1,7 @@
 //! Finishing work whose caller has gone.
 //!
 //! With `recover` in its attribute, work saves its input with its claim. If it then dies or fails, any instance that has
-//! started [`Recovery`] runs it again, from its last saved [`step`](crate::step()). `docs/recovery.md` is the manual.
+//! started [`Recovery`] runs it again, from its last saved [`step`](crate::step()). `docs/reference/recovery.md` is the manual.
 //!
 //! ```standalone_crate
 //! use once::{Once, idempotent, step};

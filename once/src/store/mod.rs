@@ -62,7 +62,7 @@ use crate::format::RecordId;
 /// Time is the store's own. The engine applies deadlines and retries, and may call from a runtime of its own.
 ///
 /// Implement the methods as `async fn`, and check the result with the contract suite of the
-/// `testing` feature. `docs/writing-a-store.md` has a whole example.
+/// `testing` feature. `docs/reference/writing-a-store.md` has a whole example.
 pub trait Store: Send + Sync + 'static {
     /// Applies each write whose [condition holds](Write::applies_to), and answers each in order.
     ///

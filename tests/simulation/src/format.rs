@@ -1,4 +1,4 @@
-//! Reads what the engine stores, as `docs/format.md` describes it. The checks do not use the engine's own reading.
+//! Reads what the engine stores, as `docs/internals/format.md` describes it. The checks do not use the engine's own reading.
 
 use once::codec::{Codec, MessagePack};
 use once::store::{Bytes, Row};

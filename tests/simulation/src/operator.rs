@@ -1,4 +1,4 @@
-//! An operator who follows `docs/operations.md`, and can ask the world whether an effect happened.
+//! An operator who follows `docs/reference/runbook.md`, and can ask the world whether an effect happened.
 
 use std::sync::Arc;
 

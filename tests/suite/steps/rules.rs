@@ -1,4 +1,4 @@
-//! The rules of `docs/steps.md`, on every store.
+//! The rules of `docs/reference/steps.md`, on every store.
 
 use futures_util::future::try_join_all;
 use once::{Error, OnInterrupt, step, step_at_most_once};

@@ -30,7 +30,7 @@ const NOT_THE_STORES: [&str; 6] = ["info", "config|get", "select", "ping", "clus
 
 /// The manual's `ACL SETUSER` command, without the shell's quoting.
 fn rule() -> String {
-    let (_, rest) = include_str!("../../../docs/stores.md").split_once("redis-cli ").unwrap();
+    let (_, rest) = include_str!("../../../docs/reference/stores.md").split_once("redis-cli ").unwrap();
     let (rule, _) = rest.split_once("```").unwrap();
     rule.replace(['\'', '\\'], "").split_whitespace().collect::<Vec<_>>().join(" ")
 }

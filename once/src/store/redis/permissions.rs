@@ -19,7 +19,7 @@ use crate::format::RecordId;
 /// Returns the commands that the user may not run, or that the server does not have.
 ///
 /// Arguments: a key, a journal and the index, by name, and `1` if a slot can move to another primary. The list has
-/// every command that the store sends or its scripts call, as does the rule in `docs/stores.md`. Each has all of its
+/// every command that the store sends or its scripts call, as does the rule in `docs/reference/stores.md`. Each has all of its
 /// arguments, since the server looks for keys among them. The first call fails on a server that cannot check.
 const MISSING_COMMANDS: &str = r"#!lua flags=no-writes,allow-stale
 redis.acl_check_cmd('EVAL', '', '0')
@@ -120,7 +120,7 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         (!missing.is_empty()).then(|| {
             format!(
                 "the Redis user may not run `{}` on keys that start with `{}`; allow that, as the ACL rule in \
-                 docs/stores.md does",
+                 docs/reference/stores.md does",
                 missing.join("`, `"),
                 self.prefix
             )

@@ -18,7 +18,7 @@ const PREFIX: &str = "once:";
 /// A server that can evict records is refused: run it with `maxmemory-policy noeviction`. A restart
 /// without persistence or a failover can also lose records, and **a lost key runs again**.
 ///
-/// A user whose ACL lacks a command that the store needs is refused too. `docs/stores.md` has the rule.
+/// A user whose ACL lacks a command that the store needs is refused too. `docs/reference/stores.md` has the rule.
 ///
 /// ```no_run
 /// use once::{Once, store::RedisStore};

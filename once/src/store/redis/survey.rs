@@ -53,7 +53,8 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
             ServerAnswer::Met => {}
             ServerAnswer::Unmet(problem) => findings.push(Finding::new("permissions", problem)),
             ServerAnswer::Hidden | ServerAnswer::Silent => {
-                let message = "the server did not say which commands this user may run; compare with docs/stores.md";
+                let message =
+                    "the server did not say which commands this user may run; compare with docs/reference/stores.md";
                 findings.push(Finding::new("unchecked", message));
             }
         }
