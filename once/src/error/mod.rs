@@ -126,7 +126,7 @@ impl FailedStep {
     }
 
     /// The record of the step's work. `None` in work without a key, and in an error that was stored and replayed.
-    pub fn record_id(&self) -> Option<RecordId> {
+    pub(crate) fn record_id(&self) -> Option<RecordId> {
         self.record.as_deref().copied()
     }
 }

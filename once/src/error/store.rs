@@ -80,12 +80,12 @@ impl StoreError {
     }
 
     /// Whether this came from [`corrupt`](Self::corrupt).
-    pub fn is_corrupt(&self) -> bool {
+    pub(crate) fn is_corrupt(&self) -> bool {
         self.kind == Kind::Corrupt
     }
 
     /// Whether this came from [`too_large`](Self::too_large).
-    pub fn is_too_large(&self) -> bool {
+    pub(crate) fn is_too_large(&self) -> bool {
         self.kind == Kind::TooLarge
     }
 }

@@ -33,7 +33,7 @@ impl Drop for CountOnDrop {
 }
 
 /// Why a call's work does not run. Its front end counts it, since a replay can still fail to decode.
-#[cfg_attr(not(feature = "axum"), allow(dead_code))]
+#[cfg_attr(not(all(feature = "axum", feature = "recovery")), allow(dead_code))]
 pub(crate) enum NotRun {
     Replay(RecordId, Bytes),
     /// Recovery will finish the work.

@@ -21,7 +21,7 @@ pub(super) fn recovery_span(name: &str, attempt: &ActiveAttempt) -> Span {
 #[derive(Clone, Copy)]
 pub struct Observed<'a> {
     pub name: &'a str,
-    /// Whether the attempt runs in a [`recovery_span`].
+    /// Whether the attempt runs in a `recovery_span`.
     pub has_span: bool,
 }
 

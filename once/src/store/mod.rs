@@ -32,7 +32,7 @@ pub use bytes::Bytes;
 pub use self::capabilities::Capabilities;
 pub use self::entry::{Entry, State};
 pub(crate) use self::erased::ErasedStore;
-pub use self::memory::{Clock, ManualClock, MemoryStore, MemoryStoreBuilder};
+pub use self::memory::{ManualClock, MemoryStore, MemoryStoreBuilder};
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
 pub use self::row::{Found, Owner, Row, Stored};

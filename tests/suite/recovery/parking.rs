@@ -98,6 +98,7 @@ async fn an_owner_that_was_only_slow_still_completes_a_key_that_was_parked_meanw
 struct Paged {
     inner: MemoryStore,
     clock: ManualClock,
+    now: Arc<std::sync::Mutex<Duration>>,
     listed: Arc<AtomicUsize>,
     /// How many listings have had no `max_overdue`.
     unbounded: Arc<AtomicUsize>,
@@ -109,6 +110,7 @@ impl Paged {
         Self {
             inner: MemoryStore::builder().clock(clock.clone()).build(),
             clock,
+            now: Arc::default(),
             listed: Arc::default(),
             unbounded: Arc::default(),
         }
@@ -118,11 +120,16 @@ impl Paged {
         Once::builder().store(self.clone()).runtime(Handle::current())
     }
 
+    fn advance(&self, by: Duration) {
+        self.clock.advance(by);
+        *self.now.lock().unwrap() += by;
+    }
+
     /// Moves both clocks on. Returns how many keys were listed meanwhile.
     async fn wait(&self, seconds: u32) -> usize {
         let before = self.listed.load(Relaxed);
         for _ in 0..seconds {
-            self.clock.advance(SECOND);
+            self.advance(SECOND);
             sleep(SECOND).await;
         }
         self.listed.load(Relaxed) - before
@@ -132,7 +139,7 @@ impl Paged {
 impl Store for Paged {
     async fn unfinished(&self, listing: &Listing) -> Result<Page, StoreError> {
         self.unbounded.fetch_add(listing.max_overdue.is_none().into(), Relaxed);
-        let now = once::store::Clock::now(&self.clock);
+        let now = *self.now.lock().unwrap();
         let mut keys: Vec<Listed> = self.inner.unfinished(listing).await?.keys;
         keys.retain_mut(|key| {
             let found = key.found.as_ref().unwrap();
@@ -179,7 +186,7 @@ async fn a_search_does_not_list_the_keys_that_are_parked() {
     let (store, job) = (Paged::new(), Job::checkout());
     leave_keys(store.builder().max_attempts(1), 500).await;
     job.die_on(store.builder()).await;
-    store.clock.advance(HOUR);
+    store.advance(HOUR);
     let heir = job.started_on(store.builder());
     assert_eq!((store.wait(2).await, heir.status().await), (1, Status::Complete(2)));
 }
@@ -233,7 +240,7 @@ async fn a_key_that_the_stores_clock_has_jumped_past_is_still_recovered() {
     job.die_on(store.builder()).await;
     let heir = job.started_on(store.builder());
     store.wait(5).await;
-    store.clock.advance(HOUR * 2);
+    store.advance(HOUR * 2);
     store.wait(62).await;
     assert_eq!(heir.status().await, Status::Complete(2));
 }

@@ -42,10 +42,7 @@ async fn checkout(effects: &Effects, charge: impl Future<Output = Outcome>) -> O
 #[track_caller]
 fn assert_step_failed(result: Outcome, name: &str) {
     let error = refusal(result);
-    assert!(
-        matches!(&error, Error::StepFailed(step) if step.name() == name && step.record_id().is_some()),
-        "{error:?}"
-    );
+    assert!(matches!(&error, Error::StepFailed(step) if step.name() == name), "{error:?}");
     assert!(error.to_string().contains("always_retry") && !error.is_retryable());
 }
 

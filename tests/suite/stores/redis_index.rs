@@ -391,10 +391,12 @@ async fn a_key_that_cannot_be_read_can_be_removed(redis: Redis<impl Connection>)
     let values = [&b""[..], b"\x01R", b"\x03U short", &[9; 80], &[&b"\x01R"[..], &[b'1'; 48], b"x"].concat()];
     for plant in values.map(|value| Cmd::set(name(0), value)).into_iter().chain([Cmd::lpush(name(0), 1)]) {
         redis.send::<()>(&plant).await;
+        let is_corrupt = |error: once::store::StoreError| matches!(error.into(), once::Error::RecordUnreadable);
         for change in [insert(FIRST, HOUR), complete(FIRST)] {
-            assert!(matches!(redis.write(0, change).await, Written::Failed(error) if error.is_corrupt()));
+            let Written::Failed(error) = redis.write(0, change).await else { panic!("it did not fail") };
+            assert!(is_corrupt(error));
         }
-        assert!(redis.store.read(&id(0)).await.unwrap_err().is_corrupt());
+        assert!(is_corrupt(redis.store.read(&id(0)).await.unwrap_err()));
         assert!(redis.applies(0, Change::Remove).await && !redis.applies(0, Change::Remove).await);
     }
     redis.wait_for_entries(0).await;

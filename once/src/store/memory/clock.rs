@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 /// Tells a [`MemoryStore`](super::MemoryStore) the time.
-pub trait Clock: Send + Sync + 'static {
+pub(super) trait Clock: Send + Sync + 'static {
     /// The time since any fixed moment. It never goes back.
     fn now(&self) -> Duration;
 }

@@ -11,8 +11,8 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use self::clock::SystemClock;
-pub use self::clock::{Clock, ManualClock};
+pub use self::clock::ManualClock;
+use self::clock::{Clock, SystemClock};
 use self::table::Table;
 use super::{Capabilities, Finding, Listing, Page, Store, StoreError, Stored, Write, Written};
 use crate::error::ConfigError;
@@ -131,8 +131,8 @@ impl MemoryStoreBuilder {
         self
     }
 
-    /// Replaces the system's clock, for example with a [`ManualClock`].
-    pub fn clock(mut self, clock: impl Clock) -> Self {
+    /// Replaces the system's clock, for a test.
+    pub fn clock(mut self, clock: ManualClock) -> Self {
         self.clock = Box::new(clock);
         self
     }
