@@ -72,3 +72,50 @@ BEGIN
     RETURN _written;
 END
 $$;
+CREATE OR REPLACE FUNCTION "once_records_save_job_v1"(
+    _id BYTEA, _fingerprint BYTEA, _owner BYTEA, _status BYTEA, _due_in BIGINT, _expires_in BIGINT, _input BYTEA,
+    _replaces BYTEA, _role BYTEA, _path BYTEA
+) RETURNS TABLE (_1 BYTEA, _2 BYTEA, _3 BIGINT, _4 BYTEA, _5 BYTEA, _6 BIGINT, _7 BIGINT, _8 BYTEA)
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    _now BIGINT := (date_part('epoch', statement_timestamp()) * 1000)::bigint;
+    _work_role TEXT := current_setting('role');
+    _work_path TEXT := current_setting('search_path');
+    _ignored TEXT;
+BEGIN
+    _ignored := set_config('role', convert_from(_role, 'UTF8'), true)
+        || set_config('search_path', convert_from(_path, 'UTF8'), true);
+    IF current_setting('transaction_isolation') = 'read committed' THEN
+        INSERT INTO "once_records" (id, fingerprint, owner, lease_until, expires_at, started_at, status, input)
+        VALUES (_id, _fingerprint, _owner, _now + _due_in, _now + _expires_in, _now, _status, _input) ON CONFLICT DO NOTHING;
+        IF NOT FOUND THEN
+            UPDATE "once_records" SET fingerprint = _fingerprint, owner = _owner, lease_until = _now + _due_in,
+                expires_at = _now + _expires_in, record = NULL, started_at = _now, status = _status, input = _input
+            WHERE id = _id AND (expires_at <= _now OR (owner = _replaces AND length(record) IS NULL AND lease_until <= _now));
+        END IF;
+        IF FOUND THEN
+            RETURN QUERY VALUES (_fingerprint, _owner, 0::bigint, NULL::bytea, _id, 0::bigint, 0::bigint, _status);
+        ELSE
+            RETURN QUERY SELECT fingerprint, owner, lease_until - _now, record, id, expires_at - _now, _now - started_at, status
+            FROM "once_records" WHERE id = _id AND expires_at > _now;
+        END IF;
+    ELSE BEGIN
+        INSERT INTO "once_records" (id, fingerprint, owner, lease_until, expires_at, started_at, status, input)
+        VALUES (_id, _fingerprint, _owner, _now + _due_in, _now + _expires_in, _now, _status, _input) ON CONFLICT DO NOTHING;
+        IF NOT FOUND THEN
+            UPDATE "once_records" SET fingerprint = _fingerprint, owner = _owner, lease_until = _now + _due_in,
+                expires_at = _now + _expires_in, record = NULL, started_at = _now, status = _status, input = _input
+            WHERE id = _id AND (expires_at <= _now OR (owner = _replaces AND length(record) IS NULL AND lease_until <= _now));
+        END IF;
+        IF FOUND THEN
+            RETURN QUERY VALUES (_fingerprint, _owner, 0::bigint, NULL::bytea, _id, 0::bigint, 0::bigint, _status);
+        ELSE
+            RETURN QUERY SELECT fingerprint, owner, lease_until - _now, record, id, expires_at - _now, _now - started_at, status
+            FROM "once_records" WHERE id = _id AND expires_at > _now;
+        END IF;
+    EXCEPTION WHEN serialization_failure THEN
+        NULL;
+    END; END IF;
+    _ignored := set_config('role', _work_role, true) || set_config('search_path', _work_path, true);
+END
+$$;
