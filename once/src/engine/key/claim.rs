@@ -138,6 +138,10 @@ impl Claim {
             None if !runs_here => Ok(Verdict::Free),
             _ if !is_same_call => Err(Error::Mismatch),
             Some(State::Completed(record)) => Ok(Verdict::Replay(record)),
+            // Its caller waits for that attempt, and a failure would free the key, so nothing can be promised yet.
+            _ if self.is_background && key.status.recovers() && key.is_in_a_callers_first_attempt() => {
+                Err(Error::InProgress)
+            }
             _ if self.is_background && key.recovered_in().is_some() => Ok(Verdict::Accepted),
             Some(State::Running(_)) if self.is_background && key.status.recovers() => Ok(Verdict::Accepted),
             Some(State::Running(_)) => Err(Error::InProgress),
@@ -247,8 +251,7 @@ impl Claim {
     /// Makes the next attempt wait at least this long, unless the last attempt would then come too late.
     /// `elapsed` is how long this attempt has run.
     pub(crate) fn waiting(self, wait: Duration, elapsed: Duration) -> Self {
-        let least_wait = wait.min(self.until_last_attempt.saturating_sub(elapsed));
-        Self { least_wait: least_wait.max(self.least_wait), ..self }
+        Self { least_wait: wait.min(self.until_last_attempt.saturating_sub(elapsed)), ..self }
     }
 
     /// The wait after a failure. The last attempt must still come in time.

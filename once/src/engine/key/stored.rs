@@ -40,6 +40,10 @@ impl StoredKey {
         self.has_journal || self.status.has_input || self.status.was_suspended
     }
 
+    pub(super) fn is_in_a_callers_first_attempt(&self) -> bool {
+        self.status.phase == Phase::Running && self.status.attempts == 1 && !self.status.was_suspended
+    }
+
     pub(crate) fn may_have_failure(&self) -> bool {
         self.found.record.is_none() && self.status.recovers() && !self.status.is_queued()
     }

@@ -422,3 +422,13 @@ fn max_attempts_parks_only_a_key_that_is_kept() {
     let (heir, change, undo) = only.take_over(&dead);
     assert!(dead.then(change).then(heir.end(&undo)).found.is_due());
 }
+
+#[test]
+fn background_work_is_not_accepted_on_the_strength_of_an_attempt_that_may_free_its_key() {
+    let (foreground, duplicate) = (recoverable(5, false, 0), recoverable(5, true, 0));
+    let running = StoredKey::of(&foreground);
+    assert_eq!(foreground.after(Cause::Failure, false), FinalWrite::Release);
+    assert!(matches!(duplicate.judge(&running, true, false), Err(Error::InProgress)));
+    let suspended = running.then(foreground.end(&foreground.after(Cause::Failure, true)));
+    assert_eq!(duplicate.judge(&suspended, true, false).unwrap(), Verdict::Accepted);
+}
