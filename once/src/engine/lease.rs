@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use parking_lot::MappedMutexGuard;
 use tokio::time::Instant;
 
 use super::attempt::{ActiveAttempt, detached_limit};
@@ -21,6 +22,15 @@ use crate::store::Write;
 
 /// However it is dropped, its attempt is ended.
 pub struct Lease(Arc<ActiveAttempt>);
+
+impl Lease {
+    #[inline]
+    fn run_at_its_end(&self) -> MappedMutexGuard<'_, Run> {
+        let mut run = self.0.lock_run();
+        run.limit_wait(|| Instant::now().into_std());
+        run
+    }
+}
 
 impl Ticket for Lease {
     type Connection = ();
@@ -106,9 +116,9 @@ impl Ticket for Lease {
         match result {
             WorkResult::Succeeded(record) | WorkResult::Declined(record) => {
                 let record = attempt.seal_record(record);
-                attempt.lock_run().end(Ok(record));
+                self.run_at_its_end().end(Ok(record));
             }
-            WorkResult::Failed => attempt.lock_run().end(Err(Cause::Failure)),
+            WorkResult::Failed => self.run_at_its_end().end(Err(Cause::Failure)),
             WorkResult::Rejected => attempt.lock_run().withdraw(),
         }
         attempt.engine.transport.run(|| attempt.end_once()).await
@@ -122,7 +132,7 @@ impl Drop for Lease {
             (false, true) => Cause::Timeout,
             (false, false) => Cause::Cancellation,
         };
-        let mut run = self.0.lock_run();
+        let mut run = self.run_at_its_end();
         if run.interrupt(cause) {
             self.0.report_incidents(run);
             self.0.engine.transport.run_in_background(self.0.clone().end_with_retries());

@@ -75,3 +75,20 @@ async fn a_callees_wait_holds_for_its_caller_only_if_it_fails() {
         assert_eq!(instance.report().await.due_in.unwrap().as_secs_f64().ceil(), f64::from(due_in));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_was_asked_for_early_in_a_long_attempt_leaves_time_for_the_last() {
+    let (builder, ..) = on_a_manual_clock();
+    let job = Job::new(async |shop, _| {
+        once::retry_after(Duration::MAX);
+        step("charge", async |_| {
+            tokio::time::sleep(SECOND * 30).await;
+            shop.effects.fail("charge")
+        })
+        .await
+    });
+    let instance = job.on(builder().resume_within(SECOND * 100).runtime(tokio::runtime::Handle::current()));
+    instance.call().await.unwrap_err();
+    let report = instance.once.describe(instance.id).await.unwrap().unwrap();
+    assert_eq!(report.due_in.map(|wait| wait.as_secs_f64().round()), Some(20.0), "the last must begin by 50 s");
+}

@@ -18,7 +18,14 @@ impl Run {
         self.retry_after = self.retry_after.max(wait);
         if let Some(ownership) = &mut self.ownership {
             let elapsed = ownership.began_at.map_or(Duration::ZERO, |began| now.saturating_duration_since(began));
-            ownership.claim = ownership.claim.waiting(wait, elapsed);
+            ownership.claim = ownership.claim.waiting(self.retry_after, elapsed);
+        }
+    }
+
+    /// The wait counts from the attempt's end, so it is limited again then.
+    pub(crate) fn limit_wait(&mut self, now: impl FnOnce() -> Instant) {
+        if !self.retry_after.is_zero() {
+            self.retry_after(Duration::ZERO, now());
         }
     }
 
