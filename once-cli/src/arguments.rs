@@ -61,7 +61,7 @@ pub struct StoreOptions {
 pub enum Command {
     /// List the keys that are running, interrupted, suspended, parked or cancelled, each with its latest failure
     Unfinished {
-        /// Leave out keys that began less than this long ago, such as 10m, and running keys of unknown age
+        /// Leave out keys that began less than this long ago, such as 10m, running keys of unknown age, and cancelled keys
         #[arg(long, value_parser = humantime::parse_duration, value_name = "TIME")]
         older_than: Option<Duration>,
         /// Only keys whose saved input has this text, in a string or in the JSON that `show --values` prints

@@ -97,7 +97,9 @@ impl Session {
         let (mut keys, mut is_first) = (self.once.unfinished(), true);
         while let Some(key) = keys.try_next().await? {
             let is_running = matches!(key.state, State::Running(_));
-            if older_than.is_some_and(|least| output::age(&key).map_or(is_running, |age| age < least)) {
+            // Alerts use this option, and a cancelled key needs nobody.
+            let is_too_young = |least| output::age(&key).map_or(is_running, |age| age < least);
+            if older_than.is_some_and(|least| key.is_cancelled || is_too_young(least)) {
                 continue;
             }
             if let Some(text) = input

@@ -109,6 +109,7 @@ async fn a_customers_key_is_found_by_its_input_and_cancelled() {
     assert_eq!(cli.answering("cancel --key a --function mail", "n\n").code, 6);
     assert_eq!(cli.json(&format!("cancel {} --yes", id("a"))), [json!({ "cancelled": id("a").to_string() })]);
     assert_eq!(cli.run("unfinished").matches("cancelled").count(), 1);
+    assert_eq!(cli.json("unfinished --older-than 0s").len(), cli.json("unfinished").len() - 1);
     cli.assert_refuses("cancel --key c --function mail --yes", 3, "no such key");
     assert_eq!(cli.json(&format!("retry {} --yes", id("a"))).len(), 1);
     assert!(recovery.run_due().await.unwrap() >= 1 && cli.json("show --key a --function mail")[0]["attempts"] == 2);
