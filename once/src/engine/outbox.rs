@@ -42,13 +42,15 @@ impl Engine {
                 Saved::Exists(None) => continue,
                 Saved::Misconfigured(error) => return Err(error.into()),
             };
-            let verdict =
-                match claim.judge(&key, request.accepts(key.found.row.fingerprint), self.transport.is_renewing(job.id))
-                {
-                    // It is the same job, whose `result` says what became of it.
-                    Err(error @ (Error::OutcomeUnknown | Error::Cancelled)) => return Ok(error.outcome()),
-                    verdict => verdict?,
-                };
+            let verdict = match claim.judge(
+                &key,
+                request.accepted_fingerprints().contains(&key.found.row.fingerprint),
+                self.transport.is_renewing(job.id),
+            ) {
+                // It is the same job, whose `result` says what became of it.
+                Err(error @ (Error::OutcomeUnknown | Error::Cancelled)) => return Ok(error.outcome()),
+                verdict => verdict?,
+            };
             match verdict {
                 Verdict::Replay(_) => return Ok(Outcome::Replayed),
                 Verdict::Accepted => return Ok(Outcome::InProgress),
@@ -69,10 +71,12 @@ impl Engine {
     }
 
     /// Makes these keys of the outbox due now. A search that lists the present then finds them.
+    ///
+    /// A key whose row is locked stays for the next pass, so that it holds up no other.
     pub(crate) async fn move_out_of_outbox(&self, keys: &[Listed]) -> Result<(), Error> {
         let renewals = keys.iter().filter_map(|Listed { id, found, .. }| {
             let write = Write::new(*id, self.key(found.clone()?, None).ok()?.make_due_now());
-            Some(async move { self.transport.write(&write).await })
+            Some(async move { self.transport.write_unless_busy(&write).await })
         });
         try_join_all(renewals).await?;
         Ok(())

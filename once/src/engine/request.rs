@@ -50,10 +50,10 @@ impl ClaimRequest {
         self.recovery.as_ref().is_some_and(|recovery| recovery.start != Start::Foreground)
     }
 
-    /// Whether a key with this fingerprint was made by the same call, under today's rules or earlier ones.
+    /// Those of this call, under today's rules and earlier ones.
     #[cfg(feature = "recovery")]
-    pub(super) fn accepts(&self, fingerprint: Fingerprint) -> bool {
-        fingerprint == self.fingerprint || self.after_mismatch.details().older.contains(&fingerprint)
+    pub(crate) fn accepted_fingerprints(&self) -> Vec<Fingerprint> {
+        std::iter::once(self.fingerprint).chain(self.after_mismatch.details().older).collect()
     }
 
     pub(super) fn would_drop_part_of(&self, saved_input: &Bytes) -> bool {

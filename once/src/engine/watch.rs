@@ -8,8 +8,7 @@ use super::core::Engine;
 use super::io::waiters::{FIRST_POLL, SLOWEST_POLL, Waiter};
 use crate::error::Error;
 use crate::format::RecordId;
-use crate::format::sealing::Place;
-use crate::store::State;
+use crate::store::{Entry, State};
 
 pub(crate) struct Watch<'a> {
     engine: &'a Engine,
@@ -26,24 +25,19 @@ impl Engine {
 }
 
 impl Watch<'_> {
-    /// The key's state, with its record opened. If its work may go on, this first waits for an attempt in this process
-    /// to end, or for a pause that grows.
-    pub(crate) async fn next(&mut self) -> Result<Option<State>, Error> {
+    /// The key as it is. If its work may go on, this first waits for an attempt in this process to end, or for a pause
+    /// that grows.
+    pub(crate) async fn next(&mut self) -> Result<Option<Entry>, Error> {
         // Listen before reading, so that work which ends in between still wakes this waiter.
         let ended = self.waiter.as_ref().map(Waiter::ended);
-        match self.engine.read(self.id).await?.and_then(|(key, _)| key.state()) {
-            Some(State::Completed(record)) => {
-                Ok(Some(State::Completed(self.engine.sealing.open(Place::Record(self.id), record)?)))
+        let entry = self.engine.read(self.id).await?.and_then(|(key, _)| key.entry());
+        if let Some(Entry { state: State::Running(_) | State::Interrupted(_) | State::Suspended(_), .. }) = entry {
+            match ended {
+                Some(ended) => _ = timeout(self.pause, ended).await,
+                None => tokio::time::sleep(self.pause).await,
             }
-            state @ Some(State::Running(_) | State::Interrupted(_) | State::Suspended(_)) => {
-                match ended {
-                    Some(ended) => _ = timeout(self.pause, ended).await,
-                    None => tokio::time::sleep(self.pause).await,
-                }
-                self.pause = SLOWEST_POLL.min(self.pause * 2);
-                Ok(state)
-            }
-            state => Ok(state),
+            self.pause = SLOWEST_POLL.min(self.pause * 2);
         }
+        Ok(entry)
     }
 }

@@ -36,7 +36,16 @@ impl Once {
         id: RecordId,
         decode: impl FnOnce(Bytes) -> Result<T, E>,
     ) -> Result<Status<T>, E> {
-        Ok(match self.inspect(id).await?.map(|entry| entry.state) {
+        self.status_of(id, self.inspect(id).await?.map(|entry| entry.state), decode)
+    }
+
+    pub(crate) fn status_of<T, E: From<Error>>(
+        &self,
+        id: RecordId,
+        state: Option<State>,
+        decode: impl FnOnce(Bytes) -> Result<T, E>,
+    ) -> Result<Status<T>, E> {
+        Ok(match state {
             None => Status::Unknown,
             Some(State::Running(_) | State::Interrupted(_) | State::Suspended(_)) => Status::Unfinished,
             Some(State::Parked(_)) => Status::Parked,

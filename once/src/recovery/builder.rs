@@ -88,7 +88,7 @@ impl Recovery {
         let runs_work = concurrency > 0;
         self.register(runs_work, Slots::new(concurrency, runs_work.then(|| runtime.clone())))?;
         once.registry().items.write().refuses_background = refuses_background;
-        once.engine().recovery.spawn_on(search::run(once.clone(), runs_work), &runtime);
+        once.engine().recovery.spawn_on(search::run(once.clone()), &runtime);
         Ok(())
     }
 

@@ -2,17 +2,23 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use crate::error::{Error, StoreError};
-use crate::format::RecordId;
+use crate::format::sealing::Place;
+use crate::format::{Fingerprint, RecordId};
 use crate::function::Status;
 use crate::function::call::replay;
 use crate::function::caller::{CallState, ReportOnDrop, begin_call};
 use crate::function::codec::{Codec, ErrorPolicy};
 use crate::instance::Once;
-use crate::store::State;
+use crate::store::{Entry, State};
+
+/// Work that waits for a job may hold the very slot that the job needs, so it gives up if the job does not start.
+const LONGEST_WAIT_IN_A_SLOT: Duration = Duration::from_secs(3);
 
 /// Turns a job's record into its result.
 pub(super) type Decoder<T, E> = Arc<dyn Fn(Bytes) -> Result<Result<T, E>, Error> + Send + Sync>;
@@ -30,6 +36,7 @@ pub(super) fn decoder<T, E>(
 pub struct Job<T, E = Error> {
     pub(super) once: Once,
     pub(super) id: RecordId,
+    pub(super) fingerprints: Arc<[Fingerprint]>,
     pub(super) decode: Decoder<T, E>,
 }
 
@@ -42,9 +49,11 @@ impl<T, E: From<Error>> Job<T, E> {
     /// How far it has come. A job whose transaction has not committed is [`Status::Unknown`].
     ///
     /// # Errors
-    /// The error that the job stored with `store_err`, or an [`Error`] converted into its type.
+    /// The error that the job stored with `store_err`, or an [`Error`] converted into its type. That is
+    /// [`Error::Mismatch`] if the key has since been used with other input.
     pub async fn status(&self) -> Result<Status<T>, E> {
-        self.once.status_with(self.id, |record| (self.decode)(record)?).await
+        let state = self.state_of(self.once.inspect(self.id).await?)?;
+        self.once.status_of(self.id, state, |record| (self.decode)(record)?)
     }
 
     /// Waits for its result, whichever instance runs it. A failure that recovery tries again does not end the wait.
@@ -54,6 +63,8 @@ impl<T, E: From<Error>> Job<T, E> {
     ///
     /// - [`Error::OutcomeUnknown`] if it is parked, and [`Error::Cancelled`] if it was cancelled.
     /// - [`Error::NotFound`] if its transaction has not committed, or its record has expired.
+    /// - [`Error::InProgress`] inside other work that has no caller, if the job has not run for 3 s. Pass it up: that frees
+    ///   the work's slot, and recovery tries the work again.
     /// - [`Error::Store`] if the store fails, or this instance shuts down while the job is not running. The job goes on.
     pub async fn result(&self) -> Result<T, E> {
         // Until the job has ended it may still succeed, so guarded work that waits for it must undo nothing.
@@ -65,18 +76,30 @@ impl<T, E: From<Error>> Job<T, E> {
         (self.decode)(record?)?
     }
 
+    /// After a rollback or an expiry, another call may have saved a job under this key.
+    fn state_of(&self, entry: Option<Entry>) -> Result<Option<State>, Error> {
+        match entry {
+            Some(entry) if !self.fingerprints.contains(&entry.fingerprint) => Err(Error::Mismatch),
+            entry => Ok(entry.map(|entry| entry.state)),
+        }
+    }
+
     async fn wait(&self) -> Result<Bytes, Error> {
         let engine = self.once.engine();
         let mut watch = engine.watch(self.id);
+        let mut last_ran_at = Instant::now();
         loop {
-            begin_call()?;
-            match watch.next().await? {
-                Some(State::Completed(record)) => return Ok(record),
+            let has_a_slot = begin_call()?.is_unattended;
+            match self.state_of(watch.next().await?)? {
+                Some(State::Completed(record)) => return engine.sealing.open(Place::Record(self.id), record),
                 Some(State::Parked(_)) => return Err(Error::OutcomeUnknown),
                 Some(State::Cancelled(_)) => return Err(Error::Cancelled),
-                Some(State::Running(_)) => {}
+                Some(State::Running(_)) => last_ran_at = Instant::now(),
                 // A shutdown waits for the caller, and perhaps no other instance is there to run the job.
                 Some(_) if engine.shutdown.initialized() => return Err(StoreError::shutting_down().into()),
+                Some(_) if has_a_slot && last_ran_at.elapsed() > LONGEST_WAIT_IN_A_SLOT => {
+                    return Err(Error::InProgress);
+                }
                 Some(_) => {}
                 None => return Err(Error::NotFound("job")),
             }
@@ -86,7 +109,12 @@ impl<T, E: From<Error>> Job<T, E> {
 
 impl<T, E> Clone for Job<T, E> {
     fn clone(&self) -> Self {
-        Self { once: self.once.clone(), id: self.id, decode: self.decode.clone() }
+        Self {
+            once: self.once.clone(),
+            id: self.id,
+            fingerprints: self.fingerprints.clone(),
+            decode: self.decode.clone(),
+        }
     }
 }
 

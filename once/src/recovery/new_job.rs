@@ -80,19 +80,29 @@ impl<T: 'static, E: 'static> NewJob<T, E> {
         self,
         mut transaction: impl JobTransaction + 'a,
     ) -> BoxFuture<'a, Result<Job<T, E>, Error>> {
-        Box::pin(async move {
-            let PreparedCall { once, request } = *self.call?;
-            let engine = once.engine();
-            let saved = async {
-                if !may_save_during_shutdown(&once)? && engine.shutdown.initialized() {
-                    return Err(StoreError::shutting_down().into());
-                }
-                engine.save_in(&mut transaction, &request).await
-            };
-            let saved = saved.await;
-            engine.monitor.count(saved.as_ref().map_or_else(Error::outcome, |outcome| *outcome));
-            saved.map(|_| Job { once, id: request.id, decode: self.decode })
-        })
+        Box::pin(self.save_with(|once, request| async move {
+            if !may_save_during_shutdown(&once)? && once.engine().shutdown.initialized() {
+                return Err(StoreError::shutting_down().into());
+            }
+            once.engine().save_in(&mut transaction, &request).await
+        }))
+    }
+
+    async fn save_with<F>(self, save: impl FnOnce(Once, ClaimRequest) -> F) -> Result<Job<T, E>, Error>
+    where
+        F: Future<Output = Result<Outcome, Error>>,
+    {
+        let PreparedCall { once, request } = *self.call?;
+        let (id, fingerprints) = (request.id, request.accepted_fingerprints().into());
+        let mut report = ReportOnDrop::new(id);
+        let saved = save(once.clone(), request).await;
+        report.state = match &saved {
+            Ok(_) => CallState::Saved,
+            Err(error) if error.may_still_succeed() => CallState::Unfinished,
+            Err(_) => CallState::Finished,
+        };
+        once.engine().monitor.count(saved.as_ref().map_or_else(Error::outcome, |outcome| *outcome));
+        saved.map(|_| Job { once, id, fingerprints, decode: self.decode })
     }
 }
 
@@ -101,19 +111,7 @@ impl<T: 'static, E: 'static> IntoFuture for NewJob<T, E> {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move {
-            let PreparedCall { once, request } = *self.call?;
-            let id = request.id;
-            let mut report = ReportOnDrop::new(id);
-            let saved = save(&once, request).await;
-            report.state = match &saved {
-                Ok(_) => CallState::Saved,
-                Err(error) if error.may_still_succeed() => CallState::Unfinished,
-                Err(_) => CallState::Finished,
-            };
-            once.engine().monitor.count(saved.as_ref().map_or_else(Error::outcome, |outcome| *outcome));
-            saved.map(|_| Job { once, id, decode: self.decode })
-        })
+        Box::pin(self.save_with(|once, request| async move { save(&once, request).await }))
     }
 }
 

@@ -43,9 +43,10 @@ const LONG_PASS: usize = 1000;
 const REVIEW_EVERY: Duration = Duration::from_secs(60);
 const NOTES_AT_A_TIME: usize = 4;
 
-pub(super) async fn run(once: Once, runs_work: bool) {
+pub(super) async fn run(once: Once) {
     let engine = once.engine();
-    let starter = once.registry().started().filter(|_| runs_work).map(|slots| Starter::new(once.clone(), slots));
+    let starter =
+        once.registry().started().filter(|slots| slots.runs_work()).map(|slots| Starter::new(once.clone(), slots));
     let search = OptionFuture::from(starter.as_ref().map(|it| join(Search::new(it).repeat(), it.repeat())));
     let gauge = OptionFuture::from(engine.monitor.observer.is_some().then(|| gauge::report(&once)));
     select(pin!(engine.shutdown.wait()), pin!(join(search, gauge))).await;

@@ -35,7 +35,7 @@ pub enum Saved {
 
 /// A store that can write through a connection of type `C`.
 pub trait Outbox<C>: TransactionStore {
-    /// A key that is in the way must not fail the transaction, nor stay locked by it.
+    /// A key that is in the way must not fail the transaction. One that was committed before the call must not stay locked by it.
     fn save_job(&self, transaction: &mut C, job: &JobRow) -> impl Future<Output = StoreResult<Saved>> + Send;
 }
 

@@ -328,3 +328,29 @@ async fn a_trial_recovers_its_own_keys_and_no_others() {
     assert_eq!(once.describe(foreign.id()).await.unwrap().unwrap().attempts, Some(0));
     assert_eq!(others.gate.runs(), 9, "the three jobs that the work saved ran until they were parked");
 }
+
+#[tokio::test]
+async fn a_job_never_gives_the_result_of_other_input_that_took_its_key() {
+    let (once, recovery) = manual(Once::builder(), &Shop::default());
+    let first = save(&once, 1, 5).await.unwrap();
+    once.forget(first.id()).await.unwrap();
+    let second = save(&once, 1, 0).await.unwrap();
+    recovery.run_due().await.unwrap();
+    assert_eq!(second.result().await.unwrap(), 1);
+    assert!(matches!((first.result().await, first.status().await), (Err(Error::Mismatch), Err(Error::Mismatch))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_that_waits_for_a_job_in_the_only_slot_makes_way_for_it() {
+    let ((builder, clock, _), shop) = (on_a_manual_clock(), Shop::default());
+    let once = builder().runtime(tokio::runtime::Handle::current()).build().unwrap();
+    let parent =
+        once.operation("parent").background(async |order| send_receipt(order, 0).await?.result().await).unwrap();
+    once.recovery().only(["parent", "receipt"]).provide(shop.clone()).concurrency(1).start().unwrap();
+    let job = parent.job("k", 1).await.unwrap();
+    for _ in 0..10 {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        clock.advance(Duration::from_secs(1));
+    }
+    assert_eq!((job.status().await.unwrap(), shop.gate.runs()), (Status::Complete(1), 1));
+}

@@ -16,6 +16,8 @@ on_stores! {
     more_jobs_than_a_page_are_all_found: sqlite, postgres, mysql;
     an_open_transaction_does_not_hold_up_the_job_that_it_met: postgres, mysql;
     transactions_that_save_one_key_at_once_all_commit_and_it_runs_once: postgres, mysql;
+    a_locked_job_holds_up_no_other: postgres, mysql;
+    a_store_error_is_never_the_works_final_answer: postgres;
     an_expired_key_is_saved_again: sqlite, postgres, mysql;
     the_transaction_keeps_its_role_and_search_path: postgres, pgbouncer, other_drivers;
     what_is_missing_is_a_configuration_error_that_names_its_fix: postgres;
@@ -227,6 +229,36 @@ async fn transactions_that_save_one_key_at_once_all_commit_and_it_runs_once(kind
         futures_util::future::join_all((0..4).map(|_| room.order(order, Ending::Commit))).await;
     }
     assert_eq!((room.orders().await, room.runs_in_all().await), (80, 20));
+}
+
+async fn a_locked_job_holds_up_no_other(kind: Kind) {
+    let room = Mailroom::open(kind, 2).await;
+    room.once.shutdown().await;
+    let locked = room.order(1, Ending::Commit).await;
+    let work = async |tx: &mut Tx<'_, '_>| {
+        let id = if kind == Kind::MySql { format!("X'{}'", locked.id()) } else { format!(r"'\x{}'", locked.id()) };
+        tx.run(&format!("SELECT 1 FROM once_records WHERE id = {id} FOR UPDATE")).await.unwrap();
+        room.order(2, Ending::Commit).await;
+        // A wait for the locked row would outlast this test.
+        let worker = room.store.builder().store_timeout(crate::HOUR).build().unwrap();
+        let _mail = register(&worker, &room.work);
+        let in_the_outbox = "SELECT COUNT(*) FROM once_records WHERE lease_until < started_at";
+        eventually("the other job runs", async || (room.work.runs() == 1).then_some(())).await;
+        assert_eq!(room.sql.number(in_the_outbox).await, 1);
+    };
+    room.store.transact(Ending::Commit, work).await;
+    assert_eq!(room.runs_in_all().await, 2);
+}
+
+async fn a_store_error_is_never_the_works_final_answer(kind: Kind) {
+    let room = Mailroom::open(kind, 2).await;
+    let work = async |tx: &mut sqlx::PgConnection| room.job(1, "thanks").in_transaction(tx).await.map(drop);
+    let operation = room.once.operation("order").store_err(|_: &Error| true);
+    room.sql.run("ALTER TABLE once_records ADD CONSTRAINT no_jobs CHECK (input IS NULL)").await;
+    assert!(matches!(operation.execute_in_transaction("k", &(), work).await, Err(Error::Store(_))));
+    room.sql.run("ALTER TABLE once_records DROP CONSTRAINT no_jobs").await;
+    operation.execute_in_transaction("k", &(), work).await.unwrap();
+    assert_eq!(room.runs_in_all().await, 1);
 }
 
 async fn an_expired_key_is_saved_again(kind: Kind) {

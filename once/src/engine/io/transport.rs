@@ -119,6 +119,13 @@ impl Transport {
         Box::pin(self.monitor.timed(write.name(), within(deadline, call))).await
     }
 
+    /// Makes one try at a write. `None` if its row is locked.
+    #[cfg(feature = "recovery")]
+    pub(crate) async fn write_unless_busy(&self, write: &Write) -> StoreResult<Option<Answer>> {
+        let Some(remote) = &self.remote else { return self.write_inline(write).map(Some) };
+        self.monitor.call(write.name(), remote.dispatcher.send(write, None, Duration::ZERO)).await
+    }
+
     #[inline]
     fn write_inline(&self, write: &Write) -> StoreResult<Answer> {
         let started = self.monitor.start();
