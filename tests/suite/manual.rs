@@ -62,7 +62,9 @@ fn every_page_that_a_message_or_a_comment_names_exists() {
     let sources = ["once/src", "once-cli/src", "once-macros/src", "examples/src"].map(files).concat();
     let mut named = 0;
     for source in sources {
-        for (page, _) in read(&source).split("docs/").skip(1).filter_map(|after| after.split_once(".md")) {
+        let text = read(&source);
+        let paths = text.split("docs/").skip(1).filter_map(|after| after.split([' ', '`', '\n']).next());
+        for (page, _) in paths.filter_map(|path| path.split_once(".md")) {
             assert!(root().join(format!("docs/{page}.md")).exists(), "docs/{page}.md in {}", source.display());
             named += 1;
         }
