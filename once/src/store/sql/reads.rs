@@ -1,10 +1,11 @@
 //! Reading and listing keys.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::dialect::{OUTBOX_AGE, PAGE_ROWS, Statement, TableKind, Values};
+use super::dialect::{OUTBOX_AGE, PAGE_ROWS, SliceSize, TableKind, Values, WriteStatements};
 use super::driver::{Driver, QueryOutput, ResultRow, ResultRowOf};
 use super::error::{ErrorKind, SqlError, SqlResult, failure};
 use super::session::Session;
@@ -25,20 +26,25 @@ impl<D: Driver> Session<D> {
         }
     }
 
-    /// A key that cannot be decoded is left out, so that it fails only its own read.
-    pub(super) async fn read_many(
-        &mut self,
-        select: &Statement,
-        ids: &[RecordId],
-    ) -> StoreResult<Vec<(RecordId, Stored)>> {
+    /// What is known of these keys after one statement: `None` for an absent one. A key that is large, has a journal or
+    /// cannot be decoded is left out, and must be read alone. So is every key where the database has no arrays.
+    pub(super) async fn read_many(&mut self, ids: &[RecordId]) -> StoreResult<HashMap<RecordId, Option<Stored>>> {
+        let statements = self.statements.clone();
+        let (WriteStatements::Batches(batches), [_, _, ..]) = (&statements.writes, ids) else {
+            return Ok(HashMap::new());
+        };
         self.require_schema().await?;
-        let mut keys = Vec::with_capacity(ids.len());
-        for row in self.run(select, Values { ids: Some(ids), ..Values::default() }).await.map_err(failure)?.rows {
+        let values = Values { ids: Some(ids), ..Values::default() };
+        let mut keys: HashMap<_, _> = ids.iter().map(|id| (*id, None)).collect();
+        for row in self.run(&batches[SliceSize::Many as usize].read, values).await.map_err(failure)?.rows {
             match decode_id(&row).map_err(failure)? {
-                Some(id) => keys.extend(decode_stored(&[row]).ok().flatten().map(|stored| (id, stored))),
-                None => self
-                    .statements
-                    .note_table_size(TableKind::Records, row.integer(2).map_err(failure)?.unwrap_or_default()),
+                Some(id) => match decode_stored(&[row]) {
+                    Ok(stored) => _ = keys.insert(id, stored),
+                    Err(_) => _ = keys.remove(&id),
+                },
+                None => {
+                    statements.note_table_size(TableKind::Records, row.integer(2).map_err(failure)?.unwrap_or_default())
+                }
             }
         }
         Ok(keys)

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::TableStore;
 use super::connections::on_own_connection;
-use super::dialect::{Dialect, SWEEP_BATCH, SliceSize, Values, WriteStatements};
+use super::dialect::{Dialect, SWEEP_BATCH, Values, WriteStatements};
 use super::driver::Driver;
 use super::error::failure;
 use crate::error::StoreError;
@@ -66,8 +66,8 @@ impl<D: Driver> Store for TableStore<D> {
     }
 
     async fn read_many(&self, ids: &[RecordId]) -> StoreResult<Vec<(RecordId, Stored)>> {
-        let WriteStatements::Batches(batches) = &self.statements.writes else { return Ok(Vec::new()) };
-        on_own_connection!(self, Own, |session| session.read_many(&batches[SliceSize::Many as usize].read, ids)).await
+        let keys = on_own_connection!(self, Own, |session| session.read_many(ids)).await?;
+        Ok(keys.into_iter().filter_map(|(id, stored)| Some((id, stored?))).collect())
     }
 
     async fn unfinished(&self, listing: &Listing) -> StoreResult<Page> {

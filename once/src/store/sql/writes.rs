@@ -37,11 +37,14 @@ impl<D: Driver> Session<D> {
             Err(error) => return Err(self.diagnose(error).await),
             Ok(answers) => answers,
         };
+        let unanswered = writes.iter().zip(&answers).filter(|(_, answer)| answer.is_none());
+        let known = self.read_many(&unanswered.map(|(write, _)| write.id).collect::<Vec<_>>()).await?;
         let mut written = Vec::with_capacity(writes.len());
         for (write, answer) in writes.iter().zip(answers) {
-            written.push(match answer {
-                Some(answer) => answer,
-                None => match self.read(&write.id).await {
+            written.push(match (answer, known.get(&write.id)) {
+                (Some(answer), _) => answer,
+                (None, Some(stored)) => answer_from(write, stored.clone()),
+                (None, None) => match self.read(&write.id).await {
                     Err(error) if error.is_corrupt() => Written::Failed(error),
                     stored => answer_from(write, stored?),
                 },

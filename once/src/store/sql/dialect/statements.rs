@@ -49,7 +49,8 @@ pub struct BatchStatements {
     pub(crate) replace: Statement,
     pub(crate) select_replaced: Statement,
     pub(crate) replace_without_journal: Statement,
-    /// Gives the keys that have a small input and no journal, each as `Statements::read` does, and then the table's size.
+    /// Gives each key that is small and has no journal as `Statements::read` does, only the id of any other, and then the
+    /// table's size.
     pub(crate) read: Statement,
     pub(crate) renew: Statement,
     pub(crate) append: Statement,

@@ -77,9 +77,11 @@ pub(super) fn new(table: &str, journal: &str, size: SliceSize) -> BatchStatement
         )),
         replace_without_journal: statement(format!("{replace} RETURNING _place")),
         read: statement(format!(
-            "{} SELECT {found}, input FROM {table} WHERE id = ANY (ARRAY (SELECT _id FROM _call)) AND expires_at > {now} \
-             AND {IS_UNFINISHED} AND octet_length(input) <= {MAX_BATCHED_REPLY} \
-             AND (SELECT 1 FROM {journal} _entry WHERE (_entry.id, _entry.owner) = ({table}.id, {table}.owner) LIMIT 1) IS NULL \
+            "{}, _keys AS (SELECT *, COALESCE(octet_length(record), octet_length(input), 0) <= {MAX_BATCHED_REPLY} \
+             AND (SELECT 1 FROM {journal} _entry WHERE (_entry.id, _entry.owner) = (_row.id, _row.owner) LIMIT 1) IS NULL _is_small \
+             FROM {table} _row WHERE id = ANY (ARRAY (SELECT _id FROM _call)) AND expires_at > {now}) \
+             SELECT {found}, input FROM _keys WHERE _is_small \
+             UNION ALL SELECT NULL, NULL, NULL, NULL, id, NULL, NULL, NULL, NULL FROM _keys WHERE NOT _is_small \
              UNION ALL SELECT NULL, NULL, pg_relation_size('{table}'), NULL, NULL, NULL, NULL, NULL, NULL",
             calls(&[])
         )),
