@@ -57,7 +57,8 @@ impl Run {
                 let missed = self.steps.as_ref().and_then(|steps| missed_step(&steps.table));
                 ownership.incidents.extend(missed.map(|step| (Incident::Diverged, Some(step.to_owned()))));
                 ending.write = FinalWrite::Complete(record);
-                ending.ends_a_failure = ownership.claim.status.recovers() && ownership.claim.status.attempts > 1;
+                let status = ownership.claim.status;
+                ending.ends_a_failure = status.recovers() && status.attempts > 1 && !ownership.follows_one_death;
             }
             (Some(ownership), Err(cause)) => {
                 if let Some(steps) = &mut self.steps {

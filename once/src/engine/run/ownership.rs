@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::task::{Holder, OwnershipCheck};
 use crate::engine::key::{Claim, FinalWrite, StoredKey};
+use crate::format::status::Phase;
 use crate::observe::Incident;
 
 pub(crate) struct Ownership {
@@ -31,6 +32,9 @@ pub(crate) struct Ownership {
     pub(crate) began_at: Option<Instant>,
     /// Whether earlier attempts may have had effects.
     pub(super) resumes: bool,
+    /// Whether the key's only earlier attempt died. That leaves no failure to delete, unless it died between its last two
+    /// writes, and then the failure expires.
+    pub(super) follows_one_death: bool,
     /// Those that are yet to be reported, each with the step that it is about.
     pub(super) incidents: Vec<(Incident, Option<String>)>,
 }
@@ -51,6 +55,7 @@ impl Ownership {
             resume_deadline: None,
             began_at: None,
             resumes: false,
+            follows_one_death: false,
             incidents: Vec::new(),
         }
     }
@@ -61,6 +66,7 @@ impl Ownership {
         if !key.status.is_queued() {
             self.resume_deadline = read_at.checked_add(key.resumable_for());
             self.resumes = key.is_kept();
+            self.follows_one_death = key.status.phase == Phase::Running && key.status.attempts == 1;
         }
     }
 

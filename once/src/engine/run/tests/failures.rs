@@ -39,8 +39,9 @@ fn nothing_is_kept_for_a_key_that_is_freed_handed_over_or_has_no_recover() {
 fn only_a_later_attempts_stored_record_deletes_the_failure() {
     assert_eq!(Rig::new(recovering()).end(Ok("done")), ["complete done", "stop"]);
     assert_eq!(Rig::new(plain()).retry().end(Ok("done")), ["complete done", "stop"]);
-    assert_eq!(Rig::new(recovering()).retry().end(Ok("done")), ["complete done", "stop", "delete failure"]);
-    assert!(!Rig::new(recovering()).retry().script([TAKEN]).end(Ok("done")).contains(&"delete failure".into()));
+    assert_eq!(Rig::new(recovering()).retry().end(Ok("done")), ["complete done", "stop"], "a death leaves none");
+    assert_eq!(Rig::new(recovering()).retry().retry().end(Ok("done")), ["complete done", "stop", "delete failure"]);
+    assert!(!Rig::new(recovering()).retry().retry().script([TAKEN]).end(Ok("done")).contains(&"delete failure".into()));
 }
 
 #[test]
