@@ -53,7 +53,10 @@ pub async fn beside_river() {
 async fn on_once(pool: &PgPool, store: &PostgresStore, load: Load) -> f64 {
     let instance = |workers| {
         let once = Once::builder().store(store.clone()).build().unwrap();
-        let work = async |_: usize| Ok::<_, Error>(_ = RUNS.fetch_add(1, Relaxed));
+        let work = async |_: usize| {
+            RUNS.fetch_add(1, Relaxed);
+            Ok::<_, Error>(())
+        };
         let jobs = once.operation("empty").background(work).unwrap();
         once.recovery().only(["empty"]).concurrency(workers).start().unwrap();
         (once, jobs)

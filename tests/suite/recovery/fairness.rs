@@ -64,7 +64,10 @@ async fn a_job_starts_within_two_seconds_behind_20_000_keys_that_fail_slowly() {
             sleep(Duration::from_secs(5)).await;
             Err::<(), _>(Error::InvalidScope)
         };
-        let note_start = move |(): ()| std::future::ready(Ok::<_, Error>(started.lock().unwrap().push(Instant::now())));
+        let note_start = move |(): ()| {
+            started.lock().unwrap().push(Instant::now());
+            std::future::ready(Ok::<_, Error>(()))
+        };
         let jobs = (once.operation("slow").background(fail_slowly), once.operation("other").background(note_start));
         once.recovery().only(["slow", "other"]).concurrency(slots).start().unwrap();
         (jobs.0.unwrap(), jobs.1.unwrap())
