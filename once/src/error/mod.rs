@@ -126,6 +126,7 @@ impl FailedStep {
     }
 
     /// The record of the step's work. `None` in work without a key, and in an error that was stored and replayed.
+    #[cfg(any(feature = "axum", feature = "tonic"))]
     pub(crate) fn record_id(&self) -> Option<RecordId> {
         self.record.as_deref().copied()
     }
