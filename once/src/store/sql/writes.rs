@@ -134,7 +134,7 @@ impl<D: Driver> Session<D> {
             // wrote the row meanwhile. A lone write then reads the key.
             (None, _) => (writes.len() > 1).then_some(Written::Busy),
             (Some(Ok(found)), Change::Insert { row, .. })
-                if found.row.owner == row.owner && found.row.status == row.status =>
+                if (found.row.owner, &found.row.status, &found.record) == (row.owner, &row.status, &None) =>
             {
                 Some(Written::Applied)
             }
