@@ -47,6 +47,7 @@ cases! {
     a_journal_lives_as_long_as_its_key_and_no_later_use_sees_it,
     an_earlier_releases_key_takes_every_write,
     an_earlier_releases_keys_are_indexed_by_migrate_or_by_the_first_listing,
+    a_migration_does_not_put_back_a_due_time_that_has_just_changed,
     a_full_server_takes_every_write_but_an_insert,
     a_key_that_cannot_be_read_can_be_removed,
     listing_does_not_touch_finished_keys,
@@ -420,4 +421,23 @@ async fn listing_does_not_touch_finished_keys(redis: Redis<impl Connection>) {
     let reads = stats.split("cmdstat_getrange:calls=").skip(1).map(|rest| rest.split(',').next().unwrap());
     assert_eq!(reads.map(|calls| calls.parse::<u32>().unwrap()).sum::<u32>(), 200, "{stats}");
     assert!(!stats.contains("cmdstat_scan") && took < millis(2000), "{took:?} {stats}");
+}
+
+async fn a_migration_does_not_put_back_a_due_time_that_has_just_changed(redis: Redis<impl Connection>) {
+    let mut only_due = Listing::default();
+    only_due.only_due = true;
+    for key in 0..200 {
+        redis.insert_all(key..key + 1, HOUR).await;
+        let make_due = async {
+            // Each round starts the write at another point of the migration.
+            for _ in 0..key % 8 {
+                redis.read(key).await;
+            }
+            redis.applies(key, Change::Renew { owner: FIRST, due_in: Duration::ZERO, expires_in: HOUR }).await
+        };
+        let (migrated, is_due) = tokio::join!(redis.store.migrate(), make_due);
+        assert!(migrated.is_ok() && is_due);
+        assert_eq!(redis.ids(only_due.clone()).await, [id(key)]);
+        assert!(redis.applies(key, Change::Remove).await);
+    }
 }

@@ -11,6 +11,10 @@ use super::value::is_indexed;
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
 
+const MAX_INDEXINGS: usize = 4;
+/// In milliseconds. It allows for the time between two reads.
+const SAME_DUE_TIME: u64 = 1000;
+
 /// The primaries that are left to scan: a key that leads to each, and its `SCAN` cursor.
 pub(super) type Scan = Vec<(String, String)>;
 
@@ -47,13 +51,23 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> RedisStore<C> {
         if scan.is_empty() { self.mark_migrated().await } else { Ok(()) }
     }
 
+    /// A write may move the key and its entry between the read and the indexing, which then puts the old due time back. So
+    /// the key is read again until it is as it was indexed.
     async fn index_if_unfinished(&self, id: RecordId) -> StoreResult<()> {
-        match self.read_head(&id).await {
-            Ok(Some(key)) if key.is_unfinished() && is_indexed(key.start) => {
-                self.index(&self.link, IndexEntry { id, start: key.start }, key.due_in).await?;
+        let mut indexed_due_in = None;
+        for _ in 0..MAX_INDEXINGS {
+            let key = match self.read_head(&id).await {
+                Ok(Some(key)) if key.is_unfinished() && is_indexed(key.start) => key,
+                Err(error) if error.is_corrupt() => {
+                    tracing::warn!(%id, "an unreadable key is left out of the index");
+                    break;
+                }
+                other => return other.map(drop),
+            };
+            if indexed_due_in.replace(key.due_in).is_some_and(|due_in| due_in.abs_diff(key.due_in) < SAME_DUE_TIME) {
+                break;
             }
-            Err(error) if error.is_corrupt() => tracing::warn!(%id, "an unreadable key is left out of the index"),
-            other => drop(other?),
+            self.index(&self.link, IndexEntry { id, start: key.start }, key.due_in).await?;
         }
         Ok(())
     }
