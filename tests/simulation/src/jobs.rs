@@ -236,7 +236,7 @@ impl World {
             }
             // It was sent before the failure, and has outlasted its timeout. The wait is then a lease.
             ("renew", _) if job.not_before > now + LEASE => {
-                job.not_before = now + LEASE;
+                (job.not_before, job.asked_for) = (now + LEASE, 0);
                 self.count(Event::WaitCutShort);
             }
             ("release" | "remove", _) => self.require(false, format_args!("job {number} is deleted")),
@@ -244,15 +244,15 @@ impl World {
         }
     }
 
-    /// The first job that was acknowledged, and has neither finished nor been stopped.
-    pub(crate) fn unfinished_job(&mut self) -> Option<JobNumber> {
+    /// The first job that was acknowledged, and has neither finished nor been stopped, with its due time.
+    pub(crate) fn unfinished_job(&mut self) -> Option<(JobNumber, Millis)> {
         for number in 0..self.jobs.jobs.len() {
             let Job { id, acknowledged_at, is_cancelled, effects, .. } = self.jobs.jobs[number];
             let slot = self.table.other(&id);
             let is_finished = slot.is_some_and(|slot| slot.record.is_some());
             let is_parked = self.has_had_faults && slot.is_some_and(|slot| format::says_parked(&slot.row));
             if acknowledged_at.is_some() && !(is_finished || is_cancelled || is_parked) {
-                return Some(number);
+                return Some((number, slot.map_or(0, |slot| slot.due_at())));
             }
             self.require(!is_finished || !effects.contains(&0), format_args!("job {number} has skipped a step"));
             let ran_twice = effects.iter().any(|count| *count > 1);

@@ -24,6 +24,8 @@ const ROUND: Millis = LEASE * 20;
 const SETTLING: Millis = 40_000;
 /// Long enough for recovery to make three attempts.
 const SEVERAL_RECOVERIES: Millis = 9_000;
+/// The longest that recovery waits after a failure.
+const SLOWEST_RETRY: Millis = 300_000;
 /// One round can be spent on a held key, and one on each of the work's steps.
 const ROUNDS_PER_KEY: u64 = 10;
 
@@ -165,9 +167,11 @@ impl Scheduler {
 
     fn finish_keys(&mut self, since: Millis, round: u64, now: Millis) {
         let mut world = self.world.lock();
-        if let Some(number) = world.unfinished_job() {
+        if let Some((number, due_at)) = world.unfinished_job() {
             world.require(round < ROUNDS_PER_KEY, format_args!("job {number} is never finished"));
-            return self.agenda.push_back((now + ROUND, Item::Finish { since, round: round + 1 }));
+            return self
+                .agenda
+                .push_back((due_at.clamp(now, now + SLOWEST_RETRY) + ROUND, Item::Finish { since, round: round + 1 }));
         }
         let keys = 0..world.ids.len();
         keys.clone().for_each(|key| world.check_parking_is_reported(key));
