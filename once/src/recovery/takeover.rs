@@ -64,8 +64,9 @@ pub(super) async fn take(
         return Err(if is_nearly_due { Skip::Later } else { Skip::Changed });
     }
     let Some(due_in) = key.recovered_in() else {
+        // The key keeps its owner, whose late write can make it due again. So it must not be remembered as declined.
         engine.park(id, &key).await;
-        return Err(Skip::Declined);
+        return Err(Skip::Changed);
     };
     if due_in > horizon {
         return Err(Skip::Changed);
