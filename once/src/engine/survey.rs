@@ -6,9 +6,8 @@ use std::time::Duration;
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 
 use super::core::Engine;
-use super::io::monitor::within;
 use crate::error::{Error, StoreResult};
-use crate::store::{Finding, Listed, Listing, Owner, Page};
+use crate::store::{Finding, Listed, Listing, Owner, Page, within};
 
 /// A first listing may have to index what an earlier release stored, so it gets longer than `store_timeout`.
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(30);

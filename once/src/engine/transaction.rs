@@ -8,7 +8,6 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::attempt::{ActiveAttempt, detached_limit};
 use super::core::Engine;
-use super::io::monitor::within;
 use super::key::Claim;
 use super::request::WorkName;
 use super::run::{Mode, Run, Task};
@@ -18,7 +17,7 @@ use crate::error::{ConfigError, Error};
 use crate::format::RecordId;
 use crate::observe::Incident;
 use crate::store::transaction::{BeginOptions, Begun, Completion, Ended, OpenTransaction, TransactionStore};
-use crate::store::{Found, Owner, Write};
+use crate::store::{Found, Owner, Write, within};
 
 /// An open transaction on the store `S`.
 pub struct Transaction<S: TransactionStore> {

@@ -28,6 +28,7 @@ mod write;
 use std::sync::Arc;
 
 pub use bytes::Bytes;
+use futures_util::FutureExt;
 
 pub use self::capabilities::Capabilities;
 pub use self::entry::{Entry, State};
@@ -126,6 +127,14 @@ use forward_store;
 
 impl<S: Store> Store for Arc<S> {
     forward_store!(|store| **store);
+}
+
+/// Gives a store call a deadline.
+pub(crate) fn within<T>(
+    deadline: std::time::Duration,
+    call: impl Future<Output = StoreResult<T>>,
+) -> impl Future<Output = StoreResult<T>> {
+    tokio::time::timeout(deadline, call).map(|reply| reply.map_err(StoreError::new)?)
 }
 
 /// Whole milliseconds, the unit of the shared stores.

@@ -16,11 +16,10 @@ use tokio_util::task::TaskTracker;
 
 use super::answer::Answer;
 use super::batch_queue::{AnswerSender, BatchQueue, Unsent};
-use super::monitor::within;
 use super::renewals::Renewals;
 use crate::error::{StoreError, StoreResult};
 use crate::format::RecordId;
-use crate::store::{Capabilities, ErasedStore, Stored, Write, WriteKind};
+use crate::store::{Capabilities, ErasedStore, Stored, Write, WriteKind, within};
 
 /// Single calls of one kind at a time, for a store that names no limit.
 const DEFAULT_CONCURRENCY: usize = 256;

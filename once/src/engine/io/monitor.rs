@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 
 use crate::format::RecordId;
 use crate::observe::{Action, Event, Incident, Observer, Outcome};
-use crate::store::{StoreError, StoreResult};
+use crate::store::{StoreError, StoreResult, within};
 
 /// The name of a store call, in logs and metrics.
 type CallName = &'static str;
@@ -84,11 +84,4 @@ impl Monitor {
             tracing::warn!(operation = name, error = error as &dyn std::error::Error, "idempotency store call failed");
         }
     }
-}
-
-pub(crate) fn within<T>(
-    deadline: Duration,
-    call: impl Future<Output = StoreResult<T>>,
-) -> impl Future<Output = StoreResult<T>> {
-    tokio::time::timeout(deadline, call).map(|reply| reply.map_err(StoreError::new)?)
 }

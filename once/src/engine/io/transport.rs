@@ -21,13 +21,13 @@ use super::answer::Answer;
 use super::auto_sweep::AutoSweep;
 use super::batch_queue::Unsent;
 use super::dispatcher::Dispatcher;
-use super::monitor::{Monitor, within};
+use super::monitor::Monitor;
 use super::renewals::Renewals;
 use super::retries::RetryPacer;
 use crate::background;
 use crate::error::{ConfigError, Error, StoreError, StoreResult};
 use crate::format::{Fingerprint, RecordId};
-use crate::store::{Capabilities, ErasedStore, Owner, Stored, Write, WriteKind, Written};
+use crate::store::{Capabilities, ErasedStore, Owner, Stored, Write, WriteKind, Written, within};
 
 /// See [`Transport::run_between_suspensions`]. It is for the process, since instances can share an inline store.
 static INLINE_SUSPENSIONS: Mutex<()> = Mutex::new(());

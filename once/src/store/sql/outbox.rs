@@ -10,9 +10,9 @@ use super::driver::{Driver, QueryOutput, ResultRow, ResultRowOf};
 use super::error::{ErrorKind, SqlResult, failure};
 use super::reads::decode_found;
 use super::session::{Session, sql_of};
-use crate::error::{ConfigError, StoreError, StoreResult};
+use crate::error::{ConfigError, StoreResult};
 use crate::store::outbox::{JobRow, JobTransaction, Outbox, Saved};
-use crate::store::{Found, Store};
+use crate::store::{Found, Store, within};
 
 #[diagnostic::do_not_recommend]
 impl<B: Borrowed> JobTransaction for B {
@@ -44,7 +44,7 @@ impl<D: Driver> TableStore<D> {
     ) -> StoreResult<Saved> {
         let misconfigured = |problem| Ok(Saved::Misconfigured(ConfigError::new("in_transaction", problem)));
         let name = || format!("`{}_save_job_v1`", self.statements.table);
-        let Some(call) = within(job, self.job_call()).await? else {
+        let Some(call) = within(job.timeout, self.job_call()).await? else {
             return misconfigured(format!(
                 "the function {} is missing or not granted to this user; call `migrate()` on the store or run \
                  `once migrate`, as a user that may create functions, and grant EXECUTE",
@@ -106,7 +106,7 @@ impl<D: Driver> TableStore<D> {
 
     /// The key as other transactions have left it, whatever this one's snapshot shows.
     async fn committed(&self, job: &JobRow) -> StoreResult<Option<Found>> {
-        Ok(within(job, self.read(&job.id)).await?.map(|stored| stored.found))
+        Ok(within(job.timeout, self.read(&job.id)).await?.map(|stored| stored.found))
     }
 
     /// `None` if the database has no job function. Only its presence is remembered, since it may be created at any time.
@@ -131,8 +131,4 @@ impl<D: Driver> Session<D> {
 
 fn first_found(reply: &QueryOutput<impl ResultRow>) -> StoreResult<Option<Found>> {
     reply.rows.first().map(decode_found).transpose().map_err(failure)
-}
-
-async fn within<T>(job: &JobRow, call: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
-    tokio::time::timeout(job.timeout, call).await.map_err(StoreError::new)?
 }
